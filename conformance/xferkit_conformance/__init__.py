@@ -1,0 +1,1 @@
+"""The conformance suite: proves that a plugin cannot corrupt, hang or leak."""

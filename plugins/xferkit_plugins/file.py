@@ -1,0 +1,146 @@
+"""Keeps records as files in a directory, with direct I/O on a thread pool."""
+
+import errno
+import fcntl
+import logging
+import os
+import stat
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import attrs
+
+import xferkit
+from xferkit import RecordDirectory, Size, Slot, option
+
+CONTRACT = 1
+
+T = TypeVar("T")
+log = logging.getLogger("xferkit.file")
+
+_BLOCK = 4096
+_O_DIRECT = getattr(os, "O_DIRECT", 0)
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    path: Path | None = option(None, help="The store's directory. ~/.cache/xferkit/store if unset.")
+    capacity: Size = option(10 << 30, help="The most that all processes together keep there.")
+    threads: int = option(16, help="How many reads and writes are in flight at once.")
+    direct: bool = option(True, help="Bypass the page cache where the file system allows it.")
+
+    def __attrs_post_init__(self) -> None:
+        if not 1 <= self.threads <= 1024:
+            raise xferkit.ConfigError(f"file.threads must be from 1 to 1024, not {self.threads}.")
+
+
+class FileStorage:
+    def __init__(self, options: Options) -> None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        directory = RecordDirectory(options.path or cache / "xferkit" / "store", options.capacity)
+        self._directory = directory
+        self._threads = ThreadPoolExecutor(options.threads, "xferkit-file")
+        self._direct = options.direct and bool(_O_DIRECT)
+        self.contains = directory.contains
+        self.delete = directory.delete
+        self.touch = directory.touch
+        self.take_evicted = directory.take_evicted
+
+    def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
+        return self._each(
+            self._read, list(zip(map(self._directory.path, names), slots, strict=True))
+        )
+
+    def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
+        return self._directory.write(
+            names,
+            [slot.nbytes for slot in slots],
+            lambda drafts: self._each(self._write, [(path, slots[i]) for i, path in drafts]),
+        )
+
+    def stats(self) -> dict[str, str]:
+        return {"io": "direct" if self._direct else "buffered", "path": str(self._directory.root)}
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._directory.close()
+
+    def _each(
+        self, action: Callable[[str, Slot], T], files: Sequence[tuple[str, Slot]]
+    ) -> list[T | Exception]:
+        def attempt(path: str, slot: Slot) -> T | Exception:
+            try:
+                return action(path, slot)
+            except OSError as error:
+                return error
+
+        futures = []
+        try:
+            for file in files[1:]:
+                futures.append(self._threads.submit(attempt, *file))
+            first = [attempt(*file) for file in files[:1]]
+        finally:
+            # Even if `close` cut the batch short, no slot is touched after this call.
+            for future in futures:
+                if not future.cancelled():
+                    future.exception()
+        return first + [future.result() for future in futures]
+
+    def _read(self, path: str, slot: Slot) -> int | None:
+        try:
+            # Non-blocking, so that a pipe under a record's name cannot hang the open.
+            fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        try:
+            found = os.fstat(fd)
+            if not stat.S_ISREG(found.st_mode):
+                return None
+            if found.st_size > slot.nbytes:
+                return found.st_size
+            # A direct read may ask for more than the file has, which spares a buffered tail.
+            return self._move(os.preadv, fd, slot, found.st_size)
+        finally:
+            os.close(fd)
+
+    def _write(self, path: str, slot: Slot) -> None:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            if self._move(os.pwritev, fd, slot, slot.nbytes) < slot.nbytes:
+                raise OSError(errno.EIO, "the file system took only part of a record")
+        finally:
+            os.close(fd)
+
+    def _move(self, call: Callable[..., int], fd: int, slot: Slot, size: int) -> int:
+        """Whole blocks go direct. The rest, or all of an unaligned slot, goes buffered."""
+        view, done = slot.view, 0
+        whole = min(size + _BLOCK - 1, slot.nbytes) // _BLOCK * _BLOCK
+        if self._direct and whole and slot.address % _BLOCK == 0:
+            try:
+                fcntl.fcntl(fd, fcntl.F_SETFL, _O_DIRECT)
+                done = call(fd, [view[:whole]], 0)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                self._go_buffered()
+            if done < size:
+                fcntl.fcntl(fd, fcntl.F_SETFL, 0)
+        while done < size and (moved := call(fd, [view[done:size]], done)):
+            done += moved
+        return done
+
+    def _go_buffered(self) -> None:
+        if self._direct:
+            self._direct = False
+            log.warning(
+                'storage "file": the file system of %s refuses O_DIRECT, so I/O is buffered, '
+                "which is slower on a disk. Use ext4 or XFS, or set file.direct to false.",
+                self._directory.root,
+            )
+
+
+@xferkit.hookimpl
+def xferkit_storage(options: Options) -> FileStorage:
+    return FileStorage(options)

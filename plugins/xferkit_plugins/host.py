@@ -1,0 +1,119 @@
+"""Stages CPU tensors and pages with plain memory copies."""
+
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+
+import attrs
+import numpy as np
+import numpy.typing as npt
+import torch
+
+import xferkit
+from xferkit import Blocks, PagedCache, Piece, Region
+
+CONTRACT = 1
+
+# The copies are numpy's: it releases the GIL, and unlike torch it starts no thread pool of its own
+# under each of the core's threads.
+Bytes = npt.NDArray[np.uint8]
+
+
+@attrs.frozen
+class _Arrays:
+    layers: list[Bytes]
+    # All layers as one array [layer, block, ...], if they lie at even steps in one allocation.
+    stacked: Bytes | None
+
+
+class HostStaging:
+    device_type = "cpu"
+
+    def __init__(self) -> None:
+        self._arrays: weakref.WeakKeyDictionary[PagedCache, _Arrays] = weakref.WeakKeyDictionary()
+
+    def register(self, region: Region) -> None:
+        pass
+
+    def unregister(self, region: Region) -> None:
+        pass
+
+    def fence(self, device: torch.device) -> None:
+        return None
+
+    def gather(self, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
+            for array, ids, packed in self._copies(piece):
+                if ids is None:
+                    _copy(packed, array)
+                elif array.flags.c_contiguous:
+                    # Any other mode, or a strided source, makes `take` copy twice.
+                    np.take(array, ids, axis=0, out=packed, mode="clip")
+                else:
+                    for page, block in zip(packed, ids.tolist(), strict=True):
+                        _copy(page, array[block])
+
+    def scatter(self, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
+            for array, ids, packed in self._copies(piece):
+                if ids is None:
+                    _copy(array, packed)
+                else:
+                    array[ids] = packed
+
+    def close(self) -> None:
+        self._arrays.clear()
+
+    def _copies(self, piece: Piece) -> Iterator[tuple[Bytes, npt.NDArray[np.int64] | None, Bytes]]:
+        """`(array, rows of it or None for all, the slot's bytes in that shape)`, in order."""
+        slot = np.frombuffer(piece.slot.view, dtype=np.uint8)
+        at = 0
+        for array, ids in self._sources(piece):
+            shape = array.shape if ids is None else (len(ids), *array.shape[1:])
+            size = array.size if ids is None else len(ids) * array[0].size
+            yield array, ids, slot[at : at + size].reshape(shape)
+            at += size
+
+    def _sources(self, piece: Piece) -> Iterator[tuple[Bytes, npt.NDArray[np.int64] | None]]:
+        value = piece.value
+        if not isinstance(value, Blocks):
+            yield from ((view.numpy(), None) for view in piece.views())
+            return
+        cache = value.cache
+        if (arrays := self._arrays.get(cache)) is None:
+            layers = [pages.numpy() for pages in cache.pages]
+            arrays = self._arrays[cache] = _Arrays(layers, _stack(cache.pages))
+        one_block = len(value.ids) == 1 and piece.slot.nbytes == cache.block_bytes
+        if one_block and arrays.stacked is not None:
+            yield arrays.stacked[:, value.ids[0]], None
+            return
+        for layer, ids, start, stop in piece.runs():
+            if stop - start == cache.page_bytes[layer]:
+                yield arrays.layers[layer], ids
+            else:
+                part = Piece(cache.pages[layer][ids[0]], start, piece.slot.cut(0, stop - start))
+                yield from ((view.numpy(), None) for view in part.views())
+
+
+def _stack(layers: Sequence[torch.Tensor]) -> Bytes | None:
+    first = layers[0]
+    kinds = {(one.untyped_storage().data_ptr(), one.shape, one.stride()) for one in layers}
+    steps = {b.data_ptr() - a.data_ptr() for a, b in itertools.pairwise(layers)} or {0}
+    if len(kinds) > 1 or len(steps) > 1 or min(steps) < 0:
+        return None
+    return first.as_strided((len(layers), *first.shape), (*steps, *first.stride())).numpy()
+
+
+def _copy(destination: Bytes, source: Bytes) -> None:
+    # In a transposed tensor the innermost run is one element. Copied as one word, not as bytes,
+    # it is several times faster.
+    run = source.shape[-1]
+    if run in (2, 4, 8) and source.strides[-1] == destination.strides[-1] == 1:
+        destination.view(f"u{run}")[...] = source.view(f"u{run}")
+    else:
+        destination[...] = source
+
+
+@xferkit.hookimpl
+def xferkit_staging() -> HostStaging:
+    return HostStaging()

@@ -1,0 +1,3 @@
+from xferkit.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,27 @@
+"""`xferkit plugins`"""
+
+import argparse
+
+import attrs
+
+from xferkit.cli.output import add_json_flag, print_json, print_table
+from xferkit.registry import installed_plugins
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    plugins = installed_plugins()
+    if args.json:
+        print_json([attrs.asdict(one) | {"available": one.problem is None} for one in plugins])
+    else:
+        print_table(
+            ("name", "hooks", "available", "about"),
+            (
+                (p.name, ", ".join(p.hooks), f"no: {p.problem}" if p.problem else "yes", p.summary)
+                for p in plugins
+            ),
+        )
+    return 0

@@ -1,0 +1,58 @@
+"""The contract of `xferkit_staging`."""
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+import torch
+
+from xferkit.memory import Piece, Region
+
+
+class Fence(Protocol):
+    """A point in the caller's stream. `torch.cuda.Event` is one."""
+
+    def query(self) -> bool:
+        """Whether all the work before that point has ended. Never blocks."""
+
+
+class Staging(Protocol):
+    """Copies between values on one type of device and slots.
+
+    `fence` runs on the caller's thread; all else runs on the core's threads, several at once. The
+    core waits for a fence before it copies, and a copy returns only when its bytes have landed.
+    So a copy is ordered after the caller's earlier work and before its later work, and it must not
+    queue behind the caller's stream.
+    """
+
+    @property
+    def device_type(self) -> str:
+        """The `torch.device.type` of the values that it handles."""
+
+    def register(self, region: Region) -> None:
+        """Called before any slot of the region is passed: the time to pin it."""
+
+    def unregister(self, region: Region) -> None:
+        """Called when no slot of the region will be passed again."""
+
+    def fence(self, device: torch.device) -> Fence | None:
+        """Marks the caller's current stream without waiting. None if there is nothing to await."""
+
+    def gather(self, pieces: Sequence[Piece]) -> None:
+        """Fills each piece's slot from its value. Writes nothing outside the slots."""
+
+    def scatter(self, pieces: Sequence[Piece]) -> None:
+        """Fills each piece's bytes of its value from its slot. Writes nothing else."""
+
+    def close(self) -> None:
+        """Releases everything, registered regions too. May be called twice."""
+
+
+@runtime_checkable
+class Hashing(Protocol):
+    """Staging that computes `xferkit.checksum` as it copies, which spares the core a pass."""
+
+    def gather_hashed(self, pieces: Sequence[Piece]) -> Sequence[int]:
+        """As `gather`, and gives the checksum of each slot."""
+
+    def scatter_checked(self, pieces: Sequence[Piece], checksums: Sequence[int]) -> Sequence[bool]:
+        """As `scatter` for each slot that has its checksum. The others give False, unwritten."""

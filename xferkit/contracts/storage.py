@@ -1,0 +1,92 @@
+"""The contract of `xferkit_storage`."""
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+from xferkit.memory import Region, Slot
+
+
+class Storage(Protocol):
+    """Keeps records: opaque runs of 1 byte to 8 MiB, each under a name of 64 lower-case hex digits.
+
+    Calls come from several threads at once, and give one result a name, in the caller's order.
+    An exception *returned* fails that record alone. An exception *raised* says that the back end
+    is down: the core leaves it alone for a while, then calls again.
+
+    A call returns only when nothing can touch its slots any more. It needs no deadline for that:
+    the core gives up on the request, and keeps the slots in quarantine until the call returns.
+    """
+
+    def contains(self, names: Sequence[str]) -> Sequence[bool]:
+        """Whether each record exists."""
+
+    def read(self, names: Sequence[str], slots: Sequence[Slot]) -> Sequence[int | Exception | None]:
+        """Copies each record to the start of its slot. Gives its size, or None if it is absent.
+
+        For a record larger than its slot, gives the size all the same. Bytes of a slot that the
+        record did not fill are unspecified; bytes outside it are never written.
+        """
+
+    def write(self, names: Sequence[str], slots: Sequence[Slot]) -> Sequence[Exception | None]:
+        """Stores each slot's bytes in place of any earlier record. Gives None for success.
+
+        Success means visible to every process. A reader sees all of one write, or nothing.
+        """
+
+    def delete(self, names: Sequence[str]) -> Sequence[Exception | None]:
+        """Removes each record. Removing an absent record succeeds."""
+
+    def close(self) -> None:
+        """Releases everything, promptly, even under a call that is stuck. May be called twice."""
+
+
+@runtime_checkable
+class Evicting(Protocol):
+    """Storage that makes room by dropping its least recently used records."""
+
+    def touch(self, names: Sequence[str]) -> None:
+        """Marks records as just used, the first as the most recent. Skips absent ones."""
+
+    def take_evicted(self) -> Sequence[str]:
+        """The names that this object evicted since the last call; it may forget the oldest."""
+
+
+@runtime_checkable
+class Registering(Protocol):
+    """Storage that must know memory before it can move bytes in it."""
+
+    def register(self, region: Region) -> None:
+        """Called once for each region, before any of its slots is passed. Lasts until `close`."""
+
+
+@runtime_checkable
+class Allocating(Protocol):
+    """Storage that works best in memory of its own making."""
+
+    def allocate(self, nbytes: int) -> Region:
+        """Page-aligned host memory for the pool, called once. Among tiers the first one is asked,
+        so the others must cope with foreign slots."""
+
+
+@runtime_checkable
+class Lending(Protocol):
+    """Storage in host memory, which lends its records so that they are staged with no copy.
+
+    The core calls these methods with no deadline around them, so any wait in them needs its own.
+    """
+
+    @property
+    def region(self) -> Region:
+        """The memory that every lent slot lies in."""
+
+    def borrow(self, names: Sequence[str]) -> Sequence[Slot | None]:
+        """Each record in place, or None. It is neither changed nor reused until `release`."""
+
+    def claim(self, sizes: Sequence[int]) -> Sequence[Slot | None]:
+        """Room for new records, of exactly these sizes, or None where there is none."""
+
+    def publish(self, names: Sequence[str], slots: Sequence[Slot]) -> None:
+        """Makes claimed slots records, as `write` would. They stay lent until `release`."""
+
+    def release(self, slots: Sequence[Slot]) -> None:
+        """Ends the loan of borrowed or claimed slots. Unpublished ones become free."""

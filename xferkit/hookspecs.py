@@ -1,0 +1,53 @@
+"""The five hooks. Each is a factory: it takes the plugin's options, an instance of its `Options`
+class, and returns a new object that owns its resources. One that cannot run raises `Unavailable`.
+"""
+
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from xferkit.contracts.push import Notify, Reservation, Transport
+    from xferkit.contracts.staging import Staging
+    from xferkit.contracts.storage import Storage
+
+hookspec = pluggy.HookspecMarker("xferkit")
+hookimpl = pluggy.HookimplMarker("xferkit")
+
+# The config key that selects a plugin for each hook.
+HOOKS = {
+    "reservation": "xferkit_reservation",
+    "transport": "xferkit_write",
+    "notify": "xferkit_notify",
+    "storage": "xferkit_storage",
+    "staging": "xferkit_staging",
+}
+
+
+@hookspec(firstresult=True)
+def xferkit_reservation(options: Any) -> Reservation:
+    """Carries reserve, renew and cancel requests, and their replies."""
+
+
+@hookspec(firstresult=True)
+def xferkit_write(options: Any) -> Transport:
+    """Writes extents into memory that a peer has granted."""
+
+
+@hookspec(firstresult=True)
+def xferkit_notify(options: Any) -> Notify:
+    """Carries "written" and "abandoned" notices one way."""
+
+
+@hookspec(firstresult=True)
+def xferkit_storage(options: Any) -> Storage:
+    """Finds, reads, writes and deletes records by name."""
+
+
+@hookspec(firstresult=True)
+def xferkit_staging(options: Any) -> Staging:
+    """Gathers values into slots and scatters them back, in stream order."""

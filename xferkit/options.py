@@ -1,0 +1,149 @@
+"""Turns what people write into an attrs class of options, by the class's annotations."""
+
+import math
+import os
+import re
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import attrs
+
+from xferkit.errors import ConfigError, suggest
+
+T = TypeVar("T")
+
+Size = Annotated[int, "size"]
+Seconds = Annotated[float, "seconds"]
+
+_MAX_SIZE = 1 << 60
+_MAX_SECONDS = 1_000_000
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgtp])(i?))?b?", re.ASCII)
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def option(default: Any = attrs.NOTHING, *, help: str, secret: bool = False) -> Any:
+    """Declares a field of an `Options` class. A secret one is never shown."""
+    return attrs.field(default=default, repr=not secret, metadata={"help": help})
+
+
+def fold(name: object) -> str:
+    """The one spelling of a key or a plugin's name."""
+    return str(name).strip().lower().replace("-", "_")
+
+
+def fold_keys(items: Iterable[tuple[Any, Any]], prefix: str = "") -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in items:
+        if fold(key) in table:
+            raise ConfigError(f"{prefix + fold(key)!r:.80} is given twice. Keep one.")
+        table[fold(key)] = value
+    return table
+
+
+def build(cls: type[T], table: object, prefix: str = "") -> T:
+    """An instance of `cls` from a table. `prefix` is what stands before its keys in errors."""
+    if not isinstance(table, Mapping):
+        raise ConfigError(
+            f"{prefix.rstrip('.')} must be a table of options, not a {type(table).__name__}."
+        )
+    fields = attrs.fields_dict(typing.cast(Any, cls))
+    hints = typing.get_type_hints(cls, include_extras=True)
+    values = fold_keys(table.items(), prefix)
+    for key, value in values.items():
+        if key not in fields:
+            raise ConfigError(f"unknown key {prefix + key!r:.80}. {suggest(key, fields)}")
+        try:
+            values[key] = _convert(value, hints[key])
+        except ValueError as expected:
+            found = _show(value) if fields[key].repr else "the value given"
+            raise ConfigError(f"{prefix}{key} must be {expected}, not {found}.") from None
+    for key, field in fields.items():
+        if key not in values and field.default is attrs.NOTHING:
+            raise ConfigError(f"{prefix}{key} is not set. {field.metadata.get('help', '')}")
+    try:
+        return cls(**values)
+    except ConfigError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{prefix.rstrip('.') or 'config'}: {error}") from None
+
+
+def parse_size(value: object) -> int:
+    """Bytes from a number, or from text such as "200GiB" (binary) or "1.5 gb" (decimal)."""
+    size = 0
+    if isinstance(value, str):
+        if match := _SIZE.fullmatch(value.strip().lower()):
+            number, prefix, binary = match.groups()
+            power = " kmgtp".index(prefix or " ")
+            size = int(Fraction(number) * (1024 if binary else 1000) ** power)
+    elif type(value) is int or (type(value) is float and value.is_integer()):
+        size = int(value)
+    if not 0 < size <= _MAX_SIZE:
+        raise ValueError('a positive size, in bytes or as text like "200GiB"')
+    return size
+
+
+def _show(value: object) -> str:
+    # A table may hold a secret, and the repr of a huge integer raises.
+    if isinstance(value, str | float | None) or (isinstance(value, int) and abs(value) < 1 << 99):
+        return f"{value!r:.80}"
+    return f"this {type(value).__name__}"
+
+
+def _number(value: object, kind: type[int] | type[float], expected: str) -> Any:
+    if type(value) in (str, int, kind):
+        try:
+            number = kind(typing.cast(Any, value))
+            if math.isfinite(number):
+                return number
+        except (ValueError, OverflowError):
+            pass
+    raise ValueError(expected)
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    """Raises a ValueError that says what was expected."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        if value is None and type(None) in arguments:
+            return None
+        expected = []
+        for argument in arguments:
+            try:
+                if argument is not type(None):
+                    return _convert(value, argument)
+            except ValueError as error:
+                expected.append(str(error))
+        raise ValueError(" or ".join(expected))
+    if origin is Literal:
+        for choice in arguments:
+            if fold(_show(value).strip("'")) == fold(choice):
+                return choice
+        raise ValueError("one of " + ", ".join(f'"{choice}"' for choice in arguments))
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(item, arguments[0]) for item in items)
+    if hint == Size:
+        return parse_size(value)
+    if hint == Seconds:
+        wanted = f"a number of seconds above 0 and up to {_MAX_SECONDS}"
+        if not 0 < (seconds := _number(value, float, wanted)) <= _MAX_SECONDS:
+            raise ValueError(wanted)
+        return seconds
+    if hint is bool:
+        if (flag := _BOOLEANS.get(fold(_show(value).strip("'")))) is None:
+            raise ValueError("true or false")
+        return flag
+    if hint in (int, float):
+        return _number(value, hint, "a whole number" if hint is int else "a number")
+    if hint is Path:
+        if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
+            raise ValueError("a path")
+        return Path(os.path.expanduser(value))
+    if hint is str and not isinstance(value, str):
+        raise ValueError("text")
+    return value

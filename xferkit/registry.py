@@ -1,0 +1,192 @@
+"""Finds plugins by name, imports those that are asked for, and calls their hooks."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import attrs
+import pluggy
+
+from xferkit import config, hookspecs
+from xferkit.contracts import CONTRACT
+from xferkit.errors import ConfigError, Unavailable, suggest
+from xferkit.hookspecs import HOOKS
+from xferkit.options import build, fold
+
+
+@attrs.frozen
+class _NoOptions:
+    pass
+
+
+@attrs.frozen
+class PluginInfo:
+    """What `installed_plugins` knows of one plugin. `problem` is None if it can run here."""
+
+    name: str
+    hooks: tuple[str, ...]
+    summary: str
+    problem: str | None
+
+
+class Registry:
+    """One connector's plugins, and the config that selects them."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._entry_points: dict[str, list[EntryPoint]] = defaultdict(list)
+        for entry_point in entry_points(group="xferkit"):
+            self._entry_points[fold(entry_point.name)].append(entry_point)
+        self._manager = pluggy.PluginManager("xferkit")
+        self._manager.add_hookspecs(hookspecs)
+        parsed = config.parse(values, self._entry_points)
+        self.settings = parsed.settings
+        self._tables = parsed.tables
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(found[0].name for found in self._entry_points.values())
+
+    def validate(self) -> None:
+        """Checks every name and option in the config, and opens nothing."""
+        for key, name in self.settings.selected:
+            self._factory(key, name)
+            self.options(name)
+        used = [name for _, name in self.settings.selected] + [*config.DEFAULT_STAGING.values()]
+        for name in self._tables:
+            if name not in map(fold, used):
+                keys = " or ".join(self.keys(name))
+                raise ConfigError(
+                    f'the config has options for "{name}", but does not use that plugin. '
+                    f'Set {keys} to "{name}", or remove them.'
+                )
+            self.options(name)
+
+    def open(self, key: str, name: str) -> Any:
+        """A new object from the plugin `name`, for the hook that the config key `key` selects."""
+        factory, options = self._factory(key, name), self.options(name)
+        with _blame(f'{key} "{name}"'):
+            _check(self.module(name))
+            return factory(options=options)
+
+    def options_class(self, name: str) -> type:
+        return getattr(self.module(name), "Options", _NoOptions)
+
+    def options(self, name: str) -> object:
+        return build(self.options_class(name), self._tables.get(fold(name), {}), f"{name}.")
+
+    def keys(self, name: str) -> list[str]:
+        """The config keys under which a plugin can be selected."""
+        hooks = {hook.name for hook in self._manager.get_hookcallers(self.module(name)) or ()}
+        return [key for key, hook in HOOKS.items() if hook in hooks]
+
+    def module(self, name: str) -> Any:
+        if (module := self._manager.get_plugin(fold(name))) is not None:
+            return module
+        found = self._entry_points.get(fold(name))
+        if not found:
+            raise ConfigError(f"no plugin is named {name!r:.80}. {suggest(fold(name), self.names)}")
+        with _blame(f'plugin "{name}"'):
+            if len(found) > 1:
+                owners = " and ".join(one.dist.name if one.dist else one.value for one in found)
+                raise Unavailable(f"{owners} both provide it", "Uninstall one of them.")
+            module = _import(found[0])
+            self._register(module, fold(name))
+        return module
+
+    def describe(self, name: str) -> PluginInfo:
+        hooks: tuple[str, ...] = ()
+        summary, problem = "", None
+        try:
+            module = self.module(name)
+            hooks = tuple(HOOKS[key].removeprefix("xferkit_") for key in self.keys(name))
+            summary = (module.__doc__ or "").strip().partition("\n")[0]
+            _check(module)
+        except Unavailable as error:
+            problem = str(error).removeprefix(f'plugin "{name}": ')
+        return PluginInfo(name, hooks, summary, problem)
+
+    def _register(self, module: Any, name: str) -> None:
+        # A manager of its own first, so that a faulty plugin leaves no trace in the shared one.
+        trial = pluggy.PluginManager("xferkit")
+        trial.add_hookspecs(hookspecs)
+        try:
+            trial.register(module, name)
+            trial.check_pending()
+        except pluggy.PluginValidationError as error:
+            raise Unavailable(
+                " ".join(str(error).split()),
+                f"The hooks are {', '.join(HOOKS.values())}, and each takes `options`.",
+            ) from None
+        if not trial.get_hookcallers(module):
+            raise Unavailable("it implements no hook", "Mark its hooks with @xferkit.hookimpl.")
+        if self._manager.is_registered(module):
+            raise Unavailable("its module has a second plugin name", "Use one of the two names.")
+        self._manager.register(module, name)
+
+    def _factory(self, key: str, name: str) -> pluggy.HookCaller:
+        if fold(name) not in self._entry_points:
+            raise ConfigError(
+                f"{key}: no plugin is named {name!r:.80}. {suggest(fold(name), self.names)}"
+            )
+        if key not in (keys := self.keys(name)):
+            raise ConfigError(
+                f'{key}: "{name}" is a plugin for {" and ".join(keys)}, not for {key}. '
+                "Run `xferkit plugins` to see what each one does."
+            )
+        others = self._manager.get_plugins() - {self.module(name)}
+        return self._manager.subset_hook_caller(HOOKS[key], remove_plugins=others)
+
+
+def installed_plugins() -> list[PluginInfo]:
+    """Every installed plugin, and whether it can run here. Imports them all."""
+    registry = Registry({})
+    return [registry.describe(name) for name in registry.names]
+
+
+def open_plugin(key: str, name: str, options: Mapping[str, Any] | None = None) -> Any:
+    """One plugin's bare object, for tests and tools: `open_plugin("storage", "file", {...})`."""
+    if key not in HOOKS:
+        raise ConfigError(f"{key!r:.80} selects no hook. {suggest(key, HOOKS)}")
+    return Registry({name: options} if options else {}).open(key, name)
+
+
+def _import(entry_point: EntryPoint) -> Any:
+    try:
+        module = entry_point.load()
+    except Unavailable:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Unavailable(
+            f"importing {entry_point.value} failed: {type(error).__name__}: {error}",
+            "Install what it needs, or reinstall its package.",
+        ) from error
+    if (version := getattr(module, "CONTRACT", CONTRACT)) != CONTRACT:
+        raise Unavailable(
+            f"it was written for contract version {version}, and this xferkit has {CONTRACT}",
+            "Upgrade the older of the two.",
+        )
+    if not attrs.has(getattr(module, "Options", _NoOptions)):
+        raise Unavailable("its Options is not an attrs class", "Decorate it with @attrs.frozen.")
+    return module
+
+
+def _check(module: Any) -> None:
+    """A plugin's optional `check()` raises `Unavailable` if this machine lacks what it needs."""
+    try:
+        getattr(module, "check", lambda: None)()
+    except Unavailable:
+        raise
+    except Exception as error:
+        raise Unavailable(f"its check() raised {error!r}", "Tell the plugin's author.") from error
+
+
+@contextlib.contextmanager
+def _blame(who: str) -> Iterator[None]:
+    try:
+        yield
+    except Unavailable as error:
+        raise Unavailable(f"{who}: {error.reason}", error.fix) from error.__cause__
+    except ConfigError as error:
+        raise ConfigError(f"{who}: {error}") from error.__cause__

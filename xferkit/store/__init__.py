@@ -1,0 +1,1 @@
+"""Saving and loading: the record format, the directory format, tiers and jobs."""

@@ -1,0 +1,177 @@
+"""A save or a load in flight: cut into chunks, which a lane's threads run side by side."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from typing import Generic, Protocol, TypeVar
+
+import attrs
+
+from xferkit.contracts.staging import Fence
+from xferkit.memory import aligned
+from xferkit.metrics import Metrics
+from xferkit.pool import Pool
+from xferkit.staging import Stager, wait
+from xferkit.store.tier import Tier
+from xferkit.workers import Workers
+
+LANE_THREADS = 4
+
+
+class Sized(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
+P = TypeVar("P", bound=Sized)
+R = TypeVar("R")
+
+
+@attrs.frozen
+class Shared:
+    """What all jobs of one store use."""
+
+    tiers: Sequence[Tier]
+    pool: Pool
+    stager: Stager
+    metrics: Metrics
+    chunk_bytes: int
+    timeout: float
+
+
+class Lane:
+    """Saves and loads each have their own threads, so that neither queues behind the other."""
+
+    def __init__(self, name: str) -> None:
+        self.workers = Workers(name, LANE_THREADS)
+        self.progressed_at = 0.0
+
+
+class Job(Future[R], Generic[P, R]):
+    """The future that the caller holds. Once it is done, however it ended, the caller's values are
+    never touched again. So `cancel` succeeds at any time before that, and waits only for the copies
+    under way, never for storage.
+    """
+
+    def __init__(self, shared: Shared, lane: Lane, fences: Sequence[Fence]) -> None:
+        super().__init__()
+        self.shared = shared
+        self.started_at = time.monotonic()
+        self._lane = lane
+        self._fences = fences
+        self._planning = threading.Lock()  # Guards the queue of parts, which is made lazily.
+        self._parts: deque[Iterator[P]] = deque()
+        self._spare: P | None = None
+        self._changed = threading.Condition()  # Guards the four below.
+        self._chunks = 0
+        self._copies = 0
+        self._stopped = False
+        self._error: BaseException | None = None
+
+    def run(self, chunk: list[P], deadline: float) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> R:
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Lets go of the caller's values, since the caller may keep the future for long."""
+        raise NotImplementedError
+
+    def add(self, parts: Iterable[P]) -> None:
+        with self._planning:
+            self._parts.append(iter(parts))
+        self._recruit()
+
+    def cancel(self) -> bool:
+        with self._changed:
+            self._stopped = True
+            self._changed.wait_for(lambda: not self._copies)
+        with self._condition:
+            # Nothing else would wake `concurrent.futures.wait`, and that may be done once only.
+            first = not self.done()
+        cancelled = super().cancel()
+        if cancelled and first:
+            with contextlib.suppress(RuntimeError):
+                self.set_running_or_notify_cancel()
+        return cancelled
+
+    def await_caller(self, deadline: float) -> None:
+        """Waits for the work that the caller had queued on its streams."""
+        wait(self._fences, deadline)
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        """Encloses every touch of the caller's values."""
+        with self._changed:
+            if self._stopped:
+                raise CancelledError
+            self._copies += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._copies -= 1
+                self._changed.notify_all()
+
+    def _recruit(self) -> None:
+        if self._lane.workers.submit(self._step).cancelled():
+            self.cancel()
+
+    def _step(self) -> None:
+        with self._changed:
+            self._chunks += 1
+        try:
+            if chunk := self._next_chunk():
+                since = max(self.started_at, self._lane.progressed_at)
+                self.run(chunk, since + self.shared.timeout)
+                self._lane.progressed_at = time.monotonic()
+        except BaseException as error:
+            with self._changed:
+                self._stopped = True
+                self._error = self._error or error
+        with self._changed:
+            self._chunks -= 1
+            last = not self._chunks and (self._stopped or not self._parts)
+            if last:
+                self._chunks = -(1 << 30)  # No later step can count as the last.
+        if last:
+            self._end()
+
+    def _next_chunk(self) -> list[P]:
+        chunk: list[P] = []
+        size = 0
+        with self._planning:
+            while self._parts and not self._stopped:
+                part, self._spare = self._spare or next(self._parts[0], None), None
+                if part is None:
+                    self._parts.popleft()
+                elif chunk and size + aligned(part.size) > self.shared.chunk_bytes:
+                    self._spare = part
+                    break
+                else:
+                    chunk.append(part)
+                    size += aligned(part.size)
+            more = self._spare is not None
+        if more:
+            self._recruit()
+        return chunk
+
+    def _end(self) -> None:
+        result = None
+        if not self._stopped:
+            try:
+                result = self.finish()
+            except BaseException as error:
+                self._error = error
+        self._parts.clear()
+        self._spare = None
+        self.release()
+        with contextlib.suppress(InvalidStateError):
+            if result is not None:
+                self.set_result(result)
+            elif self._error and not isinstance(self._error, CancelledError):
+                self.set_exception(self._error)

@@ -1,0 +1,124 @@
+"""The record format: a 4 KiB header, then up to 4 MiB of one value. See docs/formats.md."""
+
+import functools
+import hashlib
+import math
+import struct
+from typing import NamedTuple
+
+import torch
+
+from xferkit.errors import XferkitError
+from xferkit.memory import DTYPES, MAX_DIMENSIONS, checksum, dtype_name
+
+VERSION = 1
+HEADER_BYTES = 4096
+PART_BYTES = 4 << 20
+MAX_RECORD_BYTES = HEADER_BYTES + PART_BYTES
+MAX_VALUE_BYTES = 1 << 40
+
+_MAGIC = b"XFERKIT\0"
+_SEAL = struct.Struct("<8sQ")  # Magic, and the checksum of the rest of the header.
+_KIND = struct.Struct(f"<32sQ{MAX_DIMENSIONS}Q")  # Dtype, number of dimensions, shape.
+_KEY_BYTES = 2048
+# Version, part, payload checksum, save id, name, kind, key length, key, zeros to the end.
+_FIELDS = f"<IIQQ32s{_KIND.size}sQ{_KEY_BYTES}s"
+_BODY = struct.Struct(f"{_FIELDS}{HEADER_BYTES - _SEAL.size - struct.calcsize(_FIELDS)}x")
+
+
+class BadRecord(XferkitError):
+    """The bytes under a name are not the record that belongs there."""
+
+
+class NewerRecord(BadRecord):
+    """A sound header of a later format version. Not ours to read, and not ours to delete."""
+
+
+# Named tuples, not attrs classes: one is made for every record, and these cost a third as much.
+class Kind(NamedTuple):
+    """The dtype and shape of a whole value."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    nbytes: int
+    packed: bytes
+
+    @property
+    def parts(self) -> int:
+        return max(-(-self.nbytes // PART_BYTES), 1)
+
+    def part_bytes(self, part: int) -> int:
+        return min(self.nbytes - part * PART_BYTES, PART_BYTES)
+
+
+class Header(NamedTuple):
+    kind: Kind
+    part: int
+    checksum: int
+    # Random for each save, so that parts of two saves of one key are never put together.
+    save_id: int
+    # Cut to `_KEY_BYTES`, for people. The name identifies the record.
+    key: bytes
+
+
+def encode_key(key: str) -> bytes:
+    return key.encode("utf-8", "surrogatepass")
+
+
+def name_of(key: bytes, part: int = 0) -> str:
+    return hashlib.sha256(part.to_bytes(4, "little") + key).hexdigest()
+
+
+@functools.lru_cache(maxsize=1024)
+def kind_of(dtype: torch.dtype, shape: tuple[int, ...]) -> Kind:
+    padding = [0] * (MAX_DIMENSIONS - len(shape))
+    packed = _KIND.pack(dtype_name(dtype).encode(), len(shape), *shape, *padding)
+    return Kind(dtype, tuple(shape), math.prod(shape) * dtype.itemsize, packed)
+
+
+def write_header(record: memoryview, name: str, header: Header) -> None:
+    kind, part, payload_checksum, save_id, key = header
+    fields = (VERSION, part, payload_checksum, save_id, bytes.fromhex(name), kind.packed)
+    _BODY.pack_into(record, _SEAL.size, *fields, len(key), key)
+    _SEAL.pack_into(record, 0, _MAGIC, checksum(record[_SEAL.size : HEADER_BYTES]))
+
+
+def read_header(record: bytes | memoryview, name: str, size: int) -> Header:
+    """Checks all but the payload of a record of `size` bytes, of which `record` is the start."""
+    if min(size, len(record)) < HEADER_BYTES:
+        raise BadRecord("it is shorter than a header")
+    magic, seal = _SEAL.unpack_from(record)
+    if magic != _MAGIC or seal != checksum(record[_SEAL.size : HEADER_BYTES]):
+        raise BadRecord("its header is damaged")
+    version, part, payload_checksum, save_id, digest, packed, key_length, key = _BODY.unpack_from(
+        record, _SEAL.size
+    )
+    if version != VERSION:
+        raise NewerRecord(f"it has format version {version}, and this xferkit reads {VERSION}")
+    if digest.hex() != name:
+        raise BadRecord("it belongs under another name")
+    kind = _unpack_kind(packed)
+    if part >= kind.parts or size != HEADER_BYTES + kind.part_bytes(part):
+        raise BadRecord("its length differs from what its header says")
+    return Header(kind, part, payload_checksum, save_id, key[:key_length])
+
+
+def verify(record: bytes | memoryview, name: str) -> Header:
+    """Checks a whole record."""
+    header = read_header(record, name, len(record))
+    if checksum(memoryview(record)[HEADER_BYTES:]) != header.checksum:
+        raise BadRecord("its payload is damaged")
+    return header
+
+
+@functools.lru_cache(maxsize=1024)
+def _unpack_kind(packed: bytes) -> Kind:
+    text, dimensions, *sizes = _KIND.unpack(packed)
+    dtype = DTYPES.get(text.rstrip(b"\0").decode("latin-1"))
+    if dtype is None:
+        raise NewerRecord("its dtype is unknown to this torch")
+    shape = tuple(sizes[:dimensions])
+    reach = math.prod(max(size, 1) for size in shape) * dtype.itemsize
+    if dimensions > MAX_DIMENSIONS or reach > MAX_VALUE_BYTES:
+        raise BadRecord("its shape is past the limits")
+    return kind_of(dtype, shape)
