@@ -2,7 +2,16 @@
 
 from xferkit.connector import Connector
 from xferkit.contracts import CONTRACT, Reporting
-from xferkit.contracts.push import Notify, Reservation, Transport
+from xferkit.contracts.push import (
+    MAX_MESSAGE_BYTES,
+    Channel,
+    Extent,
+    Notify,
+    Reservation,
+    Revoking,
+    Sharing,
+    Transport,
+)
 from xferkit.contracts.staging import Fence, Hashing, Staging
 from xferkit.contracts.storage import Allocating, Evicting, Lending, Registering, Storage
 from xferkit.errors import (
@@ -21,12 +30,15 @@ from xferkit.store.directory import RecordDirectory
 
 __all__ = [
     "CONTRACT",
+    "MAX_MESSAGE_BYTES",
     "Allocating",
     "Blocks",
+    "Channel",
     "ConfigError",
     "Connector",
     "DeadlineExceeded",
     "Evicting",
+    "Extent",
     "Fence",
     "Hashing",
     "InputError",
@@ -39,7 +51,9 @@ __all__ = [
     "Registering",
     "Reporting",
     "Reservation",
+    "Revoking",
     "Seconds",
+    "Sharing",
     "Size",
     "Slot",
     "Staging",
