@@ -25,6 +25,7 @@ from xferkit.errors import (
 from xferkit.hookspecs import hookimpl
 from xferkit.memory import Blocks, PagedCache, Piece, Region, Slot, checksum
 from xferkit.options import Seconds, Size, option
+from xferkit.push.sending import Ticket
 from xferkit.registry import installed_plugins, open_plugin
 from xferkit.store.directory import RecordDirectory
 
@@ -58,6 +59,7 @@ __all__ = [
     "Slot",
     "Staging",
     "Storage",
+    "Ticket",
     "TransferError",
     "Transport",
     "Unavailable",

@@ -31,12 +31,36 @@ class Settings:
     reservation: str = option("zmq", help="The plugin that carries reservations.")
     notify: str = option("zmq", help="The plugin that carries notices.")
     listen: str | None = option(None, help="HOST:PORT to receive pushes on. Port 0 picks one.")
+    advertise: str | None = option(
+        None, help="The host at which peers reach a wildcard listen. This host's name if unset."
+    )
+    notify_port: int = option(0, help="The port to take notices on, for a firewall. 0 picks one.")
     secret: str | None = option(None, help="Authenticates peers.", secret=True)
     insecure: bool = option(False, help="Allows listening beyond loopback with no secret.")
     pool_size: Size = option(256 << 20, help="The size of each pool that bytes pass through.")
     timeout: Seconds = option(30.0, help="How long an operation may go without progress.")
+    hold_timeout: Seconds | None = option(
+        None, help="How long a pushed value waits to be received. The same as timeout if unset."
+    )
     tier_timeout: Seconds = option(10.0, help="How long one call to a storage plugin may take.")
     tier_rest: Seconds = option(5.0, help="How long a tier that failed is left alone.")
+    peers: tuple[str, ...] = option(
+        (), help="For vLLM: the instances that this one may contact, as HOST:PORT or HOST."
+    )
+    handoff_timeout: Seconds = option(
+        60.0, help="For vLLM: how long one instance waits for another to ask or to deliver."
+    )
+    weights_id: str | None = option(
+        None, help="For vLLM: names the weights, in place of a hash of their files."
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.listen is not None and not self.transport:
+            raise ConfigError('listen is set, but transport is not. Set transport, such as "tcp".')
+        if self.secret == "":
+            raise ConfigError("secret is empty. Set a long random one, or remove the key.")
+        if not 0 <= self.notify_port <= 65535:
+            raise ConfigError("notify_port must be a port number from 0 to 65535.")
 
     @property
     def tiers(self) -> tuple[str, ...]:

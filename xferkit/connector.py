@@ -1,14 +1,20 @@
 """Assembles plugins by name, and takes them down again."""
 
 import contextlib
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
+
+import torch
 
 from xferkit.errors import ConfigError, InputError
 from xferkit.memory import Value
 from xferkit.metrics import Metrics
+from xferkit.push.future import in_callback
+from xferkit.push.pushes import Pushes
+from xferkit.push.sending import Ticket
 from xferkit.registry import Registry
 from xferkit.staging import Stager
 from xferkit.store.store import Store
@@ -26,13 +32,17 @@ class Connector:
         registry.validate()
         self._metrics = Metrics()
         self._store: Store | None = None
+        self._pushes: Pushes | None = None
         with contextlib.ExitStack() as stack:
-            stager = stack.enter_context(contextlib.closing(Stager(registry)))
+            stager = self._stager = stack.enter_context(contextlib.closing(Stager(registry)))
             if registry.settings.tiers:
                 self._store = Store(registry, stager, self._metrics)
                 stack.callback(self._store.close)
+            if registry.settings.transport:
+                self._pushes = Pushes(registry, stager, self._metrics)
+                stack.callback(self._pushes.close)
             # Also runs when the connector is dropped unclosed, and at exit.
-            self._close = weakref.finalize(self, stack.pop_all().close)
+            self._close = weakref.finalize(self, _take_down, stack.pop_all())
 
     def save(
         self, values: Mapping[str, Value], *, overwrite: bool = True
@@ -67,15 +77,57 @@ class Connector:
         """Removes each key from every tier. Waits for storage."""
         self._storage().delete(keys)
 
+    @property
+    def address(self) -> str:
+        """HOST:PORT, for senders to pass as `to`."""
+        return self._transport().receiving.address
+
+    def push(
+        self, id: str, value: Value, *, to: str | Sequence[str], request: str | None = None
+    ) -> Future[None]:
+        """Sends the value to each address. Done when every receiver holds it, checked.
+
+        The same id again gives the same future and sends nothing, even after a failure.
+        """
+        return self._transport().push(id, value, to, request)
+
+    def reserve(
+        self,
+        id: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        *,
+        to: str | Sequence[str],
+        request: str | None = None,
+    ) -> Ticket:
+        """Starts a push whose value does not exist yet. Send or cancel every ticket."""
+        return self._transport().reserve(id, shape, dtype, to, request)
+
+    def cancel(self, request: str) -> list[str]:
+        """Cancels every unfinished push and ticket of a request, and gives their ids."""
+        return self._transport().cancel(request)
+
+    def receive(
+        self, id: str, into: Value | None = None, *, timeout: float | None = None
+    ) -> Future[Value]:
+        """Collects a push, made before or after this call, into `into` or a new CPU tensor.
+
+        Only checked bytes reach `into`, but after a failure or a cancel it may hold some of them.
+        """
+        return self._transport().receive(id, into, timeout)
+
     def stats(self) -> dict[str, Any]:
         """Counters, gauges and histograms, with each plugin's own under "plugins"."""
         stats = self._metrics.snapshot()
         if self._store and self._close.alive:
             self._store.report(stats)
+        if self._pushes and self._close.alive:
+            self._pushes.report(stats)
         return stats
 
     def close(self) -> None:
-        """Waits up to `timeout` for saves and loads, then releases all. May be called twice."""
+        """Cancels receives and unsent tickets, waits up to `timeout` for pushes, saves and loads,
+        then releases all. May be called twice."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -90,6 +142,19 @@ class Connector:
             raise ConfigError('this connector has no storage. Set storage, such as "file".')
         return self._store
 
+    def _transport(self) -> Pushes:
+        self._check_open()
+        if self._pushes is None:
+            raise ConfigError('this connector has no transport. Set transport, such as "tcp".')
+        return self._pushes
+
     def _check_open(self) -> None:
         if not self._close.alive:
             raise InputError("this connector is closed. Make a new one.")
+
+
+def _take_down(stack: contextlib.ExitStack) -> None:
+    if in_callback():  # This may be one of the threads that closing has to wait for.
+        threading.Thread(target=stack.close, name="xferkit-close").start()
+    else:
+        stack.close()

@@ -1,0 +1,171 @@
+"""Writes into shared memory, between processes of one host.
+
+The memory is a memfd, and it is handed over on an abstract Unix socket. Neither has a name in any
+file system, so the kernel frees both with the last process that holds them, however it ends.
+"""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import selectors
+import socket
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+import xferkit
+from xferkit import Extent, Region, TransferError, Unavailable
+
+CONTRACT = 1
+
+# A descriptor is the socket's name, which anyone on the host can list, and then a secret key.
+_NAME_BYTES = _KEY_BYTES = 16
+_MAX_CALLERS = 64
+
+
+def check() -> None:
+    if sys.platform != "linux":
+        raise Unavailable("it needs Linux", 'Use transport "tcp".')
+
+
+class _Doorman:
+    """Gives the memory to each caller that shows the key."""
+
+    def __init__(self, memory: int) -> None:
+        self.name, self.key = secrets.token_bytes(_NAME_BYTES), secrets.token_bytes(_KEY_BYTES)
+        self._memory = memory
+        self._closed = False
+        self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._server.bind(_socket_name(self.name))
+        self._server.listen()
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._server, selectors.EVENT_READ)
+        self._callers: list[socket.socket] = []
+        self._thread = threading.Thread(target=self._serve, name="xferkit-shm", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._server.shutdown(socket.SHUT_RDWR)
+        self._thread.join(5)
+        for resource in (*self._callers, self._selector, self._server):
+            resource.close()
+
+    def _serve(self) -> None:
+        while not self._closed:
+            for key, _ in self._selector.select():
+                if key.data is None:
+                    self._accept()
+                elif key.data in self._callers:
+                    with contextlib.suppress(OSError):
+                        if secrets.compare_digest(key.data.recv(_KEY_BYTES + 1), self.key):
+                            socket.send_fds(key.data, [b"!"], [self._memory])
+                    self._dismiss(key.data)
+
+    def _accept(self) -> None:
+        try:
+            caller, _ = self._server.accept()
+        except OSError:
+            time.sleep(0 if self._closed else 0.05)  # Perhaps out of descriptors.
+            return
+        caller.setblocking(False)
+        self._callers.append(caller)
+        self._selector.register(caller, selectors.EVENT_READ, caller)
+        if len(self._callers) > _MAX_CALLERS:
+            self._dismiss(self._callers[0])
+
+    def _dismiss(self, caller: socket.socket) -> None:
+        self._callers.remove(caller)
+        self._selector.unregister(caller)
+        caller.close()
+
+
+class ShmTransport:
+    def __init__(self) -> None:
+        self._stack = contextlib.ExitStack()
+        self._memory = -1
+        self._target: Region | None = None
+
+    def allocate(self, nbytes: int) -> Region:
+        self._memory = os.memfd_create("xferkit-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self._stack.callback(os.close, self._memory)
+        try:
+            if nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+                raise OSError("this host has less memory than that")
+            os.ftruncate(self._memory, nbytes)
+            # A peer that could shrink it could kill this process with SIGBUS.
+            fcntl.fcntl(self._memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            return _map(self._memory)
+        except (OSError, RuntimeError) as error:
+            raise Unavailable(
+                f"cannot share {nbytes} bytes ({error})", "Lower pool_size."
+            ) from None
+
+    def listen(self, host: str, advertised: str) -> bytes:
+        doorman = _Doorman(self._memory)
+        self._stack.callback(doorman.close)
+        return doorman.name + doorman.key
+
+    def connect(self, host: str, descriptor: bytes, timeout: float) -> None:
+        if len(descriptor) != _NAME_BYTES + _KEY_BYTES:
+            raise TransferError('its descriptor is not one of transport "shm".')
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as caller:
+            caller.settimeout(timeout)
+            try:
+                caller.connect(_socket_name(descriptor[:_NAME_BYTES]))
+                caller.send(descriptor[_NAME_BYTES:])
+                _, given, _, _ = socket.recv_fds(caller, 1, 1)
+                if not given:
+                    raise OSError("it refused the key")
+            except OSError as error:
+                raise TransferError(
+                    f"cannot get its memory ({error}). It must be alive, on this host and in this "
+                    'network namespace. Between hosts, use transport "tcp" or "mooncake".'
+                ) from None
+        try:
+            self._target = _map(given[0])
+        finally:
+            os.close(given[0])
+
+    def target_region(self) -> Region:
+        assert self._target
+        return self._target
+
+    def write(self, extents: Sequence[Extent]) -> Sequence[Exception | None]:
+        return [self._copy(extent) for extent in extents]
+
+    def stats(self) -> dict[str, str]:
+        return {"path": "shm"}
+
+    def close(self) -> None:
+        self._target = None
+        self._stack.close()
+
+    def _copy(self, extent: Extent) -> Exception | None:
+        try:
+            slot = self.target_region().slot(extent.offset, extent.source.nbytes)
+        except xferkit.InputError as error:
+            return error
+        np.copyto(np.asarray(slot.view), np.asarray(extent.source.view))
+        return None
+
+
+def _socket_name(name: bytes) -> str:
+    return f"\0xferkit-{name.hex()}"
+
+
+def _map(memory: int) -> Region:
+    """Unlike `mmap.mmap`, this keeps no file descriptor for as long as the mapping lives."""
+    size = os.fstat(memory).st_size
+    path = f"/proc/self/fd/{memory}"
+    return Region(torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu"))
+
+
+@xferkit.hookimpl
+def xferkit_write() -> ShmTransport:
+    return ShmTransport()

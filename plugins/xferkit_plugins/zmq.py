@@ -1,0 +1,253 @@
+"""Carries reservations and notices over ZeroMQ."""
+
+import contextlib
+import functools
+import logging
+import selectors
+import socket
+import threading
+from collections.abc import Callable
+
+import zmq
+
+import xferkit
+
+CONTRACT = 1
+
+log = logging.getLogger("xferkit.zmq")
+
+# Plain ints, as pyzmq's enums cost a microsecond at each use.
+_EVENTS, _POLLIN, _NOBLOCK, _MORE = map(int, (zmq.EVENTS, zmq.POLLIN, zmq.NOBLOCK, zmq.SNDMORE))
+_OPTIONS = {
+    zmq.LINGER: 200,
+    zmq.MAXMSGSIZE: xferkit.MAX_MESSAGE_BYTES,
+    zmq.RCVHWM: 256,
+    zmq.SNDHWM: 1 << 16,
+    zmq.RECONNECT_IVL: 50,
+    zmq.TCP_KEEPALIVE: 1,
+    zmq.TCP_KEEPALIVE_IDLE: 30,
+}
+_BURST = 64
+
+OnFrames = Callable[[list[bytes]], None]
+
+
+class _Socket:
+    """ZeroMQ's sockets are not thread-safe, and their descriptors signal edges only: one that a
+    send swallows has to be passed on to the reading thread."""
+
+    def __init__(self, hub: "_Hub", raw: zmq.Socket[bytes], on_frames: OnFrames | None) -> None:
+        self.on_frames = on_frames
+        self.fd = raw.fileno()
+        self._hub = hub
+        self._raw = raw
+        self._lock = threading.Lock()  # Guards the socket.
+
+    def send(self, message: bytes, route: bytes | None = None) -> None:
+        raw = self._raw
+        with self._lock:
+            if raw.closed or len(message) > xferkit.MAX_MESSAGE_BYTES:
+                return
+            try:
+                if route is not None:
+                    raw.send(route, _NOBLOCK | _MORE)
+                raw.send(message, _NOBLOCK)
+            except zmq.Again:
+                pass
+            unread = self.on_frames and self._readable()
+        if unread:
+            self._hub.revisit(self)
+
+    def receive(self) -> list[list[bytes]]:
+        messages: list[list[bytes]] = []
+        with self._lock:
+            while len(messages) < _BURST and not self._raw.closed and self._readable():
+                frames = [self._raw.recv(_NOBLOCK, copy=False)]
+                while frames[-1].more:
+                    frames.append(self._raw.recv(_NOBLOCK, copy=False))
+                messages.append([frame.bytes for frame in frames])
+        if len(messages) == _BURST:
+            self._hub.revisit(self)
+        return messages
+
+    def close(self) -> None:
+        self._hub.remove(self)
+        with self._lock:
+            self._raw.close()
+
+    def _readable(self) -> int:
+        return zmq.backend.Socket.get(self._raw, _EVENTS) & _POLLIN  # type: ignore[operator]
+
+
+class _Hub:
+    """A context, its sockets, and the thread that reads them. All start with the first socket."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # Guards all that follows.
+        self._sockets: set[_Socket] = set()
+        self._due: set[_Socket] = set()
+        self._closed = False
+        self._context: zmq.Context[zmq.Socket[bytes]] | None = None
+        self._thread: threading.Thread | None = None
+        self._selector = selectors.DefaultSelector()
+        self._bell, self._ear = socket.socketpair()
+        self._bell.setblocking(False)
+        self._selector.register(self._ear, selectors.EVENT_READ)
+
+    def bind(self, kind: int, host: str, port: int, on_frames: OnFrames) -> tuple[_Socket, int]:
+        host = str(min(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))[4][0])
+        with self._lock:
+            raw = self._open(kind, host)
+            try:
+                raw.bind(_endpoint(host, port))
+            except zmq.ZMQError as error:
+                raw.close()
+                raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
+            port = int(raw.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+            return self._add(raw, on_frames), port
+
+    def connect(self, kind: int, host: str, port: int, on_frames: OnFrames | None) -> _Socket:
+        with self._lock:
+            raw = self._open(kind, host)
+            try:
+                raw.connect(_endpoint(host, port))
+            except zmq.ZMQError as error:
+                raw.close()
+                raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
+            return self._add(raw, on_frames)
+
+    def revisit(self, one: _Socket) -> None:
+        with self._lock:
+            self._due.add(one)
+            self._ring()
+
+    def remove(self, one: _Socket) -> None:
+        with self._lock:
+            if one in self._sockets and one.on_frames:
+                self._selector.unregister(one.fd)
+            self._sockets.discard(one)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self._ring()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join(10)
+        for one in list(self._sockets):
+            one.close()
+        if self._context:
+            self._context.term()
+        for resource in (self._selector, self._bell, self._ear):
+            resource.close()
+
+    def _open(self, kind: int, host: str) -> zmq.Socket[bytes]:
+        if self._closed:
+            raise OSError("it is closed")
+        self._context = self._context or zmq.Context()
+        raw = self._context.socket(kind)
+        for option, value in _OPTIONS.items():
+            raw.setsockopt(option, value)
+        raw.setsockopt(zmq.IPV6, ":" in host)
+        return raw
+
+    def _add(self, raw: zmq.Socket[bytes], on_frames: OnFrames | None) -> _Socket:
+        one = _Socket(self, raw, on_frames)
+        self._sockets.add(one)
+        if on_frames:
+            self._selector.register(one.fd, selectors.EVENT_READ, one)
+            self._due.add(one)
+            self._ring()
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._read, name="xferkit-zmq", daemon=True)
+                self._thread.start()
+        return one
+
+    def _ring(self) -> None:
+        with contextlib.suppress(OSError):
+            self._bell.send(b"!")
+
+    def _read(self) -> None:
+        while not self._closed:
+            for key, _ in self._selector.select():
+                if key.data:
+                    self._deliver(key.data)
+                elif not self._closed:
+                    self._ear.recv(4096)
+                    with self._lock:
+                        due, self._due = self._due, set()
+                    for one in due:
+                        self._deliver(one)
+
+    def _deliver(self, one: _Socket) -> None:
+        assert one.on_frames
+        for frames in one.receive():
+            try:
+                if not self._closed:
+                    one.on_frames(frames)
+            except Exception:
+                log.exception("a callback raised")
+
+
+class ZmqReservation:
+    def __init__(self) -> None:
+        self._hub = _Hub()
+        self._router: _Socket | None = None
+        self._listening = threading.Event()
+
+    def listen(
+        self, host: str, port: int, on_request: Callable[[bytes, Callable[[bytes], None]], None]
+    ) -> int:
+        def on_frames(frames: list[bytes]) -> None:
+            if len(frames) == 2:
+                on_request(frames[1], functools.partial(self._reply, frames[0]))
+
+        self._router, port = self._hub.bind(zmq.ROUTER, host, port, on_frames)
+        self._listening.set()
+        return port
+
+    def connect(self, host: str, port: int, on_reply: Callable[[bytes], None]) -> xferkit.Channel:
+        return self._hub.connect(zmq.DEALER, host, port, functools.partial(_single, on_reply))
+
+    def close(self) -> None:
+        self._hub.close()
+
+    def _reply(self, route: bytes, message: bytes) -> None:
+        if self._router is None:  # A request can beat `listen` to its last line.
+            self._listening.wait(10)
+        if self._router:
+            self._router.send(message, route)
+
+
+class ZmqNotify:
+    def __init__(self) -> None:
+        self._hub = _Hub()
+
+    def listen(self, host: str, port: int, on_notice: Callable[[bytes], None]) -> int:
+        return self._hub.bind(zmq.PULL, host, port, functools.partial(_single, on_notice))[1]
+
+    def connect(self, host: str, port: int) -> xferkit.Channel:
+        return self._hub.connect(zmq.PUSH, host, port, None)
+
+    def close(self) -> None:
+        self._hub.close()
+
+
+def _single(callback: Callable[[bytes], None], frames: list[bytes]) -> None:
+    if len(frames) == 1:
+        callback(frames[0])
+
+
+def _endpoint(host: str, port: int) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+@xferkit.hookimpl
+def xferkit_reservation() -> ZmqReservation:
+    return ZmqReservation()
+
+
+@xferkit.hookimpl
+def xferkit_notify() -> ZmqNotify:
+    return ZmqNotify()

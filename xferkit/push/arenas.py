@@ -1,0 +1,93 @@
+"""The receiver's memory: who owns each slot, and how quarantined ones come back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+
+from xferkit.contracts.push import Revoking
+from xferkit.memory import ALIGNMENT, Slot
+from xferkit.pool import Pool
+from xferkit.push.messages import MAX_CHUNK_BYTES, MAX_POOLS
+
+
+@attrs.define(eq=False)
+class Arena:
+    """One transport object's region. `number` is random, so no other boot has it."""
+
+    number: int
+    pool: Pool
+    descriptor: bytes
+    revoking: Revoking | None
+    handle: Any = None  # The driver's.
+    # Grants that have not ended, or that a copy still reads.
+    in_use: int = 0
+    # Whether it has a slot that only retiring it can bring back.
+    spoilt: bool = False
+
+
+@attrs.define(eq=False)
+class Grant:
+    arena: Arena
+    slot: Slot
+    token: bytes
+    # The owner, and each copy under way.
+    holders: int = 1
+    lost: bool = False
+
+
+class Arenas:
+    """Slots come from the current arena. Earlier ones stay until their sound grants have ended."""
+
+    def __init__(self, first: Arena) -> None:
+        self.capacity = first.pool.capacity
+        quarter = self.capacity // 4 // ALIGNMENT * ALIGNMENT
+        self.chunk_bytes = min(max(quarter, ALIGNMENT), MAX_CHUNK_BYTES)
+        self.current: Arena | None = first
+        self.open = {first.number: first}
+
+    def take(self, nbytes: int) -> Grant | None:
+        arena = self.current
+        if arena is None or (slot := arena.pool.try_take(nbytes)) is None:
+            return None
+        arena.in_use += 1
+        return Grant(arena, slot, arena.revoking.grant([slot])[0] if arena.revoking else b"")
+
+    def end(self, grant: Grant, *, doubt: bool) -> None:
+        """Ends its owner's hold. In `doubt`, a write may still land."""
+        arena = grant.arena
+        if arena.revoking:
+            arena.revoking.revoke([grant.token])
+        elif doubt:
+            grant.lost = arena.spoilt = True
+            arena.pool.quarantine(grant.slot)
+        self.let_go(grant)
+
+    def let_go(self, grant: Grant) -> None:
+        grant.holders -= 1
+        if not grant.holders:
+            grant.arena.in_use -= 1
+            if not grant.lost:
+                grant.arena.pool.give(grant.slot)
+
+    def take_retired(self) -> list[Arena]:
+        """The spoilt arenas that nothing uses any more, for the driver to close."""
+        retired = [arena for arena in self.open.values() if arena.spoilt and not arena.in_use]
+        for arena in retired:
+            del self.open[arena.number]
+            if arena is self.current:
+                self.current = None
+        return retired
+
+    @property
+    def need_another(self) -> bool:
+        return (self.current is None or self.current.spoilt) and len(self.open) < MAX_POOLS
+
+    def add(self, arena: Arena) -> None:
+        self.current = self.open[arena.number] = arena
+
+    def stats(self) -> dict[str, int]:
+        pools = [arena.pool.stats() for arena in self.open.values()]
+        names = ("pool_used_bytes", "quarantined_bytes")
+        return {"pool_bytes": self.capacity} | {n: sum(one[n] for one in pools) for n in names}

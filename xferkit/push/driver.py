@@ -1,0 +1,67 @@
+"""What gives a protocol table a lock and a clock."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from xferkit.metrics import Metrics
+
+log = logging.getLogger("xferkit.push")
+
+
+class Driver:
+    """`with driver as now:` encloses every use of its table. Leaving it sends what the table has
+    to say, and then, with the lock released, completes futures."""
+
+    def __init__(self, name: str, metrics: Metrics, transport: str) -> None:
+        self._lock = threading.Lock()  # Guards the table, and all else that a subclass changes.
+        self._metrics = metrics
+        self._transport = transport
+        self._alarm = threading.Event()
+        self._stopped = False
+        self._clock = threading.Thread(target=self._keep_time, name=f"xferkit-{name}", daemon=True)
+
+    def __enter__(self) -> float:
+        self._lock.acquire()
+        return time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            calls = self._flush()
+        finally:
+            self._lock.release()
+        for call in calls:
+            call()
+
+    def count(self, **amounts: int) -> None:
+        self._metrics.count(**amounts)
+        self._metrics.count(self._transport, **amounts)
+
+    def observe(self, name: str, seconds: float) -> None:
+        self._metrics.observe(name, seconds)
+        self._metrics.observe(name, seconds, self._transport)
+
+    def _flush(self) -> Sequence[Callable[[], object]]:
+        """Acts on the table's results. Gives the calls to make once the lock is released."""
+        raise NotImplementedError
+
+    def _tick(self) -> float:
+        """Gives the seconds until the next tick, which `_alarm` cuts short."""
+        raise NotImplementedError
+
+    def _stop_clock(self) -> None:
+        self._stopped = True
+        self._alarm.set()
+        if self._clock.is_alive() and self._clock is not threading.current_thread():
+            self._clock.join(5)
+
+    def _keep_time(self) -> None:
+        while not self._stopped:
+            pause = 1.0
+            try:
+                pause = self._tick()
+            except Exception:
+                log.exception("a fault in xferkit; deadlines are still kept")
+            if self._alarm.wait(pause):
+                self._alarm.clear()

@@ -1,0 +1,296 @@
+"""Drives the receiver's table: gives it ports, memory, threads and a clock."""
+
+import contextlib
+import functools
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future
+
+import torch
+
+from xferkit.contracts.push import Notify, Reservation, Revoking
+from xferkit.errors import InputError, TransferError, XferkitError
+from xferkit.memory import DTYPES, Piece, Slot, Value, aligned, checksum, dtype_name
+from xferkit.metrics import Metrics
+from xferkit.pool import Pool
+from xferkit.push import messages as m
+from xferkit.push.address import Address
+from xferkit.push.arenas import Arena, Arenas
+from xferkit.push.driver import Driver, log
+from xferkit.push.end import End
+from xferkit.push.future import Guarded, borrowed
+from xferkit.push.listener import Gate, Send, bind, locate
+from xferkit.push.receiver import Job, Receiver, Want
+from xferkit.push.wire import Wire, batches
+from xferkit.registry import Registry
+from xferkit.staging import Stager, wait
+from xferkit.workers import Workers
+
+_THREADS = 2
+_JOB_CHUNKS = 4
+# Up to this size, checking a value costs less than waking a thread to do it.
+_INLINE_BYTES = 64 << 10
+
+
+class Receiving(Driver):
+    def __init__(
+        self,
+        registry: Registry,
+        stager: Stager,
+        metrics: Metrics,
+        reservation: Reservation,
+        notify: Notify,
+    ) -> None:
+        self._settings = settings = registry.settings
+        super().__init__("receive", metrics, settings.transport or "")
+        self._registry = registry
+        self._stager = stager
+        self._where = where = locate(settings)
+        self._wire = Wire(settings.secret)
+        self._gate = Gate(self._wire)
+        self._workers = Workers("check", _THREADS)
+        self._working = 0
+        self._upkeep = Workers("retire", 1)
+        self._retiring = False
+        self._watchers: list[Callable[[str], None]] = []
+        self._closed = False
+        boot, hold = secrets.randbits(63), settings.hold_timeout or settings.timeout
+        self._table = Receiver(boot, Arenas(self._open_arena()), settings.timeout, hold)
+        try:
+            listen = functools.partial(notify.listen, where.host, settings.notify_port, self._hear)
+            notify_port = bind(listen, "notify_port", where.host, settings.notify_port)
+            names = (self._transport, settings.notify)
+            self._gate.welcome = m.Welcome(boot, settings.timeout, *names, notify_port)
+            listen = functools.partial(reservation.listen, where.host, where.port, self._hear)
+            self.address = str(
+                Address(where.advertised, bind(listen, "listen", where.host, where.port))
+            )
+        except BaseException:
+            self.close()
+            raise
+        self.count(receipts=0, failed_receipts=0, bytes_received=0)
+        self.count(expiries=0, corrupt=0, bad_messages=0, retirements=0)
+        self._clock.start()
+
+    def receive(self, id: str, into: Value | None, timeout: float) -> Future[Value]:
+        kind = None if into is None else m.Kind(dtype_name(into.dtype), tuple(into.shape))
+        want = Want(id, kind, timeout, time.monotonic())
+        future: Guarded[Value] = Guarded(functools.partial(self._withdraw, want))
+        want.handle = (future, want.progressed_at)
+        if into is not None:
+            future.value, future.fences = into, self._stager.fences([into])
+        with self as now:
+            if self._closed:
+                raise InputError("this connector is closed. Make a new one.")
+            self._table.receive(want, now)
+        if timeout < self._period:
+            self._alarm.set()
+        return future
+
+    def arrivals(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        """The dtype and shape of each checked value that no `receive` has asked for."""
+        with self._lock:
+            held = [entry for entry in self._table.held.values() if not entry.want]
+        return {entry.id: (DTYPES[entry.kind.dtype], entry.kind.shape) for entry in held}
+
+    def discard(self, id: str) -> bool:
+        """Drops one of the `arrivals`. False if it is not among them."""
+        with self as now:
+            return self._table.discard(id, now)
+
+    def watch(self, on_arrival: Callable[[str], None]) -> None:
+        """Calls back with the id of each new arrival, on a thread of xferkit's. Be brief."""
+        self._watchers.append(on_arrival)
+
+    def stats(self) -> tuple[dict[str, int], list[End]]:
+        with self._lock:
+            table = self._table
+            gauges = table.arenas.stats()
+            gauges |= {"held_values": len(table.held), "pending_receives": len(table.wants)}
+            return gauges, [arena.handle for arena in table.arenas.open.values()]
+
+    def close(self) -> None:
+        with self as now:
+            self._closed = True
+            futures = [want.handle[0] for want in self._table.wants.values()]
+            for want in list(self._table.wants.values()):
+                self._table.withdraw(want, CancelledError(), now)
+            self._table.shut(now)
+        for future in futures:
+            future.cancel()  # Waits for copies.
+        self._stop_clock()
+        self._workers.close(timeout=5)
+        self._upkeep.close(timeout=5)
+        with self._lock:
+            arenas = list(self._table.arenas.open.values())
+        with contextlib.ExitStack() as stack:
+            for arena in arenas:
+                doubt = not arena.revoking and bool(arena.spoilt or arena.in_use)
+                stack.callback(arena.handle.close, doubt=doubt)
+        # A closed connector may be kept for long, and its pool must not be.
+        with self._lock:
+            self._table.forget()
+
+    @property
+    def _period(self) -> float:
+        return min(self._settings.timeout / 8, (self._settings.hold_timeout or 2) / 8, 0.25)
+
+    def _withdraw(self, want: Want) -> None:
+        with self as now:
+            self._table.withdraw(want, CancelledError(), now)
+
+    def _hear(self, data: bytes, reply: Send | None = None) -> None:
+        frame, job = self._wire.unpack(data), None
+        with self as now:
+            if self._closed:
+                return
+            if frame is None or (messages := self._gate.admit(frame, reply)) is None:
+                self.count(bad_messages=1)
+                return
+            for message in messages:
+                self._table.on_message(frame.session, message, now)
+            if self._table.with_work and self._is_trifle():
+                job = self._take()
+        if job:
+            sound = self._check(job)
+            with self as now:
+                self._table.finish(job, sound, now)
+
+    def _is_trifle(self) -> bool:
+        entry = next(iter(self._table.with_work))
+        on_gpu = entry.want and entry.want.handle[0].fences
+        on_gpu = on_gpu or (entry.grant and entry.grant.slot.region.device.type != "cpu")
+        return entry.nbytes <= _INLINE_BYTES and not on_gpu
+
+    def _take(self) -> Job | None:
+        job = self._table.take(_JOB_CHUNKS)
+        if job and job.want and (future := job.want.handle[0]).value is None:
+            # Without the memory, the job's copy fails and says so.
+            with contextlib.suppress(RuntimeError):
+                dtype, shape = job.entry.kind
+                future.value = torch.empty(shape, dtype=DTYPES[dtype], device="cpu")
+        return job
+
+    def _work(self) -> None:
+        job: Job | None = None
+        sound: bool | Exception = False
+        while True:
+            with self as now:
+                if job:
+                    self._table.finish(job, sound, now)
+                if (job := self._take()) is None:
+                    self._working -= 1
+                    return
+            sound = self._check(job)
+
+    def _check(self, job: Job) -> bool | Exception:
+        try:
+            if job.want is None:
+                return [self._checksum(slot) for slot in job.slots] == job.checksums
+            future = job.want.handle[0]
+            wait(future.fences, time.monotonic() + job.want.timeout)
+            with borrowed([future]) as values:
+                if not values:  # Or the receive has ended, and nobody will hear this.
+                    raise TransferError("there is no memory for a new tensor. Pass into=.")
+                return self._copy_out(job, values[future])
+        except Exception as error:
+            kind = type(error) if isinstance(error, TransferError) else TransferError
+            if not isinstance(error, XferkitError):
+                log.debug("a copy failed", exc_info=error)
+            return kind(f"receive {job.entry.id!r:.80}: {error}")
+
+    def _copy_out(self, job: Job, value: Value) -> bool:
+        if not job.entry.nbytes:
+            return True
+        size = self._table.arenas.chunk_bytes
+        rows = zip(job.numbers, job.slots, strict=True)
+        pieces = [Piece(value, number * size, slot) for number, slot in rows]
+        return all(self._stager.scatter(pieces, job.checksums))
+
+    def _checksum(self, slot: Slot) -> int:
+        if not slot.nbytes:
+            return checksum(b"")
+        if slot.region.device.type == "cpu":
+            return checksum(slot.view)
+        # Staging hashes on the device as it copies, so the slot is copied onto itself.
+        return self._stager.gather([Piece(slot.tensor, 0, slot)])[0]
+
+    def _flush(self) -> Sequence[Callable[[], object]]:
+        table = self._table
+        while table.replies:
+            session, replies = table.replies.popitem()
+            for batch in batches(replies):
+                pools = {one.pool for one in batch if isinstance(one, m.Granted)}
+                descriptors = {pool: table.arenas.open[pool].descriptor for pool in pools}
+                self._gate.send(session, m.Replies(batch, descriptors))
+        if table.with_work and self._working < _THREADS:
+            self._working += 1
+            self._workers.submit(self._work)
+        if table.counts:
+            self.count(**table.counts)
+            table.counts.clear()
+        calls = [self._settle(want) for want in table.decided]
+        calls += [functools.partial(_tell, w, id) for id in table.arrived for w in self._watchers]
+        table.decided.clear()
+        table.arrived.clear()
+        return calls
+
+    def _settle(self, want: Want) -> Callable[[], None]:
+        future, started_at = want.handle
+        if want.error is None:
+            self.count(receipts=1, bytes_received=future.value.nbytes)
+            self.observe("receive_seconds", time.monotonic() - started_at)
+        elif not isinstance(want.error, CancelledError):
+            self.count(failed_receipts=1)
+        future.decide(None if want.error else future.value, want.error)
+        return future.publish
+
+    def _tick(self) -> float:
+        with self as now:
+            table = self._table
+            table.tick(now)
+            spoilt = any(a.spoilt for a in table.arenas.open.values())
+            if (spoilt or table.arenas.need_another) and not self._retiring and not self._closed:
+                self._retiring = True
+                self._upkeep.submit(self._retire)
+            due = (want.progressed_at + want.timeout - now for want in table.wants.values())
+            return max(min(self._period, min(due, default=1)), 1e-3)
+
+    def _retire(self) -> None:
+        """Closes before it opens, so that an idle pool is never held twice."""
+        try:
+            with self:
+                retired = self._table.arenas.take_retired()
+                another = self._table.arenas.need_another
+            while retired:
+                retired.pop().handle.close(doubt=True)
+                self.count(retirements=1)
+            if another:
+                arena = self._open_arena()
+                with self:
+                    self._table.add_arena(arena)
+        except Exception as error:
+            log.warning("cannot replace the pool that holds quarantined memory: %s", error)
+            time.sleep(1)
+        finally:
+            self._retiring = False
+
+    def _open_arena(self) -> Arena:
+        end = End(self._registry, self._stager)
+        try:
+            region = end.allocate(aligned(self._settings.pool_size))
+            descriptor = end.transport.listen(self._where.host, self._where.advertised)
+            end.stage_in(region)
+        except BaseException:
+            end.close(doubt=False)
+            raise
+        revoking = end.transport if isinstance(end.transport, Revoking) else None
+        return Arena(secrets.randbits(63), Pool(region), descriptor, revoking, end)
+
+
+def _tell(watcher: Callable[[str], None], id: str) -> None:
+    try:
+        watcher(id)
+    except Exception:
+        log.exception("a callback for arrivals raised")

@@ -1,0 +1,175 @@
+"""The threads and the memory that carry chunks to one pool of one receiver.
+
+Each writer has its own, so a receiver that stalls holds up nothing that another needs.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from xferkit.contracts.push import Extent, Sharing
+from xferkit.memory import ALIGNMENT, Piece, Region, Slot, aligned, checksum
+from xferkit.push.driver import log
+from xferkit.push.end import End
+from xferkit.push.future import borrowed
+from xferkit.push.sender import Chunk, Outcome
+from xferkit.staging import Stager
+
+# One gathers a batch while the other writes one.
+THREADS = 2
+BATCH_BYTES = 4 << 20
+
+_EMPTY = Outcome(checksum(b""))
+
+
+class Feed(Protocol):
+    def exchange(
+        self, writer: "Writer", chunks: Sequence[Chunk], outcomes: Sequence[Outcome]
+    ) -> list[Chunk]:
+        """Takes the outcomes of a batch, and gives the next batch."""
+
+    def unreachable(self, writer: "Writer", problem: str) -> None: ...
+
+
+class Writer:
+    def __init__(
+        self,
+        feed: Feed,
+        open_end: Callable[[], End],
+        stager: Stager,
+        *,
+        address: str,
+        pool: int,
+        connect_to: tuple[str, bytes, float],
+    ) -> None:
+        self.address = address
+        self.pool = pool
+        self.end: End | None = None
+        # Once set, it gets no more chunks.
+        self.stopped = False
+        self.in_call_since: float | None = time.monotonic()
+        self._feed = feed
+        self._stager = stager
+        self._direct: Region | None = None
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._writing = threading.Lock()  # Guards the transport, and the doubt below.
+        self._doubt: str | None = None
+        self._thread = threading.Thread(
+            target=self._run, args=(open_end, connect_to), name="xferkit-write", daemon=True
+        )
+        self._thread.start()
+
+    def wake(self) -> None:
+        if self._wakes.empty():
+            self._wakes.put(None)
+
+    def stop(self) -> None:
+        self.stopped = True
+        for _ in range(THREADS):
+            self._wakes.put(None)
+
+    def join(self, timeout: float) -> bool:
+        """Whether it has released everything."""
+        if self._thread is not threading.current_thread():
+            self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def _run(self, open_end: Callable[[], End], connect_to: tuple[str, bytes, float]) -> None:
+        end = None
+        try:
+            end = open_end()
+            buffers = self._connect(end, connect_to)
+        except Exception as error:
+            self._feed.unreachable(self, _explain(error))
+        else:
+            self.end, self.in_call_since = end, None
+            others = [
+                threading.Thread(target=self._pump, args=(one,), name="xferkit-write", daemon=True)
+                for one in buffers[1:]
+            ]
+            for thread in others:
+                thread.start()
+            self._pump(buffers[0])
+            for thread in others:
+                thread.join()
+        finally:
+            self.end = self._direct = None
+            if end:
+                end.close(doubt=self._doubt is not None)
+
+    def _connect(self, end: End, connect_to: tuple[str, bytes, float]) -> list[Slot]:
+        sharing = end.transport if isinstance(end.transport, Sharing) else None
+        size = ALIGNMENT if sharing else BATCH_BYTES
+        region = end.allocate(THREADS * size)
+        end.transport.connect(*connect_to)
+        self._direct = sharing.target_region() if sharing else None
+        end.stage_in(self._direct or region)
+        return [region.slot(index * size, size) for index in range(THREADS)]
+
+    def _pump(self, buffer: Slot) -> None:
+        while not self.stopped:
+            self._wakes.get()
+            chunks = self._feed.exchange(self, (), ())
+            while chunks:
+                chunks = self._feed.exchange(self, chunks, self._carry(chunks, buffer))
+
+    def _carry(self, chunks: Sequence[Chunk], buffer: Slot) -> list[Outcome]:
+        outcomes = [Outcome() if chunk.nbytes else _EMPTY for chunk in chunks]
+        try:
+            gathered = self._gather(chunks, buffer)
+        except Exception as error:
+            # A copy that failed on a GPU may not have ended.
+            failed = Outcome(error=_explain(error), doubt=self._direct is not None)
+            return [failed] * len(chunks)
+        for index, _, digest in gathered:
+            outcomes[index] = Outcome(digest)
+        if gathered and not self._direct:
+            extents = [Extent(slot, chunks[i].offset, chunks[i].token) for i, slot, _ in gathered]
+            for (index, _, _), failure in zip(gathered, self._write(extents), strict=True):
+                if failure:
+                    outcomes[index] = failure
+        return outcomes
+
+    def _gather(self, chunks: Sequence[Chunk], buffer: Slot) -> list[tuple[int, Slot, int]]:
+        """`(index, slot, checksum)` for each chunk whose transfer still lends its source."""
+        indices, pieces, at = [], [], 0
+        with borrowed({chunk.shard.transfer.handle.future for chunk in chunks}) as values:
+            for index, chunk in enumerate(chunks):
+                future = chunk.shard.transfer.handle.future
+                if chunk.nbytes and future in values:
+                    if self._direct:
+                        slot = self._direct.slot(chunk.offset, chunk.nbytes)
+                    else:
+                        slot = buffer.cut(at, chunk.nbytes)
+                    at += aligned(chunk.nbytes)
+                    indices.append(index)
+                    pieces.append(Piece(values[future], chunk.start, slot))
+            digests = self._stager.gather(pieces)
+            slots = [piece.slot for piece in pieces]
+            pieces.clear()
+        return list(zip(indices, slots, digests, strict=True))
+
+    def _write(self, extents: Sequence[Extent]) -> list[Outcome | None]:
+        assert self.end
+        with self._writing:
+            if self._doubt is not None:
+                return [Outcome(error=self._doubt)] * len(extents)
+            self.in_call_since = time.monotonic()
+            try:
+                results = zip(extents, self.end.transport.write(extents), strict=True)
+                return [Outcome(error=_explain(error)) if error else None for _, error in results]
+            except Exception as error:
+                # Its buffers may still be read, so they are retired with it.
+                self._doubt = _explain(error)
+                self.stop()
+                return [Outcome(error=self._doubt, doubt=True)] * len(extents)
+            finally:
+                self.in_call_since = None
+
+
+def _explain(error: Exception) -> str:
+    """Text, because an exception's frames would keep the source alive."""
+    log.debug("a write failed", exc_info=error)
+    return str(error) or type(error).__name__
