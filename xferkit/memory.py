@@ -59,6 +59,7 @@ class Region:
             raise InputError("a Region needs a flat, contiguous uint8 tensor, or a buffer")
         self.tensor = memory
         self.device = memory.device
+        self.on_host = memory.is_cpu
         self.address = memory.data_ptr()
         self.nbytes = memory.numel()
         self._view = memory.numpy().data if memory.is_cpu else None
@@ -102,7 +103,8 @@ class Slot:
 
     @property
     def view(self) -> memoryview:
-        return self.region.view[self.offset : self.offset + self.nbytes]
+        region = self.region
+        return (region._view or region.view)[self.offset : self.offset + self.nbytes]
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -128,7 +130,9 @@ class PagedCache:
         self.layers = tuple(layer.detach() for layer in given)
         first = self.layers[0]
         for index, layer in enumerate(self.layers):
-            _check_tensor(layer, f"layer {index}", writable=True)
+            # Blocks that all share one page are a sink, for bytes that nobody wants.
+            sink = layer.layout == torch.strided and layer.stride(0) == 0
+            _check_tensor(layer[:1] if sink else layer, f"layer {index}", writable=True)
             if (layer.device, len(layer)) != (first.device, len(first)):
                 raise InputError(
                     f"layer {index} has {len(layer)} blocks on {layer.device}, but layer 0 has "
@@ -138,7 +142,8 @@ class PagedCache:
         self.num_blocks = len(first)
         self.pages = tuple(_as_bytes(layer, keep=1) for layer in self.layers)
         self.page_bytes = tuple(math.prod(pages.shape[1:]) for pages in self.pages)
-        self.block_bytes = sum(self.page_bytes)
+        self.page_ends = tuple(itertools.accumulate(self.page_bytes))
+        self.block_bytes = self.page_ends[-1]
         alike = all((one.dtype, one.shape) == (first.dtype, first.shape) for one in self.layers)
         self._dtype = first.dtype if alike else torch.uint8
         self._page_shape = tuple(first.shape[1:]) if alike else None

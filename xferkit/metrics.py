@@ -9,6 +9,38 @@ from typing import Any
 # Upper bounds in seconds. A histogram has one more count, for all that is slower.
 BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0)
 
+# What is exported to Prometheus, each as xferkit_NAME.
+COUNTERS = {
+    "hits": "Keys that were loaded and passed their check. For a plugin: records.",
+    "misses": "Keys that were looked for and not delivered. For a plugin: absent records.",
+    "corrupt": "Records and pushes that failed their checksum.",
+    "failures": "Reads, writes and pushes that ended in an error or ran out of time.",
+    "expiries": "Grants, tensors and prefills that nobody used in time.",
+    "saves": "Keys that were stored.",
+    "failed_saves": "Keys that no tier stored.",
+    "pushes": "Pushes that their receivers confirmed.",
+    "receipts": "Pushes that arrived and passed their check.",
+    "recomputes": "vLLM requests that were computed because their load failed.",
+    "rejections": "vLLM requests that were failed for their transfer parameters.",
+    "bytes_loaded": "Bytes of hits.",
+    "bytes_saved": "Bytes stored.",
+    "bytes_pushed": "Bytes of confirmed pushes.",
+    "bytes_received": "Bytes of receipts.",
+}
+GAUGES = {
+    "pool_bytes": "The size of the pools.",
+    "pool_used_bytes": "Pool memory in use, quarantine included.",
+    "quarantined_bytes": "Pool memory that a late write may still touch.",
+    "up": "0 while a tier is left alone after a failure.",
+}
+HISTOGRAMS = {
+    "load_seconds": "From a load's call to its end.",
+    "save_seconds": "From a save's call to its end.",
+    "read_seconds": "One batch of reads in a storage plugin.",
+    "write_seconds": "One batch of writes in a storage plugin.",
+    "push_seconds": "From a push's call to its confirmation.",
+}
+
 
 class Metrics:
     """With no `plugin`, a figure is the connector's own. It is not a sum over plugins: a key that

@@ -1,0 +1,177 @@
+"""What a model is, by content: two instances share bytes only if all of this is equal."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import threading
+import uuid
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import vllm
+
+from xferkit.errors import ConfigError
+
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+# These say where a config came from, not what it computes.
+_INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version", "name_or_path"}
+_MULTIMODAL = (
+    "media_io_kwargs",
+    "mm_processor_kwargs",
+    "mm_encoder_attn_dtype",
+    "video_pruning_rate",
+    "video_pruning_method",
+)
+_PROCESSOR_FILES = "*process*_config.json"
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def describe_model(vllm_config: Any, weights_id: str | None) -> dict[str, str]:
+    """A digest for each thing that changes a model's outputs, so that errors can name it."""
+    model = vllm_config.model_config
+    if getattr(vllm_config, "weight_transfer_config", None):
+        raise ConfigError(
+            "xferkit keys what it shares by the weights, and weight_transfer_config changes them "
+            "while vLLM runs. Remove one of the two."
+        )
+    hf_config = _plain(model.hf_config.to_dict())
+    # These kinds of rope choose their frequencies by the longest sequence allowed.
+    stretched = re.search(
+        r'type": "(longrope|su|dynamic|\w*yarn)"', json.dumps(hf_config, default=str)
+    )
+    facts = {
+        "weights": weights_id or _weights(vllm_config),
+        "model config": [
+            hf_config,
+            stretched and model.max_model_len,
+            model.disable_sliding_window,
+        ],
+        "dtype": model.dtype,
+        "quantisation": [model.quantization, getattr(model, "quantization_config", None)],
+        # A release may change how a kernel packs its pages, and nothing else would show it.
+        "vLLM version": vllm.__version__.split(".")[:2],
+    }
+    if multimodal := model.multimodal_config:
+        folder = _folder(vllm_config)
+        files = sorted(folder.glob(_PROCESSOR_FILES)) if folder else []
+        options = [getattr(multimodal, name, None) or None for name in _MULTIMODAL]
+        facts["media processing"] = [options, hash_files(files)]
+    return {name: digest(fact) for name, fact in facts.items()}
+
+
+def label(vllm_config: Any, identity: Mapping[str, str]) -> str:
+    """Starts every key, so that people can tell a store's models apart."""
+    return f"{vllm_config.model_config.hf_config.model_type}-{digest(identity)[:16]}"
+
+
+def hash_files(paths: Sequence[Path]) -> dict[str, str]:
+    with ThreadPoolExecutor(16, "xferkit-hash") as threads:
+        return dict(zip((path.name for path in paths), threads.map(_hash_file, paths), strict=True))
+
+
+class Adapters:
+    """The content of LoRA adapters. Reads files, so keep it off the step thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # Guards the table.
+        self._seen: dict[int, tuple[object, str | None]] = {}
+
+    def digest(self, lora: Any) -> str | None:
+        """None if it is unknown what the engine runs under this adapter's id: once its files have
+        changed, vLLM may hold the old weights or the new ones."""
+        from vllm.lora.utils import get_adapter_absolute_path
+
+        folder = Path(get_adapter_absolute_path(lora.lora_path))
+        files = sorted(path for path in folder.glob("adapter_*") if path.is_file())
+        state = [_signature(path) for path in files]
+        with self._lock:
+            if lora.lora_int_id not in self._seen:
+                content = [hash_files(files), getattr(lora, "is_3d_lora_weight", False)]
+                has_weights = any(path.suffix in _WEIGHT_SUFFIXES for path in files)
+                self._seen[lora.lora_int_id] = (state, digest(content) if has_weights else None)
+            elif self._seen[lora.lora_int_id][0] != state:
+                self._seen[lora.lora_int_id] = (state, None)
+            return self._seen[lora.lora_int_id][1]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(k): _plain(v) for k, v in value.items() if k not in _INCIDENTAL}
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    return [_plain(one) for one in value] if isinstance(value, list | tuple) else value
+
+
+def _folder(vllm_config: Any) -> Path | None:
+    model = vllm_config.model_config
+    source = getattr(model, "model_weights", None) or model.model
+    if os.path.exists(source):
+        return Path(source)
+    import huggingface_hub
+
+    with contextlib.suppress(OSError, ValueError):
+        # vLLM has just fetched it. Asking the hub again could find a newer revision.
+        cached = huggingface_hub.try_to_load_from_cache(
+            source, "config.json", vllm_config.load_config.download_dir, model.revision
+        )
+        if isinstance(cached, str):
+            return Path(cached).parent
+        return Path(
+            huggingface_hub.snapshot_download(
+                source,
+                revision=model.revision,
+                cache_dir=vllm_config.load_config.download_dir,
+                local_files_only=True,
+            )
+        )
+    return None
+
+
+def _weights(vllm_config: Any) -> object:
+    load_format = str(vllm_config.load_config.load_format)
+    source = _folder(vllm_config)
+    files = []
+    if source and load_format != "dummy":
+        listed = [source] if source.is_file() else sorted(source.iterdir())
+        files = [path for path in listed if path.suffix in _WEIGHT_SUFFIXES]
+    if not files:
+        raise ConfigError(
+            f"xferkit found no weight files for {vllm_config.model_config.model} (load format "
+            f"{load_format}), so it cannot tell these weights from others. Set weights_id to a "
+            "name that changes whenever they do."
+        )
+    safetensors = [path for path in files if path.suffix == ".safetensors"]
+    return hash_files(safetensors if safetensors and load_format != "pt" else files)
+
+
+def _signature(path: Path) -> list[object]:
+    found = path.stat()
+    return [str(path.resolve()), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
+
+
+def _hash_file(path: Path) -> str:
+    real = path.resolve()
+    if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):
+        return real.name  # The hub's cache names a large file by its SHA-256.
+    # Reading a large model takes a while, so the result is kept until the file changes.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    memo = cache / "xferkit" / "hashes" / digest(_signature(real))
+    with contextlib.suppress(OSError, ValueError):
+        if _SHA256.fullmatch(known := memo.read_text()):
+            return known
+    with open(real, "rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    with contextlib.suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        draft = memo.with_suffix(f".{uuid.uuid4().hex}")
+        draft.write_text(found)
+        draft.rename(memo)
+    return found

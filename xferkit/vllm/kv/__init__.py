@@ -1,0 +1,1 @@
+"""`XferkitConnector`: KV cache through storage, and from prefill to decode."""

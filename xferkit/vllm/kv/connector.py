@@ -1,0 +1,148 @@
+"""The facade that vLLM calls. It has no logic: each callback goes to one of the two halves."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+
+from xferkit.errors import ConfigError
+from xferkit.vllm.kv.commands import Commands, RankInfo, Report
+from xferkit.vllm.kv.groups import read_groups, refuse_unmappable
+from xferkit.vllm.kv.scheduler import Scheduler
+from xferkit.vllm.kv.worker import Worker
+from xferkit.vllm.metrics import KVPrometheus, KVStats
+from xferkit.vllm.setup import Setup
+
+
+def _rank(vllm_config: Any) -> int:
+    tp = vllm_config.parallel_config.tensor_parallel_size
+    return get_pp_group().rank_in_group * tp + get_tensor_model_parallel_rank()
+
+
+class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._setup = Setup(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        self._groups = read_groups(kv_cache_config)
+        refuse_unmappable(vllm_config, self._groups, storage=bool(self._setup.settings.tiers))
+        self._half: Scheduler | Worker | None = None
+        if role == KVConnectorRole.WORKER:
+            rank = _rank(vllm_config)
+            self._half = Worker(vllm_config, kv_cache_config, self._setup, self._groups, rank)
+
+    def shutdown(self) -> None:
+        if self._half:
+            self._half.close()
+
+    def get_kv_connector_stats(self) -> KVStats | None:
+        data = self._half.deltas.take() if self._half else None
+        return KVStats(data) if data else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> KVStats:
+        return KVStats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any, **keywords: Any) -> KVPrometheus:
+        return KVPrometheus(*arguments, **keywords)
+
+    # The worker half.
+
+    @property
+    def _worker(self) -> Worker:
+        assert isinstance(self._half, Worker)
+        return self._half
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._worker.register(kv_caches)
+
+    def get_handshake_metadata(self) -> RankInfo:
+        return self._worker.info()
+
+    def start_load_kv(self, forward_context: Any, **_: Any) -> None:
+        self._worker.start_inbound(self._get_connector_metadata())
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only after its load has ended and been checked."""
+
+    def save_kv_layer(self, *_: Any, **__: Any) -> None:
+        """A block is saved with all its layers, after the forward pass."""
+
+    def wait_for_save(self) -> None:
+        self._worker.start_outbound(self._get_connector_metadata())
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        ended, fatal = self._worker.poll()
+        return KVConnectorTransferResults(finished_recving=ended, failed_recving=fatal)
+
+    def build_connector_worker_meta(self) -> Report | None:
+        return self._worker.take_report()
+
+    # The scheduler half. It is made when the workers have said what they hold.
+
+    @property
+    def _scheduler(self) -> Scheduler:
+        if not isinstance(self._half, Scheduler):
+            raise ConfigError("XferkitConnector got no handshake from its workers.")
+        return self._half
+
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: Mapping[tuple[int, int], RankInfo]
+    ) -> None:
+        if self._half is None:  # It comes again after a sleep, unchanged.
+            manager = self._kv_cache_manager
+            self._half = Scheduler(self._vllm_config, self._setup, self._groups, manager, metadata)
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False  # Blocks are held by reference, so a preemption loses none.
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.add(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        return bool(self._setup.settings.tiers) or super().may_load_async(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return tuple(range(len(self._groups)))
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.allocated(request, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Commands:
+        return self._scheduler.build(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        report, ended = connector_output.kv_connector_worker_meta, connector_output.finished_recving
+        self._scheduler.absorb(report, ended or set())
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.finish(request)
+
+    request_finished_all_groups = request_finished
+
+    def has_pending_push_work(self) -> bool:
+        return self._half is not None and self._scheduler.busy
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.frees_soon
+
+    def take_events(self) -> Iterable[Any]:
+        return self._scheduler.events.take()
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True

@@ -1,0 +1,193 @@
+"""One rank's KV tensors as pages that can be cut by head.
+
+Axes come from vLLM's specs and never from a shape: with two heads, two layouts look alike.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from xferkit.errors import ConfigError
+from xferkit.memory import Blocks, PagedCache
+from xferkit.vllm.kv.groups import Group, Kind
+from xferkit.vllm.kv.shards import Heads
+
+# Back ends whose two head slots are a K and a V plane, each [token, head, channel]. Others with
+# two slots shuffle their planes.
+_PLAIN_PLANES = {"B12X"}
+_HEAD_COUNT_KEY = re.compile(r"(key_value|kv)_heads|heads_in_group")
+
+
+@attrs.frozen(eq=False)
+class _Wider(Blocks):
+    """One block, packed like a record that also has other ranks' heads."""
+
+    like: Blocks
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.like.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.like.shape
+
+
+class Layout:
+    def __init__(
+        self,
+        vllm_config: Any,
+        groups: Sequence[Group],
+        kv_caches: Mapping[str, torch.Tensor],
+        layout_name: str | None,
+        position: int,
+    ) -> None:
+        tp = vllm_config.parallel_config.tensor_parallel_size
+        modules = vllm_config.compilation_config.static_forward_context
+        model_heads = _uniform_heads(vllm_config.model_config, groups)
+        self.layers: list[tuple[str, ...]] = []
+        self.heads: list[int] = []
+        # What a page's bytes mean, for each layer. The same under any TP size that can share them.
+        self.descriptions: dict[str, str] = {}
+        self._views: dict[str, torch.Tensor] = {}
+        self._first_head: dict[str, int] = {}
+        self._caches: dict[object, tuple[PagedCache, Blocks | None]] = {}
+        for group in groups:
+            names = _own_layers(group, kv_caches)
+            backends = {name: _backend(modules.get(name)) for name in names}
+            views = {n: _by_head(kv_caches[n], group.specs[n], backends[n], n) for n in names}
+            totals = {_total_heads(group.specs[n], views[n], tp, model_heads) for n in names}
+            total = totals.pop() if len(totals) == 1 else None
+            for name in names:
+                view = views[name]
+                if view is None or total is None:
+                    view = _by_block(kv_caches[name], group.specs[name], name).unsqueeze(1)
+                self._views[name] = view
+                self._first_head[name] = position * (total or tp) // tp
+                module, spec = modules.get(name), group.specs[name]
+                self.descriptions[name] = repr(
+                    (
+                        (group.kind.value, group.block_size, type(spec).__name__),
+                        (str(view.dtype), tuple(view.shape[2:]), total or f"tp{tp}"),
+                        (vllm_config.cache_config.cache_dtype, getattr(spec, "dtypes", None)),
+                        (layout_name, backends[name], getattr(module, "isa", None)),
+                        [getattr(module, f"_{part}_scale_float", None) for part in "kv"],
+                    )
+                )
+            self.layers.append(names)
+            self.heads.append(total or tp)
+
+    def blocks(self, layers: tuple[str, ...], heads: Heads, ids: Sequence[int]) -> Blocks:
+        """Some heads of some layers. Heads that this rank lacks go to scratch memory, which takes
+        one block at a time."""
+        if (found := self._caches.get((layers, heads))) is None:
+            found = self._caches[layers, heads] = self._cache(layers, heads)
+        cache, like = found
+        blocks = cache.blocks(ids)
+        return _Wider(cache, blocks.ids, like) if like else blocks
+
+    def _cache(self, layers: tuple[str, ...], heads: Heads) -> tuple[PagedCache, Blocks | None]:
+        pages, scratch = [], []
+        for name in layers:
+            view = self._views[name]
+            first, end = (head - self._first_head[name] for head in heads)
+            own = view[:, max(first, 0) : end]
+            before, after = max(-first, 0), max(end - view.shape[1], 0)
+            if not before and not after:
+                pages.append(own)
+                continue
+            scratch.append(view.new_empty((1, end - first, *view.shape[2:])))
+            sink = scratch[-1].expand(len(view), *scratch[-1].shape[1:])
+            parts = (sink[:, :before], own, sink[:, end - first - after :])
+            pages += [part for part in parts if part.shape[1]]
+        return PagedCache(pages), PagedCache(scratch).blocks([0]) if scratch else None
+
+
+def _own_layers(group: Group, kv_caches: Mapping[str, torch.Tensor]) -> tuple[str, ...]:
+    """In model order, less those that only borrow another layer's cache."""
+
+    def order(name: str) -> list[object]:
+        return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+    owners: dict[object, str] = {}
+    for name in sorted(group.specs, key=order):
+        if not isinstance(kv_caches.get(name), torch.Tensor):
+            raise _unmappable(name, "it is not one tensor")
+        owners.setdefault(kv_caches[name].data_ptr(), name)
+    return tuple(owners.values())
+
+
+def _backend(module: Any) -> str | None:
+    return module.get_attn_backend().get_name() if hasattr(module, "get_attn_backend") else None
+
+
+def _by_block(tensor: torch.Tensor, spec: Any, name: str) -> torch.Tensor:
+    """[block, kernel block, head slot, token, channel]"""
+    if not (
+        tensor.dim() == 4
+        and tensor.shape[1] == spec.num_heads
+        and tensor.shape[3] * tensor.element_size() == spec.state_content_size_bytes
+        and spec.num_states % tensor.shape[2] == 0
+        and len(tensor) % (spec.num_states // tensor.shape[2]) == 0
+    ):
+        raise _unmappable(name, f"its shape {list(tensor.shape)} is not what its spec describes")
+    return tensor.unflatten(0, (-1, spec.num_states // tensor.shape[2]))
+
+
+def _by_head(
+    tensor: torch.Tensor, spec: Any, backend: str | None, name: str
+) -> torch.Tensor | None:
+    """[block, head, ...], or None if a page's heads cannot be told apart."""
+    view = _by_block(tensor, spec, name)
+    heads = getattr(spec, "num_kv_heads", None)
+    if heads is None:
+        return view.movedim(2, 1) if getattr(spec, "tp_replicated", False) else None
+    if spec.num_head_slots is None:
+        return view.movedim(2, 1)
+    if spec.num_head_slots == 2 * heads and getattr(spec, "kv_head_major_slots", False):
+        return view.unflatten(2, (heads, 2)).movedim(2, 1)
+    if spec.num_head_slots == 2 and backend in _PLAIN_PLANES:
+        return view.unflatten(4, (heads, -1)).movedim(4, 1)
+    return None
+
+
+def _total_heads(spec: Any, view: torch.Tensor | None, tp: int, model: int | None) -> int | None:
+    if view is None:
+        return None
+    local = view.shape[1]
+    if local > 1:
+        return local * tp
+    # With one head a rank, ranks may hold replicas. Where that is not known for sure, each rank
+    # counts as different, which can cost a hit but never mixes up heads.
+    if getattr(spec, "tp_replicated", False) or type(spec).__name__ == "MLAAttentionSpec":
+        model = getattr(spec, "max_tp_shards", 1)
+    distinct = getattr(spec, "max_tp_shards", None) or model or tp
+    return distinct if tp % distinct == 0 else tp
+
+
+def _uniform_heads(model_config: Any, groups: Sequence[Group]) -> int | None:
+    """The model's count of KV heads, if nothing suggests that it differs between layers."""
+    total = model_config.get_total_num_kv_heads()
+    specs = [spec for g in groups if g.kind is not Kind.STATE for spec in g.specs.values()]
+    counts = _head_counts(model_config.hf_text_config.to_dict())
+    alike = len({(spec.num_kv_heads, spec.head_size) for spec in specs}) == 1
+    return total if alike and all(count in (None, total) for count in counts) else None
+
+
+def _head_counts(value: object) -> Iterator[object]:
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from [inner] if _HEAD_COUNT_KEY.search(str(key)) else _head_counts(inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _head_counts(inner)
+
+
+def _unmappable(name: str, why: str) -> ConfigError:
+    return ConfigError(
+        f"XferkitConnector cannot map the KV cache of {name} exactly: {why}. "
+        "Try another attention back end, or run without the connector."
+    )

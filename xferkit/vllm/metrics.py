@@ -1,0 +1,163 @@
+"""Carries `Connector.stats()` to vLLM's log line and its Prometheus endpoint.
+
+What travels is flat: `{"KIND|NAME|PLUGIN|DETAIL": number}`, where counters and histograms are
+changes since the last time, and gauges are levels with their process as the detail.
+"""
+
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import prometheus_client
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
+
+from xferkit.metrics import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS
+
+# The `plugin` label of the connector's own figures.
+WHOLE = "all"
+_INTERVAL = 1.0
+
+
+class Deltas:
+    """Reads one process's stats, at most once a second unless something has happened."""
+
+    def __init__(self, process: str, *sources: Callable[[], Mapping[str, Any]]) -> None:
+        self._process = process
+        self._sources = sources
+        self._last: dict[str, float] = {}
+        self._due = 0.0
+
+    def mark(self) -> None:
+        self._due = 0.0
+
+    def take(self) -> dict[str, float]:
+        if time.monotonic() < self._due:
+            return {}
+        self._due = time.monotonic() + _INTERVAL
+        now: dict[str, float] = {}
+        for source in self._sources:
+            stats = source()
+            for plugin, table in [(WHOLE, stats), *stats["plugins"].items()]:
+                for key, value in self._flatten(plugin, table):
+                    now[key] = now.get(key, 0) + value
+        last, self._last = self._last, now
+        return {
+            key: value if key.startswith("gauge") else value - last.get(key, 0)
+            for key, value in now.items()
+            if value != last.get(key)
+        }
+
+    def _flatten(self, plugin: str, table: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+        for name, value in table.items():
+            if name in COUNTERS:
+                yield f"counter|{name}|{plugin}|", value
+            elif name in GAUGES:
+                yield f"gauge|{name}|{plugin}|{self._process}", value
+            elif name in HISTOGRAMS:
+                yield f"histogram|{name}|{plugin}|sum", value["sum"]
+                for bucket, count in enumerate(value["counts"]):
+                    if count:
+                        yield f"histogram|{name}|{plugin}|{bucket}", count
+
+
+class Stats:
+    """The methods that vLLM wants of KV stats and of encoder stats alike."""
+
+    data: dict[str, float]
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+    def aggregate(self, other: Any) -> Self:
+        merged = dict(self.data)
+        for key, value in other.data.items():
+            merged[key] = value if key.startswith("gauge") else merged.get(key, 0) + value
+        self.data = merged
+        return self
+
+    def reduce(self) -> dict[str, int | float]:
+        fields = ((key.split("|"), value) for key, value in self.data.items())
+        return {f[1]: n for f, n in fields if f[0] == "counter" and f[2] == WHOLE and n}
+
+
+class Exporter:
+    """Metrics named `xferkit_*`, labelled by `cache` ("kv" or "encoder") and `plugin`."""
+
+    def __init__(
+        self,
+        cache: str,
+        metric_types: Mapping[type, type],
+        labelnames: list[str],
+        engines: Mapping[int, list[object]],
+    ) -> None:
+        self._cache = cache
+        self._engines = engines
+        self._metrics = _declare(tuple(metric_types.items()), (*labelnames, "cache", "plugin"))
+
+    def observe(self, data: Mapping[str, float], engine_idx: int = 0) -> None:
+        counts: dict[tuple[str, str], Counter[int]] = {}
+        for key, value in data.items():
+            kind, name, plugin, detail = key.split("|")
+            if kind == "counter":
+                self._series(name, engine_idx, plugin).inc(value)
+            elif kind == "gauge":
+                self._series(name, engine_idx, plugin, detail).set(value)
+            elif detail != "sum":
+                counts.setdefault((name, plugin), Counter())[int(detail)] = int(value)
+        for (name, plugin), buckets in counts.items():
+            # The buckets are exact. A histogram takes only single values, so each gets the mean,
+            # moved into its bucket.
+            mean = data.get(f"histogram|{name}|{plugin}|sum", 0) / max(buckets.total(), 1)
+            series, edges = self._series(name, engine_idx, plugin), (0, *BUCKETS, float("inf"))
+            for bucket in buckets.elements():
+                series.observe(min(max(mean, edges[bucket] * 1.001), edges[bucket + 1]))
+
+    def _series(self, name: str, engine: int, *labels: str) -> Any:
+        return self._metrics[name].labels(*self._engines[engine], self._cache, *labels)
+
+
+@functools.cache
+def _declare(types: tuple[tuple[type, type], ...], labels: tuple[str, ...]) -> dict[str, Any]:
+    """Once a process: both connectors, and two of one under `MultiConnector`, share the names."""
+    make = dict(types)
+    counter, gauge = make[prometheus_client.Counter], make[prometheus_client.Gauge]
+    histogram = make[prometheus_client.Histogram]
+    metrics = {}
+    for name, text in COUNTERS.items():
+        metrics[name] = counter(name=f"xferkit_{name}", documentation=text, labelnames=labels)
+    for name, text in GAUGES.items():
+        metrics[name] = gauge(
+            name=f"xferkit_{name}",
+            documentation=text,
+            labelnames=(*labels, "process"),
+            multiprocess_mode="mostrecent",
+        )
+    for name, text in HISTOGRAMS.items():
+        metrics[name] = histogram(
+            name=f"xferkit_{name}", documentation=text, labelnames=labels, buckets=BUCKETS
+        )
+    return metrics
+
+
+class KVStats(Stats, KVConnectorStats):
+    pass
+
+
+class KVPrometheus(KVConnectorPromMetrics):
+    def __init__(
+        self,
+        vllm_config: Any,
+        metric_types: Mapping[type, type],
+        labelnames: list[str],
+        per_engine_labelvalues: Mapping[int, list[object]],
+    ) -> None:
+        super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+        self.observe = Exporter("kv", metric_types, labelnames, per_engine_labelvalues).observe
