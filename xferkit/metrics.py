@@ -20,6 +20,9 @@ COUNTERS = {
     "failed_saves": "Keys that no tier stored.",
     "pushes": "Pushes that their receivers confirmed.",
     "receipts": "Pushes that arrived and passed their check.",
+    "cancelled_pushes": "Pushes and tickets that were cancelled.",
+    "bad_messages": "Control messages that were garbage, replayed, stale or without the secret.",
+    "retirements": "Pools that were replaced to get quarantined memory back.",
     "recomputes": "vLLM requests that were computed because their load failed.",
     "rejections": "vLLM requests that were failed for their transfer parameters.",
     "bytes_loaded": "Bytes of hits.",
@@ -39,6 +42,7 @@ HISTOGRAMS = {
     "read_seconds": "One batch of reads in a storage plugin.",
     "write_seconds": "One batch of writes in a storage plugin.",
     "push_seconds": "From a push's call to its confirmation.",
+    "receive_seconds": "From a receive's call to its end.",
 }
 
 

@@ -53,8 +53,9 @@ class _Doorman:
         self._closed = True
         self._server.shutdown(socket.SHUT_RDWR)
         self._thread.join(5)
-        for resource in (*self._callers, self._selector, self._server):
-            resource.close()
+        self._selector.close()
+        for one in (*self._callers, self._server):
+            one.close()
 
     def _serve(self) -> None:
         while not self._closed:

@@ -17,7 +17,8 @@ CONTRACT = 1
 log = logging.getLogger("xferkit.zmq")
 
 # Plain ints, as pyzmq's enums cost a microsecond at each use.
-_EVENTS, _POLLIN, _NOBLOCK, _MORE = map(int, (zmq.EVENTS, zmq.POLLIN, zmq.NOBLOCK, zmq.SNDMORE))
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 _OPTIONS = {
     zmq.LINGER: 200,
     zmq.MAXMSGSIZE: xferkit.MAX_MESSAGE_BYTES,

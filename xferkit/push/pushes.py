@@ -84,8 +84,7 @@ class Pushes:
         """Adds the gauges to a snapshot of the metrics."""
         own = stats["plugins"].setdefault(self._settings.transport, {})
         own.update(self._idle.stats())
-        for driver in filter(None, (self._sending, self._receiving)):
-            gauges, ends = driver.stats()
+        for gauges, ends in (one.stats() for one in (self._sending, self._receiving) if one):
             for name, value in gauges.items():
                 stats[name] = stats.get(name, 0) + value
             for end in ends:

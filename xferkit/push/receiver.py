@@ -303,6 +303,9 @@ class Receiver:
             entry.deadline = now + self._hold
             entry.last_word = m.Delivered(entry.serial)
             self.held[entry.id] = entry
+            if not entry.probe:
+                self.counts["receipts"] += 1
+                self.counts["bytes_received"] += entry.nbytes
             if not want and not entry.probe:
                 self.arrived.append(entry.id)
         if entry.checked.low > before:

@@ -69,7 +69,7 @@ class Receiving(Driver):
         except BaseException:
             self.close()
             raise
-        self.count(receipts=0, failed_receipts=0, bytes_received=0)
+        self.count(receipts=0, failures=0, bytes_received=0)
         self.count(expiries=0, corrupt=0, bad_messages=0, retirements=0)
         self._clock.start()
 
@@ -239,10 +239,9 @@ class Receiving(Driver):
     def _settle(self, want: Want) -> Callable[[], None]:
         future, started_at = want.handle
         if want.error is None:
-            self.count(receipts=1, bytes_received=future.value.nbytes)
             self.observe("receive_seconds", time.monotonic() - started_at)
         elif not isinstance(want.error, CancelledError):
-            self.count(failed_receipts=1)
+            self.count(failures=1)
         future.decide(None if want.error else future.value, want.error)
         return future.publish
 

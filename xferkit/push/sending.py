@@ -76,7 +76,7 @@ class Sending(Driver):
         self._ending: list[Writer] = []
         self._next_tick = 0.0
         self._closing = False
-        self.count(pushes=0, failed_pushes=0, cancelled_pushes=0, bytes_pushed=0, write_batches=0)
+        self.count(pushes=0, failures=0, cancelled_pushes=0, bytes_pushed=0, write_batches=0)
         self._clock.start()
 
     def begin(self, transfer: Transfer, value: Value | None) -> Ticket:
@@ -201,7 +201,7 @@ class Sending(Driver):
             self.count(pushes=1, bytes_pushed=transfer.nbytes * len(transfer.to))
             self.observe("push_seconds", time.monotonic() - transfer.sourced_at)
         elif transfer.error:
-            self.count(failed_pushes=1)
+            self.count(failures=1)
         else:
             self.count(cancelled_pushes=1)
         return future.publish

@@ -1,9 +1,20 @@
 """Writes with the Mooncake Transfer Engine, and stores in Mooncake Store."""
 
 import xferkit
+from xferkit_plugins.mooncake import environment
 from xferkit_plugins.mooncake.options import Options
+from xferkit_plugins.mooncake.transport import MooncakeTransport
 
 CONTRACT = 1
+
+
+def check() -> None:
+    environment.load("engine")
+
+
+@xferkit.hookimpl
+def xferkit_write(options: Options) -> xferkit.Transport:
+    return MooncakeTransport(options)
 
 
 @xferkit.hookimpl

@@ -1,0 +1,91 @@
+"""One Transfer Engine with one registered region, from its start to its end."""
+
+import ctypes
+import os
+import socket
+import struct
+from typing import Any
+
+from xferkit import Region, Unavailable
+from xferkit_plugins.mooncake import environment
+from xferkit_plugins.mooncake.options import Options
+
+# Mooncake reads MC_USE_IPV6 once in a process, and then speaks only that family.
+_ipv6: list[bool] = []
+
+
+class Engine:
+    """`native` must have no other holder at `close`, for dropping it is all that stops it."""
+
+    def __init__(self, options: Options, host: str, region: Region) -> None:
+        ip = _resolve(options.hostname or host)
+        variables = {"MC_LOG_LEVEL": os.environ.get("MC_LOG_LEVEL", "WARNING")}
+        variables |= {"MC_TCP_ENABLE_CONNECTION_POOL": "1"} | _family(ip)
+        written = f"[{ip}]" if ":" in ip else ip
+        self.native: Any = environment.load("engine").TransferEngine()
+        with environment.forced_path(options, **variables):
+            status = self.native.initialize(
+                written, "P2PHANDSHAKE", options.protocol, options.device
+            )
+        if status:
+            self.native = None
+            raise Unavailable(
+                f"Mooncake's engine did not start over {options.protocol} (status {status})",
+                "Its log on stderr says why. For RDMA, check mooncake.device and `ulimit -l`.",
+            )
+        self._port = self.native.get_rpc_port()
+        self.name = f"{written}:{self._port}"
+        # The batch form, because only that releases the GIL while pages are pinned.
+        if status := self.native.batch_register_memory([region.address], [region.nbytes]):
+            self.close()
+            raise Unavailable(
+                f"Mooncake cannot register {region.nbytes} bytes on {region.device} ({status})",
+                "Raise `ulimit -l`, or lower pool_size. GPU memory needs GPUDirect RDMA, and "
+                "torch's expandable_segments off.",
+            )
+
+    def close(self) -> None:
+        # Its destructor holds the GIL until an `accept` times out, which would stall this whole
+        # process for up to a second. So shorten that timeout, and end the current wait.
+        if self.native is not None and _hurry_listener(self._port):
+            self.native.send_probe(self.name)
+        self.native = None
+
+
+def _resolve(host: str) -> str:
+    try:
+        return str(min(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))[4][0])
+    except (OSError, UnicodeError) as error:
+        raise Unavailable(
+            f"Mooncake needs this host's own address, and {host!r:.80} does not resolve ({error})",
+            "Set advertise, or mooncake.hostname, to the address at which peers reach it.",
+        ) from None
+
+
+def _family(ip: str) -> dict[str, str]:
+    _ipv6[:] = _ipv6 or [":" in ip or "MC_USE_IPV6" in os.environ]
+    if _ipv6[0] != (":" in ip):
+        raise Unavailable(
+            f"Mooncake speaks only IPv{6 if _ipv6[0] else 4} in this process, and {ip} is not that",
+            "Use one kind of address for all peers.",
+        )
+    return {"MC_USE_IPV6": "1"} if _ipv6[0] else {}
+
+
+def _hurry_listener(port: int) -> bool:
+    """Through libc, since wrapping a descriptor in a `socket` can change its mode."""
+    libc = ctypes.CDLL(None)
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        name, size = ctypes.create_string_buffer(128), ctypes.c_uint(128)
+        if libc.getsockname(fd, name, ctypes.byref(size)):
+            continue
+        family, own = struct.unpack_from("H", name)[0], struct.unpack_from("!H", name, 2)[0]
+        if family not in (socket.AF_INET, socket.AF_INET6) or own != port:
+            continue
+        listening, size = ctypes.c_int(), ctypes.c_uint(4)
+        option = (fd, socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        libc.getsockopt(*option, ctypes.byref(listening), ctypes.byref(size))
+        if listening:
+            limit = struct.pack("ll", 0, 1000)
+            return not libc.setsockopt(fd, socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit, len(limit))
+    return False
