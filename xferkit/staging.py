@@ -99,12 +99,15 @@ class Stager:
     def _by_device(
         self, pieces: Sequence[Piece], run: Callable[..., Sequence[Any]], *columns: Sequence[Any]
     ) -> list[Any]:
-        groups = defaultdict(list)
-        for index, piece in enumerate(pieces):
-            groups[piece.value.device].append(index)
-        results: list[Any] = [None] * len(pieces)
+        devices = [piece.value.device for piece in pieces]
         # Engines make their caches in inference mode, and only that mode may write to those.
         with torch.inference_mode():
+            if devices and devices.count(devices[0]) == len(devices):
+                return list(run(devices[0].type, pieces, *columns))
+            groups = defaultdict(list)
+            for index, device in enumerate(devices):
+                groups[device].append(index)
+            results: list[Any] = [None] * len(pieces)
             for device, indices in groups.items():
                 rows = ([column[i] for i in indices] for column in (pieces, *columns))
                 for index, result in zip(indices, run(device.type, *rows), strict=True):

@@ -19,6 +19,8 @@ from xferkit.store.tier import Tier
 from xferkit.workers import Workers
 
 LANE_THREADS = 4
+# Chunks double from this size: small ones start the copies soon, and large ones cost less to make.
+_FIRST_CHUNK_BYTES = 16 << 20
 
 
 class Sized(Protocol):
@@ -65,6 +67,7 @@ class Job(Future[R], Generic[P, R]):
         self._planning = threading.Lock()  # Guards the queue of parts, which is made lazily.
         self._parts: deque[Iterator[P]] = deque()
         self._spare: P | None = None
+        self._chunk_bytes = min(_FIRST_CHUNK_BYTES, shared.chunk_bytes)
         self._changed = threading.Condition()  # Guards the four below.
         self._chunks = 0
         self._copies = 0
@@ -142,19 +145,20 @@ class Job(Future[R], Generic[P, R]):
             self._end()
 
     def _next_chunk(self) -> list[P]:
-        chunk: list[P] = []
-        size = 0
         with self._planning:
-            while self._parts and not self._stopped:
-                part, self._spare = self._spare or next(self._parts[0], None), None
-                if part is None:
-                    self._parts.popleft()
-                elif chunk and size + aligned(part.size) > self.shared.chunk_bytes:
-                    self._spare = part
-                    break
-                else:
+            chunk = [self._spare] if self._spare and not self._stopped else []
+            self._spare = None
+            room = self._chunk_bytes - sum(aligned(part.size) for part in chunk)
+            self._chunk_bytes = min(2 * self._chunk_bytes, self.shared.chunk_bytes)
+            while self._parts and not (self._stopped or self._spare):
+                for part in self._parts[0]:
+                    room -= aligned(part.size)
+                    if room < 0 and chunk:
+                        self._spare = part
+                        break
                     chunk.append(part)
-                    size += aligned(part.size)
+                else:
+                    self._parts.popleft()
             more = self._spare is not None
         if more:
             self._recruit()

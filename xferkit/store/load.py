@@ -1,5 +1,6 @@
 """A load: read each chunk from the fastest tier that has it, check it, and scatter it."""
 
+import bisect
 import contextlib
 import itertools
 import threading
@@ -37,7 +38,8 @@ class Wanted:
         return Part(self, number, name, size)
 
 
-class Part(NamedTuple):
+@attrs.define(eq=False)
+class Part:
     wanted: Wanted
     number: int
     name: str
@@ -64,9 +66,10 @@ class Load(Job[Part, dict[str, Value]]):
         self._into = into
         self._on_layer = on_layer
         self._wanted: list[Wanted] = []
-        self._lock = threading.Lock()  # Guards changes to every `Wanted`, and the two below.
+        self._lock = threading.Lock()  # Guards changes to every `Wanted`, and the three below.
         self._misfit: InputError | None = None
         self._layers_done = 0
+        self._laggard = -1
 
     def start(self) -> "Load":
         self.add(self._plan())
@@ -91,14 +94,14 @@ class Load(Job[Part, dict[str, Value]]):
         if self._misfit:
             raise self._misfit
         hits = [one for one in self._wanted if not one.missed]
-        order = [one.names[number] for one in hits for number in sorted(one.names, reverse=True)]
+        order = [name for one in hits for name in reversed(one.names.values())]
         for tier in self.shared.tiers:
             tier.touch(order)
         values = {one.key: one.value for one in hits if one.value is not None}
         self.shared.metrics.count(
             hits=len(hits),
             misses=len(self._wanted) - len(hits),
-            bytes_loaded=sum(value.nbytes for value in values.values()),
+            bytes_loaded=sum([one.kind.nbytes for one in hits if one.kind]),
         )
         self.shared.metrics.observe("load_seconds", time.monotonic() - self.started_at)
         return values
@@ -109,10 +112,10 @@ class Load(Job[Part, dict[str, Value]]):
     def _plan(self) -> Iterator[Part]:
         """Part 0 of every key, then part 1 of every key, and so on: blocks pack layer by layer, so
         the first layers of all of them arrive first."""
-        longer = []
+        longer, kinds = [], record.Kinds()
         for key in self._keys:
             value = self._into.get(key)
-            kind = None if value is None else record.kind_of(value.dtype, value.shape)
+            kind = None if value is None else kinds.of(value)
             wanted = Wanted(key, value, kind)
             self._wanted.append(wanted)
             if kind and kind.parts > 1:
@@ -148,7 +151,7 @@ class Load(Job[Part, dict[str, Value]]):
                 elif isinstance(size, Exception):
                     tier.report("failures", f"cannot read a record: {size}")
                 elif part.size < size <= MAX_RECORD_BYTES:
-                    larger.append(part._replace(size=size))
+                    larger.append(attrs.evolve(part, size=size))
                 else:
                     found.append(Found(part, slot, size))
             hits = self._accept(tier, found, deadline)
@@ -209,19 +212,26 @@ class Load(Job[Part, dict[str, Value]]):
                 except InputError as error:
                     self._misfit, wanted.missed = error, True
             return None
-        with self._lock:
-            if wanted.save_id is None:
-                wanted.save_id = header.save_id
-        if discovered and kind.parts > 1:
-            self.add(wanted.part(number) for number in range(1, kind.parts) if not wanted.missed)
-        same_save = kind.parts == 1 or header.save_id == wanted.save_id
-        return wanted.value if same_save and header.part == part.number else None
+        if kind.parts > 1:
+            with self._lock:
+                if wanted.save_id is None:
+                    wanted.save_id = header.save_id
+            if discovered:
+                self.add(wanted.part(n) for n in range(1, kind.parts) if not wanted.missed)
+            if header.save_id != wanted.save_id:
+                return None
+        return wanted.value if header.part == part.number else None
 
     def _announce_layers(self, on_layer: Callable[[int], None]) -> None:
         with self._lock:
             if len(self._wanted) < len(self._keys):
                 return
-            done = min(map(_whole_layers, self._wanted))
+            # Most calls end at the key that held up the last one, without asking all the others.
+            if _whole_layers(self._wanted[self._laggard]) <= self._layers_done:
+                return
+            counts = list(map(_whole_layers, self._wanted))
+            done = min(counts)
+            self._laggard = len(counts) - 1 - counts[::-1].index(done)
             for layer in range(self._layers_done, done):
                 on_layer(layer)
             self._layers_done = max(done, self._layers_done)
@@ -229,6 +239,10 @@ class Load(Job[Part, dict[str, Value]]):
 
 def _whole_layers(wanted: Wanted) -> int:
     assert isinstance(wanted.value, Blocks)
-    parts = next(number for number in itertools.count() if number not in wanted.arrived)
-    ends = itertools.accumulate(wanted.value.cache.page_bytes)
-    return sum(parts > 0 and end * len(wanted.value.ids) <= parts * PART_BYTES for end in ends)
+    parts = 0
+    while parts in wanted.arrived:
+        parts += 1
+    ends, count = wanted.value.cache.page_ends, len(wanted.value.ids)
+    if not parts or not count:
+        return len(ends) if parts else 0
+    return bisect.bisect_right(ends, parts * PART_BYTES // count)

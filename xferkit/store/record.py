@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from xferkit.errors import XferkitError
-from xferkit.memory import DTYPES, MAX_DIMENSIONS, checksum, dtype_name
+from xferkit.memory import DTYPES, MAX_DIMENSIONS, Blocks, Value, checksum, dtype_name
 
 VERSION = 1
 HEADER_BYTES = 4096
@@ -42,13 +42,10 @@ class Kind(NamedTuple):
     shape: tuple[int, ...]
     nbytes: int
     packed: bytes
-
-    @property
-    def parts(self) -> int:
-        return max(-(-self.nbytes // PART_BYTES), 1)
+    parts: int
 
     def part_bytes(self, part: int) -> int:
-        return min(self.nbytes - part * PART_BYTES, PART_BYTES)
+        return PART_BYTES if part + 1 < self.parts else self.nbytes - part * PART_BYTES
 
 
 class Header(NamedTuple):
@@ -73,19 +70,38 @@ def name_of(key: bytes, part: int = 0) -> str:
 def kind_of(dtype: torch.dtype, shape: tuple[int, ...]) -> Kind:
     padding = [0] * (MAX_DIMENSIONS - len(shape))
     packed = _KIND.pack(dtype_name(dtype).encode(), len(shape), *shape, *padding)
-    return Kind(dtype, tuple(shape), math.prod(shape) * dtype.itemsize, packed)
+    nbytes = math.prod(shape) * dtype.itemsize
+    return Kind(dtype, tuple(shape), nbytes, packed, max(-(-nbytes // PART_BYTES), 1))
+
+
+class Kinds:
+    """`kind_of` for the values of one job, most of which are blocks of the same kind."""
+
+    def __init__(self) -> None:
+        self._cache: object = None
+        self._count = -1
+        self._kind = kind_of(torch.uint8, ())
+
+    def of(self, value: Value) -> Kind:
+        if not isinstance(value, Blocks):
+            return kind_of(value.dtype, value.shape)
+        if value.cache is not self._cache or len(value.ids) != self._count:
+            self._cache, self._count = value.cache, len(value.ids)
+            self._kind = kind_of(value.dtype, value.shape)
+        return self._kind
 
 
 def write_header(record: memoryview, name: str, header: Header) -> None:
     kind, part, payload_checksum, save_id, key = header
-    fields = (VERSION, part, payload_checksum, save_id, bytes.fromhex(name), kind.packed)
-    _BODY.pack_into(record, _SEAL.size, *fields, len(key), key)
-    _SEAL.pack_into(record, 0, _MAGIC, checksum(record[_SEAL.size : HEADER_BYTES]))
+    body = _BODY.pack(
+        VERSION, part, payload_checksum, save_id, bytes.fromhex(name), kind.packed, len(key), key
+    )
+    record[:HEADER_BYTES] = _SEAL.pack(_MAGIC, checksum(body)) + body
 
 
 def read_header(record: bytes | memoryview, name: str, size: int) -> Header:
     """Checks all but the payload of a record of `size` bytes, of which `record` is the start."""
-    if min(size, len(record)) < HEADER_BYTES:
+    if size < HEADER_BYTES or len(record) < HEADER_BYTES:
         raise BadRecord("it is shorter than a header")
     magic, seal = _SEAL.unpack_from(record)
     if magic != _MAGIC or seal != checksum(record[_SEAL.size : HEADER_BYTES]):

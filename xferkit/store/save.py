@@ -5,7 +5,8 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+
+import attrs
 
 from xferkit.contracts.storage import Lending
 from xferkit.memory import Piece, Slot, Value
@@ -14,8 +15,12 @@ from xferkit.store.job import Job, Lane, Shared
 from xferkit.store.record import HEADER_BYTES, PART_BYTES, Header, Kind
 from xferkit.store.tier import Lease, Tier, TierDown
 
+# More parts than any save has. The true number takes its place when the plan is complete.
+_UNPLANNED = 1 << 60
 
-class Part(NamedTuple):
+
+@attrs.define(eq=False)
+class Part:
     key: str
     encoded_key: bytes
     value: Value
@@ -37,8 +42,9 @@ class Save(Job[Part, dict[str, bool]]):
         self._overwrite = overwrite
         self._save_id = int.from_bytes(os.urandom(8), "little")
         self._names: dict[str, list[str]] = {}
+        self._nbytes: dict[str, int] = {}
         self._lock = threading.Lock()  # Guards the three below.
-        self._unread = 1  # The plan counts as one until it is complete.
+        self._unread = _UNPLANNED
         self._failed: set[str] = set()
         self._skipped: set[str] = set()
 
@@ -58,8 +64,9 @@ class Save(Job[Part, dict[str, bool]]):
             with Lease(self.shared.pool, [part.size for part in chunk], deadline) as lease:
                 self._fill(chunk, lease.slots)
                 stored = write(tiers, [part.name for part in chunk], lease.slots, lease)
-        with self._lock:
-            self._failed.update(part.key for part, ok in zip(chunk, stored, strict=True) if not ok)
+        if not all(stored):
+            with self._lock:
+                self._failed.update(p.key for p, ok in zip(chunk, stored, strict=True) if not ok)
 
     def finish(self) -> dict[str, bool]:
         tiers = self.shared.tiers
@@ -82,7 +89,7 @@ class Save(Job[Part, dict[str, bool]]):
         self.shared.metrics.count(
             saves=len(saved),
             failed_saves=len(self._failed),
-            bytes_saved=sum(self._values[key].nbytes for key in saved),
+            bytes_saved=sum(map(self._nbytes.__getitem__, saved)),
         )
         self.shared.metrics.observe("save_seconds", time.monotonic() - self.started_at)
         return {key: key not in self._failed for key in keys}
@@ -98,17 +105,18 @@ class Save(Job[Part, dict[str, bool]]):
             heads = [record.name_of(record.encode_key(key)) for key in keys]
             found = zip(keys, *(tier.contains(heads) for tier in self.shared.tiers), strict=True)
             self._skipped = {key for key, *everywhere in found if all(everywhere)}
+        kinds, planned = record.Kinds(), 0
         for key, value in reversed(list(self._values.items())):
-            encoded = record.encode_key(key)
-            kind = record.kind_of(value.dtype, value.shape)
-            numbers = range(kind.parts - 1, -1, -1)
-            names = self._names[key] = [record.name_of(encoded, number) for number in numbers]
-            if key not in self._skipped:
-                self._count_unread(len(names))
-                for number, name in zip(numbers, names, strict=True):
+            encoded, kind = record.encode_key(key), kinds.of(value)
+            names = self._names[key] = []
+            self._nbytes[key] = kind.nbytes
+            for number in range(kind.parts - 1, -1, -1):
+                names.append(name := record.name_of(encoded, number))
+                if key not in self._skipped:
+                    planned += 1
                     size = HEADER_BYTES + kind.part_bytes(number)
                     yield Part(key, encoded, value, kind, number, name, size)
-        self._count_unread(-1)
+        self._count_unread(planned - _UNPLANNED)
 
     def _count_unread(self, change: int) -> None:
         with self._lock:

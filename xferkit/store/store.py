@@ -49,6 +49,9 @@ class Store:
             self._stack = stack.pop_all()
         # Both lanes together fill half the pool at most. If a tier hangs on all of that, the other
         # half keeps the other tiers going.
+        # A lone tier that lends its memory stands in for the pool, and a first one bounds it too.
+        if lender := tiers[0].lending:
+            size = lender.region.nbytes if len(tiers) == 1 else min(size, lender.region.nbytes)
         chunk_bytes = min(size // (4 * LANE_THREADS), _MAX_CHUNK_BYTES)
         self._shared = Shared(tiers, Pool(region), stager, metrics, chunk_bytes, settings.timeout)
         self._lock = threading.Lock()  # Guards the set of jobs.
