@@ -1,0 +1,51 @@
+"""Keeps records in named shared memory, which a GPU reads and writes directly."""
+
+import os
+import re
+from pathlib import Path
+
+import attrs
+
+import xferkit
+from xferkit import Size, option
+from xferkit_plugins.memory import segment
+from xferkit_plugins.memory.storage import MemoryStorage
+
+CONTRACT = 1
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    name: str = option("default", help="Processes of one user that give one name share a tier.")
+    capacity: Size | None = option(
+        None, help="The tier's size, its index included. If unset: the size it has, or else 1GiB."
+    )
+    numa_node: int | None = option(
+        None, help="Where a new tier's memory goes. If unset: the GPU's node."
+    )
+    directory: Path = option(Path("/dev/shm"), help="The tmpfs that holds the tier's segment.")
+
+    def __attrs_post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,128}", self.name):
+            raise xferkit.ConfigError(
+                f"memory.name must be 1 to 128 letters, digits, dots, dashes or underscores, "
+                f"not {self.name!r:.80}."
+            )
+        if self.capacity is not None and not 64 << 10 <= self.capacity <= 4 << 40:
+            raise xferkit.ConfigError(
+                f"memory.capacity must be from 64KiB to 4TiB, not {self.capacity} bytes."
+            )
+        if self.numa_node is not None and not 0 <= self.numa_node < segment.MAX_NODES:
+            raise xferkit.ConfigError(
+                f"memory.numa_node must be a node that `lscpu` lists, not {self.numa_node}."
+            )
+
+
+def check() -> None:
+    segment.check()
+
+
+@xferkit.hookimpl
+def xferkit_storage(options: Options) -> MemoryStorage:
+    path = options.directory / f"xferkit-memory-{os.geteuid()}-{options.name}"
+    return MemoryStorage(segment.Segment(path, options.capacity, options.numa_node))

@@ -1,0 +1,200 @@
+"""The shared file: how it is made and placed, and the locks on it. See docs/memory.md.
+
+Both kinds of lock belong to an open file, so the kernel drops them when a process dies.
+"""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import platform
+import stat
+import struct
+import sys
+import time
+import weakref
+from pathlib import Path
+
+import torch
+
+from xferkit import ConfigError, DeadlineExceeded, Unavailable
+
+VERSION = 1
+MAX_NODES = 1024
+DEFAULT_CAPACITY = 1 << 30
+# Magic, version, and the size, which stays 0 until the segment is ready.
+HEADER = struct.Struct("<8sQQ")
+
+_MAGIC = b"XFERMEM\0"
+_FLOCK = struct.Struct("hhqqi4x")
+_CREATION_TIMEOUT = 300.0
+_MBIND = {"x86_64": 237, "aarch64": 235}
+_PREFER_NODE = 1
+
+# Its calls keep the GIL. One that gave it up while holding the lock would hold up every process.
+_libc = ctypes.PyDLL(None, use_errno=True)
+_open_segments: "weakref.WeakSet[Segment]" = weakref.WeakSet()
+
+
+def check() -> None:
+    if sys.platform != "linux":
+        raise Unavailable("it needs Linux", 'Use storage "file".')
+
+
+class Segment:
+    def __init__(self, path: Path, capacity: int | None, node: int | None) -> None:
+        self.path = path
+        try:
+            with contextlib.ExitStack() as stack:
+                self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+                self._close = weakref.finalize(self, os.close, self._fd)
+                stack.callback(self._close)
+                _open_segments.add(self)
+                found = os.fstat(self._fd)
+                if not stat.S_ISREG(found.st_mode) or found.st_uid != os.geteuid():
+                    raise ConfigError(f"{path} is not this user's file. Set another memory.name.")
+                if not (size := self._ready_size()):
+                    self.lock(_CREATION_TIMEOUT)
+                    size = self._ready_size() or self._create(capacity or DEFAULT_CAPACITY, node)
+                    self.unlock()
+                if capacity not in (None, size):
+                    raise ConfigError(
+                        f"{path} has {size} bytes, but memory.capacity is {capacity}. Give all its "
+                        "users one capacity, set another memory.name, or remove that file."
+                    )
+                self.memory = self._map(size)
+                stack.pop_all()
+        except OSError as error:
+            raise Unavailable(
+                f"cannot open {path}: {error.strerror or error}",
+                "Set memory.directory to a tmpfs that this user can write to.",
+            ) from None
+
+    def lock(self, timeout: float) -> None:
+        """Shuts out every other `Segment` of this file."""
+        deadline, pause = time.monotonic() + timeout, 10e-6
+        while _libc.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            if (code := ctypes.get_errno()) not in (errno.EAGAIN, errno.EINTR):
+                raise OSError(code, f"cannot lock {self.path}: {os.strerror(code)}")
+            if time.monotonic() > deadline:
+                raise DeadlineExceeded(
+                    f"another process has kept {self.path} locked for {timeout:g} s. "
+                    "If it is stopped, continue it or end it."
+                )
+            time.sleep(pause)
+            pause = min(pause * 1.5, 2e-3)
+
+    def unlock(self) -> None:
+        _libc.flock(self._fd, fcntl.LOCK_UN)
+
+    def take_seat(self, seat: int) -> bool:
+        """Shows this object as alive under that number until it is closed, if nobody else is."""
+        try:
+            fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, seat, 1, 0))
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def seat_is_empty(self, seat: int) -> bool:
+        """Whether no other object has it."""
+        found = fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, seat, 1, 0))
+        return bool(_FLOCK.unpack(found)[0] == fcntl.F_UNLCK)
+
+    def close(self) -> None:
+        """The mapping stays for as long as a slot refers to it."""
+        self._fd = -1
+        self._close()
+
+    def _ready_size(self) -> int:
+        if not (header := os.pread(self._fd, HEADER.size, 0)):
+            return 0
+        magic, version, size = HEADER.unpack(header.ljust(HEADER.size, b"\xff"))
+        if magic == _MAGIC and version != VERSION:
+            raise ConfigError(
+                f"{self.path} has layout {version}, and this xferkit reads layout {VERSION}. Set "
+                "another memory.name, or remove that file. It was not changed."
+            )
+        if magic != _MAGIC or (size and size != os.fstat(self._fd).st_size):
+            raise ConfigError(
+                f"{self.path} is damaged or not xferkit's. Remove it, or set another memory.name."
+            )
+        return int(size)
+
+    def _create(self, size: int, node: int | None) -> int:
+        try:
+            os.ftruncate(self._fd, 0)
+            free = os.fstatvfs(self._fd)
+            if (free.f_blocks and size > free.f_bavail * free.f_frsize) or size > _available():
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            os.pwrite(self._fd, HEADER.pack(_MAGIC, VERSION, 0), 0)
+            os.ftruncate(self._fd, size)
+            with self._map(size) as memory:
+                if node is not None and not _prefer(memory, node):
+                    raise ConfigError(
+                        f"cannot place memory on NUMA node {node}: "
+                        f"{os.strerror(ctypes.get_errno())}. Change or remove memory.numa_node."
+                    )
+                if node is None and (near := gpu_node()) is not None:
+                    _prefer(memory, near)
+                # All of it now, or a full tmpfs would later kill the process with SIGBUS.
+                os.posix_fallocate(self._fd, 0, size)
+        except BaseException as error:
+            os.ftruncate(self._fd, 0)
+            if isinstance(error, OSError):
+                raise Unavailable(
+                    f"cannot allocate {size} bytes ({size / 2**30:.2f} GiB) in {self.path.parent}: "
+                    f"{error.strerror}",
+                    "Lower memory.capacity, or enlarge that file system (in Docker, --shm-size).",
+                ) from None
+            raise
+        os.pwrite(self._fd, HEADER.pack(_MAGIC, VERSION, size), 0)
+        return size
+
+    def _map(self, size: int) -> mmap.mmap:
+        # Opened anew, since a mapping would keep the locks of its file alive.
+        with open(f"/proc/self/fd/{self._fd}", "r+b", buffering=0) as file:
+            memory = mmap.mmap(file.fileno(), size)
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return memory
+
+
+def gpu_node(root: Path = Path("/")) -> int | None:
+    """The NUMA node of this process's GPU, or of all GPUs if they share one. Never starts CUDA."""
+    if torch.cuda.is_initialized():
+        gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+        buses = [f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"]
+    else:
+        buses = [path.name for path in root.glob("proc/driver/nvidia/gpus/*")]
+    try:
+        nodes = {int((root / f"sys/bus/pci/devices/{bus}/numa_node").read_text()) for bus in buses}
+    except (OSError, ValueError):
+        return None
+    return nodes.pop() if len(nodes) == 1 and min(nodes) >= 0 else None
+
+
+def _prefer(memory: mmap.mmap, node: int) -> bool:
+    """On a tmpfs the policy stays with the file, whoever touches its pages."""
+    ctypes.set_errno(errno.ENOSYS)
+    if (number := _MBIND.get(platform.machine())) is None:
+        return False
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    head = map(ctypes.c_long, (number, address, len(memory), _PREFER_NODE))
+    nodes = (1 << node).to_bytes(MAX_NODES // 8, "little")
+    return not _libc.syscall(*head, nodes, ctypes.c_long(MAX_NODES + 1), ctypes.c_long(0))
+
+
+def _available() -> int:
+    """A tmpfs may be larger than the memory that is left, and filling it calls the OOM killer."""
+    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    return int(fields.get("MemAvailable:", sys.maxsize)) * 1024
+
+
+def _leave_locks_to_parent() -> None:
+    for segment in list(_open_segments):
+        segment.close()
+
+
+os.register_at_fork(after_in_child=_leave_locks_to_parent)

@@ -1,0 +1,225 @@
+"""The storage object: loans and copies, on top of the index."""
+
+import contextlib
+import errno
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from xferkit import DeadlineExceeded, InputError, Region, Slot, TransferError
+from xferkit_plugins.memory.index import BUSY, PAGE, RECORDS, SEATED, SEATS, USED_PAGES, Index
+from xferkit_plugins.memory.segment import Segment
+
+_LOCK_TIMEOUT = 5.0
+_ROLL_CALL_EVERY = 0.2
+
+
+class MemoryStorage:
+    """To hold loans, an object takes one of the segment's seats. A loan is that seat's bit on an
+    extent, and counts only while the seat's owner lives."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._index = Index(segment.memory)
+        self.region = Region(self._index.data)
+        self._lock = threading.Lock()  # Guards the segment's lock, and all that follows.
+        self._seat_bit = 0
+        self._loans: dict[int, int] = {}
+        self._next_roll_call = 0.0
+        self._copies = 0
+        self._closed = False
+        # These two need no lock. Loans wait in `_returned` if the segment's lock is not to be had.
+        self._returned: deque[Sequence[Slot]] = deque()
+        self._evicted: deque[bytes] = deque(maxlen=1 << 16)
+
+    def contains(self, names: Sequence[str]) -> list[bool]:
+        digests = _digests(names)
+        with self._locked() as index:
+            return [page > 0 for page in map(index.find, digests)]
+
+    def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | None]:
+        with self._copying():
+            records = self.borrow(names)
+            try:
+                for record, slot in zip(records, slots, strict=True):
+                    if record and record.nbytes <= slot.nbytes:
+                        _copy(slot, record)
+            finally:
+                self.release([record for record in records if record])
+        return [record.nbytes if record else None for record in records]
+
+    def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
+        results: list[Exception | None] = []
+        with self._copying():
+            # One by one, so that a batch larger than the tier evicts its own start.
+            for name, slot in zip(names, slots, strict=True):
+                if room := self.claim([slot.nbytes])[0]:
+                    try:
+                        _copy(room, slot)
+                        self.publish([name], [room])
+                    finally:
+                        self.release([room])
+                why = f"no room for {slot.nbytes} bytes. Raise memory.capacity"
+                results.append(None if room else OSError(errno.ENOSPC, why))
+        return results
+
+    def delete(self, names: Sequence[str]) -> list[None]:
+        digests = _digests(names)
+        with self._locked() as index:
+            for page in filter(None, map(index.find, digests)):
+                index.remove(page)
+        return [None] * len(names)
+
+    def touch(self, names: Sequence[str]) -> None:
+        digests = _digests(names)
+        with self._locked() as index:
+            for page in filter(None, map(index.find, reversed(digests))):
+                index.touch(page)
+
+    def take_evicted(self) -> list[str]:
+        with self._lock:
+            return [self._evicted.popleft().hex() for _ in range(len(self._evicted))]
+
+    def borrow(self, names: Sequence[str]) -> list[Slot | None]:
+        digests = _digests(names)
+        slots: list[Slot | None] = []
+        with self._locked() as index:
+            bit, mine, loans, size = self._seat(), self._loans, index.loans, index.size
+            for page in map(index.find, digests):
+                if page:
+                    loans[page] |= bit
+                    mine[page] = mine.get(page, 0) + 1
+                slots.append(Slot(self.region, (page - 1) * PAGE, size[page]) if page else None)
+        return slots
+
+    def claim(self, sizes: Sequence[int]) -> list[Slot | None]:
+        if min(sizes, default=1) < 1:
+            raise InputError("a record holds 1 byte at least")
+        slots: list[Slot | None] = []
+        with self._locked() as index:
+            bit, note = self._seat(), self._evicted.append
+            if time.monotonic() >= self._next_roll_call:
+                self._unseat_dead()
+            for size in sizes:
+                page = index.claim(size, bit, note)
+                if not page and self._unseat_dead():
+                    page = index.claim(size, bit, note)
+                if page:
+                    self._loans[page] = 1
+                slots.append(Slot(self.region, (page - 1) * PAGE, size) if page else None)
+        return slots
+
+    def publish(self, names: Sequence[str], slots: Sequence[Slot]) -> None:
+        digests = _digests(names)
+        with self._locked() as index:
+            for digest, slot in zip(digests, slots, strict=True):
+                page = slot.offset // PAGE + 1
+                if page not in self._loans or index.stamp[page]:
+                    raise InputError("only a claimed slot can be published, and only once")
+                index.publish(page, digest)
+
+    def release(self, slots: Sequence[Slot]) -> None:
+        if slots and (self._copies or not self._closed):
+            self._returned.append(slots)
+            with self._locked():
+                pass
+
+    def stats(self) -> dict[str, str | int]:
+        state = self._index.state
+        return {
+            "path": str(self._segment.path),
+            "capacity_bytes": self._index.pages * PAGE,
+            "used_bytes": state[USED_PAGES] * PAGE,
+            "records": state[RECORDS],
+        }
+
+    def close(self) -> None:
+        """Loans that are left end as those of a dead process do."""
+        with self._lock:
+            self._closed = True
+            if not self._copies:
+                self._segment.close()
+
+    @contextlib.contextmanager
+    def _copying(self) -> Iterator[None]:
+        """Keeps the seat through a `close`, or a copy could land in someone else's record."""
+        with self._lock:
+            self._copies += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._copies -= 1
+                if self._closed and not self._copies:
+                    self._segment.close()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[Index]:
+        index = self._index
+        if not self._lock.acquire(timeout=_LOCK_TIMEOUT):
+            raise DeadlineExceeded(f"{self._segment.path} stayed locked for {_LOCK_TIMEOUT:g} s")
+        try:
+            if self._closed and not self._copies:
+                raise TransferError("this memory tier is closed")
+            self._segment.lock(_LOCK_TIMEOUT)
+            try:
+                if index.state[BUSY]:
+                    index.rebuild()
+                # It stays set if this process dies, or is interrupted, halfway through a change.
+                index.state[BUSY] = 1
+                while self._returned:
+                    self._end_loans(self._returned.popleft())
+                yield index
+                index.state[BUSY] = 0
+            finally:
+                self._segment.unlock()
+        finally:
+            self._lock.release()
+
+    def _end_loans(self, slots: Sequence[Slot]) -> None:
+        mine, end_loan, bit = self._loans, self._index.end_loan, self._seat_bit
+        for slot in slots:
+            page = slot.offset // PAGE + 1
+            count = mine.pop(page, 0)
+            if count == 1:
+                end_loan(page, bit)
+            elif count:
+                mine[page] = count - 1
+
+    def _seat(self) -> int:
+        if not self._seat_bit:
+            self._unseat_dead()
+            seat = next(filter(self._segment.take_seat, range(SEATS)), None)
+            if seat is None:
+                raise TransferError(
+                    f"{SEATS} connectors move data through {self._segment.path} already, which is "
+                    "the limit. Close one, or set another memory.name."
+                )
+            if self._index.state[SEATED] >> seat & 1:
+                self._index.unseat(1 << seat)
+            self._seat_bit = 1 << seat
+            self._index.state[SEATED] |= self._seat_bit
+        return self._seat_bit
+
+    def _unseat_dead(self) -> bool:
+        self._next_roll_call = time.monotonic() + _ROLL_CALL_EVERY
+        others = self._index.state[SEATED] & ~self._seat_bit
+        seats = [seat for seat in range(others.bit_length()) if others >> seat & 1]
+        if dead := sum(1 << seat for seat in seats if self._segment.seat_is_empty(seat)):
+            self._index.unseat(dead)
+        return bool(dead)
+
+
+def _digests(names: Sequence[str]) -> list[bytes]:
+    if set(map(len, names)) - {64}:
+        raise InputError("a record's name must be 64 hex digits")
+    return list(map(bytes.fromhex, names))
+
+
+def _copy(target: Slot, source: Slot) -> None:
+    """numpy gives up the GIL, and starts no threads."""
+    into = np.frombuffer(target.view, dtype=np.uint8, count=source.nbytes)
+    into[:] = np.frombuffer(source.view, dtype=np.uint8)
