@@ -1,0 +1,44 @@
+"""Stages CUDA tensors and pages with Triton kernels and DMA, and checksums them on the GPU.
+
+Also a toolkit for the small writes that an engine makes on every step.
+"""
+
+import attrs
+
+import xferkit
+from xferkit import Size, option
+from xferkit_plugins.uva import cuda
+from xferkit_plugins.uva.buffers import UvaBackedTensor, UvaBuffer, UvaBufferPool
+from xferkit_plugins.uva.staging import UvaStaging
+from xferkit_plugins.uva.writes import FusedStagedWriter, StagedWriteTensor
+
+__all__ = [
+    "FusedStagedWriter",
+    "StagedWriteTensor",
+    "UvaBackedTensor",
+    "UvaBuffer",
+    "UvaBufferPool",
+]
+
+CONTRACT = 1
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    streams: int = option(4, help="How many batches are in flight at once, each way, on a GPU.")
+    buffer_size: Size = option(
+        64 << 20, help="The most that a batch holds. Each busy stream keeps this much GPU memory."
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if not 1 <= self.streams <= 16:
+            raise xferkit.ConfigError(f"uva.streams must be from 1 to 16, not {self.streams}.")
+
+
+def check() -> None:
+    cuda.check()
+
+
+@xferkit.hookimpl
+def xferkit_staging(options: Options) -> xferkit.Staging:
+    return UvaStaging(cuda.gpu, options.streams, options.buffer_size)

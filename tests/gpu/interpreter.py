@@ -1,0 +1,96 @@
+"""Stands in for `uva.cuda.Gpu`: the real kernels under Triton's interpreter, on host memory."""
+
+import contextlib
+import ctypes
+import threading
+
+import numpy as np
+import torch
+
+_one_at_a_time = threading.Lock()  # The interpreter keeps its state in globals.
+
+
+class InterpretedGpu(contextlib.nullcontext):
+    """Work runs at once. While `stalled`, kernels queue up instead, until `resume`."""
+
+    device_type = "cpu"
+    device = torch.device("cpu")
+
+    def __init__(self):
+        super().__init__()
+        self.launches = []
+        self.dmas = 0
+        self.stalled = False
+        self.queued = []
+
+    def resume(self):
+        self.stalled = False
+        while self.queued:
+            self.queued.pop(0)()
+
+    def kernel(self, name, may_wait=False, **constants):
+        from triton.runtime.interpreter import InterpretedFunction
+
+        from xferkit_plugins.uva import kernels
+
+        kernel = getattr(kernels, name)
+        assert isinstance(kernel, InterpretedFunction), "run the tests with TRITON_INTERPRET=1"
+
+        def launch(stream, x, y, *arguments):
+            def run():
+                with _one_at_a_time, np.errstate(over="ignore"):
+                    kernel[x, y](*arguments, **constants)
+
+            self.launches.append(name)
+            self.queued.append(run)
+            if not self.stalled:
+                self.resume()
+
+        return launch
+
+    def copy(self, stream, target, source, nbytes):
+        self.copy_rows(stream, (target, 0), (source, 0), nbytes, 1)
+
+    def copy_rows(self, stream, target, source, nbytes, rows):
+        self.dmas += 1
+        for row in range(rows):
+            ctypes.memmove(target[0] + row * target[1], source[0] + row * source[1], nbytes)
+
+    def empty(self, nbytes, stream):
+        return torch.full((nbytes,), 0xEE, dtype=torch.uint8)
+
+    def mapped(self, nbytes):
+        return (torch.zeros(nbytes + 16, dtype=torch.uint8)[:nbytes],) * 2
+
+    def event(self):
+        return _Event(self)
+
+    def pin(self, address, nbytes):
+        return False
+
+    def fence(self):
+        return None
+
+    def current_stream(self):
+        return 0
+
+    def own_stream(self, name):
+        return 0
+
+    def drain(self, stream):
+        self.resume()
+
+
+class _Event:
+    def __init__(self, gpu):
+        self._gpu = gpu
+        self._before = None
+
+    def record(self, stream):
+        self._before = self._gpu.queued[-1] if self._gpu.queued else None
+
+    def query(self):
+        return self._before not in self._gpu.queued
+
+    def wait(self):
+        self._gpu.resume()
