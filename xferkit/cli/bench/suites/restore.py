@@ -1,0 +1,85 @@
+"""Restoring 8,192 tokens of an 8B model: against computing them, by layer, and from tmpfs."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.nn import functional
+
+from xferkit.cli.bench.harness import Case, Setup
+from xferkit.cli.bench.suites import _gpu
+
+_TOKENS, _HIDDEN, _INNER, _HEADS, _KV_HEADS = 8192, 4096, 14336, 32, 8
+_NBYTES = _TOKENS // _gpu.BLOCK_TOKENS * _gpu.LAYERS * _gpu.page_bytes(_KV_HEADS)
+
+
+def cases(setup: Setup) -> Iterator[Case]:
+    _gpu.require()
+    data = _gpu.Scattered(_gpu.page_bytes(_KV_HEADS), _NBYTES, 1)
+    values = data.values("prompt")
+    with _gpu.connect(setup, "memory", 5 * _NBYTES // 4) as connector:
+        data.check_round_trip(connector, values)
+        contenders = {"memory": lambda: _gpu.load(connector, values), "prefill": _prefill()}
+        yield Case(f"restore {_TOKENS} tokens", 0, contenders)
+    for blocks_a_key in (16, 64):
+        yield from _layers(setup, blocks_a_key)
+    for heads in (8, 1):
+        yield from _tmpfs(setup, heads)
+
+
+def _layers(setup: Setup, blocks_a_key: int) -> Iterator[Case]:
+    data = _gpu.Scattered(_gpu.page_bytes(_KV_HEADS), _NBYTES, blocks_a_key)
+    values = data.values("prompt")
+    with _gpu.connect(setup, "memory", 5 * _NBYTES // 4) as connector:
+        data.check_round_trip(connector, values)
+
+        def until(layer: int) -> float:
+            times: list[float] = []
+            began = time.perf_counter()
+            connector.load(
+                values, values, on_layer=lambda _: times.append(time.perf_counter())
+            ).result()
+            return times[layer] - began
+
+        contenders = {"first layer": lambda: until(0), "last layer": lambda: until(-1)}
+        yield Case(f"layer by layer, {blocks_a_key} blocks a key", 0, contenders)
+
+
+def _tmpfs(setup: Setup, heads: int) -> Iterator[Case]:
+    data = _gpu.Scattered(_gpu.page_bytes(heads), _NBYTES, 1)
+    values = data.values("prompt")
+    link = _gpu.Link(data)
+    with _gpu.connect(setup, "file", 2 * _NBYTES) as connector:
+        data.check_round_trip(connector, values)
+        contenders = {
+            "file": lambda: _gpu.load(connector, values),
+            "contiguous copy": lambda: link.copy(False, True),
+        }
+        yield Case(f"file on tmpfs load, {heads} KV heads", data.nbytes, contenders)
+
+
+def _prefill() -> Callable[[], None]:
+    """The layers of Llama 3 8B, with random weights. It leaves out rotary embeddings, the cache
+    and the output head, so a real engine takes longer."""
+
+    def weight(rows: int, columns: int) -> torch.Tensor:
+        return torch.randn(rows, columns, dtype=torch.bfloat16, device="cuda") / columns**0.5
+
+    heads = [_HEADS, _KV_HEADS, _KV_HEADS]
+    qkv, out = weight(sum(heads) * _gpu.HEAD_SIZE, _HIDDEN), weight(_HIDDEN, _HIDDEN)
+    gate, up, down = weight(_INNER, _HIDDEN), weight(_INNER, _HIDDEN), weight(_HIDDEN, _INNER)
+    prompt = torch.randn(1, _TOKENS, _HIDDEN, dtype=torch.bfloat16, device="cuda")
+
+    def run() -> None:
+        x = prompt
+        for _ in range(_gpu.LAYERS):
+            mixed = functional.linear(functional.rms_norm(x, [_HIDDEN]), qkv)
+            q, k, v = mixed.view(1, _TOKENS, -1, _gpu.HEAD_SIZE).transpose(1, 2).split(heads, 1)
+            seen = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            x = x + functional.linear(seen.transpose(1, 2).flatten(2), out)
+            normed = functional.rms_norm(x, [_HIDDEN])
+            inner = functional.silu(functional.linear(normed, gate)) * functional.linear(normed, up)
+            x = x + functional.linear(inner, down)
+        torch.cuda.synchronize()
+
+    return run
