@@ -1,5 +1,6 @@
 """Turns what people write into an attrs class of options, by the class's annotations."""
 
+import contextlib
 import math
 import os
 import re
@@ -105,6 +106,14 @@ def _number(value: object, kind: type[int] | type[float], expected: str) -> Any:
     raise ValueError(expected)
 
 
+def _path(value: object) -> Path:
+    # JSON can spell a lone surrogate, which no file name can hold.
+    with contextlib.suppress(TypeError, ValueError):
+        if isinstance(value, str | os.PathLike) and value and b"\0" not in os.fsencode(value):
+            return Path(os.path.expanduser(value))
+    raise ValueError("a path")
+
+
 def _convert(value: Any, hint: Any) -> Any:
     """Raises a ValueError that says what was expected."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
@@ -141,9 +150,7 @@ def _convert(value: Any, hint: Any) -> Any:
     if hint in (int, float):
         return _number(value, hint, "a whole number" if hint is int else "a number")
     if hint is Path:
-        if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
-            raise ValueError("a path")
-        return Path(os.path.expanduser(value))
+        return _path(value)
     if hint is str and not isinstance(value, str):
         raise ValueError("text")
     return value

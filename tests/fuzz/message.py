@@ -1,0 +1,127 @@
+"""No frames, even signed ones, make a receiver or a sender raise, leak, or leave its pool.
+
+No mutator finds a tag, so an input is a list of a type byte and a body, and each is signed here.
+"""
+
+import itertools
+
+import msgspec
+
+from xferkit.memory import Region
+from xferkit.pool import Pool
+from xferkit.push import messages as m
+from xferkit.push import wire
+from xferkit.push.arenas import Arena, Arenas
+from xferkit.push.listener import Gate
+from xferkit.push.receiver import Receiver, Want
+from xferkit.push.sender import Outcome, Sender, Transfer
+from xferkit.push.wire import Type, Wire
+
+_NEXT = b"\xc1\xc1"  # Parts the frames of an input. msgpack never uses this byte as a type.
+_WIRE = Wire("secret")
+_REGION = Region.allocate(64 << 10)
+_WELCOME = m.Welcome(1, 4.0, "tcp", "zmq", 7400)
+_KIND = m.Kind("int64", (5000,))
+
+
+def _seed(*frames):
+    return _NEXT.join(bytes([type]) + msgspec.msgpack.encode(body) for type, body in frames)
+
+
+def _replies(*replies):
+    return Type.REPLIES, m.Replies(list(replies), {1: b"descriptor"})
+
+
+SEEDS = [
+    _seed(
+        (Type.REQUESTS, [m.Reserve(1, "a", *_KIND), m.Reserve(2, "b", "bool", (0, 3), True)]),
+        (Type.NOTICES, [m.Written(1, 0, 2), m.Written(1, 2, 2), m.Written(2, 0, 2)]),
+        (Type.REQUESTS, [m.Renew(1), m.Reserve(3, "c", *_KIND), m.Reserve(4, "d", *_KIND)]),
+        (Type.NOTICES, [m.Written(1, 1, 2), m.Written(3, 0, 1)]),
+    ),
+    _seed(
+        (Type.REQUESTS, [m.Reserve(1, "x", "uint8", (9,)), m.Cancel(1)]),
+        (Type.NOTICES, [m.Abandoned(1, True)]),
+    ),
+    _seed(
+        (Type.WELCOME, _WELCOME),
+        _replies(m.Queued(1, m.Wait.ROOM), m.Granted(1, 1, 1, 0, b"t", 1 << 14, 2, 0)),
+        _replies(m.Granted(1, 1, 1, 0, b"t", 1 << 14, 2, 2)),
+        _replies(m.Delivered(1), m.Refused(2, "no"), m.Released(2)),
+    ),
+    _WIRE.pack(Type.HELLO, 0, 5),
+    _seed((Type.REQUESTS, None)) + _NEXT + b"\x04" + b"\x91" * 3000,
+]
+WORDS = [_NEXT, b"xfer", b"\xcf" + b"\xff" * 8, b"\xce\x00\x10\x00\x00", b"\xdd\xff\xff\xff\xff"]
+WORDS += (msgspec.msgpack.encode(kind.__name__) for kind in m._About.__subclasses__())
+
+
+def check(data):
+    stranger = _WIRE.unpack(data)
+    if stranger and not stranger.authentic:
+        assert stranger.body is None
+        assert Gate(_WIRE).admit(stranger, lambda _: None) is None
+
+    receiving, sending = _Receiving(), _Sending()
+    for now, part in enumerate(filter(None, data.split(_NEXT)[:16]), 1):
+        header = wire._HEADER.pack(b"xfer", m.VERSION, part[0] % 8, receiving.session, now)
+        signed = header + part[1:]
+        if frame := _WIRE.unpack(signed + _WIRE._tag(signed)):
+            receiving.hear(frame, now)
+            sending.hear(frame, now)
+    for now in (100, 200, 300):
+        receiving.table.tick(now)
+        sending.table.tick(now)
+    table = receiving.table
+    assert not table.entries and not table.wants
+    assert table.arenas.stats()["pool_used_bytes"] == table.arenas.stats()["quarantined_bytes"]
+    assert not sending.table.live and not sending.line.shards
+
+
+class _Receiving:
+    def __init__(self):
+        self.table = Receiver(1, Arenas(Arena(1, Pool(_REGION), b"", None)), 4, 4)
+        self.table.receive(Want("a", _KIND, 8, 0), 0)
+        self.table.receive(Want("b", None, 8, 0), 0)
+        self._gate, said = Gate(_WIRE), []
+        self._gate.welcome = _WELCOME
+        self._gate.admit(_HELLO, said.append)
+        self.session = wire._HEADER.unpack_from(said[0])[3]
+
+    def hear(self, frame, now):
+        table = self.table
+        reply = None if frame.type == Type.NOTICES else lambda _: None
+        for message in self._gate.admit(frame, reply) or ():
+            table.on_message(frame.session, message, now)
+        while job := table.take(2):
+            table.finish(job, job.checksums[0] != 1, now)
+        table.tick(now)
+        for replies in wire.batches(table.replies.pop(frame.session, [])):
+            # Whatever it was told, what it answers must be readable.
+            assert _WIRE.unpack(_WIRE.pack(Type.REPLIES, 0, 0, m.Replies(replies, {})))
+
+
+class _Sending:
+    def __init__(self):
+        self.table = table = Sender(4, itertools.count(1).__next__)
+        for id in "ab":
+            transfer = table.begin(Transfer(id, _KIND, _KIND.measure(), ("peer:1",)), 0)
+            table.supply(transfer, 0)
+            table.source_ready(transfer, 0)
+        self.line = table.lines["peer:1"]
+
+    def hear(self, frame, now):
+        table, line = self.table, self.line
+        if frame.type == Type.WELCOME:
+            table.welcomed(line, frame.body.boot, frame.body.lease, now)
+        elif frame.type == Type.REPLIES:
+            for reply in frame.body.replies:
+                table.on_reply(line, reply, now)
+        for pool in list(line.ready):
+            for chunk in table.take(line, pool, 64 << 10):
+                assert 0 <= chunk.start < chunk.start + chunk.nbytes <= _KIND.measure()
+                table.wrote(chunk, Outcome(2), now)
+        table.tick(now)
+
+
+_HELLO = _WIRE.unpack(_WIRE.pack(Type.HELLO, 0, 5))
