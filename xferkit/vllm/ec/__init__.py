@@ -1,0 +1,1 @@
+"""`XferkitECConnector`: encoder outputs, pushed between instances or shared through a store."""

@@ -1,0 +1,100 @@
+"""What the scheduler half and the worker half of one instance tell each other, through vLLM."""
+
+import enum
+
+import attrs
+import torch
+from vllm.distributed.ec_transfer.ec_connector.base import (
+    ECConnectorMetadata,
+    ECConnectorWorkerMetadata,
+)
+
+
+@attrs.frozen
+class Output:
+    """One encoder output. vLLM's cache knows it by `identifier`, and other instances by `key`."""
+
+    identifier: str
+    key: str
+    rows: int
+
+    def fits(self, value: torch.Tensor | None) -> bool:
+        return value is not None and value.ndim == 2 and value.shape[0] == self.rows
+
+
+@attrs.frozen
+class Fetch:
+    """Gets hold of an output, until a `Release`. With `promised`, it is worth waiting for."""
+
+    job: int
+    output: Output
+    transfers: tuple[str, ...]
+    promised: bool
+
+
+@attrs.frozen
+class Install:
+    """Puts a held output into vLLM's cache. `value` is set if the scheduler half held it."""
+
+    output: Output
+    value: torch.Tensor | None = None
+
+
+@attrs.frozen
+class Release:
+    """A request needs neither its fetch, if it made one, nor its pushes any more."""
+
+    job: int | None
+    key: str
+    transfers: tuple[str, ...]
+
+
+@attrs.frozen
+class Push:
+    """`width` and `dtype` are what the encoder is expected to give."""
+
+    transfer: str
+    to: tuple[str, ...]
+    width: int | None
+    dtype: torch.dtype
+
+
+@attrs.frozen
+class Publish:
+    """Saves an output, and perhaps pushes it, as soon as it is in vLLM's cache."""
+
+    request: str
+    output: Output
+    push: Push | None
+
+
+@attrs.frozen
+class Withdraw:
+    """A request has ended, so what it has not encoded by now will not come."""
+
+    request: str
+
+
+Command = Fetch | Install | Release | Publish | Withdraw
+
+
+@attrs.define
+class Commands(ECConnectorMetadata):
+    commands: list[Command] = attrs.Factory(list)
+
+
+class Outcome(enum.Enum):
+    HELD = enum.auto()
+    MISSING = enum.auto()
+    # The request's transfer id came with some other output.
+    FOREIGN = enum.auto()
+
+
+@attrs.frozen
+class Report(ECConnectorWorkerMetadata):
+    """A fetch appears once for each shard on which it has ended. With none, it says "busy"."""
+
+    fetched: list[tuple[int, Outcome]]
+
+    def aggregate(self, other: "Report") -> "Report":
+        return Report(self.fetched + other.fetched)
