@@ -10,20 +10,16 @@ from xferkit import Region, Unavailable
 from xferkit_plugins.mooncake import environment
 from xferkit_plugins.mooncake.options import Options
 
-# Mooncake reads MC_USE_IPV6 once in a process, and then speaks only that family.
-_ipv6: list[bool] = []
-
 
 class Engine:
     """`native` must have no other holder at `close`, for dropping it is all that stops it."""
 
     def __init__(self, options: Options, host: str, region: Region) -> None:
         ip = _resolve(options.hostname or host)
-        variables = {"MC_LOG_LEVEL": os.environ.get("MC_LOG_LEVEL", "WARNING")}
-        variables |= {"MC_TCP_ENABLE_CONNECTION_POOL": "1"} | _family(ip)
+        _check_family(ip)
         written = f"[{ip}]" if ":" in ip else ip
         self.native: Any = environment.load("engine").TransferEngine()
-        with environment.forced_path(options, **variables):
+        with environment.forced_path(options, MC_TCP_ENABLE_CONNECTION_POOL="1"):
             status = self.native.initialize(
                 written, "P2PHANDSHAKE", options.protocol, options.device
             )
@@ -62,14 +58,13 @@ def _resolve(host: str) -> str:
         ) from None
 
 
-def _family(ip: str) -> dict[str, str]:
-    _ipv6[:] = _ipv6 or [":" in ip or "MC_USE_IPV6" in os.environ]
-    if _ipv6[0] != (":" in ip):
+def _check_family(ip: str) -> None:
+    """Mooncake speaks one family in a process, and chooses it as it is imported."""
+    if (":" in ip) != ("MC_USE_IPV6" in os.environ):
         raise Unavailable(
-            f"Mooncake speaks only IPv{6 if _ipv6[0] else 4} in this process, and {ip} is not that",
-            "Use one kind of address for all peers.",
+            f"Mooncake speaks only IPv{4 if ':' in ip else 6} in this process, so not to {ip}",
+            "Start both processes with MC_USE_IPV6=1 for IPv6, and without it for IPv4.",
         )
-    return {"MC_USE_IPV6": "1"} if _ipv6[0] else {}
 
 
 def _hurry_listener(port: int) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,8 +20,12 @@ _starting = threading.Lock()  # Guards the process's environment while an engine
 
 def load(name: str) -> ModuleType:
     """`mooncake.engine` or `mooncake.store`."""
+    if module := sys.modules.get(f"mooncake.{name}"):
+        return module
     try:
-        return importlib.import_module(f"mooncake.{name}")
+        # It reads its log level as it is imported, and by default logs every step.
+        with _environment({"MC_LOG_LEVEL": os.environ.get("MC_LOG_LEVEL", "WARNING")}):
+            return importlib.import_module(f"mooncake.{name}")
     except (ImportError, OSError) as error:
         raise Unavailable(
             f"cannot import mooncake.{name} ({error})",
@@ -63,7 +68,12 @@ def forced_path(options: Options, **variables: str) -> Iterator[None]:
     along with any further `variables`.
     """
     check_path(options)
-    wanted = dict.fromkeys(_FORCE.values()) | {_FORCE[options.protocol]: "1"} | variables
+    with _environment(dict.fromkeys(_FORCE.values()) | {_FORCE[options.protocol]: "1"} | variables):
+        yield
+
+
+@contextlib.contextmanager
+def _environment(wanted: dict[str, str | None]) -> Iterator[None]:
     with _starting:
         before = {name: os.environ.get(name) for name in wanted}
         _set(wanted)
