@@ -1,6 +1,7 @@
 """The future of a push or a receive, which also guards the caller's value."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
@@ -42,6 +43,16 @@ class Guarded(Future[R]):
             _changed.wait_for(lambda: not self._copies)
         self.publish()
         return self.cancelled()
+
+    def result(self, timeout: float | None = None) -> R:
+        if self.exception(timeout):
+            raise self.exception()  # type: ignore[misc]
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """A copy. Raising an error ties the caller's frames to it, and tombstones keep futures."""
+        error = super().exception(timeout)
+        return error and copy.copy(error)
 
     def decide(self, result: R | None, error: BaseException | None) -> None:
         """Fixes the outcome and lets go of the value. No copy starts after this."""

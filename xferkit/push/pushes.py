@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
 import torch
 
 from xferkit.errors import ConfigError, InputError
@@ -61,11 +62,14 @@ class Pushes:
             raise InputError(f"shape must be a list of whole numbers, not {shape!r:.80}") from None
         return self._sending.begin(_transfer(id, kind, to, request), None)
 
-    def probe(self, to: object) -> Future[None]:
-        """A small push through every plugin, which the receiver checks and drops."""
-        transfer = _transfer(f"probe-{secrets.token_hex(8)}", Kind("int64", (512,)), to, None)
+    def probe(self, to: object, nbytes: int = 4096) -> Future[None]:
+        """A push through every plugin, which the receiver checks and drops."""
+        value = torch.from_numpy(np.arange(nbytes // 8, dtype=np.int64))
+        transfer = _transfer(
+            f"probe-{secrets.token_hex(8)}", Kind("int64", (len(value),)), to, None
+        )
         transfer.probe = True
-        return self._sending.begin(transfer, torch.arange(512, device="cpu")).future
+        return self._sending.begin(transfer, value).future
 
     def cancel(self, request: object) -> list[str]:
         if not isinstance(request, str):

@@ -12,7 +12,7 @@ from concurrent.futures import CancelledError, Future
 from typing import Any
 
 from xferkit.contracts.push import Notify, Reservation
-from xferkit.errors import DeadlineExceeded, InputError
+from xferkit.errors import DeadlineExceeded, InputError, TransferError
 from xferkit.memory import Value, as_source, dtype_name
 from xferkit.metrics import Metrics
 from xferkit.push import address
@@ -308,15 +308,19 @@ class Sending(Driver):
                 if all(fence.query() for fence in transfer.handle.future.fences):
                     self._table.source_ready(transfer, now)
                     continue
-                if now - transfer.sourced_at > self._settings.timeout:
-                    raise DeadlineExceeded(
-                        f"push {transfer.id!r:.80}: the work queued on the caller's stream did "
-                        "not end in time. Raise timeout."
-                    )
+            except Exception as error:
+                problem = f"push {transfer.id!r:.80}: the caller's stream failed: {error}"
+                self._table.fail(transfer, TransferError(problem), now)
+                continue
+            if now - transfer.sourced_at > self._settings.timeout:
+                problem = (
+                    f"push {transfer.id!r:.80}: the work queued on the caller's stream did not "
+                    "end in time. Raise timeout."
+                )
+                self._table.fail(transfer, DeadlineExceeded(problem), now)
+            else:
                 waits.append(now - transfer.sourced_at)
                 self._unready.append(transfer)
-            except Exception as error:
-                self._table.fail(transfer, error, now)
         return min(waits, default=None)
 
     def _tend(self, peer: Peer, now: float) -> None:
