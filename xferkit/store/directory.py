@@ -5,7 +5,9 @@ import errno
 import heapq
 import itertools
 import json
+import math
 import os
+import random
 import re
 import stat
 import threading
@@ -14,34 +16,46 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 from xferkit.errors import ConfigError, Unavailable
 from xferkit.store.ledger import Account, Ledger, try_lock
 
+T = TypeVar("T")
+
 VERSION = 1
 MARKER = "xferkit-store.json"
 
+_SHARDS = [f"{number:02x}" for number in range(256)]
 _RECORD = re.compile(r"[0-9a-f]{64}\.xfk")
 _WRITER = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}")
 _DRAFT = re.compile(r"[0-9]+\.draft")
 # One scan finds this many of the oldest records, and serves as many evictions.
 _CANDIDATES = 65536
+# On a network file system a scan stops after this many records, and yields their oldest eighth.
+_SAMPLE = 4096
 # A lock cannot show whether a writer on another host lives, so its drafts go by age.
 _FOREIGN_DRAFT_AGE = 3600
 
 Fill = Callable[[Sequence[tuple[int, str]]], Sequence[Exception | None]]
+Spread = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 
 class RecordDirectory:
     """A store on any file system, less the reading and writing of files, which is a plugin's.
 
     Any number of processes may share one. The capacity is exact among the processes of a host, and
-    lags by about a second of writes between hosts.
+    lags by some seconds of writes between hosts.
+
+    On a network file system, where each metadata call is a round trip, pass `spread`: a `map` that
+    overlaps its calls. Eviction then goes by samples of a large store, and never scans all of it.
     """
 
-    def __init__(self, root: Path, capacity: int) -> None:
+    def __init__(self, root: Path, capacity: int, *, spread: Spread | None = None) -> None:
         self.root = root.absolute()
         self.capacity = capacity
+        self._remote = spread is not None
+        self._spread = spread or _in_turn
         self._records = str(self.root / "records")
         self._ledger = Ledger(self.root / "ledgers")
         self._writer = f"{self._ledger.host}-{uuid.uuid4().hex}"
@@ -49,7 +63,7 @@ class RecordDirectory:
         self._serial = itertools.count()
         self._evicted: deque[str] = deque(maxlen=_CANDIDATES)
         # Guarded by the ledger's lock: the oldest records last, and this writer's open batches.
-        self._candidates: list[tuple[int, str]] = []
+        self._candidates: list[tuple[int, str, int]] = []
         self._claims: dict[int, int] = {}
         self._closing = threading.Lock()
         self._alive: int | None = None
@@ -66,7 +80,7 @@ class RecordDirectory:
         return f"{self._records}/{name[:2]}/{name}.xfk"
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        return [_stat(self.path(name)) is not None for name in names]
+        return self._spread(lambda name: _stat(self.path(name)) is not None, names)
 
     def write(
         self, names: Sequence[str], sizes: Sequence[int], fill: Fill
@@ -95,13 +109,20 @@ class RecordDirectory:
 
     def delete(self, names: Sequence[str]) -> list[Exception | None]:
         with self._account() as account:
-            return [_attempt(self._remove, account, name) for name in names]
+            unique = list(dict.fromkeys(names))
+            freed = self._spread(lambda name: _attempt(self._remove, name), unique)
+            account.stored -= sum(size for size in freed if isinstance(size, int))
+        errors = {n: e for n, e in zip(unique, freed, strict=True) if isinstance(e, Exception)}
+        return [errors.get(name) for name in names]
 
     def touch(self, names: Sequence[str]) -> None:
         now = time.time_ns()
-        for age, name in enumerate(names):
+
+        def mark(age: int) -> None:
             with contextlib.suppress(OSError):
-                os.utime(self.path(name), ns=(now - age, now - age), follow_symlinks=False)
+                os.utime(self.path(names[age]), ns=(now - age, now - age), follow_symlinks=False)
+
+        self._spread(mark, range(len(names)))
 
     def take_evicted(self) -> list[str]:
         names = []
@@ -113,7 +134,7 @@ class RecordDirectory:
     def trim(self, size: int) -> None:
         """Evicts until the store holds at most `size` bytes."""
         with self._account() as account:
-            self._recount(account)
+            self._recount(account, whole=True)
             self._evict(account, size)
 
     def close(self) -> None:
@@ -163,13 +184,23 @@ class RecordDirectory:
             self._claim(claim, sum(sizes[index] for index in batch))
             filled = fill(drafts)
             with self._account() as account:
-                for (index, draft), error in zip(drafts, filled, strict=True):
-                    error = error or _attempt(self._publish, account, draft, names[index])
-                    if error:
+
+                def publish(at: int) -> int | Exception:
+                    index, draft = drafts[at]
+                    outcome = filled[at] or _attempt(self._publish, draft, names[index])
+                    if isinstance(outcome, Exception):
                         _attempt(os.unlink, draft)
+                    return outcome
+
+                # Two drafts of one name must go in order.
+                distinct = len({names[index] for index in batch}) == len(batch)
+                outcomes = (self._spread if distinct else _in_turn)(publish, range(len(batch)))
+                for index, outcome in zip(batch, outcomes, strict=True):
+                    if isinstance(outcome, Exception):
+                        results[index] = outcome
                     else:
-                        account.stored += sizes[index]
-                    results[index] = error
+                        results[index] = None
+                        account.stored += sizes[index] - outcome
                 del self._claims[claim]
         except BaseException as error:
             for _, draft in drafts:
@@ -200,7 +231,8 @@ class RecordDirectory:
         claims = account.claims | {self._writer: sum(self._claims.values())}
         return account.stored + sum(claims.values()) + self._ledger.other_hosts()
 
-    def _publish(self, account: Account, draft: str, name: str) -> None:
+    def _publish(self, draft: str, name: str) -> int:
+        """Gives the size of the record that it replaced."""
         path = self.path(name)
         replaced = _stat(path)
         try:
@@ -208,45 +240,64 @@ class RecordDirectory:
         except FileNotFoundError:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             os.rename(draft, path)
-        account.stored -= replaced.st_size if replaced else 0
+        return replaced.st_size if replaced else 0
 
-    def _remove(self, account: Account, name: str, unless_used_since: int | None = None) -> bool:
+    def _remove(self, name: str, unless_used_since: int | None = None) -> int | None:
+        """Gives the bytes that it freed, or None if the record is absent or was used."""
         found = _stat(self.path(name))
         if found is None or unless_used_since not in (None, found.st_mtime_ns):
-            return False
-        with contextlib.suppress(FileNotFoundError):
+            return None
+        try:
             os.unlink(self.path(name))
-            account.stored -= found.st_size
-        return True
+        except FileNotFoundError:
+            return 0
+        return found.st_size
 
     def _evict(self, account: Account, limit: int) -> bool:
         futile = False
-        while self._used(account) > limit:
+        while (excess := self._used(account) - limit) > 0:
             if not self._candidates:
                 if futile:
                     return False
                 self._recount(account)
                 futile = True
                 continue
-            used_at, name = self._candidates.pop()
-            with contextlib.suppress(PermissionError):
-                if self._remove(account, name, unless_used_since=used_at):
+            victims = []
+            while self._candidates and excess > 0:
+                used_at, name, size = self._candidates.pop()
+                victims.append((name, used_at))
+                excess -= size
+            freed = self._spread(lambda victim: _attempt(self._remove, *victim), victims)
+            for (name, _), outcome in zip(victims, freed, strict=True):
+                if isinstance(outcome, int):
+                    account.stored -= outcome
                     self._evicted.append(name)
                     futile = False
+                elif outcome and not isinstance(outcome, PermissionError):
+                    raise outcome
         return True
 
-    def _recount(self, account: Account) -> None:
+    def _recount(self, account: Account, *, whole: bool = False) -> None:
         """Also corrects the ledger for records that were removed or added by hand."""
-        total = 0
+        # Names are hashes, so every shard is a fair sample of the store.
+        shards = random.SystemRandom().sample(_SHARDS, len(_SHARDS))
+        enough = _SAMPLE if self._remote and not whole else math.inf
+        total = count = 0
 
-        def ages() -> Iterator[tuple[int, str]]:
-            nonlocal total
-            for name, found in scan(self.root):
-                total += found.st_size
-                yield found.st_mtime_ns, name
+        def ages() -> Iterator[tuple[int, str, int]]:
+            nonlocal total, count
+            while shards and count < enough:
+                for name, found in _scan_shard(self.root, shards.pop(), self._spread):
+                    total, count = total + found.st_size, count + 1
+                    yield found.st_mtime_ns, name, found.st_size
 
-        self._candidates = heapq.nsmallest(_CANDIDATES, ages())[::-1]
-        self._ledger.settle(account, total)
+        oldest = heapq.nsmallest(_CANDIDATES, ages())
+        self._candidates = oldest[: count // 8 if shards else None][::-1]
+        if shards:
+            # The ledger is off by a batch at most for each crash. `trim` makes it exact again.
+            account.doubtful = False
+        else:
+            self._ledger.settle(account, total)
 
     def _bury_dead_writers(self, account: Account, only: Sequence[str] | None = None) -> None:
         writers = {*os.listdir(self._drafts.parent), *account.claims} if only is None else only
@@ -282,15 +333,22 @@ def check_format(root: Path) -> bool:
 
 def scan(root: Path) -> Iterator[tuple[str, os.stat_result]]:
     """Every record's name and status. Anything else in the directory is not ours."""
-    for shard in (f"{number:02x}" for number in range(256)):
-        with (
-            contextlib.suppress(FileNotFoundError, NotADirectoryError),
-            os.scandir(root / "records" / shard) as entries,
-        ):
-            for entry in entries:
-                ours = _RECORD.fullmatch(entry.name) and entry.name.startswith(shard)
-                if ours and (found := _stat(entry.path)):
-                    yield entry.name[:64], found
+    for shard in _SHARDS:
+        yield from _scan_shard(root, shard, _in_turn)
+
+
+def _scan_shard(root: Path, shard: str, spread: Spread) -> list[tuple[str, os.stat_result]]:
+    folder = f"{root}/records/{shard}"
+    try:
+        files = [one for one in os.listdir(folder) if _RECORD.fullmatch(one) and one[:2] == shard]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    statuses = spread(lambda file: _stat(f"{folder}/{file}"), files)
+    return [(file[:64], found) for file, found in zip(files, statuses, strict=True) if found]
+
+
+def _in_turn(action: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return [action(item) for item in items]
 
 
 def _stat(path: str) -> os.stat_result | None:
@@ -323,12 +381,11 @@ def _clear(folder: Path, older_than: float) -> None:
             folder.rmdir()
 
 
-def _attempt(action: Callable[..., object], *arguments: object) -> Exception | None:
+def _attempt(action: Callable[..., T], *arguments: object) -> T | Exception:
     try:
-        action(*arguments)
+        return action(*arguments)
     except OSError as error:
         return error
-    return None
 
 
 def _no_room(why: str) -> OSError:

@@ -20,6 +20,8 @@ from xferkit.errors import DeadlineExceeded
 
 _LOCK_TIMEOUT = 5.0
 _OTHER_HOSTS_TTL = 1.0
+# Every host reads the ledger of every other, so among many hosts each reads less often.
+_TTL_PER_HOST = 0.1
 _RETIRED_AFTER = 7 * 86400
 _NAME = re.compile(r"[0-9a-f]{32}\.ledger")
 
@@ -45,7 +47,7 @@ class Ledger:
         self.host = _host_id()
         self._folder = folder
         self._path = folder / f"{self.host}.ledger"
-        self._others = (-_OTHER_HOSTS_TTL, 0)
+        self._others = (0.0, 0)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[Account]:
@@ -64,14 +66,15 @@ class Ledger:
             os.close(fd)
 
     def other_hosts(self, *, fresh: bool = False) -> int:
-        """The bytes that other hosts account for, as of a second ago at most."""
-        read_at, total = self._others
-        if fresh or time.monotonic() - read_at > _OTHER_HOSTS_TTL:
-            total = 0
-            for path in self._foreign_ledgers():
+        """The bytes that other hosts account for, as of a second ago (ten among 100 hosts)."""
+        good_until, total = self._others
+        if fresh or time.monotonic() > good_until:
+            total, paths = 0, self._foreign_ledgers()
+            for path in paths:
                 with contextlib.suppress(FileNotFoundError):
                     total += _decode(path.read_bytes()).stored
-            self._others = (time.monotonic(), total)
+            ttl = max(_OTHER_HOSTS_TTL, _TTL_PER_HOST * len(paths))
+            self._others = (time.monotonic() + ttl, total)
         return total
 
     def settle(self, account: Account, counted: int) -> None:
