@@ -1,9 +1,10 @@
 """One storage plugin behind a deadline, and left alone for a while when it fails."""
 
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
@@ -58,6 +59,40 @@ class Lease:
             if self._holders > 1:
                 self._pool.quarantine(self._run)
         self.drop()
+
+
+class Changes:
+    """Saves and deletes under way. A load that copies a record to a faster tier must know of them,
+    or its older bytes could land last and be served from then on."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # Guards the two below, and additions to the watchers' sets.
+        self._making: dict[object, Sequence[str]] = {}
+        self._watchers: dict[object, set[str]] = {}
+
+    @contextlib.contextmanager
+    def make(self, names: Sequence[str]) -> Iterator[None]:
+        """Encloses a change of these records in all tiers."""
+        with self._lock:
+            self._making[token := object()] = names
+            for changed in self._watchers.values():
+                changed.update(names)
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._making[token]
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[set[str]]:
+        """Gives a set that grows to hold every record that is being changed meanwhile."""
+        with self._lock:
+            changed = self._watchers[token := object()] = set().union(*self._making.values())
+        try:
+            yield changed
+        finally:
+            with self._lock:
+                del self._watchers[token]
 
 
 class Call:
