@@ -1,0 +1,197 @@
+"""One I/O ring, and the one thread that may touch it."""
+
+import errno
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from xferkit import Unavailable
+from xferkit_plugins.hf3fs.buffer import Registration
+from xferkit_plugins.hf3fs.mount import Mount
+
+# Nothing can interrupt a wait on the ring, so this bounds how long a new batch sits behind one.
+_POLL = timedelta(milliseconds=2)
+_SUSPECT_AFTER = 1.0
+_RETRIES = 3
+_FINAL = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG}
+
+
+class Request(NamedTuple):
+    fd: int
+    position: int  # In the file.
+    offset: int  # In the buffer.
+    nbytes: int
+
+
+class Batch:
+    """Each result is None while its request may touch the buffer or the file. Then it is a count of
+    bytes, short only if the file has no more, or `-errno`."""
+
+    def __init__(self, registration: Registration, requests: Sequence[Request]) -> None:
+        self.registration = registration
+        self.requests = requests
+        self.results: list[int | None] = [None] * len(requests)
+        self.unsettled = len(requests)
+        self.done = threading.Event()
+        # Once set, nothing more of the batch is started. What has started cannot be stopped.
+        self.abandoned = False
+
+    def settle(self, index: int, result: int) -> None:
+        self.results[index] = result
+        self.unsettled -= 1
+        if not self.unsettled:
+            self.done.set()
+
+
+class _Step(NamedTuple):
+    """What is left of a request."""
+
+    batch: Batch
+    number: int
+    moved: int = 0
+    failures: int = 0
+
+
+class Ring:
+    """`witness` is any memory that was registered before the ring was made."""
+
+    def __init__(self, mount: Mount, entries: int, witness: Registration, *, reading: bool) -> None:
+        self.requests = 0
+        self.retries = 0
+        # Whether the daemon has ended. Then every batch fails at once.
+        self.lost = False
+        self._reading = reading
+        self._entries = entries
+        self._batches: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # Keeps a batch from being queued behind the end.
+        self._closed = False
+        # The thread's own. A token is the userdata of a request in flight.
+        self._backlog: deque[_Step] = deque()
+        self._flying: dict[object, _Step] = {}
+        made: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(mount, witness, made), name="xferkit-hf3fs-ring", daemon=True
+        )
+        self._thread.start()
+        if error := made.exception():
+            self._thread.join()
+            raise Unavailable(
+                f"cannot make an I/O ring on {mount.point} ({error})",
+                "Check that hf3fs_fuse_main is running, and shares /dev/shm with this process.",
+            ) from None
+
+    @property
+    def load(self) -> int:
+        return len(self._flying) + len(self._backlog) + self._batches.qsize()
+
+    def start(self, registration: Registration, requests: Sequence[Request]) -> Batch:
+        batch = Batch(registration, requests)
+        with self._lock:
+            if requests and not self._closed:
+                self._batches.put(batch)
+                return batch
+        batch.results = [-errno.ECANCELED] * len(requests)
+        batch.done.set()
+        return batch
+
+    def close(self) -> None:
+        """The thread stays until what is in flight has ended, since nothing else would learn it."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._batches.put(None)
+
+    def join(self, deadline: float) -> None:
+        self._thread.join(max(deadline - time.monotonic(), 0))
+
+    def _run(self, mount: Mount, witness: Registration, made: Future[None]) -> None:
+        try:
+            # With any other depth, a partial batch can wait for ever.
+            ring = mount.io.make_ioring(
+                mount.point, self._entries, for_read=self._reading, io_depth=0
+            )
+        except Exception as error:
+            made.set_exception(error)
+            return
+        made.set_result(None)
+        while self._admit(block=True):
+            self._drain(ring, witness)
+
+    def _admit(self, *, block: bool) -> bool:
+        batch = self._batches.get(block)
+        if batch is None:
+            self._batches.put(None)
+            return False
+        self.requests += len(batch.requests)
+        self._backlog.extend(_Step(batch, number) for number in range(len(batch.requests)))
+        return True
+
+    def _drain(self, ring: Any, witness: Registration) -> None:
+        heard_at = time.monotonic()
+        while self._backlog or self._flying:
+            self._prepare(ring)
+            if self._reap(ring):
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > _SUSPECT_AFTER:
+                if witness.is_lost():
+                    # A dead daemon completes nothing, and touches nothing.
+                    self.lost = True
+                    self._backlog.extend(self._flying.values())
+                    self._flying.clear()
+                heard_at = time.monotonic()
+            while not self._batches.empty() and self._admit(block=False):
+                pass
+
+    def _prepare(self, ring: Any) -> None:
+        before = len(self._flying)
+        while self._backlog and len(self._flying) < self._entries:
+            batch, number, moved, _ = step = self._backlog.popleft()
+            if self.lost or self._closed or batch.abandoned:
+                batch.settle(number, -errno.ENOTCONN if self.lost else -errno.ECANCELED)
+                continue
+            fd, position, offset, nbytes = batch.requests[number]
+            piece = batch.registration.iov[offset + moved : offset + nbytes]
+            # The binding leaks the userdata of a refused request, so it must hold nothing.
+            token = object()
+            try:
+                ring.prepare(piece, self._reading, fd, position + moved, token)
+            except BlockingIOError:
+                self._backlog.appendleft(step)
+                break
+            except OSError as error:
+                batch.settle(number, -(error.errno or errno.EIO))
+            else:
+                self._flying[token] = step
+        if len(self._flying) > before:
+            ring.submit()
+
+    def _reap(self, ring: Any) -> bool:
+        if not self._flying:
+            if self._backlog:
+                time.sleep(_POLL.total_seconds())
+            return False
+        # One wake-up for all, unless a request is waiting for room.
+        wanted = 1 if self._backlog else len(self._flying)
+        completions = ring.wait(max_results=self._entries, min_results=wanted, timeout=_POLL)
+        for completion in completions:
+            self._advance(self._flying.pop(completion.userdata), completion.result)
+        return bool(completions)
+
+    def _advance(self, step: _Step, result: int) -> None:
+        batch, number, moved, failures = step
+        if result > 0:
+            moved += result
+        else:
+            failures += 1
+        if result == 0 or moved >= batch.requests[number].nbytes:
+            batch.settle(number, moved)
+        elif failures > _RETRIES or -result in _FINAL:
+            batch.settle(number, result)
+        else:
+            self.retries += 1
+            self._backlog.append(_Step(batch, number, moved, 0 if result > 0 else failures))

@@ -1,0 +1,173 @@
+"""The storage plugin: the directory format of `file`, with its bytes moved by rings."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import attrs
+
+from xferkit import (
+    ConfigError,
+    DeadlineExceeded,
+    RecordDirectory,
+    Region,
+    Seconds,
+    Size,
+    Slot,
+    TransferError,
+    Unavailable,
+    option,
+)
+from xferkit_plugins.hf3fs.buffer import SharedBuffer
+from xferkit_plugins.hf3fs.mount import Mount, within
+from xferkit_plugins.hf3fs.session import Outcome, Session
+from xferkit_plugins.hf3fs.spread import Spread
+
+log = logging.getLogger("xferkit.hf3fs")
+
+_FIX = 'Use storage "file", or set hf3fs.path.'
+_TOUCH_EVERY = 60.0
+# This many of the largest records are a hundredth of the capacity.
+_CAPACITY_PER_RECENT = 400 << 20
+_MAX_RECENT = 1 << 16
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    path: Path = option(help="The store's directory, on a 3FS mount.")
+    capacity: Size = option(1 << 40, help="The most that all hosts together keep there.")
+    rings: int = option(4, help="How many rings read, and how many write.")
+    entries: int = option(32, help="How many records a ring has in flight at once.")
+    threads: int = option(32, help="How many metadata calls are in flight at once.")
+    open_timeout: Seconds = option(60.0, help="How long opening the store may take.")
+
+    def __attrs_post_init__(self) -> None:
+        for name, most in (("rings", 64), ("entries", 4096), ("threads", 1024)):
+            if not 1 <= (value := getattr(self, name)) <= most:
+                raise ConfigError(f"hf3fs.{name} must be from 1 to {most}, not {value}.")
+
+
+class _Open(NamedTuple):
+    session: Session
+    directory: RecordDirectory
+
+    def close(self) -> None:
+        self.session.close()
+        self.directory.close()
+
+
+class Hf3fsStorage:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._spread = Spread(options.threads)
+        self._reopening = threading.Lock()
+        self._closed = False
+        self._lock = threading.Lock()  # Guards the times at which records were last touched.
+        self._recent: OrderedDict[str, float] = OrderedDict()
+        self._max_recent = min(options.capacity // _CAPACITY_PER_RECENT, _MAX_RECENT)
+        try:
+            self._now = within(options.open_timeout, "answer", self._open, _Open.close)
+        except BaseException as error:
+            self._spread.close(time.monotonic())
+            if isinstance(error, DeadlineExceeded):
+                raise Unavailable(
+                    f"{options.path} did not open within {options.open_timeout:g} s",
+                    "Check hf3fs_fuse_main and the cluster, or raise hf3fs.open_timeout.",
+                ) from None
+            raise
+
+    def allocate(self, nbytes: int) -> Region:
+        session = self._now.session
+        session.pool = SharedBuffer(session.mount, nbytes)
+        return session.pool.region
+
+    def contains(self, names: Sequence[str]) -> list[bool]:
+        return self._current().directory.contains(names)
+
+    def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Outcome]:
+        session, directory = self._current()
+        return session.move(list(zip(map(directory.path, names), slots, strict=True)), reading=True)
+
+    def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
+        session, directory = self._current()
+
+        def fill(drafts: Sequence[tuple[int, str]]) -> list[Exception | None]:
+            moved = session.move([(path, slots[i]) for i, path in drafts], reading=False)
+            return [one if isinstance(one, Exception) else None for one in moved]
+
+        return directory.write(names, [slot.nbytes for slot in slots], fill)
+
+    def delete(self, names: Sequence[str]) -> list[Exception | None]:
+        return self._current().directory.delete(names)
+
+    def touch(self, names: Sequence[str]) -> None:
+        """Each touch is a write to the metadata service, so a record that is among the newest
+        hundredth of the store already is left alone."""
+        now = time.monotonic()
+        with self._lock:
+            recent = self._recent
+            due = [n for n in names if now - recent.get(n, -_TOUCH_EVERY) >= _TOUCH_EVERY]
+            for name in reversed(due):
+                recent[name] = now
+                recent.move_to_end(name)
+            while len(recent) > self._max_recent:
+                recent.popitem(last=False)
+        self._current().directory.touch(due)
+
+    def take_evicted(self) -> list[str]:
+        return self._now.directory.take_evicted()
+
+    def stats(self) -> dict[str, str | int]:
+        session, directory = self._now
+        return {
+            "path": str(directory.root),
+            "ring_requests": sum(ring.requests for ring in session.rings),
+            "ring_retries": sum(ring.retries for ring in session.rings),
+            "copied_bytes": session.copied_bytes,
+        }
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        deadline = time.monotonic() + 1
+        try:
+            with contextlib.suppress(DeadlineExceeded):
+                within(1, "close", self._now.close)
+        except RuntimeError:  # At the interpreter's exit no thread can start.
+            self._now.close()
+        self._spread.close(deadline)
+        for ring in self._now.session.rings:
+            ring.join(deadline)
+
+    def _open(self) -> _Open:
+        options = self._options
+        session = Session(Mount(options.path, _FIX), options.rings, options.entries, self._spread)
+        try:
+            directory = RecordDirectory(options.path, options.capacity, spread=self._spread)
+        except BaseException:
+            session.close()
+            raise
+        return _Open(session, directory)
+
+    def _current(self) -> _Open:
+        """Rings, registrations and locks all end with the daemon, so a new one needs them anew."""
+        if self._closed:
+            raise TransferError("it is closed")
+        with self._reopening:
+            if self._now.session.lost:
+                old, self._now = self._now, self._open()
+                with contextlib.suppress(OSError):
+                    old.close()
+                if self._closed:
+                    self._now.close()
+                log.warning(
+                    'storage "hf3fs": the 3FS daemon was restarted. Records now pass through a '
+                    "copy on the host, which is slower. Restart this process to end that."
+                )
+            return self._now
