@@ -1,0 +1,266 @@
+"""Keeps records in Mooncake Store, moved straight between slots and other hosts' memory.
+
+A read takes a lease on its record, and the master frees no memory under a lease unless it is forced
+to. A write or a delete cannot wait seconds for that, so it does force it, and the reader may then
+see a mixture. So it first leaves a *seal* beside the record, with the checksum of what comes next,
+and a reader that finds a seal after its transfer checks what it got. Other records have none.
+"""
+
+import contextlib
+import errno
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from xferkit import Region, Slot, TransferError, checksum
+from xferkit_plugins.mooncake.options import Options
+from xferkit_plugins.mooncake.store_client import StoreClient
+
+T = TypeVar("T")
+
+# Over 2,048 transfers in flight to one peer can wedge it for good.
+_BATCH = 64
+_BATCHES_AT_ONCE = 15
+_SEAL_BYTES = 8
+# Mooncake stops waiting for a transfer after 60 s, but does not stop the transfer.
+_GIVES_UP_AFTER = 59.0
+# How long a write waits for another of the same record, before it takes that one for dead.
+_RIVAL_WAIT = 2.0
+# The master evicts in the background once it has refused a write.
+_ROOM_PAUSES = (0.02, 0.05, 0.1)
+
+_NO_ROOM, _TOO_SMALL, _BEING_WRITTEN, _ABSENT, _LEASED = -200, -600, -703, -704, -706
+_LEASE_EXPIRED, _TRANSFER_FAILED = -707, -800
+_MASTER_SILENT = {-900, -901}
+_REASONS = {
+    _NO_ROOM: "the store has no room. Set mooncake.segment_size, or add a mooncake_client",
+    _LEASE_EXPIRED: "the read outlasted its lease. Raise the master's --default_kv_lease_ttl",
+    _TRANSFER_FAILED: "the transfer failed. Check the host whose memory holds the record",
+}
+
+
+class _StillMoving(Exception):
+    """A transfer that was reported as failed may go on."""
+
+
+class MooncakeStorage:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._client = StoreClient(options)
+        self._lock = threading.Lock()  # Guards the change of client, and `_closed`.
+        self._closed = False
+        # Mooncake tells rival writers apart by client, so two threads must not seal at once.
+        self._sealing = threading.Lock()
+        # A batch in flight owns one row of seals.
+        row = _BATCH * _SEAL_BYTES
+        seals = Region.allocate(_BATCHES_AT_ONCE * row)
+        self._rows: SimpleQueue[Slot] = SimpleQueue()
+        for at in range(0, seals.nbytes, row):
+            self._rows.put(seals.slot(at, row))
+
+    def contains(self, names: Sequence[str]) -> list[bool]:
+        if not names:
+            return []
+        with self._use() as client:
+            return [code == 1 for code in _answered(client.store.batch_is_exist(_keys(names)))]
+
+    def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
+        return self._in_batches(self._read, names, slots)
+
+    def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
+        latest = dict(zip(names, slots, strict=True))
+        errors = self._in_batches(self._write, list(latest), list(latest.values()))
+        return list(map(dict(zip(latest, errors, strict=True)).__getitem__, names))
+
+    def delete(self, names: Sequence[str]) -> list[Exception | None]:
+        return self._in_batches(self._delete, names, [])
+
+    def stats(self) -> dict[str, str]:
+        return {"protocol": self._options.protocol, "master": str(self._options.master)}
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._client.retire()
+
+    @contextlib.contextmanager
+    def _use(self) -> Iterator[StoreClient]:
+        with self._lock:
+            if self._client.closed.is_set() and not self._closed:
+                self._client = StoreClient(self._options)
+            client = self._client
+        try:
+            with client:
+                yield client
+        except _StillMoving:
+            # Nothing but the end of its client stops a transfer.
+            client.retire()
+            client.closed.wait()
+            raise TransferError("a transfer was stuck, so the store is joined anew") from None
+
+    def _in_batches(
+        self, action: Callable[..., list[T]], names: Sequence[str], slots: Sequence[Slot]
+    ) -> list[T]:
+        results: list[T] = []
+        row = self._rows.get()
+        try:
+            with self._use() as client:
+                # RDMA pins what is registered, so a process that only looks keys up never does.
+                client.register([row.region, *(slot.region for slot in slots)])
+                for at in range(0, len(names), _BATCH):
+                    keys = _keys(names[at : at + _BATCH])
+                    seals = [row.cut(i * _SEAL_BYTES, _SEAL_BYTES) for i in range(len(keys))]
+                    results += action(client.store, keys, slots[at : at + _BATCH], seals)
+        finally:
+            self._rows.put(row)
+        return results
+
+    def _read(
+        self, store: Any, keys: list[str], slots: Sequence[Slot], seals: list[Slot]
+    ) -> list[int | Exception | None]:
+        sizes = _move(store.batch_get_into, keys, slots)
+        results: list[int | Exception | None] = []
+        for key, size in zip(keys, sizes, strict=True):
+            if size == _TOO_SMALL:
+                (size,) = _answered([store.get_size(key)])
+                # It may have been replaced by one that fits, which was not read.
+                size = size if size > slots[len(results)].nbytes else _ABSENT
+            absent = size in (_ABSENT, _BEING_WRITTEN)
+            results.append(None if absent else _error(size) or size)
+        hits = [i for i, size in enumerate(sizes) if size > 0]
+        codes = _move(store.batch_get_into, _seal_keys(keys, hits), [seals[i] for i in hits])
+        for i, code in zip(hits, codes, strict=True):
+            if code != _ABSENT and (code < 0 or seals[i].view != _seal(slots[i].cut(0, sizes[i]))):
+                results[i] = None
+        return results
+
+    def _write(
+        self, store: Any, keys: list[str], slots: Sequence[Slot], seals: list[Slot]
+    ) -> list[Exception | None]:
+        codes = self._vacate(store, keys)
+        # A put keeps the record of a rival that got in meanwhile, as if that one had come second.
+        free = [i for i, code in enumerate(codes) if not code]
+        stored = _put(store.batch_put_from, [keys[i] for i in free], [slots[i] for i in free])
+        for i, code in zip(free, stored, strict=True):
+            codes[i] = code
+        if leased := [i for i, code in enumerate(codes) if code == _LEASED]:
+            for i in leased:
+                seals[i].view[:] = _seal(slots[i])
+            with self._sealing:
+                ready = self._force_out(store, keys, leased, seals, codes)
+                self._write_sealed(store, keys, ready, slots, seals, codes)
+        return list(map(_error, codes))
+
+    def _delete(
+        self, store: Any, keys: list[str], _: Sequence[Slot], seals: list[Slot]
+    ) -> list[Exception | None]:
+        codes = self._vacate(store, keys)
+        if leased := [i for i, code in enumerate(codes) if code == _LEASED]:
+            for i in leased:
+                seals[i].view[:] = bytes(_SEAL_BYTES)
+            with self._sealing:
+                self._force_out(store, keys, leased, seals, codes)
+        return list(map(_error, codes))
+
+    def _vacate(self, store: Any, keys: list[str]) -> list[int]:
+        """Removes each record and its seal. Gives 0, `_LEASED` if that needs force, or an error."""
+        codes = [0] * len(keys)
+        todo = list(range(len(keys)))
+        deadline, pause = time.monotonic() + _RIVAL_WAIT, 0.001
+        while True:
+            both = _answered(store.batch_remove([keys[i] for i in todo] + _seal_keys(keys, todo)))
+            for i, *pair in zip(todo, both[: len(todo)], both[len(todo) :], strict=True):
+                problems = set(pair) - {0, _ABSENT}
+                codes[i] = _BEING_WRITTEN if _BEING_WRITTEN in pair else min(problems, default=0)
+            todo = [i for i in todo if codes[i] == _BEING_WRITTEN]
+            if not todo or time.monotonic() > deadline:
+                return [_LEASED if code == _BEING_WRITTEN else code for code in codes]
+            time.sleep(pause)
+            pause = min(pause * 2, 0.05)
+
+    def _force_out(
+        self, store: Any, keys: list[str], which: list[int], seals: list[Slot], codes: list[int]
+    ) -> list[int]:
+        """Removes records under their readers, sets their `codes`, and says which are gone."""
+        seal_keys = _seal_keys(keys, which)
+        # If a seal fails the record must go all the same, and the core's checksum has to serve.
+        _put(store.batch_upsert_from, seal_keys, [seals[i] for i in which])
+        # A lease of its own makes the seal outlast the readers, and tells the next writer of them.
+        _answered(store.batch_is_exist(seal_keys))
+        removed = _answered(store.batch_remove([keys[i] for i in which], True))
+        for i, code in zip(which, removed, strict=True):
+            codes[i] = 0 if code in (_ABSENT, _BEING_WRITTEN) else code
+        return [i for i in which if not codes[i]]
+
+    def _write_sealed(
+        self,
+        store: Any,
+        keys: list[str],
+        which: list[int],
+        slots: Sequence[Slot],
+        seals: list[Slot],
+        codes: list[int],
+    ) -> None:
+        """In one batch, so that a rival cannot replace just one of the two without failing us."""
+        for attempt in range(5):
+            both = _put(
+                store.batch_upsert_from,
+                _seal_keys(keys, which) + [keys[i] for i in which],
+                [seals[i] for i in which] + [slots[i] for i in which],
+            )
+            for i, *pair in zip(which, both[: len(which)], both[len(which) :], strict=True):
+                codes[i] = min(pair)
+            which = [i for i in which if codes[i] not in (0, _NO_ROOM, _TRANSFER_FAILED)]
+            if not which:
+                return
+            time.sleep(0.005 * 2**attempt)
+
+
+def _keys(names: Sequence[str]) -> list[str]:
+    return [f"xferkit/{name}" for name in names]
+
+
+def _seal_keys(keys: list[str], which: list[int]) -> list[str]:
+    return [f"{keys[i]}/seal" for i in which]
+
+
+def _seal(slot: Slot) -> bytes:
+    return checksum(slot.view).to_bytes(_SEAL_BYTES, "little")
+
+
+def _answered(codes: list[int]) -> list[int]:
+    if not _MASTER_SILENT.isdisjoint(codes):
+        raise TransferError("mooncake_master does not answer. It is used again once it is back.")
+    return codes
+
+
+def _move(call: Callable[..., list[int]], keys: list[str], slots: Sequence[Slot]) -> list[int]:
+    if not keys:
+        return []
+    began = time.monotonic()
+    codes = call(keys, [slot.address for slot in slots], [slot.nbytes for slot in slots])
+    # A failure that comes sooner is the engine's own report that the transfer has ended.
+    if min(codes) < 0 and time.monotonic() - began > _GIVES_UP_AFTER:
+        raise _StillMoving
+    return _answered(codes)
+
+
+def _put(call: Callable[..., list[int]], keys: list[str], slots: Sequence[Slot]) -> list[int]:
+    codes = _move(call, keys, slots)
+    for pause in _ROOM_PAUSES:
+        if not (refused := [i for i, code in enumerate(codes) if code == _NO_ROOM]):
+            break
+        time.sleep(pause)
+        again = _move(call, [keys[i] for i in refused], [slots[i] for i in refused])
+        for i, code in zip(refused, again, strict=True):
+            codes[i] = code
+    return codes
+
+
+def _error(code: int) -> Exception | None:
+    if code >= 0:
+        return None
+    reason = _REASONS.get(code, "see Mooncake's log on stderr")
+    return OSError(errno.ENOSPC if code == _NO_ROOM else errno.EIO, f"error {code}: {reason}")
