@@ -127,15 +127,20 @@ def parse_bytes(data: bytes) -> dict[str, Any]:
     """Reads TOML or JSON, told apart by content, as any editor saves it."""
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"it is larger than the limit of {MAX_FILE_BYTES} bytes.")
-    try:
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"byte {error.start} is not valid text. Save it as UTF-8.") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = decode_text(data)
     is_json = text.lstrip().startswith("{")
     try:
         table = json.loads(text, object_pairs_hook=fold_keys) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"it is not valid {'JSON' if is_json else 'TOML'}: {error}") from None
     return fold_keys(table.items())
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, or UTF-16 after its byte order mark, with any line ending."""
+    try:
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"byte {error.start} is not valid text. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")

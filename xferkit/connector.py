@@ -118,6 +118,8 @@ class Connector:
 
     def stats(self) -> dict[str, Any]:
         """Counters, gauges and histograms, with each plugin's own under "plugins"."""
+        if self._pushes:
+            self._pushes.tally()
         stats = self._metrics.snapshot()
         if self._store and self._close.alive:
             self._store.report(stats)

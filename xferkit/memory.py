@@ -164,7 +164,7 @@ class PagedCache:
                     f"block id {min(ends) if min(ends) < 0 else max(ends)} is out of range: "
                     f"this cache has blocks 0 to {self.num_blocks - 1}"
                 )
-        return Blocks(self, array.astype(np.int64, copy=False))
+        return Blocks(self, array.astype(np.int64, copy=False), self.device)
 
 
 @attrs.frozen(eq=False)
@@ -177,10 +177,7 @@ class Blocks:
 
     cache: PagedCache
     ids: npt.NDArray[np.int64]
-
-    @property
-    def device(self) -> torch.device:
-        return self.cache.device
+    device: torch.device
 
     @property
     def dtype(self) -> torch.dtype:

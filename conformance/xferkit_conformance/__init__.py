@@ -1,1 +1,6 @@
-"""The conformance suite: proves that a plugin cannot corrupt, hang or leak."""
+"""Checks that a plugin cannot corrupt, hang or leak. See docs/conformance.md."""
+
+from xferkit_conformance.report import Report, Result
+from xferkit_conformance.runner import check, rules, run
+
+__all__ = ["Report", "Result", "check", "rules", "run"]

@@ -7,6 +7,7 @@ import selectors
 import socket
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import zmq
 
@@ -16,8 +17,10 @@ CONTRACT = 1
 
 log = logging.getLogger("xferkit.zmq")
 
-# Plain ints, as pyzmq's enums cost a microsecond at each use.
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+# pyzmq's enums and wrappers take longer than the calls beneath them.
+_send: Any = zmq.backend.Socket.send
+_get: Any = zmq.backend.Socket.get
+_EVENTS, _POLLIN, _RCVMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 _OPTIONS = {
     zmq.LINGER: 200,
@@ -42,42 +45,48 @@ class _Socket:
         self.fd = raw.fileno()
         self._hub = hub
         self._raw = raw
-        self._lock = threading.Lock()  # Guards the socket.
+        self._lock = threading.Lock()  # Guards the socket and the two below.
+        self._closed = False
+        self._draining = False
 
     def send(self, message: bytes, route: bytes | None = None) -> None:
         raw = self._raw
         with self._lock:
-            if raw.closed or len(message) > xferkit.MAX_MESSAGE_BYTES:
+            if self._closed or len(message) > xferkit.MAX_MESSAGE_BYTES:
                 return
             try:
                 if route is not None:
-                    raw.send(route, _NOBLOCK | _MORE)
-                raw.send(message, _NOBLOCK)
+                    _send(raw, route, _NOBLOCK | _MORE)
+                _send(raw, message, _NOBLOCK)
             except zmq.Again:
                 pass
-            unread = self.on_frames and self._readable()
+            unread = self.on_frames and not self._draining and _get(raw, _EVENTS) & _POLLIN
         if unread:
             self._hub.revisit(self)
 
-    def receive(self) -> list[list[bytes]]:
-        messages: list[list[bytes]] = []
-        with self._lock:
-            while len(messages) < _BURST and not self._raw.closed and self._readable():
-                frames = [self._raw.recv(_NOBLOCK, copy=False)]
-                while frames[-1].more:
-                    frames.append(self._raw.recv(_NOBLOCK, copy=False))
-                messages.append([frame.bytes for frame in frames])
-        if len(messages) == _BURST:
-            self._hub.revisit(self)
-        return messages
+    def drain(self) -> None:
+        """Delivers what has come, on the reading thread. A flood gives way to other sockets."""
+        assert self.on_frames
+        raw = self._raw
+        for _ in range(_BURST):
+            with self._lock:
+                self._draining = not self._closed and bool(_get(raw, _EVENTS) & _POLLIN)
+                if not self._draining:
+                    return
+                frames = [raw.recv(_NOBLOCK)]
+                while _get(raw, _RCVMORE):
+                    frames.append(raw.recv(_NOBLOCK))
+            try:
+                self.on_frames(frames)
+            except Exception:
+                log.exception("a callback raised")
+        self._hub.revisit(self)
 
     def close(self) -> None:
         self._hub.remove(self)
         with self._lock:
+            self._closed = True
             self._raw.close()
-
-    def _readable(self) -> int:
-        return zmq.backend.Socket.get(self._raw, _EVENTS) & _POLLIN  # type: ignore[operator]
 
 
 class _Hub:
@@ -173,22 +182,13 @@ class _Hub:
         while not self._closed:
             for key, _ in self._selector.select():
                 if key.data:
-                    self._deliver(key.data)
+                    key.data.drain()
                 elif not self._closed:
                     self._ear.recv(4096)
                     with self._lock:
                         due, self._due = self._due, set()
                     for one in due:
-                        self._deliver(one)
-
-    def _deliver(self, one: _Socket) -> None:
-        assert one.on_frames
-        for frames in one.receive():
-            try:
-                if not self._closed:
-                    one.on_frames(frames)
-            except Exception:
-                log.exception("a callback raised")
+                        one.drain()
 
 
 class ZmqReservation:

@@ -17,7 +17,7 @@ from xferkit.memory import checksum
 from xferkit.store import record
 
 LLAMA, QWEN = "llama-" + "a" * 16, "qwen2-" + "b" * 16
-KEYS = [f"kv/{LLAMA}/0", f"kv/{LLAMA}/1", f"kv/{QWEN}/0", f"ec/{QWEN}/0", "any/old/key"]
+KEYS = [f"kv/{LLAMA}/0", f"kv/{LLAMA}/1", f"kv/{QWEN}/0", f"{QWEN}/encoder/0", "any/old/key"]
 VALUE = pattern((4096,), torch.uint8)
 RECORD = 8192
 
@@ -73,7 +73,7 @@ def test_info_gives_size_by_model_and_age(root, server, run):
     assert {name: one["bytes"] // RECORD for name, one in info["models"].items()} == {
         f"{LLAMA} (kv)": 2,
         f"{QWEN} (kv)": 1,
-        f"{QWEN} (ec)": 1,
+        f"{QWEN} (encoder)": 1,
         "(other keys)": 1,
     }
     assert [one["records"] for one in info["ages"].values()] == [2, 1, 1, 1]

@@ -18,8 +18,6 @@ class InterpretedGpu(contextlib.nullcontext):
 
     def __init__(self):
         super().__init__()
-        self.launches = []
-        self.dmas = 0
         self.stalled = False
         self.queued = []
 
@@ -41,7 +39,6 @@ class InterpretedGpu(contextlib.nullcontext):
                 with _one_at_a_time, np.errstate(over="ignore"):
                     kernel[x, y](*arguments, **constants)
 
-            self.launches.append(name)
             self.queued.append(run)
             if not self.stalled:
                 self.resume()
@@ -51,8 +48,10 @@ class InterpretedGpu(contextlib.nullcontext):
     def copy(self, stream, target, source, nbytes):
         self.copy_rows(stream, (target, 0), (source, 0), nbytes, 1)
 
+    def upload(self, stream, target, data):
+        ctypes.memmove(target, data, len(data))
+
     def copy_rows(self, stream, target, source, nbytes, rows):
-        self.dmas += 1
         for row in range(rows):
             ctypes.memmove(target[0] + row * target[1], source[0] + row * source[1], nbytes)
 
@@ -92,5 +91,5 @@ class _Event:
     def query(self):
         return self._before not in self._gpu.queued
 
-    def wait(self):
+    def wait_for(self, stream):
         self._gpu.resume()

@@ -17,7 +17,7 @@ COMMANDS = {
     "doctor": "check a config, and move real bytes along its path",
     "bench": "measure a plugin beside its raw back end and the physical limit",
     "store": "inspect, verify or trim a store directory",
-    "proxy": "serve prefill, decode and encoder instances behind one address",
+    "proxy": "serve prefill and decode instances behind one address",
     "conformance": "check that a plugin cannot corrupt, hang or leak",
     "new-plugin": "write the package of a new plugin",
 }

@@ -25,7 +25,8 @@ from xferkit.store.directory import MARKER, RecordDirectory, check_format, scan
 
 T = TypeVar("T")
 
-_MODEL = re.compile(rb"(\w+)/([^/]*-[0-9a-f]{16})/")
+# vLLM's keys start with a kind of cache and a model's label, in either order.
+_LABEL = re.compile(r".*-[0-9a-f]{16}")
 _AGES = {"under an hour": 3600, "under a day": 86400, "under a week": 7 * 86400}
 _THREADS = 8
 _BATCH = 256
@@ -236,14 +237,18 @@ def _read(path: str, most: int) -> tuple[bytes, int]:
 def _model(path: str, name: str) -> str:
     try:
         data, size = _read(path, record.HEADER_BYTES)
-        match = _MODEL.match(record.read_header(data, name, size).key)
+        key = record.read_header(data, name, size).key
     except FileNotFoundError:
         raise
     except record.NewerRecord:
         return "(newer format)"
     except (record.BadRecord, OSError):
         return "(damaged or unreadable)"
-    return (b"%s (%s)" % (match[2], match[1])).decode(errors="replace") if match else "(other keys)"
+    if len(parts := key.decode(errors="replace").split("/")) > 2:
+        for label, kind in (parts[:2], parts[1::-1]):
+            if _LABEL.fullmatch(label):
+                return f"{label} ({kind})"
+    return "(other keys)"
 
 
 def _examine(path: str, name: str) -> _Finding | None:

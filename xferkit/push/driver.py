@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from xferkit.metrics import Metrics
@@ -18,6 +19,8 @@ class Driver:
         self._lock = threading.Lock()  # Guards the table, and all else that a subclass changes.
         self._metrics = metrics
         self._transport = transport
+        self._counts: Counter[str] = Counter()
+        self._times: list[tuple[str, float]] = []
         self._alarm = threading.Event()
         self._stopped = False
         self._clock = threading.Thread(target=self._keep_time, name=f"xferkit-{name}", daemon=True)
@@ -34,13 +37,15 @@ class Driver:
         for call in calls:
             call()
 
-    def count(self, **amounts: int) -> None:
-        self._metrics.count(**amounts)
-        self._metrics.count(self._transport, **amounts)
-
-    def observe(self, name: str, seconds: float) -> None:
-        self._metrics.observe(name, seconds)
-        self._metrics.observe(name, seconds, self._transport)
+    def tally(self) -> None:
+        """Hands the figures to the metrics, which is too slow to do for each small push."""
+        with self._lock:
+            for plugin in (None, self._transport):
+                self._metrics.count(plugin, **self._counts)
+                for name, seconds in self._times:
+                    self._metrics.observe(name, seconds, plugin)
+            self._counts.clear()
+            self._times.clear()
 
     def _flush(self) -> Sequence[Callable[[], object]]:
         """Acts on the table's results. Gives the calls to make once the lock is released."""
@@ -63,5 +68,7 @@ class Driver:
                 pause = self._tick()
             except Exception:
                 log.exception("a fault in xferkit; deadlines are still kept")
+            if len(self._times) > 64:
+                self.tally()
             if self._alarm.wait(pause):
                 self._alarm.clear()

@@ -84,6 +84,12 @@ class Pushes:
         destination = None if into is None else as_destination(into, _id(id))
         return self.receiving.receive(_id(id), destination, timeout)
 
+    def tally(self) -> None:
+        """Brings the metrics up to date."""
+        self._sending.tally()
+        if self._receiving:
+            self._receiving.tally()
+
     def report(self, stats: dict[str, Any]) -> None:
         """Adds the gauges to a snapshot of the metrics."""
         own = stats["plugins"].setdefault(self._settings.transport, {})
@@ -120,6 +126,8 @@ def _transfer(id: object, kind: Kind, to: object, request: object) -> Transfer:
 
 
 def _addresses(to: object) -> tuple[str, ...]:
+    if isinstance(to, str) and (parsed := address.parse(to)) and parsed.port:
+        return (str(parsed),)
     given: Sequence[object] = (
         [to] if isinstance(to, str | bytes) or not isinstance(to, Iterable) else [*to]
     )

@@ -57,6 +57,9 @@ class Receiving(Driver):
         self._closed = False
         boot, hold = secrets.randbits(63), settings.hold_timeout or settings.timeout
         self._table = Receiver(boot, Arenas(self._open_arena()), settings.timeout, hold)
+        self._counts = self._table.counts
+        self._counts.update(receipts=0, failures=0, bytes_received=0)
+        self._counts.update(expiries=0, corrupt=0, bad_messages=0, retirements=0)
         try:
             listen = functools.partial(notify.listen, where.host, settings.notify_port, self._hear)
             notify_port = bind(listen, "notify_port", where.host, settings.notify_port)
@@ -69,8 +72,6 @@ class Receiving(Driver):
         except BaseException:
             self.close()
             raise
-        self.count(receipts=0, failures=0, bytes_received=0)
-        self.count(expiries=0, corrupt=0, bad_messages=0, retirements=0)
         self._clock.start()
 
     def receive(self, id: str, into: Value | None, timeout: float) -> Future[Value]:
@@ -146,12 +147,15 @@ class Receiving(Driver):
             if self._closed:
                 return
             if frame is None or (messages := self._gate.admit(frame, reply)) is None:
-                self.count(bad_messages=1)
+                self._counts["bad_messages"] += 1
                 return
             for message in messages:
                 self._table.on_message(frame.session, message, now)
             if self._table.with_work and self._is_trifle():
                 job = self._take()
+            if job and not job.want:
+                self._table.finish(job, self._check(job), now)
+                return
         if job:
             sound = self._check(job)
             with self as now:
@@ -227,9 +231,9 @@ class Receiving(Driver):
         if table.with_work and self._working < _THREADS:
             self._working += 1
             self._workers.submit(self._work)
-        if table.counts:
-            self.count(**table.counts)
-            table.counts.clear()
+        if not table.decided and not (table.arrived and self._watchers):
+            table.arrived.clear()
+            return ()
         calls = [self._settle(want) for want in table.decided]
         calls += [functools.partial(_tell, w, id) for id in table.arrived for w in self._watchers]
         table.decided.clear()
@@ -239,9 +243,9 @@ class Receiving(Driver):
     def _settle(self, want: Want) -> Callable[[], None]:
         future, started_at = want.handle
         if want.error is None:
-            self.observe("receive_seconds", time.monotonic() - started_at)
+            self._times.append(("receive_seconds", time.monotonic() - started_at))
         elif not isinstance(want.error, CancelledError):
-            self.count(failures=1)
+            self._counts["failures"] += 1
         future.decide(None if want.error else future.value, want.error)
         return future.publish
 
@@ -262,9 +266,9 @@ class Receiving(Driver):
             with self:
                 retired = self._table.arenas.take_retired()
                 another = self._table.arenas.need_another
+                self._counts["retirements"] += len(retired)
             while retired:
                 retired.pop().handle.close(doubt=True)
-                self.count(retirements=1)
             if another:
                 arena = self._open_arena()
                 with self:

@@ -76,7 +76,9 @@ class Sending(Driver):
         self._ending: list[Writer] = []
         self._next_tick = 0.0
         self._closing = False
-        self.count(pushes=0, failures=0, cancelled_pushes=0, bytes_pushed=0, write_batches=0)
+        self._counts.update(
+            pushes=0, failures=0, cancelled_pushes=0, bytes_pushed=0, write_batches=0
+        )
         self._clock.start()
 
     def begin(self, transfer: Transfer, value: Value | None) -> Ticket:
@@ -153,8 +155,7 @@ class Sending(Driver):
             batch = [] if writer.stopped else self._table.take(line, writer.pool, BATCH_BYTES)
             if line.ready:
                 self._table.stirred[line] = None
-        if batch:
-            self.count(write_batches=1)
+            self._counts["write_batches"] += bool(batch)
         return batch
 
     def unreachable(self, writer: Writer, problem: str) -> None:
@@ -188,6 +189,8 @@ class Sending(Driver):
                 peer.send(time.monotonic())
             for pool in line.ready:
                 self._writer(peer, pool).wake()
+        if not table.decided:
+            return ()
         calls = [self._settle(transfer) for transfer in table.decided]
         table.decided.clear()
         return calls
@@ -198,12 +201,11 @@ class Sending(Driver):
         future.decide(None, None if done else transfer.error or CancelledError())
         if done:
             assert transfer.sourced_at is not None
-            self.count(pushes=1, bytes_pushed=transfer.nbytes * len(transfer.to))
-            self.observe("push_seconds", time.monotonic() - transfer.sourced_at)
-        elif transfer.error:
-            self.count(failures=1)
+            self._counts["pushes"] += 1
+            self._counts["bytes_pushed"] += transfer.nbytes * len(transfer.to)
+            self._times.append(("push_seconds", time.monotonic() - transfer.sourced_at))
         else:
-            self.count(cancelled_pushes=1)
+            self._counts["failures" if transfer.error else "cancelled_pushes"] += 1
         return future.publish
 
     def _meet(self, line: Line) -> None:
@@ -280,6 +282,7 @@ class Sending(Driver):
                 self._stager,
                 address=peer.line.address,
                 pool=pool,
+                plain_copies=not self._settings.staging,
                 connect_to=(peer.host, peer.descriptors[pool], self._settings.timeout),
             )
         return writer

@@ -3,11 +3,14 @@
 Each writer has its own, so a receiver that stalls holds up nothing that another needs.
 """
 
+import ctypes
 import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
+
+import torch
 
 from xferkit.contracts.push import Extent, Sharing
 from xferkit.memory import ALIGNMENT, Piece, Region, Slot, aligned, checksum
@@ -42,6 +45,7 @@ class Writer:
         *,
         address: str,
         pool: int,
+        plain_copies: bool,
         connect_to: tuple[str, bytes, float],
     ) -> None:
         self.address = address
@@ -52,6 +56,7 @@ class Writer:
         self.in_call_since: float | None = time.monotonic()
         self._feed = feed
         self._stager = stager
+        self._plain_copies = plain_copies
         self._direct: Region | None = None
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._writing = threading.Lock()  # Guards the transport, and the doubt below.
@@ -146,7 +151,10 @@ class Writer:
                     at += aligned(chunk.nbytes)
                     indices.append(index)
                     pieces.append(Piece(values[future], chunk.start, slot))
-            digests = self._stager.gather(pieces)
+            if self._plain_copies and all(map(_is_packed, pieces)):
+                digests = list(map(_copy, pieces))
+            else:
+                digests = self._stager.gather(pieces)
             slots = [piece.slot for piece in pieces]
             pieces.clear()
         return list(zip(indices, slots, digests, strict=True))
@@ -167,6 +175,19 @@ class Writer:
                 return [Outcome(error=self._doubt, doubt=True)] * len(extents)
             finally:
                 self.in_call_since = None
+
+
+def _is_packed(piece: Piece) -> bool:
+    value = piece.value
+    on_host = isinstance(value, torch.Tensor) and value.is_cpu and piece.slot.region.on_host
+    return on_host and value.is_contiguous()  # type: ignore[union-attr]
+
+
+def _copy(piece: Piece) -> int:
+    """Staging takes a tenth of a small push's time to find out that this is all there is to do."""
+    assert isinstance(piece.value, torch.Tensor)
+    ctypes.memmove(piece.slot.address, piece.value.data_ptr() + piece.start, piece.slot.nbytes)
+    return checksum(piece.slot.view)
 
 
 def _explain(error: Exception) -> str:

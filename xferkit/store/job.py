@@ -11,7 +11,7 @@ from typing import Generic, Protocol, TypeVar
 import attrs
 
 from xferkit.contracts.staging import Fence
-from xferkit.memory import aligned
+from xferkit.memory import ALIGNMENT, aligned
 from xferkit.metrics import Metrics
 from xferkit.pool import Pool
 from xferkit.staging import Stager, wait
@@ -152,7 +152,7 @@ class Job(Future[R], Generic[P, R]):
             self._chunk_bytes = min(2 * self._chunk_bytes, self.shared.chunk_bytes)
             while self._parts and not (self._stopped or self._spare):
                 for part in self._parts[0]:
-                    room -= aligned(part.size)
+                    room += -part.size // ALIGNMENT * ALIGNMENT
                     if room < 0 and chunk:
                         self._spare = part
                         break

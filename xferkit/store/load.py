@@ -6,7 +6,6 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import attrs
 import torch
@@ -27,8 +26,9 @@ class Wanted:
     key: str
     value: Value | None
     kind: Kind | None
-    names: dict[int, str] = attrs.Factory(dict)
-    arrived: set[int] = attrs.Factory(set)
+    # No list or set here: one for each key would set off the garbage collector again and again.
+    names: dict[int, str]
+    arrived: int = 0  # A bit for each part.
     save_id: int | None = None
     missed: bool = False
 
@@ -44,12 +44,13 @@ class Part:
     number: int
     name: str
     size: int
+    # Set by the tier that is being asked: where its record lies, and how long that is.
+    slot: Slot = attrs.field(init=False)
+    found: int = 0
 
-
-class Found(NamedTuple):
-    part: Part
-    slot: Slot
-    size: int
+    def lies_in(self, slot: Slot, found: int) -> "Part":
+        self.slot, self.found = slot, found
+        return self
 
 
 class Load(Job[Part, dict[str, Value]]):
@@ -82,7 +83,7 @@ class Load(Job[Part, dict[str, Value]]):
             if asked and not tier.resting:
                 with contextlib.suppress(TierDown):
                     self._load_from(level, asked, deadline)
-                chunk = [part for part in chunk if part.number not in part.wanted.arrived]
+                chunk = [part for part in chunk if not part.wanted.arrived >> part.number & 1]
                 # Time lost to this tier is not held against the next.
                 deadline = max(deadline, time.monotonic() + tier.timeout)
         for part in chunk:
@@ -116,7 +117,7 @@ class Load(Job[Part, dict[str, Value]]):
         for key in self._keys:
             value = self._into.get(key)
             kind = None if value is None else kinds.of(value)
-            wanted = Wanted(key, value, kind)
+            wanted = Wanted(key, value, kind, {})
             self._wanted.append(wanted)
             if kind and kind.parts > 1:
                 longer.append((wanted, kind.parts))
@@ -135,7 +136,7 @@ class Load(Job[Part, dict[str, Value]]):
             lent = tier.ask(tier.lending.borrow, names)
             try:
                 tier.observe("read_seconds", began)
-                found = [Found(p, s, s.nbytes) for p, s in zip(parts, lent, strict=True) if s]
+                found = [p.lies_in(s, s.nbytes) for p, s in zip(parts, lent, strict=True) if s]
                 tier.count(misses=len(parts) - len(found))
                 self._accept(tier, found, deadline)
             finally:
@@ -151,23 +152,23 @@ class Load(Job[Part, dict[str, Value]]):
                 elif isinstance(size, Exception):
                     tier.report("failures", f"cannot read a record: {size}")
                 elif part.size < size <= MAX_RECORD_BYTES:
-                    larger.append(attrs.evolve(part, size=size))
+                    larger.append(Part(part.wanted, part.number, part.name, size))
                 else:
-                    found.append(Found(part, slot, size))
+                    found.append(part.lies_in(slot, size))
             hits = self._accept(tier, found, deadline)
             if level and hits:
-                slots = [hit.slot.cut(0, hit.size) for hit in hits]
-                write(self.shared.tiers[:level], [hit.part.name for hit in hits], slots, lease)
+                slots = [hit.slot.cut(0, hit.found) for hit in hits]
+                write(self.shared.tiers[:level], [hit.name for hit in hits], slots, lease)
         # Only the whole record can tell a wrong `into` from damage.
         for part in larger:
             if not part.wanted.missed:
                 self._load_from(level, [part], deadline)
 
-    def _accept(self, tier: Tier, found: list[Found], deadline: float) -> list[Found]:
+    def _accept(self, tier: Tier, found: list[Part], deadline: float) -> list[Part]:
         """Scatters the sound records, and removes the damaged ones so that they are saved anew."""
         usable, pieces, checksums, damaged = [], [], [], []
-        for one in found:
-            part, slot, size = one
+        for part in found:
+            slot, size = part.slot, part.found
             try:
                 header = record.read_header(slot.view, part.name, size)
             except record.NewerRecord as error:
@@ -177,7 +178,7 @@ class Load(Job[Part, dict[str, Value]]):
                 damaged.append((part.name, str(error)))
                 continue
             if (value := self._destination(part, header)) is not None:
-                usable.append(one)
+                usable.append(part)
                 pieces.append(Piece(value, part.number * PART_BYTES, payload(slot, size)))
                 checksums.append(header.checksum)
         self.await_caller(deadline)
@@ -188,10 +189,10 @@ class Load(Job[Part, dict[str, Value]]):
             for one, sound in zip(usable, verdicts, strict=True):
                 if sound:
                     hits.append(one)
-                    one.part.wanted.arrived.add(one.part.number)
+                    one.wanted.arrived |= 1 << one.number
                 else:
-                    damaged.append((one.part.name, "its payload is damaged"))
-        tier.count(hits=len(hits), bytes_loaded=sum(hit.size for hit in hits))
+                    damaged.append((one.name, "its payload is damaged"))
+        tier.count(hits=len(hits), bytes_loaded=sum([hit.found for hit in hits]))
         for name, why in damaged:
             tier.report("corrupt", f"dropping record {name}: {why}")
         if damaged:
@@ -239,9 +240,7 @@ class Load(Job[Part, dict[str, Value]]):
 
 def _whole_layers(wanted: Wanted) -> int:
     assert isinstance(wanted.value, Blocks)
-    parts = 0
-    while parts in wanted.arrived:
-        parts += 1
+    parts = (wanted.arrived ^ (wanted.arrived + 1)).bit_length() - 1  # Up to the first gap.
     ends, count = wanted.value.cache.page_ends, len(wanted.value.ids)
     if not parts or not count:
         return len(ends) if parts else 0

@@ -91,7 +91,8 @@ class Kinds:
         return self._kind
 
 
-def write_header(record: memoryview, name: str, header: Header) -> None:
+def write_header(record: memoryview, name: str, header: tuple[Kind, int, int, int, bytes]) -> None:
+    """`header` has the fields of a `Header`."""
     kind, part, payload_checksum, save_id, key = header
     body = _BODY.pack(
         VERSION, part, payload_checksum, save_id, bytes.fromhex(name), kind.packed, len(key), key
@@ -116,7 +117,7 @@ def read_header(record: bytes | memoryview, name: str, size: int) -> Header:
     kind = _unpack_kind(packed)
     if part >= kind.parts or size != HEADER_BYTES + kind.part_bytes(part):
         raise BadRecord("its length differs from what its header says")
-    return Header(kind, part, payload_checksum, save_id, key[:key_length])
+    return tuple.__new__(Header, (kind, part, payload_checksum, save_id, key[:key_length]))
 
 
 def verify(record: bytes | memoryview, name: str) -> Header:

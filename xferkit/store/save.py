@@ -12,7 +12,7 @@ from xferkit.contracts.storage import Lending
 from xferkit.memory import Piece, Slot, Value
 from xferkit.store import record
 from xferkit.store.job import Job, Lane, Shared
-from xferkit.store.record import HEADER_BYTES, PART_BYTES, Header, Kind
+from xferkit.store.record import HEADER_BYTES, PART_BYTES, Kind
 from xferkit.store.tier import Lease, Tier, TierDown
 
 # More parts than any save has. The true number takes its place when the plan is complete.
@@ -41,6 +41,8 @@ class Save(Job[Part, dict[str, bool]]):
         self._values = values
         self._overwrite = overwrite
         self._save_id = int.from_bytes(os.urandom(8), "little")
+        # Filled by the plan: every record, the oldest first, and those of values that have several.
+        self._order: list[str] = []
         self._names: dict[str, list[str]] = {}
         self._nbytes: dict[str, int] = {}
         self._lock = threading.Lock()  # Guards the three below.
@@ -72,7 +74,7 @@ class Save(Job[Part, dict[str, bool]]):
         tiers = self.shared.tiers
         keys = list(self._values)
         # A value larger than a store evicts its own parts, and a part may have failed.
-        split = [key for key in keys if len(self._names[key]) > 1 and key not in self._skipped]
+        split = [key for key in self._names if key not in self._skipped]
         if names := [name for key in split for name in self._names[key]]:
             present = {
                 n for t in tiers for n, ok in zip(names, t.contains(names), strict=True) if ok
@@ -81,10 +83,8 @@ class Save(Job[Part, dict[str, bool]]):
         if torn := [name for key in split if key in self._failed for name in self._names[key]]:
             for tier in tiers:
                 tier.delete(torn)
-        # A value's first part is marked oldest, so it goes first and `contains` stays true to it.
-        order = [name for key in keys for name in self._names[key]]
         for tier in tiers:
-            tier.touch(order)
+            tier.touch(self._order[::-1])
         saved = [key for key in keys if key not in self._failed and key not in self._skipped]
         self.shared.metrics.count(
             saves=len(saved),
@@ -108,14 +108,21 @@ class Save(Job[Part, dict[str, bool]]):
         kinds, planned = record.Kinds(), 0
         for key, value in reversed(list(self._values.items())):
             encoded, kind = record.encode_key(key), kinds.of(value)
-            names = self._names[key] = []
             self._nbytes[key] = kind.nbytes
-            for number in range(kind.parts - 1, -1, -1):
-                names.append(name := record.name_of(encoded, number))
+            if kind.parts == 1:
+                self._order.append(name := record.name_of(encoded))
                 if key not in self._skipped:
                     planned += 1
+                    yield Part(key, encoded, value, kind, 0, name, HEADER_BYTES + kind.nbytes)
+                continue
+            names = self._names[key] = [record.name_of(encoded, n) for n in range(kind.parts)]
+            # The first part is marked oldest, so it goes first and `contains` stays true to it.
+            self._order += names
+            if key not in self._skipped:
+                planned += kind.parts
+                for number in range(kind.parts - 1, -1, -1):
                     size = HEADER_BYTES + kind.part_bytes(number)
-                    yield Part(key, encoded, value, kind, number, name, size)
+                    yield Part(key, encoded, value, kind, number, names[number], size)
         self._count_unread(planned - _UNPLANNED)
 
     def _count_unread(self, change: int) -> None:
@@ -133,7 +140,7 @@ class Save(Job[Part, dict[str, bool]]):
             checksums = self.shared.stager.gather(pieces)
         self._count_unread(-len(parts))
         for part, slot, checksum in zip(parts, slots, checksums, strict=True):
-            header = Header(part.kind, part.number, checksum, self._save_id, part.encoded_key)
+            header = (part.kind, part.number, checksum, self._save_id, part.encoded_key)
             record.write_header(slot.view, part.name, header)
 
     def _write_in_place(self, tier: Tier, lending: Lending, chunk: list[Part]) -> list[bool]:
@@ -153,7 +160,7 @@ class Save(Job[Part, dict[str, bool]]):
             return [False] * len(chunk)
         finally:
             tier.release(slots)
-        tier.count(bytes_saved=sum(part.size for part in parts))
+        tier.count(bytes_saved=sum([part.size for part in parts]))
         tier.observe("write_seconds", began)
         return [slot is not None for slot in claimed]
 

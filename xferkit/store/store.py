@@ -163,11 +163,10 @@ class Store:
 def _keys(keys: Iterable[object]) -> list[str]:
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
         raise InputError(f'keys must be a list of str, like ["a"], not a {type(keys).__name__}')
-    checked = []
-    for key in keys:
+    checked: list[Any] = list(keys)
+    for key in checked:
         if not isinstance(key, str):
             raise InputError(f"a key must be a str, not the {type(key).__name__} {key!r:.80}")
-        checked.append(key)
     return checked
 
 

@@ -9,8 +9,8 @@ rebuilt from those if a process dies while it holds the lock.
 """
 
 import mmap
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from zlib import crc32
 
 import numpy as np
 
@@ -23,7 +23,9 @@ BUSY, SEATED, CLOCK, RECORDS, USED_PAGES, CURSOR, NO_HOLE_OF = range(7)
 
 _STATE_AT = 64
 _TABLE_BYTES_A_PAGE = 2 * 8 + 5 * 4 + NAME_BYTES + 1
-_FREE, _TAKEN = b"\0", b"\1"
+_TAKEN = b"\1"
+
+Note = Callable[[bytes], None]
 
 
 class Index:
@@ -52,57 +54,85 @@ class Index:
         start = -(-at // PAGE) * PAGE
         self.data = view[start : start + self.pages * PAGE]
 
-    def find(self, name: bytes) -> int:
-        page = self._buckets[zlib.crc32(name) % self.pages]
-        while page:
-            at = self._names_at + page * NAME_BYTES
-            if self._memory[at : at + NAME_BYTES] == name:
-                break
-            page = self._chain[page]
-        return page
+    # These loops run for every record, so they take batches and call no methods on the usual path.
 
-    def touch(self, page: int) -> None:
-        older, newer = self._older, self._newer
-        before, after = older[page], newer[page]
-        newer[before], older[after] = after, before
-        self._append(page)
+    def find(self, names: Iterable[bytes]) -> list[int]:
+        """Each record's first page, or 0."""
+        memory, base, buckets, pages = self._memory, self._names_at, self._buckets, self.pages
+        found = []
+        for name in names:
+            page = buckets[crc32(name) % pages]
+            while page and memory[(at := base + page * NAME_BYTES) : at + NAME_BYTES] != name:
+                page = self._chain[page]
+            found.append(page)
+        return found
 
-    def claim(self, size: int, seat_bit: int, on_evict: Callable[[bytes], None]) -> int:
-        """A new extent on loan to that seat, made by eviction if need be. 0 if there is no room."""
-        count = -(-size // PAGE) or 1
-        if count > self.pages or not (page := self._hole(count) or self._evict(count, on_evict)):
-            return 0
-        self.loans[page] = seat_bit
-        self.size[page] = size
-        self._memory[self._map_at + page : self._map_at + page + count] = _TAKEN * count
-        self.state[USED_PAGES] += count
-        self.state[CURSOR] = page + count
-        return page
+    def touch(self, pages: Iterable[int]) -> None:
+        """Makes each record in turn the newest. They form a ring through entry 0, so `newer[0]` is
+        the oldest. A page that is in no ring yet must be linked to itself."""
+        older, newer, stamp, clock = self._older, self._newer, self.stamp, self.state[CLOCK]
+        for page in pages:
+            before, after = older[page], newer[page]
+            newer[before], older[after] = after, before
+            newest = older[page] = older[0]
+            newer[page] = 0
+            newer[newest] = older[0] = page
+            stamp[page] = clock = clock + 1
+        self.state[CLOCK] = clock
 
-    def publish(self, page: int, name: bytes) -> None:
-        if earlier := self.find(name):
+    def claim(self, sizes: Iterable[int], seat_bit: int, evicted: Note) -> list[int]:
+        """New extents on loan to that seat, made by eviction if need be. 0 where there is none."""
+        loans, state, claimed = self.loans, self.state, []
+        for size in sizes:
+            count = -(-size // PAGE)
+            room = self.pages - state[USED_PAGES] >= count
+            page = self._hole(count) if room else 0
+            if not page and (oldest := self._newer[0]):
+                # Most records are alike, so the oldest usually hands over its pages as they are.
+                if self.size[oldest] == size and not loans[oldest]:
+                    evicted(self._unlink(oldest))
+                    loans[oldest] = seat_bit
+                    claimed.append(oldest)
+                    continue
+                page = self._evict(count, evicted) if count <= self.pages else 0
+            if page:
+                loans[page] = seat_bit
+                self.size[page] = size
+                self._memory[self._map_at + page : self._map_at + page + count] = _TAKEN * count
+                state[USED_PAGES] += count
+                state[CURSOR] = page + count
+            claimed.append(page)
+        return claimed
+
+    def publish(self, pages: Sequence[int], names: Sequence[bytes]) -> None:
+        """Makes claimed extents records. Of two with one name, the later one counts."""
+        records = dict(zip(names, pages, strict=True))
+        for earlier in filter(None, self.find(records)):
             self.remove(earlier)
-        at = self._names_at + page * NAME_BYTES
-        self._memory[at : at + NAME_BYTES] = name
-        self._enter(page, name)
+        for name, page in records.items():
+            at = self._names_at + page * NAME_BYTES
+            self._memory[at : at + NAME_BYTES] = name
+        self._enter(records)
 
     def remove(self, page: int) -> None:
         """Takes a record's name away. Its pages stay until nobody has it on loan."""
-        self._unlink(page, self._name(page))
+        self._unlink(page)
         if not self.loans[page]:
             self._free(page)
             self.state[NO_HOLE_OF] = 0
 
-    def end_loan(self, page: int, seat_bits: int) -> None:
-        loans = self.loans[page] = self.loans[page] & ~seat_bits
-        if not loans and not self.stamp[page]:
-            self._free(page)
-            self.state[NO_HOLE_OF] = 0
+    def end_loans(self, pages: Iterable[int], seat_bits: int) -> None:
+        loans, stamp, others = self.loans, self.stamp, ~seat_bits
+        for page in pages:
+            left = loans[page] = loans[page] & others
+            if not left and not stamp[page]:
+                self._free(page)
+                self.state[NO_HOLE_OF] = 0
 
     def unseat(self, seat_bits: int) -> None:
         """Ends every loan to these seats."""
-        for page in np.flatnonzero(np.asarray(self.loans) & np.uint64(seat_bits)).tolist():
-            self.end_loan(page, seat_bits)
+        on_loan = np.flatnonzero(np.asarray(self.loans))
+        self.end_loans(on_loan.tolist(), seat_bits)
         self.state[SEATED] &= ~seat_bits
 
     def rebuild(self) -> None:
@@ -115,35 +145,31 @@ class Index:
         for word in (RECORDS, USED_PAGES, CURSOR, NO_HOLE_OF):
             self.state[word] = 0
         extents = np.flatnonzero(size)
+        self.state[CLOCK] = max(self.state[CLOCK], int(stamp.max()))
         for page in extents[np.argsort(stamp[extents])].tolist():
             count = -(-self.size[page] // PAGE)
             self._memory[self._map_at + page : self._map_at + page + count] = _TAKEN * count
             self.state[USED_PAGES] += count
             if self.stamp[page]:
-                self._enter(page, self._name(page))
+                self._enter({self._name(page): page})
 
     def _name(self, page: int) -> bytes:
         at = self._names_at + page * NAME_BYTES
         return self._memory[at : at + NAME_BYTES]
 
-    def _append(self, page: int) -> None:
-        """The records form a ring through entry 0, so `newer[0]` is the oldest."""
-        older, newer, state = self._older, self._newer, self.state
-        newest = older[page] = older[0]
-        newer[page] = 0
-        newer[newest] = older[0] = page
-        self.stamp[page] = state[CLOCK] = state[CLOCK] + 1
+    def _enter(self, records: Mapping[bytes, int]) -> None:
+        buckets, chain, older, newer = self._buckets, self._chain, self._older, self._newer
+        for name, page in records.items():
+            bucket = crc32(name) % self.pages
+            chain[page] = buckets[bucket]
+            buckets[bucket] = older[page] = newer[page] = page
+        self.touch(records.values())
+        self.state[RECORDS] += len(records)
 
-    def _enter(self, page: int, name: bytes) -> None:
-        bucket = zlib.crc32(name) % self.pages
-        self._chain[page] = self._buckets[bucket]
-        self._buckets[bucket] = page
-        self._append(page)
-        self.state[RECORDS] += 1
-
-    def _unlink(self, page: int, name: bytes) -> None:
+    def _unlink(self, page: int) -> bytes:
         self.stamp[page] = 0
-        links, at = self._buckets, zlib.crc32(name) % self.pages
+        name = self._name(page)
+        links, at = self._buckets, crc32(name) % self.pages
         while (following := links[at]) != page:
             if not following:
                 raise LookupError("the index is damaged, and will be rebuilt")
@@ -152,6 +178,7 @@ class Index:
         before, after = self._older[page], self._newer[page]
         self._newer[before], self._older[after] = after, before
         self.state[RECORDS] -= 1
+        return name
 
     def _free(self, page: int) -> int:
         count = -(-self.size[page] // PAGE)
@@ -163,8 +190,6 @@ class Index:
     def _hole(self, count: int) -> int:
         """Looks from where the last claim ended, so that a batch lies in a row, for one DMA."""
         state = self.state
-        if count > self.pages - state[USED_PAGES]:
-            return 0
         hole, cursor = bytes(count), self._map_at + (state[CURSOR] or 1)
         if cursor + count <= self._map_end and self._memory[cursor : cursor + count] == hole:
             return cursor - self._map_at
@@ -176,7 +201,7 @@ class Index:
             state[NO_HOLE_OF] = count
         return 0
 
-    def _evict(self, count: int, on_evict: Callable[[bytes], None]) -> int:
+    def _evict(self, count: int, evicted: Note) -> int:
         """Drops the oldest records until they leave a hole of `count` pages."""
         spared = freed = 0
         while page := self._newer[spared]:
@@ -184,8 +209,7 @@ class Index:
                 spared = page
                 continue
             while True:
-                on_evict(name := self._name(page))
-                self._unlink(page, name)
+                evicted(self._unlink(page))
                 length = self._free(page)
                 if length == count:
                     return page

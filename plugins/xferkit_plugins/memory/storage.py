@@ -38,7 +38,7 @@ class MemoryStorage:
     def contains(self, names: Sequence[str]) -> list[bool]:
         digests = _digests(names)
         with self._locked() as index:
-            return [page > 0 for page in map(index.find, digests)]
+            return [page > 0 for page in index.find(digests)]
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | None]:
         with self._copying():
@@ -69,15 +69,14 @@ class MemoryStorage:
     def delete(self, names: Sequence[str]) -> list[None]:
         digests = _digests(names)
         with self._locked() as index:
-            for page in filter(None, map(index.find, digests)):
+            for page in set(index.find(digests)) - {0}:
                 index.remove(page)
         return [None] * len(names)
 
     def touch(self, names: Sequence[str]) -> None:
         digests = _digests(names)
         with self._locked() as index:
-            for page in filter(None, map(index.find, reversed(digests))):
-                index.touch(page)
+            index.touch(filter(None, index.find(reversed(digests))))
 
     def take_evicted(self) -> list[str]:
         with self._lock:
@@ -88,7 +87,7 @@ class MemoryStorage:
         slots: list[Slot | None] = []
         with self._locked() as index:
             bit, mine, loans, size = self._seat(), self._loans, index.loans, index.size
-            for page in map(index.find, digests):
+            for page in index.find(digests):
                 if page:
                     loans[page] |= bit
                     mine[page] = mine.get(page, 0) + 1
@@ -98,28 +97,25 @@ class MemoryStorage:
     def claim(self, sizes: Sequence[int]) -> list[Slot | None]:
         if min(sizes, default=1) < 1:
             raise InputError("a record holds 1 byte at least")
-        slots: list[Slot | None] = []
         with self._locked() as index:
             bit, note = self._seat(), self._evicted.append
             if time.monotonic() >= self._next_roll_call:
                 self._unseat_dead()
-            for size in sizes:
-                page = index.claim(size, bit, note)
-                if not page and self._unseat_dead():
-                    page = index.claim(size, bit, note)
-                if page:
-                    self._loans[page] = 1
-                slots.append(Slot(self.region, (page - 1) * PAGE, size) if page else None)
-        return slots
+            pages = index.claim(sizes, bit, note)
+            if not all(pages) and self._unseat_dead():
+                rows = zip(pages, sizes, strict=True)
+                pages = [page or index.claim([size], bit, note)[0] for page, size in rows]
+            self._loans.update(dict.fromkeys(filter(None, pages), 1))
+        rows = zip(pages, sizes, strict=True)
+        return [Slot(self.region, (page - 1) * PAGE, size) if page else None for page, size in rows]
 
     def publish(self, names: Sequence[str], slots: Sequence[Slot]) -> None:
-        digests = _digests(names)
+        digests, pages = _digests(names), [slot.offset // PAGE + 1 for slot in slots]
         with self._locked() as index:
-            for digest, slot in zip(digests, slots, strict=True):
-                page = slot.offset // PAGE + 1
-                if page not in self._loans or index.stamp[page]:
-                    raise InputError("only a claimed slot can be published, and only once")
-                index.publish(page, digest)
+            claimed = set(filter(self._loans.__contains__, pages))
+            if len(claimed) < len(pages) or any(map(index.stamp.__getitem__, pages)):
+                raise InputError("only a claimed slot can be published, and only once")
+            index.publish(pages, digests)
 
     def release(self, slots: Sequence[Slot]) -> None:
         if slots and (self._copies or not self._closed):
@@ -180,14 +176,15 @@ class MemoryStorage:
             self._lock.release()
 
     def _end_loans(self, slots: Sequence[Slot]) -> None:
-        mine, end_loan, bit = self._loans, self._index.end_loan, self._seat_bit
+        mine, ended = self._loans, []
         for slot in slots:
             page = slot.offset // PAGE + 1
             count = mine.pop(page, 0)
             if count == 1:
-                end_loan(page, bit)
+                ended.append(page)
             elif count:
                 mine[page] = count - 1
+        self._index.end_loans(ended, self._seat_bit)
 
     def _seat(self) -> int:
         if not self._seat_bit:

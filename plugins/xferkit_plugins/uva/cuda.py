@@ -28,6 +28,7 @@ _BLOCKING_EVENT, _UNTIMED_EVENT = 1, 2
 _UNIFIED_MEMORY = 4
 _MAX_PITCH = 1 << 30
 _MAX_ARGUMENTS = 16
+_INLINE_BYTES = 64 << 10
 WARPS = 4
 
 _P, _A = c_void_p, c_uint64
@@ -49,6 +50,7 @@ _SIGNATURES = {
     "cuMemHostUnregister": (_P,),
     "cuMemcpy2DAsync_v2": (_P, _P),
     "cuMemcpyAsync": (_A, _A, c_size_t, _P),
+    "cuMemcpyHtoDAsync_v2": (_A, ctypes.c_char_p, c_size_t, _P),
     "cuModuleGetFunction": (_P, _P, ctypes.c_char_p),
     "cuModuleLoadData": (_P, ctypes.c_char_p),
     "cuStreamCreateWithPriority": (_P, c_uint, c_int),
@@ -185,6 +187,12 @@ class Gpu:
     def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
         self._quick.cuMemcpyAsync(target, source, nbytes, stream)
 
+    def upload(self, stream: int, target: int, data: bytes) -> None:
+        """The driver takes its own copy. A small one travels in the stream's commands, so it does
+        not queue behind other streams' DMA."""
+        driver = self._quick if len(data) <= _INLINE_BYTES else self._slow
+        driver.cuMemcpyHtoDAsync_v2(target, data, len(data), stream)
+
     def copy_rows(
         self, stream: int, target: tuple[int, int], source: tuple[int, int], nbytes: int, rows: int
     ) -> None:
@@ -270,8 +278,9 @@ class Event:
     def query(self) -> bool:
         return not self._quick.cuEventQuery(self._handle)
 
-    def wait(self) -> None:
-        """Sleeps, where waiting for a stream would spin."""
+    def wait_for(self, stream: int) -> None:
+        """Sleeps until the stream is idle, where `Gpu.drain` would spin."""
+        self._quick.cuEventRecord(self._handle, stream)
         self._slow.cuEventSynchronize(self._handle)
 
 

@@ -217,15 +217,20 @@ def finish_hashes(
 
 
 @triton.jit
-def apply_writes(writes_at, data_at, WORD: tl.constexpr, WORDS: tl.constexpr):
-    """Write `i` copies the data from `writes[2i]` up to `writes[2i + 2]` to `writes[2i + 1]`."""
-    write = _at(writes_at, tl.int64) + 2 * tl.program_id(0)
+def apply_writes(table_at, count, base, row_bytes, unit, WORD: tl.constexpr, WORDS: tl.constexpr):
+    """The table holds `count + 1` edges, `count` rows, `count` columns, and then the data.
+
+    Write `i` copies the data between edges `i` and `i + 1`. Edges and columns count `unit` bytes.
+    """
+    write = _at(table_at, tl.int64) + tl.program_id(0)
     start = tl.load(write)
-    target = _words_at(tl.load(write + 1), WORD)
-    words = (tl.load(write + 2) - start) // WORD
+    words = (tl.load(write + 1) - start) * unit // WORD
+    row, column = tl.load(write + count + 1), tl.load(write + 2 * count + 1)
+    target = _words_at(base + row * row_bytes + column * unit, WORD)
+    source = _words_at(table_at + 24 * count + 8 + start * unit, WORD)
     first = tl.program_id(1).to(tl.int64) * WORDS
     while first < words:
         index = first + tl.arange(0, WORDS)
-        data = tl.load(_words_at(data_at + start, WORD) + index, index < words)
+        data = tl.load(source + index, index < words)
         tl.store(target + index, data, index < words)
         first += tl.num_programs(1) * WORDS

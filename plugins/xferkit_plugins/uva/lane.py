@@ -7,18 +7,25 @@ as long as the link takes, and that slows the model.
 
 import itertools
 import math
+import struct
 import weakref
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from xferkit import Blocks, PagedCache, Piece, Region
 from xferkit_plugins.uva import tables
 from xferkit_plugins.uva.cuda import Gpu, Kernel
-from xferkit_plugins.uva.tables import PIECE_WORDS, Layout, Words
+from xferkit_plugins.uva.tables import PIECE_WORDS, Layout
+
+Ids = npt.NDArray[np.int64]
+# Slots and buffer as `(address, pitch)`, then the bytes in a row, and the rows.
+Copy = tuple[tuple[int, int], tuple[int, int], int, int]
 
 MAX_PIECES = 1024
+_ROW = struct.Struct(f"{PIECE_WORDS}Q")
 _ALIGNMENT = 1024
 _STRIPE_ROWS, _WORDS, _HASH_ROWS, _UNROLL = 32, 256, 16, 32
 # Waking from a sleep takes about as long as moving this much.
@@ -40,22 +47,23 @@ class Lane:
         host, self._results = gpu.mapped(8 * MAX_PIECES)
         self._checksums = host.numpy().view(np.uint64)
         self._keys = self._upload("keys", tables.KEYS)
-        self._table = _ONE_BLOCK
         self._count = self._longest = self._moving = 0
 
     def gather(self, pieces: Sequence[Piece], hashed: bool) -> None:
-        table, run, copies = self._prepare(pieces, None)
+        packed, lengths, copies = self._place(pieces)
+        table, run = self._describe(pieces, packed, lengths, None)
         self._copy(table, run, gather=True)
         # DMA first: beside a busy model, each kernel waits its turn.
-        for slots, packed, nbytes, rows in copies:
-            self._dma(slots, packed, nbytes, rows)
+        for slots, buffer, nbytes, rows in copies:
+            self._dma(slots, buffer, nbytes, rows)
         if hashed:
             self._hash(table, summed=run >= 64, check=False)
 
     def scatter(self, pieces: Sequence[Piece], checksums: Sequence[int] | None) -> None:
-        table, run, copies = self._prepare(pieces, checksums)
-        for slots, packed, nbytes, rows in copies:
-            self._dma(packed, slots, nbytes, rows)
+        packed, lengths, copies = self._place(pieces)
+        for slots, buffer, nbytes, rows in copies:
+            self._dma(buffer, slots, nbytes, rows)
+        table, run = self._describe(pieces, packed, lengths, checksums)
         if checksums is not None:
             self._hash(table, summed=False, check=True)
         self._copy(table, run, gather=False)
@@ -63,62 +71,68 @@ class Lane:
     def finish(self) -> list[int]:
         """Waits for the batch. Gives the checksums of its long pieces, if it hashed them."""
         if self._moving >= _WORTH_SLEEPING:
-            self._done.record(self._stream)
-            self._done.wait()
+            self._done.wait_for(self._stream)
         else:
             self._gpu.drain(self._stream)
         return self._checksums[: self._count].tolist()
 
-    def _prepare(
-        self, pieces: Sequence[Piece], checksums: Sequence[int] | None
-    ) -> tuple[int, int, list[tuple[tuple[int, int], tuple[int, int], int, int]]]:
-        """Uploads the table. Gives its address, the bytes that can be copied as one, and DMAs."""
-        layouts, ids = _describe(pieces)
-        places: dict[Layout, int] = {}
-        end = len(pieces) * PIECE_WORDS
-        for layout in dict.fromkeys(layouts):
-            places[layout] = end
-            end += len(layout.words)
+    # The two below use lists, not numpy, which would give up the GIL at every other step.
+
+    def _place(self, pieces: Sequence[Piece]) -> tuple[list[int], list[int], list[Copy]]:
+        """Where on the GPU each piece is packed, its length, and the DMAs to or from there."""
         slots = [piece.slot for piece in pieces]
         lengths = [slot.nbytes for slot in slots]
-        starts = [piece.start for piece in pieces]
-        addresses = [slot.region.address + slot.offset for slot in slots]
         regions = [slot.region for slot in slots]
-        near = {region for region in set(regions) if self._is_near(region)}
-        far = [i for i, region in enumerate(regions) if region not in near or addresses[i] % 16]
-        far.sort(key=addresses.__getitem__)
-        self._moving = sum([lengths[i] for i in far]) + _ALIGNMENT * len(far)
-        packed, at = addresses.copy(), self._buffer("packed", self._moving)
-        for i in far:
-            packed[i] = at
-            at += -(-lengths[i] // _ALIGNMENT) * _ALIGNMENT
+        addresses = [slot.region.address + slot.offset for slot in slots]
+        far: Sequence[int] = range(len(slots))
+        if near := {region for region in set(regions) if self._is_near(region)}:
+            far = [i for i in far if regions[i] not in near or addresses[i] % 16]
+        far = sorted(far, key=addresses.__getitem__)
+        self._moving = sum(map(lengths.__getitem__, far)) + _ALIGNMENT * len(far)
+        packed, at, copies = addresses.copy(), self._buffer("packed", self._moving), []
+        for run, pitch in _even_runs(far, addresses, lengths, regions):
+            size = lengths[run[0]]
+            step = -(-size // _ALIGNMENT) * _ALIGNMENT
+            copies.append(((addresses[run[0]], pitch), (at, step), size, len(run)))
+            for i in run:
+                packed[i] = at
+                at += step
+        return packed, lengths, copies
+
+    def _describe(
+        self,
+        pieces: Sequence[Piece],
+        packed: list[int],
+        lengths: list[int],
+        checksums: Sequence[int] | None,
+    ) -> tuple[int, int]:
+        """Uploads the table. Gives its address, and how many bytes can be copied as one."""
+        layouts, ids = _layouts_and_ids(pieces)
+        places = dict.fromkeys(layouts, 0)
+        end = len(pieces) * PIECE_WORDS
+        for layout in places:
+            places[layout] = end
+            end += len(layout.words) // 8
+        starts, counts = [piece.start for piece in pieces], list(map(len, ids))
         sums = [-(-length // 1024) * 64 for length in lengths]
-        counts = list(map(len, ids))
-        rows = np.zeros((len(pieces), PIECE_WORDS), dtype=np.int64)
-        rows.T[:7] = (
+        columns = (
             packed,
             lengths,
             starts,
-            [places[layout] for layout in layouts],
-            list(itertools.accumulate(counts[:-1], initial=end)),
+            map(places.__getitem__, layouts),
+            itertools.accumulate(counts[:-1], initial=end),
             counts,
-            list(itertools.accumulate(sums[:-1], initial=self._buffer("sums", sum(sums)))),
+            itertools.accumulate(sums[:-1], initial=self._buffer("sums", sum(sums))),
+            checksums or lengths,
         )
-        if checksums is not None:
-            rows.view(np.uint64)[:, 7] = np.array(checksums, dtype=np.uint64)
-        # Joined as bytes, since numpy would give up the GIL for each array.
-        joined = b"".join([rows.data, *[one.words.data for one in places], *[i.data for i in ids]])
-        self._table = np.frombuffer(joined, dtype=np.int64)
+        rows = map(_ROW.pack, *columns)
+        table = b"".join([*rows, *[one.words for one in places], *[one.tobytes() for one in ids]])
         self._count, self._longest = len(pieces), max(lengths)
-        run = math.gcd(*(one.run for one in places), *lengths, *starts)
+        run = math.gcd(*(one.run for one in places), *set(lengths), *set(starts))
         alignment = min(one.alignment for one in places)
         if run < 64 or alignment < 16:
             run = min(run, alignment, 8)
-        copies = [
-            ((addresses[i], pitch), (packed[i], -(-size // _ALIGNMENT) * _ALIGNMENT), size, count)
-            for i, size, pitch, count in _even_runs(far, addresses, lengths, regions)
-        ]
-        return self._upload("table", self._table), run, copies
+        return self._upload("table", table), run
 
     def _is_near(self, region: Region) -> bool:
         return not region.on_host and region.device == self._gpu.device
@@ -163,20 +177,19 @@ class Lane:
             self._buffers[name] = self._gpu.empty((nbytes // step + 1) * step, self._stream)
         return self._buffers[name].data_ptr()
 
-    def _upload(self, name: str, words: Words) -> int:
-        address = self._buffer(name, words.nbytes)
-        self._gpu.copy(self._stream, address, words.__array_interface__["data"][0], words.nbytes)
+    def _upload(self, name: str, data: bytes) -> int:
+        address = self._buffer(name, len(data))
+        self._gpu.upload(self._stream, address, data)
         return address
 
 
-def _describe(pieces: Sequence[Piece]) -> tuple[list[Layout], list[Words]]:
+def _layouts_and_ids(pieces: Sequence[Piece]) -> tuple[list[Layout], list[Ids]]:
     known: dict[int, Layout] = {}
     layouts, ids = [], []
     for piece in pieces:
         value = piece.value
         if isinstance(value, Blocks):
-            cache = value.cache
-            if (layout := known.get(id(cache))) is None:
+            if (layout := known.get(id(cache := value.cache))) is None:
                 if (layout := _layouts.get(cache)) is None:
                     layout = _layouts[cache] = tables.describe(cache.layers)
                 known[id(cache)] = layout
@@ -190,20 +203,21 @@ def _describe(pieces: Sequence[Piece]) -> tuple[list[Layout], list[Words]]:
 
 
 def _even_runs(
-    order: Sequence[int], addresses: Sequence[int], sizes: Sequence[int], regions: Sequence[object]
-) -> Iterator[tuple[int, int, int, int]]:
-    """`(first, size, pitch, count)` for each run of equal slots at even steps in one region."""
-    at = 0
-    while at < len(order):
-        first = previous = order[at]
-        size, region, pitch, end = sizes[first], regions[first], 0, at + 1
-        while end < len(order):
-            i = order[end]
-            step = addresses[i] - addresses[previous]
-            pitch = pitch or step
-            if step != pitch or step < size or sizes[i] != size or regions[i] is not region:
-                break
-            previous = i
-            end += 1
-        yield first, size, pitch, end - at
-        at = end
+    order: list[int], addresses: Sequence[int], sizes: Sequence[int], regions: Sequence[Region]
+) -> Iterator[tuple[list[int], int]]:
+    """Cuts `order` into runs of equal slots at even steps in one region, each with its step."""
+    run: list[int] = []
+    previous = pitch = size = 0
+    region = None
+    for i in order:
+        step = addresses[i] - previous
+        if sizes[i] == size and regions[i] is region and step == (pitch or max(step, size)):
+            run.append(i)
+            pitch = step
+        else:
+            if run:
+                yield run, pitch
+            run, pitch, size, region = [i], 0, sizes[i], regions[i]
+        previous += step
+    if run:
+        yield run, pitch

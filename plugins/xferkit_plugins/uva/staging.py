@@ -1,5 +1,8 @@
 """The staging object: cuts each call into batches, and deals them to lanes."""
 
+import bisect
+import itertools
+import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -67,28 +70,17 @@ class UvaStaging:
         return self._open_gpu(device.index).fence()
 
     def gather(self, pieces: Sequence[Piece]) -> None:
-        self._move(pieces, True, lambda lane, batch, _: lane.gather(batch, hashed=False))
+        self._move(pieces, outward=True, hashed=False, expected=None)
 
     def scatter(self, pieces: Sequence[Piece]) -> None:
-        self._move(pieces, False, lambda lane, batch, _: lane.scatter(batch, None))
+        self._move(pieces, outward=False, hashed=False, expected=None)
 
     def gather_hashed(self, pieces: Sequence[Piece]) -> list[int]:
-        found = self._move(pieces, True, lambda lane, batch, _: lane.gather(batch, hashed=True))
-        for index in _short(pieces):
-            found[index] = self._checksum_on_cpu(pieces[index].slot)
-        return found
+        return self._move(pieces, outward=True, hashed=True, expected=None)
 
     def scatter_checked(self, pieces: Sequence[Piece], checksums: Sequence[int]) -> list[bool]:
-        short = {i: self._checksum_on_cpu(pieces[i].slot) for i in _short(pieces)}
-        found = self._move(
-            pieces,
-            False,
-            lambda lane, batch, indices: lane.scatter(batch, [checksums[i] for i in indices]),
-            skip=frozenset(i for i in short if short[i] != checksums[i]),
-        )
-        for index, checksum in short.items():
-            found[index] = checksum
-        return [one == other for one, other in zip(found, checksums, strict=True)]
+        found = self._move(pieces, outward=False, hashed=True, expected=checksums)
+        return list(map(operator.eq, found, checksums))
 
     def stats(self) -> dict[str, int]:
         return {"pinned_bytes": sum(region.nbytes for region in list(self._pinned))}
@@ -99,46 +91,77 @@ class UvaStaging:
         self._lanes.clear()
 
     def _move(
-        self,
-        pieces: Sequence[Piece],
-        outward: bool,
-        start: Callable[[Lane, list[Piece], list[int]], None],
-        skip: frozenset[int] = frozenset(),
+        self, pieces: Sequence[Piece], outward: bool, hashed: bool, expected: Sequence[int] | None
     ) -> list[int]:
-        found = [0] * len(pieces)
-        by_device: dict[int | None, list[int]] = {}
-        for index, piece in enumerate(pieces):
-            if piece.slot.nbytes and index not in skip:
-                by_device.setdefault(piece.value.device.index, []).append(index)
-        for device, indices in by_device.items():
-            gpu = self._open_gpu(device)
-            if (lanes := self._lanes.get((gpu, outward))) is None:
-                fresh = _Lanes(gpu, "gather" if outward else "scatter", self._streams)
-                lanes = self._lanes.setdefault((gpu, outward), fresh)
-            flying: deque[tuple[Lane, list[int]]] = deque()
-            with gpu:
-                try:
-                    for batch in self._batches(pieces, indices):
-                        # A thread waits for a lane only while it holds none.
-                        while (lane := lanes.take(wait=not flying)) is None:
-                            _land(flying, lanes, found)
-                        flying.append((lane, batch))
-                        start(lane, [pieces[index] for index in batch], batch)
-                finally:
-                    _land(flying, lanes, found, all_of_them=True)
+        """Gives the checksums, if `hashed`."""
+        sizes = [piece.slot.nbytes for piece in pieces]
+        devices = [piece.value.device for piece in pieces]
+        if sizes and min(sizes) > SHORT and devices.count(devices[0]) == len(devices):
+            return self._run(devices[0], pieces, outward, hashed, expected)
+        short = [index for index, size in enumerate(sizes) if size <= SHORT and hashed]
+        found, wrong = [0] * len(pieces), set()
+        if expected is not None:
+            for index in short:
+                found[index] = self._checksum_on_cpu(pieces[index].slot)
+            wrong = {index for index in short if found[index] != expected[index]}
+        for device in set(devices):
+            own = [
+                i for i, one in enumerate(devices) if one == device and sizes[i] and i not in wrong
+            ]
+            some = None if expected is None else [expected[i] for i in own]
+            results = self._run(device, [pieces[i] for i in own], outward, hashed, some)
+            for index, checksum in zip(own, results, strict=True):
+                if sizes[index] > SHORT:
+                    found[index] = checksum
+        if outward:
+            for index in short:
+                found[index] = self._checksum_on_cpu(pieces[index].slot)
         return found
 
-    def _batches(self, pieces: Sequence[Piece], indices: list[int]) -> Iterator[list[int]]:
-        first = size = 0
-        for at, index in enumerate(indices):
-            slot = pieces[index].slot
-            # A slot on the GPU is worked on in place, and only its block sums take room.
-            nbytes = slot.nbytes if slot.region.on_host else slot.nbytes // 16
-            if at > first and (size + nbytes > self._batch_bytes or at - first == MAX_PIECES):
-                yield indices[first:at]
-                first, size = at, 0
-            size += nbytes
-        yield indices[first:]
+    def _run(
+        self,
+        device: torch.device,
+        pieces: Sequence[Piece],
+        outward: bool,
+        hashed: bool,
+        expected: Sequence[int] | None,
+    ) -> list[int]:
+        gpu = self._open_gpu(device.index)
+        if (lanes := self._lanes.get((gpu, outward))) is None:
+            fresh = _Lanes(gpu, "gather" if outward else "scatter", self._streams)
+            lanes = self._lanes.setdefault((gpu, outward), fresh)
+        found: list[int] = []
+        flying: deque[Lane] = deque()
+        with gpu:
+            try:
+                for batch in self._batches(pieces):
+                    # A thread waits for a lane only while it holds none.
+                    while (lane := lanes.take(wait=not flying)) is None:
+                        _land(flying, lanes, found)
+                    flying.append(lane)
+                    if outward:
+                        lane.gather(pieces[batch], hashed)
+                    else:
+                        lane.scatter(pieces[batch], None if expected is None else expected[batch])
+            finally:
+                _land(flying, lanes, found, all_of_them=True)
+        return found
+
+    def _batches(self, pieces: Sequence[Piece]) -> Iterator[slice]:
+        """A long call starts and ends with a small batch: the link idles while the first is made
+        ready, and while the last is checked."""
+        # A slot on the GPU is worked on in place, and only its block sums take room.
+        sizes = [p.slot.nbytes if p.slot.region.on_host else p.slot.nbytes // 16 for p in pieces]
+        ends = [0, *itertools.accumulate(sizes)]
+        small = self._batch_bytes // 8 if ends[-1] > self._batch_bytes else 0
+        first, room = 0, small or self._batch_bytes
+        while first < len(pieces):
+            if (left := ends[-1] - ends[first]) > 2 * small:
+                room = min(room, left - small)
+            stop = bisect.bisect_right(ends, ends[first] + room) - 1
+            stop = min(max(stop, first + 1), first + MAX_PIECES)
+            yield slice(first, stop)
+            first, room = stop, min(4 * room, self._batch_bytes)
 
     def _checksum_on_cpu(self, slot: Slot) -> int:
         if slot.region.on_host or not slot.nbytes:
@@ -152,22 +175,12 @@ class UvaStaging:
         return xferkit.checksum(copy.numpy().data)
 
 
-def _short(pieces: Sequence[Piece]) -> list[int]:
-    return [index for index, piece in enumerate(pieces) if piece.slot.nbytes <= SHORT]
-
-
-def _land(
-    flying: deque[tuple[Lane, list[int]]],
-    lanes: _Lanes,
-    found: list[int],
-    all_of_them: bool = False,
-) -> None:
+def _land(flying: deque[Lane], lanes: _Lanes, found: list[int], all_of_them: bool = False) -> None:
     """Waits for the oldest batch, or for all. An error in one leaves no other running."""
     if flying:
-        lane, batch = flying.popleft()
+        lane = flying.popleft()
         try:
-            for index, checksum in zip(batch, lane.finish(), strict=False):
-                found[index] = checksum
+            found += lane.finish()
         finally:
             lanes.give(lane)
             if all_of_them:

@@ -17,11 +17,7 @@ import struct
 from collections.abc import Sequence
 
 import attrs
-import numpy as np
-import numpy.typing as npt
 import torch
-
-Words = npt.NDArray[np.int64]
 
 PIECE_WORDS = 8
 # XXH3 treats inputs up to this length in other ways. They are left to the CPU.
@@ -40,17 +36,16 @@ _FIRST_STATE = struct.pack(
 )
 # XXH3's constants, 64 bytes each: a key for each of a block's 16 stripes, the first state, and the
 # keys for the scramble, the last stripe and the merge.
-KEYS = np.frombuffer(
+KEYS = (
     b"".join(_SECRET[at : at + 64] for at in range(0, 128, 8))
     + _FIRST_STATE
-    + b"".join(_SECRET[at : at + 64] for at in (128, 121, 11)),
-    dtype=np.int64,
+    + b"".join(_SECRET[at : at + 64] for at in (128, 121, 11))
 )
 
 
 @attrs.frozen(eq=False)
 class Layout:
-    words: Words
+    words: bytes
     # The largest powers of two that divide every contiguous run, and every address and stride.
     run: int
     alignment: int
@@ -74,7 +69,7 @@ def describe(layers: Sequence[torch.Tensor]) -> Layout:
         run = math.gcd(run, own[-1][0])
         strides = (stride for _, stride in own[:-1])
         alignment = math.gcd(alignment, layer.data_ptr(), block_stride, *strides)
-    return Layout(np.array(words, dtype=np.int64), run, alignment)
+    return Layout(struct.pack(f"{len(words)}q", *words), run, alignment)
 
 
 def _byte_axes(layer: torch.Tensor) -> list[tuple[int, int]]:

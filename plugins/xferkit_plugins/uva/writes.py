@@ -1,12 +1,14 @@
 """Tensors whose row writes are collected on the host, and applied by one kernel launch."""
 
+import array
 import ctypes
 import functools
 import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,9 +30,8 @@ _WORDS = 1024
 _MAX_PACKERS = 4096
 _MAX_PROGRAMS_A_WRITE = 64
 _FIRST_SLOT_BYTES = 1 << 16
-# `struct` turns Python numbers into bytes three times as fast as numpy does.
-_STRUCT_CODES = {
-    torch.bool: "?",
+# Lists of these dtypes go straight into an `array`, which refuses a number that does not fit.
+_TYPECODES = {
     torch.uint8: "B",
     torch.int8: "b",
     torch.uint16: "H",
@@ -43,8 +44,24 @@ _STRUCT_CODES = {
     torch.float64: "d",
 }
 
-# Writes are kept as one run of bytes, and a flat list of two numbers for each write: where its
-# bytes start in that run, and the address that they go to.
+# From this many values on, `struct` converts a list faster than `array` does.
+_LONG = 4
+
+
+class _Writes(NamedTuple):
+    """What the kernel takes: see `kernels.apply_writes`. No two of these writes overlap."""
+
+    edges: list[int]
+    rows: list[int]
+    columns: list[int]
+    data: "array.array[Any] | bytes"
+    base: int
+    row_bytes: int
+    unit: int
+
+    def addresses(self) -> list[int]:
+        places = zip(self.rows, self.columns, strict=True)
+        return [self.base + row * self.row_bytes + column * self.unit for row, column in places]
 
 
 class StagedWriteTensor:
@@ -71,15 +88,14 @@ class StagedWriteTensor:
             self._tensor = UvaBuffer(shape, dtype, device=self.device).uva()
         else:
             self._tensor = torch.zeros(shape, dtype=dtype, device=self.device)
-        self._columns, self._width = math.prod(shape[1:]), dtype.itemsize
-        self._address, self._row_bytes = self._tensor.data_ptr(), self._columns * self._width
+        self._width = math.prod(shape[1:])
+        self._address = self._tensor.data_ptr()
         self._numpy_dtype = numpy_dtype(dtype)
-        self._packers: dict[int, Callable[..., bytes]] = {}
+        self._code = _TYPECODES.get(dtype, "B")
+        self._quick_type = list if dtype in _TYPECODES else None
         self._writer = _Writer(gpu, self.max_concurrency)
-        self._writer.prepare(self._width)
-        self._writes: list[int] = []
-        self._data = bytearray()
-        self._rows: set[int] = set()
+        self._writer.prepare(dtype.itemsize)
+        self.clear_staged_writes()
 
     @property
     def gpu(self) -> torch.Tensor:
@@ -87,26 +103,34 @@ class StagedWriteTensor:
 
     def stage_write(self, index: int, start: int, x: Iterable[Any]) -> None:
         """Stages `gpu[index, start : start + len(x)] = x`. The values are copied at once."""
-        # The usual call takes the first branch of each step, and calls no Python function.
-        if type(x) is list:
-            try:
-                count = len(x)
-                data = self._packers[count](*x)
-            except (KeyError, struct.error, OverflowError, TypeError):
-                count, data = self._encode(x)
-        else:
-            count, data = self._encode(x)
-        if type(index) is not int or type(start) is not int:
-            index, start = _whole(index), _whole(start)
-        if not (0 <= index < self.num_rows and 0 <= start <= self._columns - count):
+        given: Any = x
+        # The usual call. Anything else, and anything wrong, goes the long way below.
+        if type(given) is self._quick_type and type(index) is int and type(start) is int:
+            count = len(given)
+            if index >= 0 and index < self.num_rows and start >= 0 and start + count <= self._width:
+                try:
+                    if count < _LONG:
+                        self._data.fromlist(given)
+                    else:
+                        self._data.frombytes(_packer(count, self._code)(*given))
+                except (TypeError, OverflowError, struct.error):
+                    pass
+                else:
+                    self._edges.append(self._edges[-1] + count)
+                    self._rows.append(index)
+                    self._columns.append(start)
+                    return
+        index, start, data = _whole(index), _whole(start), self._encode(x)
+        count = len(data) // self.dtype.itemsize
+        if not (0 <= index < self.num_rows and 0 <= start <= self._width - count):
             raise OutOfBounds(
                 f"cannot write {count} values to row {index} from column {start}: this tensor has "
-                f"{self.num_rows} rows of {self._columns}"
+                f"{self.num_rows} rows of {self._width}"
             )
-        address = self._address + index * self._row_bytes + start * self._width
-        self._writes += (len(self._data), address)
-        self._data += data
-        self._rows.add(index)
+        self._data.frombytes(data)
+        self._edges.append(self._edges[-1] + count)
+        self._rows.append(index)
+        self._columns.append(start)
 
     def stage_write_elem(self, index: int, x: complex) -> None:
         """Stages a write of one value to the start of a row."""
@@ -115,39 +139,47 @@ class StagedWriteTensor:
     def apply_write(self) -> None:
         """Enqueues the staged writes on the current stream. Where they overlap, the last wins."""
         if self._data:
-            self._writer.apply(*self._disjoint(), self._width)
-        self.clear_staged_writes()
+            self._writer.apply(self._staged())
+        if self._rows:
+            self.clear_staged_writes()
 
     def clear_staged_writes(self) -> None:
-        self._writes, self._data, self._rows = [], bytearray(), set()
+        self._edges = [0]
+        self._rows: list[int] = []
+        self._columns: list[int] = []
+        self._data: array.array[Any] = array.array(self._code)
 
-    def _disjoint(self) -> tuple[list[int], bytes | bytearray]:
-        if 2 * len(self._rows) == len(self._writes):
-            return self._writes, self._data
-        return _last_wins(self._writes, self._data, self._width)
+    def _staged(self) -> _Writes:
+        unit = self.dtype.itemsize
+        writes = _Writes(
+            self._edges,
+            self._rows,
+            self._columns,
+            self._data,
+            self._address,
+            self._width * unit,
+            unit,
+        )
+        return writes if len(set(self._rows)) == len(self._rows) else _last_wins(writes)
 
-    def _encode(self, x: Any) -> tuple[int, Any]:
+    def _encode(self, x: Any) -> bytes:
         """Arrays and tensors are cast as torch casts. Python's numbers must fit the dtype."""
         try:
-            if not isinstance(x, np.ndarray | torch.Tensor):
+            if not isinstance(x, np.ndarray | torch.Tensor | array.array):
+                if self._quick_type:
+                    return array.array(self._code, list(x)).tobytes()
                 x = list(x)
-                if code := _STRUCT_CODES.get(self.dtype):
-                    if len(self._packers) >= _MAX_PACKERS:
-                        self._packers.clear()
-                    self._packers[len(x)] = pack = _packer(len(x), code)
-                    return len(x), pack(*x)
-                x = np.array(x)
+            if not isinstance(x, torch.Tensor) and (x := np.asarray(x)).dtype.kind not in "biufc":
+                raise ValueError(f"they are {x.dtype}, not numbers")
             if x.ndim != 1:
                 raise ValueError(f"they have {x.ndim} dimensions, not 1")
             if isinstance(x, np.ndarray):
-                if x.dtype.kind not in "biufc":
-                    raise ValueError(f"they are {x.dtype}, not numbers")
                 if self._numpy_dtype is not None:
-                    return len(x), x.astype(self._numpy_dtype, copy=False).tobytes()
+                    return x.astype(self._numpy_dtype, copy=False).tobytes()
                 x = torch.from_numpy(x.copy())
             flat = torch.empty(len(x), dtype=self.dtype, device="cpu").copy_(x.detach())
-            return len(x), flat.view(torch.uint8).numpy().tobytes() if len(x) else b""
-        except (TypeError, ValueError, OverflowError, struct.error) as error:
+            return flat.view(torch.uint8).numpy().tobytes() if len(x) else b""
+        except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"cannot stage these values as {self.dtype}: {error}") from None
 
 
@@ -172,21 +204,17 @@ class FusedStagedWriter:
         output_strides: torch.Tensor | None = None,
     ) -> None:
         """The last two arguments are vLLM's. They are not read: each tensor knows its address."""
-        writes: list[int] = []
-        data = bytearray()
-        width = 8
-        for tensor in dict.fromkeys(tensors):
+        for tensor in tensors:
             if tensor.device != self.device:
                 raise InputError(f"this writer is on {self.device}, a tensor on {tensor.device}")
-            if tensor._data:
-                own_writes, own_data = tensor._disjoint()
-                first, shift = len(writes), len(data)
-                writes += own_writes
-                writes[first::2] = [start + shift for start in own_writes[::2]]
-                data += own_data
-                width = min(width, tensor._width)
-        if data:
-            self._writer.apply(writes, data, width)
+        if each := [tensor._staged() for tensor in dict.fromkeys(tensors) if tensor._data]:
+            unit, edges, addresses = min(writes.unit for writes in each), [0], []
+            for writes in each:
+                shift, scale = edges.pop(), writes.unit // unit
+                edges += [shift + edge * scale for edge in writes.edges]
+                addresses += writes.addresses()
+            data = b"".join([writes.data for writes in each])
+            self._writer.apply(_Writes(edges, addresses, [0] * len(addresses), data, 0, 1, unit))
         for tensor in tensors:
             tensor.clear_staged_writes()
 
@@ -201,34 +229,32 @@ class _Writer:
             make = functools.partial(_slot, gpu)
             self._ring = Ring(gpu, make, max(slot_bytes, _FIRST_SLOT_BYTES), slots)
 
-    def prepare(self, width: int) -> None:
+    def prepare(self, unit: int) -> None:
         if self._gpu:
-            self._kernels[width] = self._gpu.kernel(
-                "apply_writes", may_wait=True, WORD=min(width, 8), WORDS=_WORDS
+            self._kernels[unit] = self._gpu.kernel(
+                "apply_writes", may_wait=True, WORD=min(unit, 8), WORDS=_WORDS
             )
 
-    def apply(self, writes: list[int], data: bytes | bytearray, width: int) -> None:
-        gpu, size = self._gpu, len(data)
+    def apply(self, writes: _Writes) -> None:
+        edges, rows, columns, values, base, row_bytes, unit = writes
+        gpu, count, data = self._gpu, len(rows), bytes(values)
         if gpu is None:
-            whole = bytes(data)
-            ends = [*writes[2::2], size]
-            for start, address, end in zip(writes[::2], writes[1::2], ends, strict=True):
-                ctypes.memmove(address, whole[start:end], end - start)
+            for address, (start, end) in zip(writes.addresses(), pairwise(edges), strict=True):
+                ctypes.memmove(address, data[start * unit : end * unit], (end - start) * unit)
             return
-        if width not in self._kernels:
-            self.prepare(width)
-        count, data_at = len(writes) // 2, 8 * len(writes) + 8
+        if unit not in self._kernels:
+            self.prepare(unit)
+        table = _packer(3 * count + 1, "Q")(*edges, *rows, *columns)
+        size = len(table) + len(data)
         # Each write gets as many programs as one of average length needs. Longer ones loop.
-        programs = min(-(-size // (count * width * _WORDS)), _MAX_PROGRAMS_A_WRITE)
+        programs = min(-(-edges[-1] // (count * _WORDS)), _MAX_PROGRAMS_A_WRITE)
         stream = gpu.current_stream()
         with gpu:
-            entry = self._ring.take(data_at + size)
+            entry = self._ring.take(size)
             try:
                 view, address, _ = entry[1]
-                view[: data_at - 8] = _packer(2 * count, "q")(*writes)
-                view[data_at - 8 : data_at] = size.to_bytes(8, "little")
-                view[data_at : data_at + size] = data
-                self._kernels[width](stream, count, programs, address, address + data_at)
+                view[: len(table)], view[len(table) : size] = table, data
+                self._kernels[unit](stream, count, programs, address, count, base, row_bytes, unit)
             finally:
                 self._ring.retire(entry, stream)
 
@@ -250,18 +276,19 @@ def _whole(number: Any) -> int:
         raise InputError(f"a row or a column must be an integer, not {number!r:.80}") from None
 
 
-def _last_wins(
-    writes: list[int], data: bytearray, width: int
-) -> tuple[list[int], bytes | bytearray]:
+def _last_wins(writes: _Writes) -> _Writes:
     """The same outcome from writes that do not overlap, since the kernel runs them in any order."""
-    starts, addresses = np.array(writes, dtype=np.int64).reshape(-1, 2).T
-    lengths = np.diff(starts, append=len(data))
-    order = np.argsort(addresses)
-    if ((addresses + lengths)[order[:-1]] <= addresses[order[1:]]).all():
-        return writes, data
-    targets = np.repeat(addresses - starts, lengths // width) + np.arange(0, len(data), width)
+    edges = np.array(writes.edges)
+    places = np.array(writes.rows) * (writes.row_bytes // writes.unit) + writes.columns
+    lengths, order = np.diff(edges), np.argsort(places)
+    if ((places + lengths)[order[:-1]] <= places[order[1:]]).all():
+        return writes
+    targets = np.repeat(places - edges[:-1], lengths) + np.arange(edges[-1])
     # `unique` gives the first of equal targets, so it is asked backwards.
     targets, from_end = np.unique(targets[::-1], return_index=True)
-    values = np.frombuffer(data, dtype=f"V{width}")[::-1][from_end]
-    heads = np.flatnonzero(np.diff(targets, prepend=targets[0]) != width)
-    return np.stack([heads * width, targets[heads]], axis=1).ravel().tolist(), values.tobytes()
+    data = np.frombuffer(bytes(writes.data), dtype=f"V{writes.unit}")[::-1][from_end].tobytes()
+    heads = np.flatnonzero(np.diff(targets, prepend=targets[0]) != 1)
+    starts = targets[heads].tolist()
+    return writes._replace(
+        edges=[*heads.tolist(), len(targets)], rows=[0] * len(starts), columns=starts, data=data
+    )

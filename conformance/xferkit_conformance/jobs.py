@@ -1,0 +1,108 @@
+"""The runner's requests that touch the plugin. Each runs in a process that may be lost."""
+
+import contextlib
+import faulthandler
+import importlib
+import logging
+import os
+import resource
+import signal
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+import xferkit
+from xferkit_conformance import process, scratch
+from xferkit_conformance.rule import Raised, Skip
+from xferkit_conformance.suites import RULES
+from xferkit_conformance.trial import Setup, Trial
+
+_area = contextlib.ExitStack()
+_trial: Trial | None = None
+
+
+def arrive(environment: Mapping[str, str], path: Sequence[str], cwd: str, log: Path) -> None:
+    """Takes on the runner's surroundings as they are now, not as they were for the template."""
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    sys.path[:] = path
+    importlib.invalidate_caches()
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.stdout = sys.stderr
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR1)
+    # Several processes share the cores, and torch's idle threads spin.
+    torch.set_num_threads(1)
+
+
+def describe(name: str) -> tuple[str, tuple[str, ...], str | None]:
+    (found,) = xferkit.installed_plugins(name)
+    return found.name, found.hooks, found.problem
+
+
+def enter_area(name: str, options: Mapping[str, Any], label: str, capacity: int) -> scratch.Area:
+    # If the runner is killed, the area goes once the template has ended the rule's processes.
+    process.farewell.push(_area)
+    process.farewell.callback(time.sleep, 0.5)
+    try:
+        return _area.enter_context(scratch.confine(name, options, label, capacity))
+    except xferkit.Unavailable as error:
+        raise Skip(str(error)) from None
+
+
+def leave_area() -> None:
+    process.farewell.pop_all()
+    _area.close()
+
+
+def probe(setup: Setup) -> set[str]:
+    """The capabilities of the plugin's object. Skips if it cannot or must not run here."""
+    global _trial
+    _trial = Trial(setup)
+    try:
+        inner = _trial.open().inner
+    except Raised as failure:
+        if isinstance(failure.__cause__, xferkit.Unavailable):
+            raise Skip(str(failure.__cause__)) from None
+        if isinstance(failure.__cause__, xferkit.ConfigError):
+            raise failure.__cause__ from None
+        raise
+    if isinstance(inner, xferkit.Evicting) and not setup.area.confined:
+        raise Skip(
+            "it evicts, and has no scratch area, so the rules could evict a live store's records. "
+            "Give the plugin a `path` option or a scratch() function."
+        )
+    needed = {rule.needs for rule in RULES.values()}
+    return {one.__name__ for one in needed if one and isinstance(inner, one)}
+
+
+def run_rule(name: str, setup: Setup) -> None:
+    global _trial
+    # Peers come from a copy of this process as it is now: with no plugin, thread or device in it.
+    _trial = Trial(setup, process.fork_here())
+    RULES[name].body(_trial)
+
+
+def sweep(setup: Setup) -> None:
+    """Deletes the records of a rule, however it ended."""
+    global _trial
+    _trial = Trial(attrs.evolve(setup, hooks=("storage",)))
+    if (names := setup.folder / "names").exists():
+        _trial.open().delete(names.read_text().split())
+    if (keys := setup.folder / "keys").exists():
+        _trial.connector().delete(keys.read_text(encoding="utf-8").splitlines())
+
+
+def tidy() -> None:
+    if _trial:
+        _trial.close()

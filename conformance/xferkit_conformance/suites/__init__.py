@@ -1,0 +1,16 @@
+"""Every rule, in the order in which they run. docs/contracts.md states each under its name."""
+
+from xferkit_conformance.suites import connector, control, staging, storage, storage_extras, write
+
+RULES = {
+    rule.name: rule
+    for suite in (
+        storage.suite,
+        storage_extras.suite,
+        staging.suite,
+        write.suite,
+        *control.suites,
+        connector.suite,
+    )
+    for rule in suite.rules
+}

@@ -1,0 +1,39 @@
+"""What the rules of several hooks share."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import xferkit
+from xferkit_conformance.rule import expect
+from xferkit_conformance.trial import Trial
+
+
+def expect_shape(trial: Trial, contract: type, *capabilities: type) -> None:
+    """The object has all of its contract, and all or none of each capability."""
+    opened = trial.open()
+    for protocol in (contract, *capabilities):
+        members = {name: one for name, one in vars(protocol).items() if not name.startswith("_")}
+        methods = [name for name, one in members.items() if callable(one)]
+        if protocol is contract or hasattr(opened.inner, methods[0]):
+            missing = ", ".join(name for name in members if not hasattr(opened.inner, name))
+            kind = type(opened.inner).__name__
+            expect(not missing, f"{kind} lacks part of xferkit.{protocol.__name__}: {missing}")
+    if isinstance(opened.inner, xferkit.Reporting):
+        stats = opened.stats()
+        plain = isinstance(stats, Mapping) and all(
+            isinstance(key, str) and isinstance(value, str | int | float)
+            for key, value in stats.items()
+        )
+        expect(plain, f"stats() gave {stats!r:.200}, not a mapping of text to text or numbers")
+
+
+def one_each(method: str, results: Any, asked: Sequence[object]) -> list[Any]:
+    sized = hasattr(results, "__len__")
+    gave = f"{len(results)} results" if sized else f"{results!r:.80}"
+    expect(sized and len(results) == len(asked), f"{method}() gave {gave} for {len(asked)} items")
+    return list(results)
+
+
+def expect_success(method: str, results: Any, asked: Sequence[object]) -> None:
+    for index, result in enumerate(one_each(method, results, asked)):
+        expect(result is None, f"{method}() gave {result!r:.300} for item {index} of {len(asked)}")

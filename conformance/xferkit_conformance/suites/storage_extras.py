@@ -1,0 +1,162 @@
+"""The rules for the capabilities of storage."""
+
+import time
+from collections.abc import Sequence
+
+import xferkit
+from xferkit import Slot
+from xferkit_conformance.data import MIB, expect_bytes
+from xferkit_conformance.rule import Suite, expect
+from xferkit_conformance.scratch import SMALL_CAPACITY
+from xferkit_conformance.suites.common import one_each
+from xferkit_conformance.suites.storage_client import POOL, Client
+from xferkit_conformance.trial import Trial
+
+suite = Suite("storage")
+
+_FIT = SMALL_CAPACITY // MIB  # How many records of 1 MiB fill the store.
+
+
+class Borrower(Client):
+    def borrow(self, names: Sequence[str]) -> list[Slot | None]:
+        return self._lent("borrow", names)
+
+    def claim(self, sizes: Sequence[int]) -> list[Slot | None]:
+        slots = self._lent("claim", sizes)
+        for slot, size in zip(slots, sizes, strict=True):
+            expect(not slot or slot.nbytes == size, f"claim() gave {slot} for {size} bytes")
+        return slots
+
+    def room(self, keep: bool = False) -> int:
+        """How many MiB can be claimed."""
+        slots = [slot for _ in range(2 * _FIT) for slot in self.claim([MIB]) if slot]
+        if not keep:
+            self.storage.release(slots)
+        return len(slots)
+
+    def hold(self, names: Sequence[str]) -> None:
+        expect(all(self.borrow(names)), "borrow() missed a stored record")
+
+    def _lent(self, method: str, asked: Sequence[object]) -> list[Slot | None]:
+        slots = one_each(method, getattr(self.storage, method)(asked), asked)
+        home = self.storage.region
+        for slot in filter(None, slots):
+            inside = slot.region is home and 0 <= slot.offset <= home.nbytes - slot.nbytes
+            expect(inside, f"{method}() gave a slot outside the plugin's region")
+        return slots
+
+
+def _fill(trial: Trial, client: Client, count: int) -> list[str]:
+    data, names = trial.data(MIB), trial.names(count)
+    for name in names:
+        client.put({name: data})
+    return names
+
+
+@suite.rule("allocate", needs=xferkit.Allocating)
+def allocate(trial: Trial) -> None:
+    own = Client(trial)
+    expect(own.region.device.type == "cpu", f"allocate() gave memory on {own.region.device}")
+    expect(own.region.address % 4096 == 0, "allocate() gave memory that is not page-aligned")
+    expect(own.region.nbytes >= POOL, f"allocate({POOL}) gave {own.region.nbytes} bytes")
+    foreign = Client(trial, foreign=True)
+    for writer, reader in ((own, foreign), (foreign, own)):
+        records = {name: trial.data(MIB + 5) for name in trial.names(3)}
+        writer.put(records)
+        reader.expect(records, "between its own memory and another tier's")
+
+
+@suite.rule("capacity", needs=xferkit.Evicting, fills=True)
+def capacity(trial: Trial) -> None:
+    client, peer = Client(trial), trial.peer(Client)
+    data, names = trial.data(MIB), trial.names(3 * _FIT // 2)
+    for index, name in enumerate(names):
+        (peer if index % 2 else client).put({name: data})
+    kept = [name for name, there in zip(names, client.contains(names), strict=True) if there]
+    expect(len(kept) <= _FIT, f"two processes keep {len(kept)} MiB in a capacity of {_FIT} MiB")
+    expect(names[-1] in kept, "a full store dropped the record that was just written")
+    for name in kept:
+        client.expect({name: data}, "in a full store")
+
+
+@suite.rule("evicts-oldest", needs=xferkit.Evicting, fills=True)
+def evicts_oldest(trial: Trial) -> None:
+    client = Client(trial)
+    early = _fill(trial, client, _FIT // 2)
+    used = early[:2]
+    time.sleep(0.02)  # A file's times are as coarse as the kernel's tick.
+    client.storage.touch([used[0], *trial.names(1), used[1]])
+    time.sleep(0.02)
+    for _ in range(_FIT):
+        _fill(trial, client, 1)
+        there = client.contains(early)
+        if not all(there):
+            break
+    expect(not all(there), f"nothing was evicted, with {_FIT * 3 // 2} MiB in {_FIT} MiB")
+    expect(all(there[:2]), "a record that was just touched was evicted before older ones")
+
+
+@suite.rule("evictions-reported", needs=xferkit.Evicting, fills=True)
+def evictions_reported(trial: Trial) -> None:
+    client = Client(trial)
+    names = _fill(trial, client, _FIT + 8)
+    gone = {name for name, there in zip(names, client.contains(names), strict=True) if not there}
+    told = set(client.storage.take_evicted())
+    expect(gone, f"nothing was evicted, with {len(names)} MiB in {_FIT} MiB")
+    expect(not gone - told, f"take_evicted() left out {len(gone - told)} of {len(gone)} names")
+    expect(not told - gone, "take_evicted() named a record that was not evicted")
+    expect(not client.storage.take_evicted(), "take_evicted() gave the same names again")
+
+
+@suite.rule("publish", needs=xferkit.Lending)
+def publish(trial: Trial) -> None:
+    client, peer = Borrower(trial), trial.peer(Client)
+    names = trial.names(3)
+    expect(client.borrow(names) == [None] * 3, "borrow() lent a record that was never written")
+    for sizes in ([1, 4097, MIB + 3], [5000, 7, 4096]):
+        records = dict(zip(names, map(trial.data, sizes), strict=True))
+        slots = [slot for slot in client.claim(sizes) if slot]
+        expect(len(slots) == len(sizes), "claim() found no room in an empty store")
+        for slot, data in zip(slots, records.values(), strict=True):
+            slot.view[:] = data
+        client.storage.publish(names, slots)
+        peer.expect(records, "just after publish()")
+        client.storage.release(slots)
+        lent = client.borrow(names)
+        for loan, data in zip(lent, records.values(), strict=True):
+            expect_bytes(bytes(loan.view) if loan else None, data, "a borrowed record")
+        client.storage.release(lent)
+
+
+@suite.rule("borrow-pins", needs=xferkit.Lending, fills=True)
+def borrow_pins(trial: Trial) -> None:
+    client, peer = Borrower(trial), trial.peer(Client)
+    records = {name: trial.data(MIB) for name in trial.names(3)}
+    overwritten, deleted, _ = records
+    client.put(records)
+    lent = client.borrow(list(records))
+    other = trial.data(MIB)
+    peer.put({overwritten: other})
+    peer.delete([deleted])
+    evicting = isinstance(client.storage.inner, xferkit.Evicting)
+    for name in trial.names(_FIT + 8 if evicting else _FIT // 2):
+        peer.put({name: other})
+    fates = ("overwritten", "deleted", "crowded out")
+    for slot, data, fate in zip(lent, records.values(), fates, strict=True):
+        expect_bytes(bytes(slot.view) if slot else None, data, f"a loan whose record was {fate}")
+    client.storage.release(lent)
+
+
+@suite.rule("loans-return", needs=xferkit.Lending, fills=True)
+def loans_return(trial: Trial) -> None:
+    client = Borrower(trial)
+    room = client.room()
+    expect(room, "claim() found no room in an empty store")
+    expect(client.room() >= room, "slots that were claimed and released did not become free")
+    names, peer = _fill(trial, client, 4), trial.peer(Borrower)
+    peer.hold(names)
+    peer.room(True)
+    peer.kill()
+    client.delete(names)
+    lost = "the loans of a killed process did not come back"
+    trial.eventually(lambda: client.room() >= room, lost, pause=0.1)

@@ -1,0 +1,223 @@
+"""What a rule works with: the plugin's objects, its peers, and names that are safe to use."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+import attrs
+
+import xferkit
+from xferkit_conformance import process
+from xferkit_conformance.data import pattern
+from xferkit_conformance.rule import KEYS, Failure, expect
+from xferkit_conformance.scratch import Area
+from xferkit_conformance.watch import Watchdog, Watched
+
+T = TypeVar("T")
+
+# Opening may import a large library, start a device or compile a kernel.
+SLOW_START = 6
+
+
+@attrs.frozen
+class Setup:
+    """All that a process needs to take part in one rule."""
+
+    plugin: str
+    hooks: tuple[str, ...]
+    area: Area
+    seed: int
+    timeout: float
+    # The suite's own directory for this rule. It holds the lists of names and keys to remove.
+    folder: Path
+
+
+class Trial:
+    def __init__(self, setup: Setup, nursery: process.Process | None = None) -> None:
+        self.setup = setup
+        self.hook = setup.hooks[0]
+        self.timeout = setup.timeout
+        self.random = random.Random(setup.seed)
+        self.watchdog = Watchdog()
+        self._nursery = nursery
+        self._peers: list[Peer] = []
+        self._opened: list[Watched] = []
+
+    def open(self) -> Watched:
+        """A new object from the plugin. It is closed after the rule, unless `forget` is called."""
+        with self.watchdog.watching(f"xferkit_{self.hook}()", SLOW_START * self.timeout):
+            inner = xferkit.open_plugin(KEYS[self.hook], self.setup.plugin, self.setup.area.options)
+        self._opened.append(self.watch(inner))
+        return self._opened[-1]
+
+    def connector(self, **config: Any) -> Watched:
+        """A connector in which the plugin serves this rule's hooks."""
+        config |= {KEYS[hook]: self.setup.plugin for hook in self.setup.hooks}
+        if self.setup.area.options:
+            config[self.setup.plugin] = self.setup.area.options
+        limit = SLOW_START * self.timeout
+        with self.watchdog.watching("Connector()", limit):
+            inner = xferkit.Connector(
+                **{"pool_size": "32MiB", "timeout": 2 * self.timeout} | config
+            )
+        self._opened.append(Watched(inner, self.watchdog, limit))
+        return self._opened[-1]
+
+    def watch(self, inner: object) -> Watched:
+        return Watched(inner, self.watchdog, self.timeout)
+
+    def forget(self) -> None:
+        """Lets go of every object, for a rule that has closed them and wants to see them freed."""
+        self._opened.clear()
+
+    def peer(self, make: Callable[..., object], *arguments: Any) -> Peer:
+        """`make(trial, *arguments)` in a process of its own."""
+        assert self._nursery, "a peer has no peers"
+        child = self._nursery.fork()
+        limit = (SLOW_START + 1) * self.timeout
+        self._peers.append(Peer(child, limit))
+        child.call(limit, _become, self.setup, make, arguments)
+        return self._peers[-1]
+
+    def data(self, nbytes: int) -> bytes:
+        return pattern(self.random.getrandbits(32), nbytes)
+
+    def names(self, count: int) -> list[str]:
+        """Record names that nothing else uses, whatever the seed. They are deleted afterwards."""
+        return self.note("names", [secrets.token_hex(32) for _ in range(count)])
+
+    def keys(self, *texts: str) -> list[str]:
+        """As `names`, for a connector's keys."""
+        prefix = f"xferkit-conformance/{secrets.token_hex(16)}/"
+        return self.note("keys", [prefix + text for text in texts])
+
+    def note(self, kind: str, items: list[str]) -> list[str]:
+        with open(self.setup.folder / kind, "a", encoding="utf-8") as file:
+            file.writelines(f"{item}\n" for item in items)
+        return items
+
+    def eventually(self, condition: Callable[[], T], seen: str, pause: float = 0.005) -> T:
+        deadline = time.monotonic() + self.timeout
+        while not (value := condition()):
+            expect(time.monotonic() < deadline, f"{seen} (waited {self.timeout:g} s)")
+            time.sleep(pause)
+        return value
+
+    def close(self) -> None:
+        for peer in self._peers:
+            with contextlib.suppress(Failure):
+                peer.dismiss()
+        for one in reversed(self._opened):
+            with contextlib.suppress(Failure):
+                one.close()
+
+
+class Peer:
+    """An object in another process. Calling a method here calls it there."""
+
+    def __init__(self, child: process.Process, limit: float) -> None:
+        self.pid = child.pid
+        self._child = child
+        self._limit = limit
+        self._available = True
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            self.begin(method, *arguments)
+            return self.result()
+
+        return call
+
+    def begin(self, method: str, *arguments: Any) -> None:
+        """Starts a call, for `result` to collect."""
+        self._available = False
+        self._child.start(_invoke, method, arguments)
+
+    def result(self) -> Any:
+        try:
+            value = self._child.result(self._limit)
+        except Failure as failure:
+            raise type(failure)(f"in a peer: {failure}") from None
+        self._available = True
+        return value
+
+    def freeze(self) -> None:
+        """Returns when all its threads have stopped."""
+        self._child.signal(signal.SIGSTOP)
+        deadline = time.monotonic() + self._limit
+        while self._running() and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    def thaw(self) -> None:
+        self._child.signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._available = False
+        self._child.kill()
+
+    def dismiss(self) -> None:
+        if self._available:
+            self.thaw()
+            self._child.call(self._limit, _leave)
+
+    def _running(self) -> bool:
+        with contextlib.suppress(OSError):
+            for task in os.listdir(f"/proc/{self.pid}/task"):
+                stat = Path(f"/proc/{self.pid}/task/{task}/stat").read_text()
+                if stat.rpartition(") ")[2][0] not in "TtZX":
+                    return True
+        return False
+
+
+def background(function: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Needs no deadline of its own: whatever can block in it is under the watchdog."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="conformance", daemon=True).start()
+    return future
+
+
+def together(function: Callable[[T], object], items: Sequence[T]) -> None:
+    """Calls `function` on every item at once."""
+    start = threading.Barrier(len(items))
+
+    def run(item: T) -> None:
+        start.wait()
+        function(item)
+
+    for future in wait([background(run, item) for item in items], None, FIRST_EXCEPTION).done:
+        future.result()
+
+
+# In a peer: its trial, and the object that its caller talks to.
+_self: tuple[Trial, object]
+
+
+def _become(setup: Setup, make: Callable[..., object], arguments: Sequence[Any]) -> None:
+    global _self
+    trial = Trial(setup)
+    _self = trial, make(trial, *arguments)
+
+
+def _invoke(method: str, arguments: Sequence[Any]) -> Any:
+    return getattr(_self[1], method)(*arguments)
+
+
+def _leave() -> None:
+    _self[0].close()

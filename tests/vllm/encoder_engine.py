@@ -1,0 +1,191 @@
+"""vLLM's real scheduler and its real glue for EC connectors, with patterns in place of a model."""
+
+import copy
+import functools
+import uuid
+import zlib
+from collections import Counter
+from unittest import mock
+
+import torch
+from vllm.config import ECTransferConfig, VllmConfig
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorRole
+from vllm.distributed.ec_transfer.ec_connector.utils import ECOutputAggregator
+from vllm.engine.arg_utils import EngineArgs
+from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.gpu import ec_connector as glue
+
+from tests.support import eventually, pattern, same
+from xferkit.vllm.ec import connector
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ROWS, WIDTH, BLOCK = 64, 576, 16
+NBYTES = ROWS * WIDTH * 2
+
+
+@functools.cache
+def _base_config():
+    init_none_hash(sha256)
+    return EngineArgs(
+        MODEL,
+        dtype="bfloat16",
+        enforce_eager=True,
+        max_model_len=1024,
+        max_num_batched_tokens=1024,
+        mm_processor_kwargs={"do_image_splitting": False},
+    ).create_engine_config()
+
+
+def vllm_config(role, shards=1, **extra):
+    config = copy.deepcopy(_base_config())
+    config.ec_transfer_config = ECTransferConfig(
+        ec_connector="XferkitECConnector",
+        ec_role=role,
+        ec_connector_extra_config={"pool_size": "8MiB"} | extra,
+    )
+    config.ec_transfer_config.mm_encoder_output_widths = {"image": WIDTH}
+    config.model_config.multimodal_config.allow_missing_mm_embeddings = role != "ec_producer"
+    config.parallel_config.tensor_parallel_size = shards
+    config.cache_config.block_size, config.cache_config.num_gpu_blocks = BLOCK, 1000
+    config.scheduler_config.async_scheduling = False
+    return config
+
+
+def _kv_cache_config():
+    if hasattr(kv, "KVCacheGroupSpec"):  # vLLM 0.33
+        spec = kv.FullAttentionSpec(BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
+        group = kv.KVCacheGroupSpec(["layer"], spec)
+    else:
+        spec = kv.AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
+        manager = FullAttentionManager.layer_config(spec).manager_config
+        group = kv.KVCacheGroup({"layer": spec}, manager, BLOCK)
+    return kv.KVCacheConfig(num_blocks=1000, kv_cache_tensors=[], kv_cache_groups=[group])
+
+
+def output_of(name, rows=ROWS, width=WIDTH):
+    return pattern((rows, width), torch.bfloat16, seed=zlib.crc32(name.encode()))
+
+
+class Engine:
+    """Like vLLM's, it raises if a step needs an output that a shard lacks or cannot encode."""
+
+    def __init__(self, config, *, v1_runner=False, cache_rows=1024, width=WIDTH):
+        config.scheduler_config.encoder_cache_size = cache_rows
+        self.v1_runner, self.width = v1_runner, width
+        self.encoded = Counter()
+        self.results = {}
+        self.caches = [{} for _ in range(config.parallel_config.tensor_parallel_size)]
+        self.workers, self._runners = [], []
+        with mock.patch.object(VllmConfig, "use_v2_model_runner", not v1_runner, create=True):
+            self.scheduler = Scheduler(
+                config, _kv_cache_config(), StructuredOutputManager(config), BLOCK
+            )
+            for shard, cache in enumerate(self.caches):
+                with mock.patch.object(connector, "_shard", return_value=shard):
+                    worker = connector.XferkitECConnector(config, ECConnectorRole.WORKER)
+                self.workers.append(worker)
+                worker.start_worker_services()
+                with mock.patch.object(glue, "get_ec_transfer", return_value=worker):
+                    self._runners.append(glue.ActiveECConnector(config, cache))
+
+    def add(self, *names, params=None, media=True, rows=ROWS, lora=None, salt=True):
+        """A request with one image for each name. Gives its id."""
+        id, features = uuid.uuid4().hex, []
+        for number, name in enumerate(names):
+            data = MultiModalKwargsItem.dummy() if media else MultiModalKwargsItem({})
+            position = PlaceholderRange(offset=4 + number * (rows + 4), length=rows)
+            identifier = f"{lora.lora_name}:{name}" if lora else name
+            features.append(MultiModalFeatureSpec(data, "image", identifier, position, name))
+        request = Request(
+            id,
+            [7] * (len(names) * (rows + 4) + 2 * BLOCK),
+            SamplingParams(max_tokens=2, extra_args={"ec_transfer_params": params}),
+            None,
+            mm_features=features,
+            lora_request=lora,
+            cache_salt=id if salt else None,
+            block_hasher=get_request_block_hasher(BLOCK, sha256),
+        )
+        self.scheduler.add_request(request)
+        return id
+
+    def step(self, before_encoder=lambda step: None):
+        step = self.scheduler.schedule()
+        requests = [self.scheduler.requests[id] for id in step.num_scheduled_tokens]
+        outputs = []
+        for cache, runner in zip(self.caches, self._runners, strict=True):
+            for identifier in step.free_encoder_mm_hashes:
+                cache.pop(identifier, None)
+            said = None
+            if requests or not self.v1_runner:
+                with runner.maybe_get_output(step) as said:
+                    before_encoder(step)
+                    self._run_model(step, requests, cache)
+            outputs.append(
+                ModelRunnerOutput(
+                    req_ids=[request.request_id for request in requests],
+                    req_id_to_index={r.request_id: n for n, r in enumerate(requests)},
+                    sampled_token_ids=[
+                        [9] * (r.num_computed_tokens >= r.num_tokens) for r in requests
+                    ],
+                    ec_connector_output=said,
+                )
+            )
+        merged = ECOutputAggregator().aggregate(outputs)
+        for batch in self.scheduler.update_from_output(step, merged).values():
+            self.results |= {one.request_id: one for one in batch.outputs if one.finished}
+        return step
+
+    def finish(self, *ids):
+        """Steps until these requests have ended. Gives "length" or "error" for each."""
+        eventually(lambda: self.step() and self.results.keys() >= set(ids), timeout=60)
+        return [str(self.results[id].finish_reason) for id in ids]
+
+    def run(self, *names, **keywords):
+        return self.finish(self.add(*names, **keywords))[0]
+
+    def drain(self):
+        eventually(lambda: self.step() and not self.scheduler.has_requests(), timeout=60)
+
+    def forget(self):
+        """As vLLM's `reset_encoder_cache`."""
+        self.scheduler.reset_encoder_cache()
+        for cache, worker in zip(self.caches, self.workers, strict=True):
+            cache.clear()
+            worker.reset()
+
+    def stat(self, name, shard=0):
+        return self.workers[shard]._half._stats().get(name, 0)
+
+    def count(self, name):
+        return self.scheduler.ec_connector._half._metrics.snapshot()[name]
+
+    def close(self):
+        for half in (self.scheduler.ec_connector, *self.workers):
+            half.shutdown()
+
+    def _run_model(self, step, requests, cache):
+        for id, indices in step.scheduled_encoder_inputs.items():
+            for feature in (self.scheduler.requests[id].mm_features[i] for i in indices):
+                assert feature.data, "the encoder was run without media"
+                cache[feature.identifier] = self._output(feature)
+                self.encoded[feature.mm_hash] += cache is self.caches[0]
+        for request in requests:
+            end = request.num_computed_tokens
+            start = end - step.num_scheduled_tokens[request.request_id]
+            for feature in request.mm_features:
+                position = feature.mm_position
+                if position.offset < end and start < position.offset + position.length:
+                    assert same(cache[feature.identifier], self._output(feature))
+
+    def _output(self, feature):
+        return output_of(feature.mm_hash, feature.mm_position.length, self.width)

@@ -1,0 +1,476 @@
+"""The two halves of `XferkitECConnector` under vLLM's real scheduler, with real plugins."""
+
+import inspect
+import random
+import select
+import socket
+import uuid
+
+import pytest
+
+from vllm.config import LoRAConfig
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorRole
+from vllm.lora.request import LoRARequest
+from vllm.v1.request import RequestStatus
+
+from tests.support import eventually
+from tests.vllm.encoder_engine import NBYTES, ROWS, Engine, vllm_config
+from tests.vllm.servers import free_port
+from xferkit import ConfigError, InputError
+from xferkit.vllm.ec.connector import XferkitECConnector
+
+pytestmark = pytest.mark.vllm
+
+DONE, FAILED = "length", "error"
+
+
+@pytest.fixture
+def start():
+    engines = []
+
+    def start(role, shards=1, *, edit=None, engine=None, **extra):
+        config = vllm_config(role, shards, **extra)
+        if edit:
+            edit(config)
+        engines.append(Engine(config, **(engine or {})))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture
+def store(tmp_path):
+    return {"storage": "file", "file": {"path": str(tmp_path / "store")}}
+
+
+class Pair:
+    def __init__(self, start, shards=1, transport="tcp", producer=None, **consumer):
+        self.address = f"127.0.0.1:{free_port(shards + 1)}"
+        self.consumer = start(
+            "ec_consumer", shards, transport=transport, listen=self.address, **consumer
+        )
+        self.producer = start(
+            "ec_producer", transport=transport, peers=[self.address], **(producer or {})
+        )
+
+    def params(self, *names):
+        """For the producer and for the consumer, as vLLM's proxy makes them."""
+        ids = [uuid.uuid4().hex for _ in names]
+        there = {"consumer_zmq": f"tcp://{self.address}"}
+        there["ec_items"] = [{"transfer_id": id} for id in ids]
+        items = [{"mm_hash": n, "transfer_id": id} for n, id in zip(names, ids, strict=True)]
+        return there, {"ec_items": items}
+
+    def push(self, *names, **keywords):
+        there, here = self.params(*names)
+        assert self.producer.run(*names, params=there, **keywords) == DONE
+        self.producer.drain()
+        return here
+
+    def wait_until_empty(self):
+        shards = range(len(self.consumer.workers))
+        eventually(
+            lambda: (
+                self.consumer.step()
+                and not any(self.consumer.stat("pool_used_bytes", shard) for shard in shards)
+            )
+        )
+        assert not any(worker._half._holder._entries for worker in self.consumer.workers)
+
+
+def idle(engine, steps=20):
+    """Steps, and checks that no request got to run."""
+    assert not any(engine.step().num_scheduled_tokens for _ in range(steps))
+
+
+@pytest.mark.parametrize(("transport", "shards"), [("tcp", 1), ("tcp", 4), ("shm", 2)])
+def test_every_shard_gets_each_output_and_the_consumer_encodes_none(start, transport, shards):
+    pair = Pair(start, shards, transport)
+    params = pair.push("a", "b", "a")
+    assert pair.consumer.run("a", "b", "a", params=params, media=False) == DONE
+    assert (pair.producer.encoded, pair.consumer.encoded) == ({"a": 1, "b": 1}, {})
+    assert pair.producer.stat("bytes_pushed") == 2 * shards * NBYTES
+    pair.wait_until_empty()
+
+
+def test_the_producers_answer_serves_as_the_consumers_parameters(start):
+    pair = Pair(start)
+    id = pair.producer.add("a", "b", "a", params={"consumer_zmq": pair.address})
+    pair.producer.finish(id)
+    answer = pair.producer.results[id].ec_transfer_params
+    assert answer["a"].keys() == {"modality", "item_indices", "metadata", "transfer_id"}
+    assert (answer["a"]["item_indices"], answer["b"]["item_indices"]) == ([0, 2], [1])
+    assert pair.consumer.run("a", "b", "a", params=answer) == DONE
+    assert not pair.consumer.encoded
+
+
+def test_every_shard_has_granted_its_slot_before_the_encoder_runs(start):
+    pair, seen = Pair(start, 2), []
+
+    def before_encoder(step):
+        if step.scheduled_encoder_inputs:
+            eventually(lambda: all(pair.consumer.stat("pool_used_bytes", n) for n in (0, 1)))
+            seen.append(dict(pair.producer.encoded))
+
+    pair.producer.add("a", params=pair.params("a")[0])
+    eventually(lambda: pair.producer.step(before_encoder) and seen)
+    assert seen == [{}]
+
+
+def test_an_output_of_an_unexpected_width_is_pushed_all_the_same(start):
+    wide = {"width": 1152}
+    pair = Pair(start, producer={"engine": wide}, engine=wide)
+    assert pair.consumer.run("a", params=pair.push("a"), media=False) == DONE
+    pair.wait_until_empty()
+
+
+def test_an_image_of_many_requests_is_encoded_once_and_held_once(start):
+    pair = Pair(start)
+    params = [pair.push("a") for _ in range(8)]
+    assert pair.producer.encoded == {"a": 1}
+    eventually(lambda: pair.consumer.stat("held_values") == 1)
+    assert pair.consumer.stat("receipts") == 8
+    ids = [pair.consumer.add("a", params=one, media=False) for one in params[:4]]
+    assert pair.consumer.finish(*ids) == [DONE] * 4
+
+    # The other four were promised it too, so it outlives vLLM's own copy.
+    pair.consumer.forget()
+    ids = [pair.consumer.add("a", params=one, media=False) for one in params[4:]]
+    assert pair.consumer.finish(*ids) == [DONE] * 4
+    pair.wait_until_empty()
+
+
+def test_a_producer_pushes_an_image_that_its_prefix_cache_covers(start):
+    pair = Pair(start)
+    assert pair.producer.run("a", salt=False) == DONE
+    pair.producer.forget()
+    assert pair.consumer.run("a", params=pair.push("a", salt=False), media=False) == DONE
+
+
+def test_a_request_waits_for_a_late_push_and_others_pass_it(start):
+    pair = Pair(start, 2)
+    there, here = pair.params("a")
+    waiting = pair.consumer.add("a", params=here)
+    idle(pair.consumer)
+    assert pair.consumer.run("b") == DONE
+    assert waiting not in pair.consumer.results
+    pair.producer.run("a", params=there)
+    assert pair.consumer.finish(waiting) == [DONE]
+    assert pair.consumer.encoded == {"b": 1}
+
+
+def test_a_lost_item_is_encoded_again_or_fails_one_request(start):
+    pair = Pair(start, handoff_timeout=0.2)
+    late, here = pair.params("a")
+    with_media = pair.consumer.add("a", params=here)
+    without = pair.consumer.add("b", params=pair.params("b")[1], media=False)
+    assert pair.consumer.finish(with_media, without) == [DONE, FAILED]
+    assert pair.consumer.encoded == {"a": 1}
+    assert (pair.consumer.count("recomputes"), pair.consumer.count("failures")) == (1, 1)
+
+    pair.producer.run("a", params=late)
+    eventually(lambda: pair.consumer.stat("receipts") == 1)
+    pair.wait_until_empty()
+
+
+def test_an_item_that_one_shard_lacks_is_no_hit(start):
+    pair = Pair(start, 2, handoff_timeout=1000)
+    params = pair.push("a")
+    receiving = pair.consumer.workers[1]._half._connector._transport().receiving
+    assert receiving.discard(*receiving.arrivals())
+    assert pair.consumer.run("a", params=params) == DONE
+    assert pair.consumer.encoded == {"a": 1}
+    pair.wait_until_empty()
+
+
+def test_a_push_that_nobody_asks_for_expires(start):
+    pair = Pair(start, hold_timeout=0.2)
+    pair.push("a")
+    eventually(lambda: pair.consumer.stat("expiries") == 1)
+    eventually(lambda: pair.consumer.step() and not pair.consumer.workers[0]._half._holder._entries)
+    pair.wait_until_empty()
+
+
+def test_an_abort_takes_back_what_was_reserved(start):
+    def in_chunks(config):
+        config.scheduler_config.long_prefill_token_threshold = ROWS
+
+    pair = Pair(start, timeout=1000, producer={"edit": in_chunks, "timeout": 1000})
+    there, here = pair.params("a", "b")
+    waiting = pair.consumer.add("a", "b", params=here)
+    id = pair.producer.add("a", "b", params=there)
+    eventually(lambda: pair.producer.step() and pair.producer.encoded)
+    eventually(lambda: pair.consumer.stat("pool_used_bytes") >= 2 * NBYTES)
+    idle(pair.consumer)
+    pair.producer.scheduler.finish_requests(id, RequestStatus.FINISHED_ABORTED)
+    pair.consumer.scheduler.finish_requests(waiting, RequestStatus.FINISHED_ABORTED)
+    pair.producer.drain()
+    assert (pair.producer.encoded, pair.producer.stat("pending_pushes")) == ({"a": 1}, 0)
+    pair.wait_until_empty()
+
+
+def test_random_traffic_through_small_caches_gets_the_right_bytes(start):
+    small = {"cache_rows": 3 * ROWS}
+    pair, dice = Pair(start, 2, producer={"engine": small}, engine=small), random.Random(1)
+    kept = []
+    for _ in range(60):
+        names = dice.choices("abcdefgh", k=dice.randint(1, 3))
+        there, here = pair.params(*names)
+        pair.producer.add(*names, params=there)
+        id = pair.consumer.add(*names, params=here, media=False)
+        for engine in dice.choices([pair.producer, pair.consumer], k=dice.randint(0, 6)):
+            engine.step()
+        if dice.random() < 0.3:
+            pair.consumer.scheduler.finish_requests(id, RequestStatus.FINISHED_ABORTED)
+        else:
+            kept.append(id)
+    pair.producer.drain()
+    assert pair.consumer.finish(*kept) == [DONE] * len(kept)
+    assert sum(pair.producer.encoded.values()) > 8, "nothing was evicted"
+    pair.wait_until_empty()
+
+
+def test_bad_parameters_fail_their_request_alone(start):
+    pair = Pair(start)
+    item = {"transfer_id": "t"}
+    bad = [
+        "text",
+        [1],
+        {"ec_items": "text"},
+        {"ec_items": [None]},
+        {"ec_items": [{}]},
+        {"ec_items": [{"transfer_id": 7}]},
+        {"ec_items": [{"transfer_id": ""}]},
+        {"ec_items": [{"transfer_id": "two words"}]},
+        {"ec_items": [{"transfer_id": "\ud800"}]},
+        {"ec_items": [{"transfer_id": "t" * 257}]},
+        {"ec_items": [item] * 5000},
+        {"ec_items": [item, item]},
+        {"ec_items": [item | {"mm_hash": ["a"]}]},
+        {"ec_items": [item | {"mm_hash": "of another request"}]},
+        {"a": "text"},
+        {"a": {"transfer_id": {}}},
+        {"consumer_zmq": ["127.0.0.1", 1]},
+        {"consumer_zmq": "127.0.0.1"},
+        {"consumer_zmq": f"ipc://{pair.address}"},
+    ]
+    there, here = pair.params("c")
+    for engine, good in ((pair.producer, there), (pair.consumer, here)):
+        ids = [engine.add("a", "b", params=params) for params in bad]
+        assert engine.finish(*ids, engine.add("c", params=good)) == [FAILED] * len(bad) + [DONE]
+        assert engine.count("rejections") == len(bad)
+    assert pair.consumer.run("a", params={"consumer_zmq": pair.address}) == FAILED
+    assert (pair.producer.encoded, pair.consumer.encoded) == ({"c": 1}, {})
+
+
+def test_another_requests_transfer_id_takes_nothing_from_it(start):
+    pair = Pair(start, handoff_timeout=1000)
+    params = pair.push("a")
+    stolen = {"ec_items": [{"transfer_id": params["ec_items"][0]["transfer_id"]}]}
+    assert pair.producer.run("b", params=stolen | {"consumer_zmq": pair.address}) == FAILED
+    assert pair.consumer.run("b", params=stolen) == FAILED
+    assert pair.consumer.run("a", params=params, media=False) == DONE
+
+
+def test_an_address_outside_peers_is_never_contacted(start):
+    pair = Pair(start)
+    with socket.create_server(("127.0.0.1", 0)) as unlisted:
+        port = unlisted.getsockname()[1]
+        for address in (f"tcp://127.0.0.1:{port}", f"tcp://{pair.address};127.0.0.1:{port}"):
+            assert pair.producer.run("a", params={"consumer_zmq": address}) == FAILED
+        pair.push("a")
+        assert not select.select([unlisted], [], [], 0.1)[0]
+
+
+@pytest.mark.parametrize(
+    ("consumer", "complaint"),
+    [
+        (None, "no consumer answers"),
+        ({"secret": "another"}, "the same secret"),
+        ({"weights_id": "another"}, "differs from this instance in: weights"),
+        ({"transport": "shm"}, "differs from this instance in: transport"),
+        ({"pool_size": NBYTES // 2}, "needs a larger pool_size"),
+    ],
+)
+def test_a_consumer_that_cannot_take_a_push_fails_the_request(start, caplog, consumer, complaint):
+    address = f"127.0.0.1:{free_port(2)}"
+    timeout = 0.3 if "differs" not in complaint and "pool" not in complaint else 30
+    producer = start("ec_producer", transport="tcp", peers=["127.0.0.1"], timeout=timeout)
+    if consumer:
+        start("ec_consumer", **{"transport": "tcp", "listen": address} | consumer)
+    assert producer.run("a", params={"consumer_zmq": address}) == FAILED
+    assert complaint in caplog.text
+    assert producer.run("a") == DONE
+
+
+def test_a_producer_does_not_start_beside_a_consumer_of_another_model(start, monkeypatch):
+    monkeypatch.setattr("xferkit.vllm.ec.directory._GREETING_SECONDS", 30)
+    with pytest.raises(ConfigError, match="differs from this instance in: weights"):
+        Pair(start, weights_id="another")
+
+
+def test_a_consumer_that_restarts_gets_pushes_again(start):
+    pair = Pair(start)
+    pair.push("a")
+    pair.consumer.close()
+    consumer = start("ec_consumer", transport="tcp", listen=pair.address)
+    assert consumer.run("b", params=pair.push("b"), media=False) == DONE
+
+
+def test_instances_of_every_role_share_through_a_store(start, store):
+    first = start("ec_both", 2, **store)
+    assert first.run("a", "b") == DONE
+    first.drain()
+    assert (first.encoded, first.stat("saves"), first.stat("saves", 1)) == ({"a": 1, "b": 1}, 2, 0)
+    for role in ("ec_producer", "ec_consumer", "ec_both"):
+        other = start(role, 2, **store)
+        ids = [other.add("a", "b") for _ in range(3)]
+        assert other.finish(*ids) == [DONE] * 3
+        assert (other.encoded, other.stat("hits", 0), other.stat("hits", 1)) == ({}, 2, 2)
+
+
+def test_a_consumer_waits_for_a_save_only_if_it_was_promised_one(start, store):
+    producer, consumer = start("ec_producer", **store), start("ec_consumer", **store)
+    assert consumer.run("b") == DONE
+    assert consumer.run("c", media=False) == FAILED
+    waiting = consumer.add("a", params={"a": {"metadata": {}}}, media=False)
+    idle(consumer)
+    producer.run("a")
+    assert consumer.finish(waiting) == [DONE]
+    assert (consumer.encoded, consumer.stat("saves")) == ({"b": 1}, 0)
+
+
+def test_a_damaged_record_is_a_miss_and_the_producer_saves_it_again(start, store, tmp_path):
+    producer = start("ec_producer", **store)
+    consumer = start("ec_consumer", handoff_timeout=1000, **store)
+    producer.run("a")
+    producer.drain()
+    (record,) = tmp_path.glob("store/records/*/*.xfk")
+    data = bytearray(record.read_bytes())
+    data[len(data) // 2] ^= 1
+    record.write_bytes(data)
+    assert consumer.run("a", params={"a": {}}, media=False) == FAILED
+    assert consumer.stat("corrupt") == 1
+    producer.run("a")
+    assert consumer.run("a", params={"a": {}}, media=False) == DONE
+    assert producer.encoded == {"a": 1}
+
+
+def test_a_long_queue_holds_no_more_than_the_pool_size(start, store):
+    names = [f"image-{number}" for number in range(12)]
+    producer = start("ec_producer", **store)
+    producer.finish(*(producer.add(name) for name in names))
+    producer.drain()
+    consumer, held = start("ec_consumer", pool_size=3 * NBYTES, **store), []
+    ids = [consumer.add(name, media=False) for name in names]
+    while len(consumer.results) < len(ids):
+        consumer.step()
+        held.append(len(consumer.workers[0]._half._holder._entries))
+    assert (consumer.finish(*ids), max(held)) == ([DONE] * 12, 3)
+
+
+def test_only_the_same_model_processing_and_size_share(start, store):
+    def processing(**options):
+        return lambda config: config.model_config.multimodal_config.mm_processor_kwargs.update(
+            options
+        )
+
+    def other_config(config):
+        config.model_config.hf_config.vision_config.layer_norm_eps = 0.5
+
+    producer = start("ec_producer", edit=processing(device="cpu"), **store)
+    producer.run("a")
+    producer.drain()
+    for difference in (
+        {"weights_id": "another"},
+        {"edit": other_config},
+        {"edit": processing(do_normalize=False)},
+    ):
+        assert start("ec_consumer", **difference, **store).run("a", media=False) == FAILED
+    consumer = start("ec_consumer", **store)
+    assert consumer.run("a", rows=ROWS // 2, media=False) == FAILED
+    assert consumer.run("a", media=False) == DONE
+
+
+def test_an_adapter_of_the_encoder_counts_by_its_content(start, store, tmp_path):
+    def adapter(number, folder, weights):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "adapter_model.safetensors").write_text(weights)
+        return LoRARequest(folder, number, str(tmp_path / folder))
+
+    def with_lora(config):
+        config.lora_config = LoRAConfig(enable_tower_connector_lora=True)
+
+    producer = start("ec_producer", edit=with_lora, **store)
+    consumer = start("ec_consumer", edit=with_lora, **store)
+    producer.run("a", lora=adapter(1, "one", "first"))
+    # Under the same name, vLLM serves the first adapter's output from its own cache.
+    producer.run("a", lora=adapter(2, "one", "second"))
+    producer.drain()
+    assert consumer.run("a", media=False) == FAILED
+    assert consumer.run("a", lora=adapter(3, "changed", "second"), media=False) == FAILED
+    assert consumer.run("a", lora=adapter(4, "copy", "first"), media=False) == DONE
+
+
+def test_under_the_v1_model_runner_the_scheduler_half_fetches(start, store):
+    v1 = {"v1_runner": True}
+    pair = Pair(start, 2, producer={"engine": v1} | store, engine=v1, **store)
+    there, here = pair.params("a")
+    waiting = pair.consumer.add("a", params=here, media=False)
+    idle(pair.consumer)
+    pair.producer.run("a", params=there)
+    pair.producer.run("b")
+    assert pair.consumer.finish(waiting) == [DONE]
+    assert pair.consumer.run("b", params={"b": {}}, media=False) == DONE
+    eventually(lambda: pair.producer.stat("pushes") == 1)
+
+
+def test_what_cannot_work_is_refused_at_the_start(store):
+    def refusal(config, role=ECConnectorRole.SCHEDULER):
+        with pytest.raises(ConfigError) as caught:
+            XferkitECConnector(config, role)
+        return str(caught.value)
+
+    assert "the role 'router'" in refusal(vllm_config("ec_both", **store), "router")
+    config = vllm_config("ec_both", **store)
+    config.ec_transfer_config.ec_role = "ec_router"
+    assert "the ec_role 'ec_router'" in refusal(config)
+    assert 'Did you mean "transport"' in refusal(vllm_config("ec_both", transprot="tcp"))
+    assert "peers" in refusal(vllm_config("ec_producer", transport="tcp"))
+    assert "fixed port" in refusal(vllm_config("ec_both", transport="tcp", listen="127.0.0.1:0"))
+    config = vllm_config("ec_both", **store)
+    config.cache_config.enable_prefix_caching = False
+    config.model_config.multimodal_config.mm_processor_cache_gb = 0
+    assert "--mm-processor-cache-gb" in refusal(config)
+
+
+def test_shutdown_may_be_repeated_and_frees_the_ports(start):
+    port = free_port(6)
+
+    def second_replica(config):
+        config.ec_transfer_config.ec_port = port
+        config.parallel_config.data_parallel_index = 1
+
+    engine = start("ec_consumer", 2, edit=second_replica, transport="tcp")
+    for taken in range(port + 3, port + 6):
+        socket.create_connection(("127.0.0.1", taken)).close()
+    engine.add("a", params={"a": {"transfer_id": "t"}})
+    idle(engine)
+    engine.close()
+    engine.close()
+    for taken in range(port + 3, port + 6):
+        socket.create_server(("127.0.0.1", taken)).close()
+
+
+def test_the_facade_has_every_callback_and_each_half_only_its_own(start, store):
+    inherited = {"bind_connector_metadata", "clear_connector_metadata"}
+    callbacks = {name for name, _ in inspect.getmembers(ECConnectorBase, inspect.isroutine)}
+    missing = callbacks - inherited - vars(XferkitECConnector).keys()
+    assert not {name for name in missing if not name.startswith("_")}
+    engine = start("ec_both", **store)
+    with pytest.raises(InputError, match="a scheduler's callback"):
+        engine.workers[0].has_cache_item("a")
+    with pytest.raises(InputError, match="a worker's callback"):
+        engine.scheduler.ec_connector.save_caches({}, "a")
