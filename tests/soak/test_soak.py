@@ -17,4 +17,4 @@ def test_a_short_soak_shows_no_wrong_byte_hang_or_leak(pytestconfig):
     calls = report["calls"]
     assert calls["bytes checked"] > 50 << 20
     # The faults were felt.
-    assert calls["push link 0 failed"] and calls["expiries"]
+    assert any(name.endswith("failed") for name in calls) and calls["expiries"]

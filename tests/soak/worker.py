@@ -2,7 +2,10 @@
 
 import contextlib
 import logging
+import logging.handlers
+import queue
 import random
+import threading
 import time
 import traceback
 import zlib
@@ -25,6 +28,8 @@ _SIZES = (1, 512, 8191, 8191, 65536, 65536, 200_000, 600_000)
 _NOISE = np.random.default_rng(0).integers(1 << 62, size=max(_SIZES), dtype=np.int64)
 _POISON = -0x5A5A5A5A5A5A5A5B
 _LAYERS, _PAGE = 4, 1024
+# Faults from outside are warnings. An error in the log is a fault in xferkit.
+_errors = queue.SimpleQueue()
 
 
 def content(name, version, words):
@@ -51,6 +56,8 @@ def main(number, seed, transport, epoch, pipe):
     try:
         world.enter(number // 2)
         logging.disable(logging.WARNING)
+        logging.root.addHandler(logging.handlers.QueueHandler(_errors))
+        threading.excepthook = lambda hook: logging.error("a thread died", exc_info=hook[:3])
         Worker(number, seed, transport, epoch).run(pipe)
     except BaseException:
         pipe.send({"problem": traceback.format_exc()})
@@ -83,6 +90,7 @@ class Worker:
             self.age += 1
             while pipe.poll():
                 working = pipe.recv()
+            assert _errors.empty(), _errors.get().getMessage()
             self.collect()
             if working:
                 self.push_and_receive(tick)
