@@ -152,8 +152,10 @@ class Tier:
         self._metrics = metrics
         self._rest_until = 0.0
         self._quiet_until = 0.0
-        self._lock = threading.Lock()  # Guards changes to `_stale`.
+        self._lock = threading.Lock()  # Guards changes to the two below.
         self._stale: dict[str, None] = {}
+        # Replaced, never changed in place: the names of each copy under way, and its watch.
+        self._copies: tuple[tuple[set[str], set[str]], ...] = ()
         self.count(hits=0, misses=0, corrupt=0, failures=0, bytes_loaded=0, bytes_saved=0)
 
     @property
@@ -210,7 +212,24 @@ class Tier:
                 return
 
     def trusts(self, name: str) -> bool:
+        for copied, changed in self._copies:
+            if name in copied and name in changed:
+                return False
         return name not in self._stale
+
+    @contextlib.contextmanager
+    def copying(self, names: Sequence[str], changed: set[str]) -> Iterator[None]:
+        """Encloses a copy from a slower tier. What `changed` under it is hidden, then removed."""
+        copy = (set(names), changed)
+        with self._lock:
+            self._copies += (copy,)
+        try:
+            yield
+        finally:
+            if outdated := [name for name in names if name in changed]:
+                self.delete(outdated)
+            with self._lock:
+                self._copies = tuple(other for other in self._copies if other is not copy)
 
     def note_writes(self, outcomes: Iterable[tuple[str, bool]]) -> None:
         """A tier that missed a write or a delete may still hold the old record."""
@@ -243,5 +262,16 @@ class Tier:
         self._metrics.observe(name, time.monotonic() - since, self.name)
 
     def close(self) -> None:
-        self.storage.close()
-        self.workers.close(timeout=1)
+        try:
+            self.storage.close()
+        finally:
+            self.workers.close(timeout=1)
+
+
+@contextlib.contextmanager
+def copying_up(tiers: Sequence[Tier], names: Sequence[str], changed: set[str]) -> Iterator[None]:
+    """Encloses a load's write to its faster `tiers`. `changed` is from `Changes.watch`."""
+    with contextlib.ExitStack() as stack:
+        for tier in tiers:
+            stack.enter_context(tier.copying(names, changed))
+        yield
