@@ -36,7 +36,7 @@ class Mailbox:
         # An idle engine takes no steps, and so reads nothing.
         self._unread: deque[Message] = deque(maxlen=_MAX_UNREAD)
         self._answers: queue.SimpleQueue[Hello] = queue.SimpleQueue()
-        self._connector._pushes().watch(self._arrived)
+        self._connector._transport().receiving.watch(self._arrived)
         try:
             self._greet()
         except BaseException:

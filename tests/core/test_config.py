@@ -1,0 +1,104 @@
+import codecs
+import json
+
+import pytest
+import torch
+
+import xferkit
+from xferkit import ConfigError, Unavailable
+from xferkit.options import parse_size
+
+TOML = 'storage = "file"\npool_size = "16MiB"\n\n[file]\npath = "STORE"\ncapacity = "1.5 gb"\n'
+JSON = json.dumps({"pool_size": "16MiB", "file": {"path": "STORE"}}, indent=2)
+SAVED_AS = {
+    "clean": str.encode,
+    "with a BOM": lambda text: codecs.BOM_UTF8 + text.encode(),
+    "with CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "as UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "in capitals": lambda text: text.upper().encode(),
+    "with hyphens": lambda text: text.replace("pool_size", "Pool-Size").encode(),
+}
+
+
+@pytest.mark.parametrize("how", SAVED_AS)
+@pytest.mark.parametrize("text", [TOML, JSON], ids=["toml", "json"])
+def test_a_config_file_reads_alike_however_it_was_saved(tmp_path, monkeypatch, text, how):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config").write_bytes(SAVED_AS[how](text))
+    with xferkit.Connector(config="config") as connector:
+        connector.save({"a": torch.ones(1)}).result()
+        assert connector.stats()["pool_bytes"] == 16 << 20
+    assert len(list(tmp_path.glob("STORE/records/*/*"))) == 1
+
+
+def test_keywords_lie_over_the_file_option_by_option(tmp_path, root):
+    (tmp_path / "c.toml").write_text(f'pool_size = "16MiB"\n[file]\npath = "{root}"\n')
+    with xferkit.Connector(
+        config=tmp_path / "c.toml", pool_size="8MiB", file={"direct": "no"}
+    ) as c:
+        stats = c.stats()
+    file = stats["plugins"]["file"]
+    assert (stats["pool_bytes"], file["path"], file["io"]) == (8 << 20, str(root), "buffered")
+
+
+def test_with_no_config_the_store_is_in_the_users_cache(tmp_path):
+    with xferkit.Connector() as connector:
+        connector.save({"a": torch.ones(1)}).result()
+    assert (tmp_path / "cache/xferkit/store").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("200GiB", 200 << 30), ("1.5 gb", 1_500_000_000), ("4K", 4000), (" 7 B ", 7), (1e9, 10**9)],
+)
+def test_sizes_are_binary_with_an_i_and_decimal_without(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"storge": "file"}, 'unknown key .storge.. Did you mean "storage"'),
+        ({"storage": "fiel"}, 'no plugin is named .fiel.. Did you mean "file"'),
+        ({"file": {"capacty": 1}}, 'file.capacty.. Did you mean "capacity"'),
+        ({"file": {"capacity": "1,5 GB"}}, "file.capacity must be a positive size"),
+        ({"file": {"capacity": -1}}, "file.capacity must be a positive size"),
+        ({"file": {"threads": 0}}, "file.threads must be from 1"),
+        ({"file": "/data"}, "file must be a table"),
+        ({"timeout": float("nan")}, "timeout must be a number of seconds"),
+        ({"storage": "tcp"}, "is a plugin for transport, not for storage"),
+        ({"storage": ["file", "FILE"]}, "lists a plugin twice"),
+        ({"memory": {"capacity": "1GiB"}}, "does not use that plugin"),
+        ({"Timeout": 1, "timeout": 2}, "given twice"),
+        ({"config": "/no/such/file"}, "cannot read the config file"),
+        ({"secret": 12345}, "must be text, not the value given"),
+    ],
+)
+def test_a_bad_config_names_its_cause(config, message):
+    with pytest.raises(ConfigError, match=message):
+        xferkit.Connector(**config)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"storage = file", "not valid TOML.*line 1"),
+        (b'{"storage": }', "not valid JSON.*line 1"),
+        (b'{"a": ' + b"[" * 100_000, "not valid JSON"),
+        (b"# caf\xe9", "byte 5 is not valid text"),
+        (b" " * (2 << 20), "larger than the limit"),
+    ],
+    ids=["toml", "json", "deep", "latin-1", "huge"],
+)
+def test_a_bad_config_file_is_named_with_its_fault(tmp_path, data, message):
+    (tmp_path / "bad").write_bytes(data)
+    with pytest.raises(ConfigError, match=f"bad: .*{message}"):
+        xferkit.Connector(config=tmp_path / "bad")
+
+
+@pytest.mark.parametrize("path", ["a-file", "a-file/store", "/proc/store"])
+def test_an_unwritable_path_is_named_with_a_fix(tmp_path, path):
+    (tmp_path / "a-file").write_text("mine")
+    with pytest.raises(Unavailable, match=f'storage "file": cannot write to .*{path}.*Choose a'):
+        xferkit.Connector(file={"path": tmp_path / path})
+    assert (tmp_path / "a-file").read_text() == "mine"
