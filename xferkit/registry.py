@@ -1,6 +1,8 @@
 """Finds plugins by name, imports those that are asked for, and calls their hooks."""
 
 import contextlib
+import sys
+import typing
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from importlib.metadata import EntryPoint, entry_points
@@ -74,7 +76,11 @@ class Registry:
         return getattr(self.module(name), "Options", _NoOptions)
 
     def options(self, name: str) -> object:
-        return build(self.options_class(name), self._tables.get(fold(name), {}), f"{name}.")
+        return build(self.options_class(name), self.table(name), f"{name}.")
+
+    def table(self, name: str) -> Any:
+        """A plugin's options as they were written. Imports nothing."""
+        return self._tables.get(fold(name), {})
 
     def keys(self, name: str) -> list[str]:
         """The config keys under which a plugin can be selected."""
@@ -105,7 +111,7 @@ class Registry:
             _check(module)
         except Unavailable as error:
             problem = str(error).removeprefix(f'plugin "{name}": ')
-        return PluginInfo(name, hooks, summary, problem)
+        return PluginInfo(self._entry_points[fold(name)][0].name, hooks, summary, problem)
 
     def _register(self, module: Any, name: str) -> None:
         # A manager of its own first, so that a faulty plugin leaves no trace in the shared one.
@@ -139,10 +145,12 @@ class Registry:
         return self._manager.subset_hook_caller(HOOKS[key], remove_plugins=others)
 
 
-def installed_plugins() -> list[PluginInfo]:
-    """Every installed plugin, and whether it can run here. Imports them all."""
+def installed_plugins(*names: str) -> list[PluginInfo]:
+    """The plugins of these names, or all, and whether each can run here. Imports them."""
     registry = Registry({})
-    return [registry.describe(name) for name in registry.names]
+    # What a plugin prints as it loads must not end up in a command's JSON.
+    with contextlib.redirect_stdout(sys.stderr):
+        return [registry.describe(name) for name in names or registry.names]
 
 
 def open_plugin(key: str, name: str, options: Mapping[str, Any] | None = None) -> Any:
@@ -162,13 +170,23 @@ def _import(entry_point: EntryPoint) -> Any:
             f"importing {entry_point.value} failed: {type(error).__name__}: {error}",
             "Install what it needs, or reinstall its package.",
         ) from error
-    if (version := getattr(module, "CONTRACT", CONTRACT)) != CONTRACT:
+    # A module that states no version has the first, whatever the present one is.
+    if (version := getattr(module, "CONTRACT", 1)) != CONTRACT:
         raise Unavailable(
-            f"it was written for contract version {version}, and this xferkit has {CONTRACT}",
+            f"it was written for contract version {version!r:.20}, and this xferkit has {CONTRACT}",
             "Upgrade the older of the two.",
         )
-    if not attrs.has(getattr(module, "Options", _NoOptions)):
+    options = getattr(module, "Options", _NoOptions)
+    if not (isinstance(options, type) and attrs.has(options)):
         raise Unavailable("its Options is not an attrs class", "Decorate it with @attrs.frozen.")
+    try:
+        hints = typing.get_type_hints(options)
+    except Exception as error:
+        raise Unavailable(
+            f"the types of its Options do not resolve: {error}", "Import them at module level."
+        ) from error
+    for name in attrs.fields_dict(options).keys() - hints.keys():
+        raise Unavailable(f"its option {name} has no type", "Annotate it.")
     return module
 
 
@@ -178,7 +196,7 @@ def _check(module: Any) -> None:
         getattr(module, "check", lambda: None)()
     except Unavailable:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise Unavailable(f"its check() raised {error!r}", "Tell the plugin's author.") from error
 
 

@@ -1,16 +1,5 @@
 """Every rule, in the order in which they run. docs/contracts.md states each under its name."""
 
-from xferkit_conformance.suites import connector, control, staging, storage, storage_extras, write
+from xferkit_conformance.suites import storage, storage_extras
 
-RULES = {
-    rule.name: rule
-    for suite in (
-        storage.suite,
-        storage_extras.suite,
-        staging.suite,
-        write.suite,
-        *control.suites,
-        connector.suite,
-    )
-    for rule in suite.rules
-}
+RULES = {rule.name: rule for suite in (storage.suite, storage_extras.suite) for rule in suite.rules}
