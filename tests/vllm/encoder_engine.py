@@ -50,7 +50,7 @@ def vllm_config(role, shards=1, **extra):
     config.ec_transfer_config = ECTransferConfig(
         ec_connector="XferkitECConnector",
         ec_role=role,
-        ec_connector_extra_config={"pool_size": "8MiB"} | extra,
+        ec_connector_extra_config={"pool_size": "8MiB", "weights_id": "patterns"} | extra,
     )
     config.ec_transfer_config.mm_encoder_output_widths = {"image": WIDTH}
     config.model_config.multimodal_config.allow_missing_mm_embeddings = role != "ec_producer"
@@ -133,7 +133,6 @@ class Engine:
             outputs.append(
                 ModelRunnerOutput(
                     req_ids=[request.request_id for request in requests],
-                    req_id_to_index={r.request_id: n for n, r in enumerate(requests)},
                     sampled_token_ids=[
                         [9] * (r.num_computed_tokens >= r.num_tokens) for r in requests
                     ],

@@ -57,14 +57,11 @@ def _allow_encoder_only():
     from vllm.v1.outputs import ModelRunnerOutput, make_empty_encoder_model_runner_output
     from vllm.v1.worker.cpu import standalone_model_runner
 
-    whole = standalone_model_runner.CPUModelRunner
+    whole = standalone_model_runner.StandaloneCPUModelRunner
 
     class EncoderOnly(whole):
         def get_kv_cache_layer_configs(self):
             return {}
-
-        def warming_up_model(self):
-            pass
 
         @torch.inference_mode()
         def execute_model(self, step, *_, **__):

@@ -16,7 +16,7 @@ from vllm.v1.request import RequestStatus
 from tests.support import eventually
 from tests.vllm.encoder_engine import NBYTES, ROWS, Engine, vllm_config
 from tests.vllm.servers import free_port
-from xferkit import ConfigError, InputError
+from xferkit import ConfigError, Connector, InputError
 from xferkit.vllm.ec.connector import XferkitECConnector
 
 pytestmark = pytest.mark.vllm
@@ -161,6 +161,30 @@ def test_a_request_waits_for_a_late_push_and_others_pass_it(start):
     assert pair.consumer.encoded == {"b": 1}
 
 
+def test_a_request_whose_push_waits_for_a_slot_lets_the_slots_owner_pass(start):
+    patient = {"timeout": 1000, "handoff_timeout": 1000}
+    pair = Pair(start, pool_size=NBYTES * 3 // 2, producer=patient, **patient)
+    first = pair.push("a")
+    there, second = pair.params("b")
+    pair.producer.run("b", params=there)
+    ids = [pair.consumer.add(n, params=p, media=False) for n, p in (("b", second), ("a", first))]
+    assert pair.consumer.finish(*ids) == [DONE] * 2
+
+
+def test_a_push_that_cannot_start_spares_the_producer(start, monkeypatch, caplog):
+    def refuse(*_, **__):
+        raise InputError("not this one")
+
+    pair = Pair(start, handoff_timeout=0.2)
+    with monkeypatch.context() as patch:
+        patch.setattr(Connector, "reserve", refuse)
+        patch.setattr(Connector, "push", refuse)
+        assert pair.consumer.run("a", params=pair.push("a"), media=False) == FAILED
+    assert "was not delivered: not this one" in caplog.text
+    pair.push("b")
+    assert pair.consumer.stat("receipts") == 1
+
+
 def test_a_lost_item_is_encoded_again_or_fails_one_request(start):
     pair = Pair(start, handoff_timeout=0.2)
     late, here = pair.params("a")
@@ -195,7 +219,7 @@ def test_a_push_that_nobody_asks_for_expires(start):
 
 def test_an_abort_takes_back_what_was_reserved(start):
     def in_chunks(config):
-        config.scheduler_config.long_prefill_token_threshold = ROWS
+        config.scheduler_config.max_num_scheduled_tokens = ROWS
 
     pair = Pair(start, timeout=1000, producer={"edit": in_chunks, "timeout": 1000})
     there, here = pair.params("a", "b")
@@ -262,7 +286,13 @@ def test_bad_parameters_fail_their_request_alone(start):
         assert engine.finish(*ids, engine.add("c", params=good)) == [FAILED] * len(bad) + [DONE]
         assert engine.count("rejections") == len(bad)
     assert pair.consumer.run("a", params={"consumer_zmq": pair.address}) == FAILED
+    assert pair.producer.run("a", params={"ec_items": [item]}) == FAILED
     assert (pair.producer.encoded, pair.consumer.encoded) == ({"c": 1}, {})
+
+
+def test_a_producer_never_waits_for_what_it_is_meant_to_encode(start, store):
+    producer = start("ec_producer", handoff_timeout=1000, **store)
+    assert producer.run("a", params={"a": {"metadata": {}}}) == DONE
 
 
 def test_another_requests_transfer_id_takes_nothing_from_it(start):
@@ -380,7 +410,12 @@ def test_only_the_same_model_processing_and_size_share(start, store):
     def other_config(config):
         config.model_config.hf_config.vision_config.layer_norm_eps = 0.5
 
-    producer = start("ec_producer", edit=processing(device="cpu"), **store)
+    def as_vllm_sets_up_an_encoder(config):
+        processing(device="cpu")(config)
+        decoding = {"backend": "torchcodec", "device": "cuda"}
+        config.model_config.multimodal_config.media_io_kwargs["video"] = decoding
+
+    producer = start("ec_producer", edit=as_vllm_sets_up_an_encoder, **store)
     producer.run("a")
     producer.drain()
     for difference in (

@@ -16,7 +16,7 @@ from typing import Annotated
 import attrs
 import msgspec
 
-from xferkit.errors import ConfigError, DeadlineExceeded, TransferError
+from xferkit.errors import ConfigError, DeadlineExceeded, TransferError, XferkitError
 from xferkit.push import address
 from xferkit.push.listener import bind, locate
 from xferkit.vllm.ec.instance import Instance
@@ -104,7 +104,12 @@ class Directory:
     def _ask(self, peer: str, deadline: float) -> Consumer:
         host, port = split(peer)
         assert port
-        card = self._fetch_card(host, port, deadline)
+        try:
+            card = self._fetch_card(host, port, deadline)
+        except XferkitError:
+            raise
+        except Exception as error:  # Whatever a plugin raises, it fails only the requests.
+            raise TransferError(f"cannot reach consumer {peer!r}: {error}") from error
         ours = self._card
         different = [name for name in ours.model if ours.model[name] != card.model.get(name)]
         different += ["transport"] * (card.transport != ours.transport)
@@ -120,10 +125,7 @@ class Directory:
     def _fetch_card(self, host: str, port: int, deadline: float) -> Card:
         replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         nonce = secrets.token_bytes(_NONCE_BYTES)
-        try:
-            channel = self._reservation.connect(address.resolve(host), port, replies.put)
-        except OSError as error:
-            raise TransferError(f"cannot reach consumer {join(host, port)!r}: {error}") from None
+        channel = self._reservation.connect(address.resolve(host), port, replies.put)
         with contextlib.closing(channel):
             while (left := deadline - time.monotonic()) > 0:
                 channel.send(self._tag(b"question", nonce) + nonce)

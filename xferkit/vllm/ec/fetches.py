@@ -11,13 +11,16 @@ from xferkit.vllm.ec.commands import Command, Fetch, Outcome, Release
 from xferkit.vllm.ec.instance import Instance
 from xferkit.vllm.ec.track import Item, State, Track
 
+# A promised item that takes longer has not come yet, so it takes up no memory.
+_LATE_SECONDS = 1.0
+
 
 @attrs.define
 class _Job:
     track: Track
     item: Item
     unheard: int
-    deadline: float
+    started_at: float
 
 
 class Fetches:
@@ -43,15 +46,23 @@ class Fetches:
         return self.may_find(item) and (self._stored or item.promised or not item.has_media)
 
     def has_room(self, items: Iterable[Item]) -> bool:
-        """Keeps a long queue from loading all its items at once. One request always fits."""
+        """Keeps a long queue from loading all its items at once. One request always fits.
+
+        Late items do not count: their pushes may be waiting for the slots that these would free.
+        """
         outputs = [item.output for item in items if item.output]
         more = sum(output.rows for output in outputs if output.key not in self._users)
-        return not more or not self._rows or self._rows + more <= self._most_rows
+        if not more:
+            return True
+        waiting = (self._jobs[number].item for number in self._older_than(_LATE_SECONDS))
+        late = {item.output for item in waiting if item.promised}
+        rows = self._rows - sum(output.rows for output in late if output)
+        return rows <= 0 or rows + more <= self._most_rows
 
     def start(self, track: Track, item: Item) -> None:
         assert item.output
         item.state, item.job = State.FETCHING, next(self._numbers)
-        self._jobs[item.job] = _Job(track, item, self._shards, time.monotonic() + self._patience)
+        self._jobs[item.job] = _Job(track, item, self._shards, time.monotonic())
         self._rows += 0 if item.output.key in self._users else item.output.rows
         self._users[item.output.key] += 1
         self._send(Fetch(item.job, item.output, item.transfers, item.promised))
@@ -71,8 +82,7 @@ class Fetches:
 
     def absorb(self, fetched: Sequence[tuple[int, Outcome]]) -> list[tuple[Track, Item, Outcome]]:
         """Gives the items that cannot be had."""
-        now, lost = time.monotonic(), []
-        overdue = itertools.takewhile(lambda number: self._jobs[number].deadline < now, self._jobs)
+        lost, overdue = [], self._older_than(self._patience)
         for number, outcome in [*fetched, *((number, Outcome.MISSING) for number in overdue)]:
             if (job := self._jobs.get(number)) is None:
                 continue
@@ -84,3 +94,7 @@ class Fetches:
                 job.item.state = State.HELD
                 del self._jobs[number]
         return lost
+
+    def _older_than(self, seconds: float) -> list[int]:
+        then = time.monotonic() - seconds
+        return [*itertools.takewhile(lambda job: self._jobs[job].started_at < then, self._jobs)]

@@ -1,6 +1,7 @@
 """Names for encoder outputs that mean the same bytes in every instance."""
 
 import copy
+from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -47,10 +48,18 @@ class Keys:
 
 
 def _without_processor_device(vllm_config: Any) -> Any:
-    """vLLM may move an encoder instance's preprocessing to the GPU, and never a consumer's."""
+    """vLLM may move an encoder instance's preprocessing and video decoding to the GPU, and never
+    a consumer's."""
     vllm_config = copy.copy(vllm_config)
     model = vllm_config.model_config = copy.copy(vllm_config.model_config)
     media = model.multimodal_config = copy.copy(model.multimodal_config)
-    options = media.mm_processor_kwargs or {}
-    media.mm_processor_kwargs = {name: options[name] for name in options if name != "device"}
+    media.mm_processor_kwargs = _without(media.mm_processor_kwargs or {}, "device")
+    readers = media.media_io_kwargs = dict(media.media_io_kwargs)
+    video = readers.pop("video", {})
+    if video := (_without(video, "device", "backend") if "device" in video else video):
+        readers["video"] = video
     return vllm_config
+
+
+def _without(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}

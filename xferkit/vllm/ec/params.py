@@ -52,6 +52,8 @@ def parse(given: object, identifiers: Sequence[str], instance: Instance) -> Para
         answers = {i: msgspec.convert(given[i], _Answer) for i in identifiers if i in given}
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"{error}"[:200]) from None
+    if fields.ec_items and not (fields.consumer_zmq or instance.consumes):
+        raise InputError("ec_items is given to a producer with no consumer_zmq to push them to")
     items = _match(fields.ec_items or [], identifiers)
     for identifier, answer in answers.items():
         items.setdefault(identifier, []).extend(filter(None, [answer.transfer_id]))
@@ -61,6 +63,8 @@ def parse(given: object, identifiers: Sequence[str], instance: Instance) -> Para
             if owners.setdefault(transfer, identifier) != identifier:
                 raise InputError(f"transfer_id {transfer!r} is given for two different items")
     consumer = fields.consumer_zmq and _consumer(fields.consumer_zmq, instance)
+    if not (consumer or instance.consumes):
+        return Params()  # Or a producer would wait for what it is meant to encode.
     return Params(consumer, {name: tuple(dict.fromkeys(ids)) for name, ids in items.items()})
 
 

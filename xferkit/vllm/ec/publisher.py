@@ -1,8 +1,9 @@
 """A producer's outbound work. Every method only enqueues."""
 
+import contextlib
 import logging
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -10,11 +11,13 @@ import attrs
 import torch
 
 from xferkit.connector import Connector
-from xferkit.errors import InputError
+from xferkit.errors import InputError, XferkitError
 from xferkit.push.sending import Ticket
 from xferkit.vllm.ec.commands import Publish
 
 log = logging.getLogger("xferkit")
+
+_UNDELIVERED = "an encoder output was not delivered: %s"
 
 
 def push_id(key: str, transfer: str) -> str:
@@ -26,6 +29,14 @@ def read_push_id(id: str) -> tuple[str, str]:
     """The key and the transfer id."""
     transfer, _, key = id.partition(" ")[2].partition(" ")
     return key, transfer
+
+
+@contextlib.contextmanager
+def _sparing_the_engine() -> Iterator[None]:
+    try:
+        yield
+    except XferkitError as error:
+        log.warning(_UNDELIVERED, error)
 
 
 @attrs.frozen
@@ -46,7 +57,8 @@ class Publisher:
         output, push, ticket = command.output, command.push, None
         if push and push.width:
             id, shape = push_id(output.key, push.transfer), (output.rows, push.width)
-            ticket = self._connector.reserve(id, shape, push.dtype, to=push.to)
+            with contextlib.suppress(XferkitError):  # The push itself will say what is wrong.
+                ticket = self._connector.reserve(id, shape, push.dtype, to=push.to)
         self._waiting.append(_Waiting(command, ticket))
 
     def publish(self, cache: Mapping[str, torch.Tensor]) -> None:
@@ -59,9 +71,11 @@ class Publisher:
                 continue
             assert value is not None
             values[output.key] = value
-            self._push(one, value)
+            with _sparing_the_engine():
+                self._push(one, value)
         if values and self._saves:
-            self._started.append(self._connector.save(values, overwrite=False))
+            with _sparing_the_engine():
+                self._started.append(self._connector.save(values, overwrite=False))
 
     def withdraw(self, request: str) -> None:
         for one in self._waiting:
@@ -76,7 +90,7 @@ class Publisher:
             if not future.done():
                 self._started.append(future)
             elif not future.cancelled() and future.exception():
-                log.warning("an encoder output was not delivered: %s", future.exception())
+                log.warning(_UNDELIVERED, future.exception())
         return bool(self._started)
 
     def _push(self, one: _Waiting, value: torch.Tensor) -> None:
