@@ -14,7 +14,7 @@ import torch
 import xferkit
 from tests.support import eventually, pattern, poisoned, same
 from xferkit.registry import Registry
-from xferkit.store import directory
+from xferkit.store import survey
 from xferkit_plugins.hf3fs.spread import Spread
 
 MIB = 1 << 20
@@ -260,7 +260,7 @@ def test_spread_keeps_the_order_and_raises_only_when_all_calls_have_ended():
 
 
 def test_a_large_store_is_opened_and_evicted_without_a_full_scan(mount, monkeypatch):
-    monkeypatch.setattr(directory, "_SAMPLE", 64)
+    monkeypatch.setattr(survey, "_SAMPLE", 64)
     size, count = 8 + 4096, 1000
     values = {f"k{n}": torch.tensor([n]) for n in range(count + 20)}
     keys = list(values)

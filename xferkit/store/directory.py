@@ -2,43 +2,41 @@
 
 import contextlib
 import errno
-import heapq
-import itertools
 import json
 import math
 import os
-import random
-import re
-import stat
+import sys
 import threading
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from xferkit.errors import ConfigError, Unavailable
-from xferkit.store.ledger import Account, Ledger, try_lock
+from xferkit.errors import ConfigError, DeadlineExceeded, Unavailable
+from xferkit.store.drafts import Drafts
+from xferkit.store.ledger import Account, Ledger
+from xferkit.store.survey import Spread, in_turn, status, survey
+from xferkit.store.survey import scan as scan
 
 T = TypeVar("T")
 
 VERSION = 1
 MARKER = "xferkit-store.json"
 
-_SHARDS = [f"{number:02x}" for number in range(256)]
-_RECORD = re.compile(r"[0-9a-f]{64}\.xfk")
-_WRITER = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}")
-_DRAFT = re.compile(r"[0-9]+\.draft")
-# One scan finds this many of the oldest records, and serves as many evictions.
+# One survey finds this many of the oldest records, and serves as many evictions.
 _CANDIDATES = 65536
-# On a network file system a scan stops after this many records, and yields their oldest eighth.
-_SAMPLE = 4096
-# A lock cannot show whether a writer on another host lives, so its drafts go by age.
-_FOREIGN_DRAFT_AGE = 3600
+# A save waits for the survey, so that of a local store becomes a sample after these seconds.
+_PATIENCE = 2.0
+# The most records to publish or remove in one turn on the ledger's lock.
+_TURN = 256
+# Between turns. Other processes poll the lock a little more often.
+_PAUSE = 0.003
+# How long a write waits for room that other writes in flight have claimed.
+_ROOM_WAIT = 5.0
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 Fill = Callable[[Sequence[tuple[int, str]]], Sequence[Exception | None]]
-Spread = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 
 class RecordDirectory:
@@ -48,29 +46,29 @@ class RecordDirectory:
     lags by some seconds of writes between hosts.
 
     On a network file system, where each metadata call is a round trip, pass `spread`: a `map` that
-    overlaps its calls. Eviction then goes by samples of a large store, and never scans all of it.
+    overlaps its calls. Eviction then goes by samples of a large store, and never lists all of it.
     """
 
     def __init__(self, root: Path, capacity: int, *, spread: Spread | None = None) -> None:
         self.root = root.absolute()
         self.capacity = capacity
         self._remote = spread is not None
-        self._spread = spread or _in_turn
+        self._spread = spread or in_turn
         self._records = str(self.root / "records")
-        self._ledger = Ledger(self.root / "ledgers")
-        self._writer = f"{self._ledger.host}-{uuid.uuid4().hex}"
-        self._drafts = self.root / "drafts" / self._writer
-        self._serial = itertools.count()
+        self._ledger = Ledger(self.root / "ledgers", self._spread)
+        self._drafts = Drafts(self.root / "drafts", self._ledger)
         self._evicted: deque[str] = deque(maxlen=_CANDIDATES)
+        self._surveying = threading.Lock()
         # Guarded by the ledger's lock: the oldest records last, and this writer's open batches.
         self._candidates: list[tuple[int, str, int]] = []
-        self._claims: dict[int, int] = {}
-        self._closing = threading.Lock()
-        self._alive: int | None = None
+        self._claims: dict[object, int] = {}
         try:
+            self._mount = _mount_of(self.root)
             self._open()
-        except OSError as error:
+        except BaseException as error:
             self.close()
+            if isinstance(error, DeadlineExceeded) or not isinstance(error, OSError):
+                raise
             raise Unavailable(
                 f"cannot write to {self.root} ({error.strerror or error})",
                 "Choose a path that this user may write to, or fix its permissions.",
@@ -80,7 +78,7 @@ class RecordDirectory:
         return f"{self._records}/{name[:2]}/{name}.xfk"
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        return self._spread(lambda name: _stat(self.path(name)) is not None, names)
+        return self._spread(lambda name: status(self.path(name)) is not None, names)
 
     def write(
         self, names: Sequence[str], sizes: Sequence[int], fill: Fill
@@ -93,12 +91,13 @@ class RecordDirectory:
         results: dict[int, Exception | None] = {}
         batch: list[int] = []
         claimed = 0
+        self._mend()
         for index, size in enumerate(sizes):
             if size > self.capacity:
                 results[index] = _no_room(f"{size} bytes exceed the capacity of {self.capacity}")
                 continue
             # A batch is kept small beside the capacity, so that other writers find room too.
-            if batch and claimed + size > self.capacity // 8:
+            if batch and (claimed + size > self.capacity // 8 or len(batch) == _TURN):
                 results |= self._write_batch(batch, names, sizes, fill)
                 batch, claimed = [], 0
             batch.append(index)
@@ -108,11 +107,15 @@ class RecordDirectory:
         return [results[index] for index in range(len(names))]
 
     def delete(self, names: Sequence[str]) -> list[Exception | None]:
-        with self._account() as account:
-            unique = list(dict.fromkeys(names))
-            freed = self._spread(lambda name: _attempt(self._remove, name), unique)
-            account.stored -= sum(size for size in freed if isinstance(size, int))
-        errors = {n: e for n, e in zip(unique, freed, strict=True) if isinstance(e, Exception)}
+        unique = list(dict.fromkeys(names))
+        errors = {}
+        self._mend()
+        for at in range(0, len(unique), _TURN):
+            turn = unique[at : at + _TURN]
+            with self._account() as account:
+                freed = self._spread(lambda name: _attempt(self._remove, name), turn)
+                account.change(-sum(size for size in freed if isinstance(size, int)))
+            errors |= {n: e for n, e in zip(turn, freed, strict=True) if isinstance(e, Exception)}
         return [errors.get(name) for name in names]
 
     def touch(self, names: Sequence[str]) -> None:
@@ -131,185 +134,201 @@ class RecordDirectory:
                 names.append(self._evicted.popleft())
         return names
 
-    def trim(self, size: int) -> None:
-        """Evicts until the store holds at most `size` bytes."""
-        with self._account() as account:
-            self._recount(account, whole=True)
-            self._evict(account, size)
-
     def close(self) -> None:
-        with self._closing:
-            if self._alive is not None:
-                _clear(self._drafts, older_than=0)
-                os.close(self._alive)
-                self._alive = None
+        self._drafts.close()
+
+    def trim(self, size: int) -> None:
+        Maintenance.trim(self, size)
 
     def _open(self) -> None:
         marked = check_format(self.root)
-        # Records hold what users wrote to a model.
-        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for folder in ("records", "drafts", "ledgers"):
-            (self.root / folder).mkdir(exist_ok=True)
-        with self._account() as account:
-            self._bury_dead_writers(account)
-            self._drafts.mkdir()
-            # The kernel drops this lock when the process dies, however it dies.
-            self._alive = os.open(self._drafts, os.O_RDONLY)
-            try_lock(self._alive)
-        if not marked:
-            draft = self._draft()
-            Path(draft).write_text(json.dumps({"format": VERSION}) + "\n")
-            os.rename(draft, self.root / MARKER)
+        try:
+            # Records hold what users wrote to a model.
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for folder in ("records", "drafts", "ledgers"):
+                (self.root / folder).mkdir(exist_ok=True)
+            writers = self._drafts.writers()
+            with self._account(fresh=True) as account:
+                self._ledger.inherit(account)
+                self._drafts.bury(account, {*writers, *account.claims})
+                self._drafts.create()
+                # A host that joins a shared store takes the word of the others.
+                account.doubtful &= not (self._remote and self._ledger.has_company)
+            self._drafts.sweep(writers)
+            if not marked:
+                self._mark()
+            if account.doubtful:
+                self._survey(math.inf)
+        except OSError as error:
+            # A store on a full disk still serves loads.
+            if not marked or error.errno not in _FULL:
+                raise
+
+    def _mark(self) -> None:
+        with open(draft := self._drafts.new(), "w") as file:
+            print(json.dumps({"format": VERSION}), file=file, flush=True)
+            # An empty marker after a power cut would lock everyone out.
+            os.fsync(file.fileno())
+        os.rename(draft, self.root / MARKER)
+
+    def _mend(self) -> None:
+        """Someone may have emptied the store by removing it."""
+        if not (self._drafts.exist() and os.path.isdir(self.root / "ledgers")):
+            if _mount_of(self.root) != self._mount:
+                raise OSError(errno.ENODEV, f"{self._mount} is no longer mounted")
+            self._open()
 
     @contextlib.contextmanager
-    def _account(self) -> Iterator[Account]:
-        with self._ledger.transaction() as account:
-            if account.doubtful:
-                self._recount(account)
+    def _account(self, *, fresh: bool = False) -> Iterator[Account]:
+        with self._ledger.transaction(fresh=fresh) as account:
             yield account
-            account.claims.pop(self._writer, None)
-            if self._claims:
-                account.claims[self._writer] = sum(self._claims.values())
-
-    def _draft(self) -> str:
-        return f"{self._drafts}/{next(self._serial)}.draft"
+            account.claims.pop(self._drafts.writer, None)
+            if claimed := sum(self._claims.values()):
+                account.claims[self._drafts.writer] = claimed
 
     def _write_batch(
         self, batch: Sequence[int], names: Sequence[str], sizes: Sequence[int], fill: Fill
     ) -> dict[int, Exception | None]:
-        drafts = [(index, self._draft()) for index in batch]
-        claim = next(self._serial)
-        results: dict[int, Exception | None] = {}
+        drafts = [(index, self._drafts.new()) for index in batch]
+        claim = object()
+
+        def publish(at: int) -> int | Exception:
+            index, draft = drafts[at]
+            outcome = filled[at] or _attempt(self._publish, draft, names[index])
+            if isinstance(outcome, Exception):
+                _attempt(os.unlink, draft)
+            return outcome
+
         try:
             self._claim(claim, sum(sizes[index] for index in batch))
             filled = fill(drafts)
+            # Two drafts of one name must go in order.
+            distinct = len({names[index] for index in batch}) == len(batch)
             with self._account() as account:
-
-                def publish(at: int) -> int | Exception:
-                    index, draft = drafts[at]
-                    outcome = filled[at] or _attempt(self._publish, draft, names[index])
-                    if isinstance(outcome, Exception):
-                        _attempt(os.unlink, draft)
-                    return outcome
-
-                # Two drafts of one name must go in order.
-                distinct = len({names[index] for index in batch}) == len(batch)
-                outcomes = (self._spread if distinct else _in_turn)(publish, range(len(batch)))
+                outcomes = (self._spread if distinct else in_turn)(publish, range(len(batch)))
                 for index, outcome in zip(batch, outcomes, strict=True):
-                    if isinstance(outcome, Exception):
-                        results[index] = outcome
-                    else:
-                        results[index] = None
-                        account.stored += sizes[index] - outcome
+                    if isinstance(outcome, int):
+                        account.change(sizes[index] - outcome)
                 del self._claims[claim]
         except BaseException as error:
             for _, draft in drafts:
                 _attempt(os.unlink, draft)
             self._claims.pop(claim, None)
             # A full disk fails these records alone: loads must go on.
-            if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            assert isinstance(error, OSError)
-            return {index: results.get(index, error) for index in batch}
-        return results
+            if isinstance(error, OSError) and error.errno in _FULL:
+                return dict.fromkeys(batch, error)
+            raise
+        return {i: None if isinstance(o, int) else o for i, o in zip(batch, outcomes, strict=True)}
 
-    def _claim(self, claim: int, nbytes: int) -> None:
-        # Only other batches in flight can be in the way, and they end soon.
-        deadline = time.monotonic() + 2
+    def _claim(self, claim: object, nbytes: int) -> None:
+        freed, deadline = 0, math.inf
         while True:
             with self._account() as account:
-                if self._used(account) + nbytes > self.capacity:
-                    self._bury_dead_writers(account, only=list(account.claims))
-                if self._evict(account, self.capacity - nbytes):
+                # All hosts see an excess at once. If each evicted all of it, little would be left.
+                share = 2 * nbytes if self._remote and self._ledger.has_company else math.inf
+                crowded = self._used(account) + nbytes > self.capacity
+                if crowded and self._drafts.bury(account, list(account.claims)):
+                    self._candidates = []
+                excess = self._used(account) + nbytes - self.capacity
+                if evicted := self._evict(account, min(excess, share - freed)):
+                    freed, deadline = freed + evicted, math.inf
+                if not account.doubtful and (evicted >= excess or freed >= share):
                     self._claims[claim] = nbytes
                     return
-            if time.monotonic() > deadline:
-                raise _no_room(f"writes in flight fill the capacity of {self.capacity} bytes")
-            time.sleep(0.002)
+            if account.doubtful or not self._candidates:
+                if time.monotonic() > deadline:
+                    raise _no_room(f"writes in flight fill the capacity of {self.capacity} bytes")
+                deadline = min(deadline, time.monotonic() + _ROOM_WAIT)
+                with self._surveying:
+                    if account.doubtful:
+                        self._survey(math.inf)
+                    elif not self._candidates:
+                        self._survey(0 if self._remote else _PATIENCE)
+            time.sleep(_PAUSE)
 
     def _used(self, account: Account) -> int:
-        claims = account.claims | {self._writer: sum(self._claims.values())}
-        return account.stored + sum(claims.values()) + self._ledger.other_hosts()
+        claims = account.claims | {self._drafts.writer: sum(self._claims.values())}
+        return self._ledger.stored(account) + sum(claims.values())
 
     def _publish(self, draft: str, name: str) -> int:
         """Gives the size of the record that it replaced."""
         path = self.path(name)
-        replaced = _stat(path)
+        replaced = status(path)
         try:
             os.rename(draft, path)
         except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+            for folder in (self._records, os.path.dirname(path)):
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(folder)
             os.rename(draft, path)
         return replaced.st_size if replaced else 0
 
     def _remove(self, name: str, unless_used_since: int | None = None) -> int | None:
         """Gives the bytes that it freed, or None if the record is absent or was used."""
-        found = _stat(self.path(name))
+        found = status(self.path(name))
         if found is None or unless_used_since not in (None, found.st_mtime_ns):
             return None
         try:
             os.unlink(self.path(name))
         except FileNotFoundError:
-            return 0
+            return None
         return found.st_size
 
-    def _evict(self, account: Account, limit: int) -> bool:
-        futile = False
-        while (excess := self._used(account) - limit) > 0:
-            if not self._candidates:
-                if futile:
-                    return False
-                self._recount(account)
-                futile = True
-                continue
+    def _evict(self, account: Account, wanted: float) -> int:
+        """One turn at freeing `wanted` bytes. Gives how many it freed."""
+        before, tries = account.stored, _TURN
+        while tries and self._candidates and (lacking := wanted - (before - account.stored)) > 0:
             victims = []
-            while self._candidates and excess > 0:
+            while tries and self._candidates and lacking > 0:
                 used_at, name, size = self._candidates.pop()
                 victims.append((name, used_at))
-                excess -= size
-            freed = self._spread(lambda victim: _attempt(self._remove, *victim), victims)
-            for (name, _), outcome in zip(victims, freed, strict=True):
+                tries, lacking = tries - 1, lacking - size
+            outcomes = self._spread(lambda victim: _attempt(self._remove, *victim), victims)
+            for (name, _), outcome in zip(victims, outcomes, strict=True):
                 if isinstance(outcome, int):
-                    account.stored -= outcome
+                    account.change(-outcome)
                     self._evicted.append(name)
-                    futile = False
                 elif outcome and not isinstance(outcome, PermissionError):
                     raise outcome
-        return True
+        return before - account.stored
 
-    def _recount(self, account: Account, *, whole: bool = False) -> None:
-        """Also corrects the ledger for records that were removed or added by hand."""
-        # Names are hashes, so every shard is a fair sample of the store.
-        shards = random.SystemRandom().sample(_SHARDS, len(_SHARDS))
-        enough = _SAMPLE if self._remote and not whole else math.inf
-        total = count = 0
+    def _survey(self, patience: float, most: int = _CANDIDATES) -> None:
+        """Finds what to evict. A whole count also corrects the ledger, for crashes and for records
+        that were removed or added by hand."""
+        with self._account(fresh=True) as account:
+            churn = self._ledger.churn(account)
+        self._drafts.sweep(self._drafts.writers())
+        found = survey(self.root, self._spread, patience, most)
+        with self._account(fresh=found.total is not None) as account:
+            self._candidates = found.oldest
+            if found.total is not None:
+                self._ledger.settle(account, found.total, churn)
+                account.doubtful = False
 
-        def ages() -> Iterator[tuple[int, str, int]]:
-            nonlocal total, count
-            while shards and count < enough:
-                for name, found in _scan_shard(self.root, shards.pop(), self._spread):
-                    total, count = total + found.st_size, count + 1
-                    yield found.st_mtime_ns, name, found.st_size
 
-        oldest = heapq.nsmallest(_CANDIDATES, ages())
-        self._candidates = oldest[: count // 8 if shards else None][::-1]
-        if shards:
-            # The ledger is off by a batch at most for each crash. `trim` makes it exact again.
-            account.doubtful = False
-        else:
-            self._ledger.settle(account, total)
+class Maintenance(RecordDirectory):
+    """Removals from a store that is in use, in short turns on the lock of this host's servers."""
 
-    def _bury_dead_writers(self, account: Account, only: Sequence[str] | None = None) -> None:
-        writers = {*os.listdir(self._drafts.parent), *account.claims} if only is None else only
-        for writer in writers:
-            folder = self._drafts.parent / writer
-            if writer == self._writer or not _WRITER.fullmatch(writer):
-                continue
-            if not writer.startswith(self._ledger.host):
-                _clear(folder, older_than=_FOREIGN_DRAFT_AGE)
-            elif not _is_locked(folder):
-                _clear(folder, older_than=0)
-                account.claims.pop(writer, None)
+    def __init__(self, root: Path) -> None:
+        super().__init__(root, capacity=0)
+
+    def delete_if(self, name: str, condition: Callable[[], bool]) -> bool:
+        with self._account() as account:
+            if wanted := condition():
+                account.change(-(self._remove(name) or 0))
+        return wanted
+
+    def trim(self, size: int) -> None:
+        """Corrects the ledger, and evicts until the store holds at most `size` bytes."""
+        self._survey(math.inf, sys.maxsize)
+        while self._candidates:
+            with self._account() as account:
+                excess = self._ledger.stored(account) - size
+                # A file that was cut to nothing frees nothing, and must go from an empty store too.
+                wanted = excess if size else math.inf
+                if self._evict(account, wanted) >= wanted:
+                    return
+            time.sleep(_PAUSE)
 
 
 def check_format(root: Path) -> bool:
@@ -331,54 +350,9 @@ def check_format(root: Path) -> bool:
     return True
 
 
-def scan(root: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """Every record's name and status. Anything else in the directory is not ours."""
-    for shard in _SHARDS:
-        yield from _scan_shard(root, shard, _in_turn)
-
-
-def _scan_shard(root: Path, shard: str, spread: Spread) -> list[tuple[str, os.stat_result]]:
-    folder = f"{root}/records/{shard}"
-    try:
-        files = [one for one in os.listdir(folder) if _RECORD.fullmatch(one) and one[:2] == shard]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    statuses = spread(lambda file: _stat(f"{folder}/{file}"), files)
-    return [(file[:64], found) for file, found in zip(files, statuses, strict=True) if found]
-
-
-def _in_turn(action: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    return [action(item) for item in items]
-
-
-def _stat(path: str) -> os.stat_result | None:
-    try:
-        found = os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return found if stat.S_ISREG(found.st_mode) else None
-
-
-def _is_locked(folder: Path) -> bool:
-    try:
-        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    try:
-        return not try_lock(fd)
-    finally:
-        os.close(fd)
-
-
-def _clear(folder: Path, older_than: float) -> None:
-    with contextlib.suppress(OSError):
-        for path in folder.iterdir():
-            stale = not older_than or time.time() - path.lstat().st_mtime > older_than
-            if _DRAFT.fullmatch(path.name) and stale:
-                path.unlink()
-        # An idle writer on another host still needs its folder.
-        if not older_than:
-            folder.rmdir()
+def _mount_of(path: Path) -> Path:
+    path = Path(os.path.realpath(path))
+    return next(one for one in (path, *path.parents) if os.path.ismount(one))
 
 
 def _attempt(action: Callable[..., T], *arguments: object) -> T | Exception:
