@@ -12,10 +12,18 @@ from xferkit.errors import Unavailable
 from xferkit.options import fold, fold_keys
 from xferkit.registry import Registry
 
+_SERVERS_OWN = ("transport", "listen", "advertise", "notify_port")
+
 
 def narrow(values: Mapping[str, Any], **changes: Any) -> dict[str, Any]:
-    """The config with no storage or transport but those in `changes`, nor options for any other."""
-    table = fold_keys(values.items()) | {"storage": (), "transport": None, "listen": None} | changes
+    """The config with no storage or transport but those in `changes`, nor options for any other.
+
+    It has none of the config's ports either, since a running server may hold them.
+    """
+    table = {k: v for k, v in fold_keys(values.items()).items() if k not in _SERVERS_OWN}
+    table |= {"storage": (), **changes}
+    if isinstance(tcp := table.get("tcp"), Mapping):
+        table["tcp"] = {key: value for key, value in tcp.items() if fold(key) != "port"}
     plugins = {fold(name) for name in Registry({}).names}
     used = {fold(name) for _, name in config.parse(table, plugins).settings.selected}
     unused = plugins - used - set(config.DEFAULT_STAGING.values())

@@ -9,3 +9,9 @@ def show_size(nbytes: int) -> str:
 def show_speed(nbytes: int, seconds: float) -> str:
     rate = nbytes / seconds
     return f"{rate / 1e9:.2f} GB/s" if rate >= 1e8 else f"{rate / 1e6:.1f} MB/s"
+
+
+def show_time(seconds: float) -> str:
+    if seconds >= 0.01:
+        return f"{seconds * 1e3:,.0f} ms"
+    return f"{seconds * 1e6:,.{int(seconds < 1e-5)}f} µs"

@@ -7,6 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import msgspec
+
+from xferkit.cli.units import show_speed, show_time
+from xferkit.errors import InputError
 
 # Does the work once. Gives the seconds that count, or None to be timed from outside.
 Contender = Callable[[], float | None]
@@ -50,12 +54,36 @@ class Figure:
         return statistics.median(self.seconds)
 
     @property
+    def quartiles(self) -> list[float]:
+        if len(self.seconds) < 2:
+            return [self.median] * 3
+        return statistics.quantiles(self.seconds, method="inclusive")
+
+    @property
     def spread(self) -> float:
         """Half the range between the quartiles, over the median."""
-        if len(self.seconds) < 2:
-            return 0.0
-        low, _, high = statistics.quantiles(self.seconds, method="inclusive")
+        low, _, high = self.quartiles
         return (high - low) / 2 / self.median
+
+    def measure(self, seconds: float) -> float:
+        """A turn as it is shown: bytes a second, or else seconds."""
+        return self.nbytes / seconds if self.nbytes else seconds
+
+    def __str__(self) -> str:
+        return show_speed(self.nbytes, self.median) if self.nbytes else show_time(self.median)
+
+
+def read_figures(path: Path) -> list[Figure]:
+    """The figures of a run that was saved with `--json`."""
+    try:
+        figures = msgspec.json.decode(path.read_bytes(), type=list[Figure])
+        if not figures or any(min(one.seconds, default=0) <= 0 for one in figures):
+            raise ValueError("it has no times")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise InputError(f"{path} is not the output of `xferkit bench --json`: {error}") from None
+    return figures
 
 
 def measure(case: Case, rounds: int, advance: Callable[[], None]) -> list[Figure]:
