@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import sys
 from collections.abc import Iterator
 
 import attrs
@@ -12,6 +13,7 @@ from xferkit.cli.doctor.targets import Target
 from xferkit.cli.output import add_json_flag, print_json, print_table
 from xferkit.errors import ConfigError, InputError, Unavailable
 from xferkit.push import address
+from xferkit.push.listener import locate
 from xferkit.registry import Registry
 
 # A check makes several calls, each of which may take `--timeout`.
@@ -64,6 +66,8 @@ def run(args: argparse.Namespace) -> int:
             registry = Registry(target.values)
             registry.validate()
             targets.check_role(target, registry.settings)
+            if registry.settings.listen is not None:
+                locate(registry.settings)
         except (ConfigError, Unavailable) as error:
             bad_config |= isinstance(error, ConfigError)
             own = [explain("config", error)]
@@ -79,6 +83,7 @@ def run(args: argparse.Namespace) -> int:
         print_json({"ok": not failed, "checks": [attrs.asdict(one) for one in findings]})
     else:
         print_table(("check", "result", "found"), map(_row, findings))
+    sys.stdout.flush()  # A thread that is stuck on a dead mount may keep the process from ending.
     return 2 if bad_config else int(failed)
 
 
@@ -95,7 +100,7 @@ def _check(
     for name in settings.tiers:
         yield from check(f"storage {name}", storage.tier(values, name))
     if settings.transport:
-        yield from check("listen", transport.listen(settings))
+        yield from check("listen", transport.listen(registry))
         yield from check(f"transport {settings.transport}", transport.loop(values))
         if peer:
             yield from check("peer", transport.peer(attrs.evolve(target, values=values), peer))

@@ -22,8 +22,9 @@ from xferkit.connector import Connector
 from xferkit.errors import TransferError, Unavailable, XferkitError
 from xferkit.options import fold
 from xferkit.registry import Registry
-from xferkit.store.directory import check_format, scan
+from xferkit.store.directory import MARKER, check_format
 from xferkit.store.record import MAX_RECORD_BYTES
+from xferkit.store.survey import scan
 
 _PIECES = 16
 _PIECES_IN_A_SHARED_STORE = 4
@@ -49,11 +50,15 @@ def _default_path(registry: Registry, name: str) -> Path:
 
 
 def _directory(values: Mapping[str, Any], name: str, root: Path, options: Any) -> Iterator[Finding]:
+    root = root.absolute()
+    is_store = os.access(root / MARKER, os.R_OK) and check_format(root)
     with folder_at(root) as scratch:
-        is_store = check_format(root)
         trial = one_tier(values, name, path=scratch, capacity=_SCRATCH_CAPACITY)
-        yield from _as_if(root, scratch, _round_trip(trial, name, _PIECES))
-        free = shutil.disk_usage(scratch).free
+        findings = [*_as_if(root, scratch, _round_trip(trial, name, _PIECES))]
+        total, _, free = shutil.disk_usage(scratch)
+    yield from findings
+    if findings[0].status == "failed":
+        return
     if is_store:
         inside = [
             *root.glob("records/*"),
@@ -69,8 +74,8 @@ def _directory(values: Mapping[str, Any], name: str, root: Path, options: Any) -
             f"{name}.capacity is {show_size(options.capacity)}, which is less than one record",
             'Raise it. A bare number is bytes, so give a unit, as in "200GiB".',
         )
-    # Only a disk that is nearly too small is worth a scan.
-    if free < options.capacity and (room := free + _stored(root)) < options.capacity:
+    # Only a disk that is nearly too small is worth a scan. Some report no size at all.
+    if total and free < options.capacity and (room := free + _stored(root)) < options.capacity:
         yield Finding(
             "",
             "warning",

@@ -1,6 +1,7 @@
 """Checks of pushes: the address to listen on, a loop within this process, and a real peer."""
 
 import errno
+import itertools
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -12,9 +13,9 @@ from xferkit.cli.doctor.findings import Finding, explain, moved
 from xferkit.cli.doctor.machine import PIECE, compare, sample
 from xferkit.cli.doctor.targets import Target
 from xferkit.cli.trial import narrow
-from xferkit.config import Settings
 from xferkit.connector import Connector
 from xferkit.errors import DeadlineExceeded, TransferError, Unavailable
+from xferkit.options import fold
 from xferkit.push.address import Address
 from xferkit.push.listener import locate
 from xferkit.registry import Registry
@@ -24,11 +25,19 @@ _PROBES_IN_FLIGHT = 4
 _PROBE_TURNS = 8
 
 
-def listen(settings: Settings) -> Iterator[Finding]:
+def listen(registry: Registry) -> Iterator[Finding]:
+    settings = registry.settings
     if settings.listen is None:
         return
     where = locate(settings)
-    for key, port in (("listen", where.port), ("notify_port", settings.notify_port)):
+    ports = {"listen": where.port, "notify_port": settings.notify_port}
+    if fold(settings.transport) == "tcp":
+        options: Any = registry.options("tcp")
+        ports["tcp.port"] = options.port
+    for (first, port), (second, other) in itertools.combinations(ports.items(), 2):
+        if port == other != 0:
+            raise Unavailable(f"{first} and {second} are both port {port}", "Give each its own.")
+    for key, port in ports.items():
         with socket.socket(socket.AF_INET6 if ":" in where.host else socket.AF_INET) as trial:
             trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             try:
@@ -36,7 +45,7 @@ def listen(settings: Settings) -> Iterator[Finding]:
             except OSError as error:
                 cause = f"cannot listen on {Address(where.host, port)}: {error.strerror}"
                 if error.errno != errno.EADDRINUSE:
-                    fix = "Set listen to an address of this host, and a port above 1023."
+                    fix = f"Set listen to an address of this host, and {key} to a port above 1023."
                     raise Unavailable(cause, fix) from None
                 fix = f"Unless this config's own server has it, set {key} to a free port."
                 yield Finding("", "warning", f"{cause}.", fix)
@@ -46,10 +55,9 @@ def listen(settings: Settings) -> Iterator[Finding]:
 
 def loop(values: Mapping[str, Any]) -> Iterator[Finding]:
     name = values["transport"]
-    local = {"listen": "127.0.0.1:0", "advertise": None, "notify_port": 0}
     source, target = sample(32)
     with (
-        Connector(**narrow(values, transport=name, **local)) as receiver,
+        Connector(**narrow(values, transport=name, listen="127.0.0.1:0")) as receiver,
         Connector(**narrow(values, transport=name)) as sender,
     ):
         for turn in range(2):  # The first one connects.
