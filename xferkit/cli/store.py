@@ -9,7 +9,7 @@ import re
 import stat
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -21,7 +21,8 @@ from xferkit.cli.units import show_size
 from xferkit.errors import InputError, TransferError
 from xferkit.options import parse_size
 from xferkit.store import record
-from xferkit.store.directory import MARKER, RecordDirectory, check_format, scan
+from xferkit.store.directory import MARKER, Maintenance, check_format
+from xferkit.store.survey import scan
 
 T = TypeVar("T")
 
@@ -149,21 +150,10 @@ def _trim(root: Path, args: argparse.Namespace) -> int:
         size = 0 if re.fullmatch(r"0\s*([kmgtp]i?)?b?", args.to, re.I) else parse_size(args.to)
     except ValueError as expected:
         raise InputError(f"--to must be 0 or {expected}, not {args.to!r:.80}.") from None
-    before, records = _Tally(), []
-    for name, found in scan(root):
-        before.add(found)
-        records.append((found.st_mtime_ns, name, found.st_size))
-    records.sort(reverse=True)
-    kept = itertools.accumulate(nbytes for _, _, nbytes in records)
-    oldest = [one for one, total in zip(records, kept, strict=True) if total > size][::-1]
+    before = _count(root)
     with _maintain(root) as directory:
-        for at in range(0, len(oldest), _BATCH):
-            directory.delete_unused([(name, used) for used, name, _ in oldest[at : at + _BATCH]])
-            time.sleep(_TURN)
-        directory.trim(size)  # Covers what servers did meanwhile, and corrects the ledger.
-    after = _Tally()
-    for _, found in scan(root):
-        after.add(found)
+        directory.trim(size)
+    after = _count(root)
     if args.json:
         print_json({"path": str(root), "before": attrs.asdict(before), **attrs.asdict(after)})
     else:
@@ -171,24 +161,15 @@ def _trim(root: Path, args: argparse.Namespace) -> int:
     return 0
 
 
-class _Maintenance(RecordDirectory):
-    """Removals in short turns on the lock under which this host's servers publish."""
-
-    def delete_if(self, name: str, condition: Callable[[], bool]) -> bool:
-        with self._account() as account:
-            if wanted := condition():
-                account.stored -= self._remove(name) or 0
-        return wanted
-
-    def delete_unused(self, records: Sequence[tuple[str, int]]) -> None:
-        """Each record, unless it was used or replaced after the time beside it."""
-        with self._account() as account:
-            for name, used_at in records:
-                account.stored -= self._remove(name, used_at) or 0
+def _count(root: Path) -> _Tally:
+    tally = _Tally()
+    for _, found in scan(root):
+        tally.add(found)
+    return tally
 
 
 @contextlib.contextmanager
-def _maintain(root: Path) -> Iterator[_Maintenance]:
+def _maintain(root: Path) -> Iterator[Maintenance]:
     owner = (root / MARKER).stat()
     with contextlib.ExitStack() as stack:
         # Under sudo, a ledger that belonged to root would lock the servers out.
@@ -197,8 +178,7 @@ def _maintain(root: Path) -> Iterator[_Maintenance]:
             os.setegid(owner.st_gid)
             stack.callback(os.seteuid, 0)
             os.seteuid(owner.st_uid)
-        # The capacity bounds only what this object writes, which is nothing.
-        yield stack.enter_context(contextlib.closing(_Maintenance(root, capacity=0)))
+        yield stack.enter_context(contextlib.closing(Maintenance(root)))
 
 
 def _each(root: Path, look: Callable[[str, str], T]) -> Iterator[tuple[os.stat_result, T]]:
@@ -266,7 +246,7 @@ def _examine(path: str, name: str) -> _Finding | None:
     return None
 
 
-def _repair(directory: _Maintenance, finding: _Finding) -> _Finding | None:
+def _repair(directory: Maintenance, finding: _Finding) -> _Finding | None:
     """A server may have saved the key again since it was checked, so it is checked once more."""
     if finding.state != "damaged":
         return finding
