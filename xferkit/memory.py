@@ -10,8 +10,9 @@ import contextlib
 import itertools
 import math
 import mmap
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import numpy as np
@@ -20,6 +21,8 @@ import torch
 import xxhash
 
 from xferkit.errors import InputError, Unavailable
+
+Row = TypeVar("Row", bound=tuple[Any, ...])
 
 ALIGNMENT = 4096
 MAX_DIMENSIONS = 32
@@ -43,6 +46,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 def checksum(data: bytes | memoryview) -> int:
     """XXH3-64 with seed 0: the checksum of every record and every push."""
     return xxhash.xxh3_64_intdigest(data)
+
+
+def rows(kind: type[Row], *columns: Iterable[Any]) -> list[Row]:
+    """Named tuples from their columns, at a third of the cost of calling the class."""
+    return list(map(tuple.__new__, itertools.repeat(kind), zip(*columns, strict=False)))
 
 
 class Region:
@@ -88,9 +96,15 @@ class Region:
     def slot(self, offset: int, nbytes: int) -> Slot:
         return Slot(self, 0, self.nbytes).cut(offset, nbytes)
 
+    def slots(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[Slot]:
+        """As `slot` for each pair, but faster."""
+        ends = map(operator.add, offsets, sizes)
+        if offsets and (min(offsets) < 0 or min(sizes) < 0 or max(ends) > self.nbytes):
+            return list(map(self.slot, offsets, sizes))
+        return rows(Slot, itertools.repeat(self), offsets, sizes)
 
-@attrs.frozen
-class Slot:
+
+class Slot(NamedTuple):
     """`nbytes` of a region, from `offset`."""
 
     region: Region
@@ -196,8 +210,7 @@ class Blocks:
 Value = torch.Tensor | Blocks
 
 
-@attrs.frozen(eq=False)
-class Piece:
+class Piece(NamedTuple):
     """A slot, and the bytes of a value's packed form that belong in it, from `start`."""
 
     value: Value
@@ -227,7 +240,7 @@ class Piece:
             if stop <= 0:
                 return
             if start < size and size:
-                for first, last, low, high in _rows(page, max(start, 0), min(stop, size)):
+                for first, last, low, high in _spans(page, max(start, 0), min(stop, size)):
                     yield layer, ids[first:last], low, high
             start, stop = start - size, stop - size
 
@@ -301,7 +314,7 @@ def _as_bytes(tensor: torch.Tensor, keep: int = 0) -> torch.Tensor:
     return view.set_(tensor.untyped_storage(), int(tensor.storage_offset()) * width, sizes, strides)
 
 
-def _rows(width: int, start: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
+def _spans(width: int, start: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
     """Cuts a range over rows of `width` into `(first row, end row, start, stop within each)`."""
     low = min(-(-start // width) * width, stop)
     high = max(stop // width * width, low)
@@ -314,7 +327,7 @@ def _cover(view: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]:
     if start >= stop:
         return
     width = view.numel() // len(view)
-    for first, last, low, high in _rows(width, start, stop):
+    for first, last, low, high in _spans(width, start, stop):
         if high - low == width:
             yield view[first:last]
         else:

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import attrs
 import torch
 
 from xferkit.config import DEFAULT_STAGING
@@ -160,7 +159,7 @@ def _within_reach(piece: Piece, *, fill: bool) -> Piece:
         return piece
     nbytes = piece.slot.nbytes
     host = piece.slot.tensor.cpu() if fill else torch.empty(nbytes, dtype=torch.uint8)
-    return attrs.evolve(piece, slot=Region(host).slot(0, nbytes))
+    return piece._replace(slot=Region(host).slot(0, nbytes))
 
 
 def _checksum(slot: Slot) -> int:

@@ -1,21 +1,23 @@
 """A save or a load in flight: cut into chunks, which a lane's threads run side by side."""
 
 import contextlib
+import itertools
 import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import attrs
 
 from xferkit.contracts.staging import Fence
-from xferkit.memory import ALIGNMENT, aligned
+from xferkit.memory import ALIGNMENT, Piece, Slot, aligned, rows
 from xferkit.metrics import Metrics
 from xferkit.pool import Pool
 from xferkit.staging import Stager, wait
-from xferkit.store.tier import Tier
+from xferkit.store.record import HEADER_BYTES, PART_BYTES
+from xferkit.store.tier import Changes, Tier, TierDown
 from xferkit.workers import Workers
 
 LANE_THREADS = 4
@@ -23,13 +25,33 @@ LANE_THREADS = 4
 _FIRST_CHUNK_BYTES = 16 << 20
 
 
-class Sized(Protocol):
-    @property
-    def size(self) -> int: ...
-
-
-P = TypeVar("P", bound=Sized)
 R = TypeVar("R")
+# A record to move: its size, its key's place in the job, and which part of that value it holds.
+Part = tuple[int, int, int]
+
+
+class Parts(NamedTuple):
+    """Records by column. At the speed of a GPU's link, there is no time for an object each."""
+
+    sizes: Sequence[int]
+    indices: Sequence[int]
+    numbers: Sequence[int]
+    names: Sequence[str]
+
+    def where(self, keep: Iterable[object]) -> "Parts":
+        if all(keep := list(keep)):
+            return self
+        return Parts._make(list(itertools.compress(column, keep)) for column in self)
+
+    def pieces(self, values: Sequence[Any], records: Sequence[Slot]) -> list[Piece]:
+        """The payloads of these records, which lie in one region."""
+        offsets = [record.offset + HEADER_BYTES for record in records]
+        lengths = [size - HEADER_BYTES for size in self.sizes]
+        slots = rows(
+            Slot, [record.region for record in records[:1]] * len(records), offsets, lengths
+        )
+        starts = [number * PART_BYTES for number in self.numbers]
+        return rows(Piece, [values[index] for index in self.indices], starts, slots)
 
 
 @attrs.frozen
@@ -42,6 +64,15 @@ class Shared:
     metrics: Metrics
     chunk_bytes: int
     timeout: float
+    changes: Changes = attrs.Factory(Changes)
+
+    def touch(self, names: Sequence[str]) -> None:
+        for tier in self.tiers:
+            if tier.lending and tier.evicting:  # Another thread would take longer than the call.
+                with contextlib.suppress(TierDown):
+                    tier.ask(tier.evicting.touch, names)
+            else:
+                tier.touch(names)
 
 
 class Lane:
@@ -52,7 +83,7 @@ class Lane:
         self.progressed_at = 0.0
 
 
-class Job(Future[R], Generic[P, R]):
+class Job(Future[R], Generic[R]):
     """The future that the caller holds. Once it is done, however it ended, the caller's values are
     never touched again. So `cancel` succeeds at any time before that, and waits only for the copies
     under way, never for storage.
@@ -65,8 +96,9 @@ class Job(Future[R], Generic[P, R]):
         self._lane = lane
         self._fences = fences
         self._planning = threading.Lock()  # Guards the queue of parts, which is made lazily.
-        self._parts: deque[Iterator[P]] = deque()
-        self._spare: P | None = None
+        self._parts: deque[Iterator[Part]] = deque()
+        self._spare: Part | None = None
+        self._needs_help = False
         self._chunk_bytes = min(_FIRST_CHUNK_BYTES, shared.chunk_bytes)
         self._changed = threading.Condition()  # Guards the four below.
         self._chunks = 0
@@ -74,7 +106,7 @@ class Job(Future[R], Generic[P, R]):
         self._stopped = False
         self._error: BaseException | None = None
 
-    def run(self, chunk: list[P], deadline: float) -> None:
+    def run(self, chunk: list[Part], deadline: float) -> None:
         raise NotImplementedError
 
     def finish(self) -> R:
@@ -84,7 +116,7 @@ class Job(Future[R], Generic[P, R]):
         """Lets go of the caller's values, since the caller may keep the future for long."""
         raise NotImplementedError
 
-    def add(self, parts: Iterable[P]) -> None:
+    def add(self, parts: Iterable[Part]) -> None:
         with self._planning:
             self._parts.append(iter(parts))
         self._recruit()
@@ -105,10 +137,19 @@ class Job(Future[R], Generic[P, R]):
     def await_caller(self, deadline: float) -> None:
         """Waits for the work that the caller had queued on its streams."""
         wait(self._fences, deadline)
+        self._fences = ()
+
+    def start_next_chunk(self) -> None:
+        """Called before a chunk first waits. Any sooner, the two would only fight for the GIL."""
+        with self._planning:
+            needed, self._needs_help = self._needs_help, False
+        if needed:
+            self._recruit()
 
     @contextlib.contextmanager
     def copying(self) -> Iterator[None]:
         """Encloses every touch of the caller's values."""
+        self.start_next_chunk()
         with self._changed:
             if self._stopped:
                 raise CancelledError
@@ -132,6 +173,7 @@ class Job(Future[R], Generic[P, R]):
                 since = max(self.started_at, self._lane.progressed_at)
                 self.run(chunk, since + self.shared.timeout)
                 self._lane.progressed_at = time.monotonic()
+                self.start_next_chunk()
         except BaseException as error:
             with self._changed:
                 self._stopped = True
@@ -144,24 +186,22 @@ class Job(Future[R], Generic[P, R]):
         if last:
             self._end()
 
-    def _next_chunk(self) -> list[P]:
+    def _next_chunk(self) -> list[Part]:
         with self._planning:
             chunk = [self._spare] if self._spare and not self._stopped else []
             self._spare = None
-            room = self._chunk_bytes - sum(aligned(part.size) for part in chunk)
+            room = self._chunk_bytes - sum(aligned(part[0]) for part in chunk)
             self._chunk_bytes = min(2 * self._chunk_bytes, self.shared.chunk_bytes)
             while self._parts and not (self._stopped or self._spare):
                 for part in self._parts[0]:
-                    room += -part.size // ALIGNMENT * ALIGNMENT
+                    room += -part[0] // ALIGNMENT * ALIGNMENT
                     if room < 0 and chunk:
                         self._spare = part
                         break
                     chunk.append(part)
                 else:
                     self._parts.popleft()
-            more = self._spare is not None
-        if more:
-            self._recruit()
+            self._needs_help = self._spare is not None
         return chunk
 
     def _end(self) -> None:

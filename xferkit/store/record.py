@@ -1,15 +1,17 @@
 """The record format: a 4 KiB header, then up to 4 MiB of one value. See docs/formats.md."""
 
 import functools
-import hashlib
 import math
 import struct
+from collections.abc import Iterable, Sequence
+from hashlib import sha256
 from typing import NamedTuple
 
 import torch
+from xxhash import xxh3_64_intdigest as checksum
 
 from xferkit.errors import XferkitError
-from xferkit.memory import DTYPES, MAX_DIMENSIONS, Blocks, Value, checksum, dtype_name
+from xferkit.memory import DTYPES, MAX_DIMENSIONS, Blocks, Slot, Value, dtype_name
 
 VERSION = 1
 HEADER_BYTES = 4096
@@ -24,6 +26,7 @@ _KEY_BYTES = 2048
 # Version, part, payload checksum, save id, name, kind, key length, key, zeros to the end.
 _FIELDS = f"<IIQQ32s{_KIND.size}sQ{_KEY_BYTES}s"
 _BODY = struct.Struct(f"{_FIELDS}{HEADER_BYTES - _SEAL.size - struct.calcsize(_FIELDS)}x")
+_FRONT = struct.Struct(f"<8sQIIQQ32s{_KIND.size}s")  # The seal and the fields before the key.
 
 
 class BadRecord(XferkitError):
@@ -34,7 +37,6 @@ class NewerRecord(BadRecord):
     """A sound header of a later format version. Not ours to read, and not ours to delete."""
 
 
-# Named tuples, not attrs classes: one is made for every record, and these cost a third as much.
 class Kind(NamedTuple):
     """The dtype and shape of a whole value."""
 
@@ -63,7 +65,7 @@ def encode_key(key: str) -> bytes:
 
 
 def name_of(key: bytes, part: int = 0) -> str:
-    return hashlib.sha256(part.to_bytes(4, "little") + key).hexdigest()
+    return sha256(part.to_bytes(4, "little") + key).hexdigest()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -97,7 +99,26 @@ def write_header(record: memoryview, name: str, header: tuple[Kind, int, int, in
     body = _BODY.pack(
         VERSION, part, payload_checksum, save_id, bytes.fromhex(name), kind.packed, len(key), key
     )
-    record[:HEADER_BYTES] = _SEAL.pack(_MAGIC, checksum(body)) + body
+    record[_SEAL.size : HEADER_BYTES] = body
+    _SEAL.pack_into(record, 0, _MAGIC, checksum(body))
+
+
+def read_expected(
+    records: Sequence[Slot], names: Sequence[str], kinds: Iterable[Kind], parts: Sequence[int]
+) -> tuple[Sequence[int], Sequence[int]] | None:
+    """The checksums and save ids of records of the right lengths in one region, if each has the
+    sound header of that part of that kind. It takes half as long as `read_header` for each."""
+    view, count = records[0].region.view, len(records)
+    offsets = [record.offset for record in records]
+    sealed = [checksum(view[at + 16 : at + HEADER_BYTES]) for at in offsets]
+    fronts = zip(*[_FRONT.unpack_from(view, at) for at in offsets], strict=True)
+    magics, seals, versions, numbers, checksums, save_ids, digests, packed = map(list, fronts)
+    sound = (
+        magics.count(_MAGIC) == versions.count(VERSION) == count
+        and (seals, numbers, packed) == (sealed, list(parts), [kind.packed for kind in kinds])
+        and b"".join(digests).hex() == "".join(names)
+    )
+    return (checksums, save_ids) if sound else None
 
 
 def read_header(record: bytes | memoryview, name: str, size: int) -> Header:
@@ -117,7 +138,7 @@ def read_header(record: bytes | memoryview, name: str, size: int) -> Header:
     kind = _unpack_kind(packed)
     if part >= kind.parts or size != HEADER_BYTES + kind.part_bytes(part):
         raise BadRecord("its length differs from what its header says")
-    return tuple.__new__(Header, (kind, part, payload_checksum, save_id, key[:key_length]))
+    return Header(kind, part, payload_checksum, save_id, key[:key_length])
 
 
 def verify(record: bytes | memoryview, name: str) -> Header:

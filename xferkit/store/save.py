@@ -1,36 +1,24 @@
 """A save: gather each chunk into slots, seal its records, and write them to every tier."""
 
 import contextlib
+import itertools
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-
-import attrs
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from xferkit.contracts.storage import Lending
-from xferkit.memory import Piece, Slot, Value
+from xferkit.memory import Slot, Value
 from xferkit.store import record
-from xferkit.store.job import Job, Lane, Shared
-from xferkit.store.record import HEADER_BYTES, PART_BYTES, Kind
+from xferkit.store.job import Job, Lane, Part, Parts, Shared
+from xferkit.store.record import HEADER_BYTES, Kind
 from xferkit.store.tier import Lease, Tier, TierDown
 
 # More parts than any save has. The true number takes its place when the plan is complete.
 _UNPLANNED = 1 << 60
 
 
-@attrs.define(eq=False)
-class Part:
-    key: str
-    encoded_key: bytes
-    value: Value
-    kind: Kind
-    number: int
-    name: str
-    size: int
-
-
-class Save(Job[Part, dict[str, bool]]):
+class Save(Job[dict[str, bool]]):
     def __init__(
         self, shared: Shared, lane: Lane, values: Mapping[str, Value], overwrite: bool
     ) -> None:
@@ -38,92 +26,108 @@ class Save(Job[Part, dict[str, bool]]):
         # Set once the caller's values have been read, which is before they are stored.
         self.read = threading.Event()
         self.add_done_callback(lambda _: self.read.set())
-        self._values = values
+        self._keys, self._values = list(values), list(values.values())
         self._overwrite = overwrite
         self._save_id = int.from_bytes(os.urandom(8), "little")
-        # Filled by the plan: every record, the oldest first, and those of values that have several.
-        self._order: list[str] = []
-        self._names: dict[str, list[str]] = {}
-        self._nbytes: dict[str, int] = {}
+        # Filled by the plan. Keys are known by their place in `_keys`.
+        self._kinds: dict[int, Kind] = {}
+        self._split: dict[int, list[str]] = {}  # The records of each value that has several.
+        self._skipped: set[int] = set()
         self._lock = threading.Lock()  # Guards the three below.
+        self._heads: dict[int, str] = {}
         self._unread = _UNPLANNED
-        self._failed: set[str] = set()
-        self._skipped: set[str] = set()
+        self._failed: set[int] = set()
 
     def start(self) -> "Save":
         self.add(self._plan())
         return self
 
     def run(self, chunk: list[Part], deadline: float) -> None:
+        sizes, indices, numbers = zip(*chunk, strict=True)
+        keys = [record.encode_key(self._keys[index]) for index in indices]
+        parts = Parts(sizes, indices, numbers, list(map(record.name_of, keys, numbers)))
         self.await_caller(deadline)
         tiers = self.shared.tiers
         if len(tiers) == 1 and tiers[0].lending:
-            stored = self._write_in_place(tiers[0], tiers[0].lending, chunk)
+            stored = self._write_in_place(tiers[0], tiers[0].lending, parts)
         elif all(tier.resting for tier in tiers):
             self._count_unread(-len(chunk))
             stored = [False] * len(chunk)
         else:
-            with Lease(self.shared.pool, [part.size for part in chunk], deadline) as lease:
-                self._fill(chunk, lease.slots)
-                stored = write(tiers, [part.name for part in chunk], lease.slots, lease)
-        if not all(stored):
-            with self._lock:
-                self._failed.update(p.key for p, ok in zip(chunk, stored, strict=True) if not ok)
+            with Lease(self.shared.pool, sizes, deadline) as lease:
+                self._fill(parts, lease.slots)
+                with self.shared.changes.make(parts.names):
+                    stored = write(tiers, parts.names, lease.slots, lease)
+        with self._lock:
+            self._heads.update(zip(indices, parts.names, strict=True))
+            if not all(stored):
+                self._failed.update(i for i, ok in zip(indices, stored, strict=True) if not ok)
 
     def finish(self) -> dict[str, bool]:
-        tiers = self.shared.tiers
-        keys = list(self._values)
+        tiers, failed = self.shared.tiers, self._failed
         # A value larger than a store evicts its own parts, and a part may have failed.
-        split = [key for key in self._names if key not in self._skipped]
-        if names := [name for key in split for name in self._names[key]]:
+        split = {i: names for i, names in self._split.items() if i not in self._skipped}
+        if names := [name for own in split.values() for name in own]:
             present = {
                 n for t in tiers for n, ok in zip(names, t.contains(names), strict=True) if ok
             }
-            self._failed.update(key for key in split if not present.issuperset(self._names[key]))
-        if torn := [name for key in split if key in self._failed for name in self._names[key]]:
-            for tier in tiers:
-                tier.delete(torn)
-        for tier in tiers:
-            tier.touch(self._order[::-1])
-        saved = [key for key in keys if key not in self._failed and key not in self._skipped]
+            failed.update(index for index, own in split.items() if not present.issuperset(own))
+        if torn := [name for index in failed for name in split.get(index, ())]:
+            with self.shared.changes.make(torn):
+                for tier in tiers:
+                    tier.delete(torn)
+        self._touch(range(len(self._keys)))
+        saved = [kind.nbytes for index, kind in self._kinds.items() if index not in failed]
         self.shared.metrics.count(
-            saves=len(saved),
-            failed_saves=len(self._failed),
-            bytes_saved=sum(map(self._nbytes.__getitem__, saved)),
+            saves=len(saved), failed_saves=len(failed), bytes_saved=sum(saved)
         )
         self.shared.metrics.observe("save_seconds", time.monotonic() - self.started_at)
-        return {key: key not in self._failed for key in keys}
+        return dict.fromkeys(self._keys, True) | {self._keys[index]: False for index in failed}
 
     def release(self) -> None:
-        self._values = {}
+        self._values = []
 
     def _plan(self) -> Iterator[Part]:
         """Last key first: if the store overflows meanwhile, a prefix keeps its head. And a value's
         first part last, since that is the one that `contains` looks for."""
+        kind_of, planned = record.Kinds().of, 0
         if not self._overwrite:
-            keys = list(self._values)
-            heads = [record.name_of(record.encode_key(key)) for key in keys]
-            found = zip(keys, *(tier.contains(heads) for tier in self.shared.tiers), strict=True)
-            self._skipped = {key for key, *everywhere in found if all(everywhere)}
-        kinds, planned = record.Kinds(), 0
-        for key, value in reversed(list(self._values.items())):
-            encoded, kind = record.encode_key(key), kinds.of(value)
-            self._nbytes[key] = kind.nbytes
-            if kind.parts == 1:
-                self._order.append(name := record.name_of(encoded))
-                if key not in self._skipped:
-                    planned += 1
-                    yield Part(key, encoded, value, kind, 0, name, HEADER_BYTES + kind.nbytes)
+            self._skip_stored()
+        for index in reversed(range(len(self._keys))):
+            if index in self._skipped:
                 continue
-            names = self._names[key] = [record.name_of(encoded, n) for n in range(kind.parts)]
-            # The first part is marked oldest, so it goes first and `contains` stays true to it.
-            self._order += names
-            if key not in self._skipped:
-                planned += kind.parts
-                for number in range(kind.parts - 1, -1, -1):
-                    size = HEADER_BYTES + kind.part_bytes(number)
-                    yield Part(key, encoded, value, kind, number, names[number], size)
+            kind = self._kinds[index] = kind_of(self._values[index])
+            planned += kind.parts
+            if kind.parts == 1:
+                yield HEADER_BYTES + kind.nbytes, index, 0
+                continue
+            self._name_parts(index, kind)
+            for number in reversed(range(kind.parts)):
+                yield HEADER_BYTES + kind.part_bytes(number), index, number
         self._count_unread(planned - _UNPLANNED)
+
+    def _skip_stored(self) -> None:
+        heads = [record.name_of(record.encode_key(key)) for key in self._keys]
+        found = zip(*(tier.contains(heads) for tier in self.shared.tiers), strict=True)
+        skipped = [index for index, everywhere in enumerate(found) if all(everywhere)]
+        kind_of = record.Kinds().of
+        for index in skipped:
+            self._name_parts(index, kind_of(self._values[index]))
+        self._heads, self._skipped = dict(enumerate(heads)), set(skipped)
+        if 0 < len(skipped) < len(heads):
+            self._touch(skipped)  # Or a prefix's new tail could evict its head.
+
+    def _name_parts(self, index: int, kind: Kind) -> None:
+        if kind.parts > 1:
+            key = record.encode_key(self._keys[index])
+            self._split[index] = [record.name_of(key, number) for number in range(kind.parts)]
+
+    def _touch(self, indices: Iterable[int]) -> None:
+        """A value's first part is marked oldest, so it goes first and `contains` stays true."""
+        heads, split = self._heads, self._split
+        self.shared.touch(
+            [name for i in indices for name in (split[i][::-1] if i in split else (heads[i],))]
+        )
 
     def _count_unread(self, change: int) -> None:
         with self._lock:
@@ -131,43 +135,40 @@ class Save(Job[Part, dict[str, bool]]):
             if not self._unread:
                 self.read.set()
 
-    def _fill(self, parts: Sequence[Part], slots: Sequence[Slot]) -> None:
-        pieces = [
-            Piece(part.value, part.number * PART_BYTES, payload(slot, part.size))
-            for part, slot in zip(parts, slots, strict=True)
-        ]
+    def _fill(self, parts: Parts, slots: Sequence[Slot]) -> None:
+        pieces = parts.pieces(self._values, slots)
         with self.copying():
             checksums = self.shared.stager.gather(pieces)
-        self._count_unread(-len(parts))
-        for part, slot, checksum in zip(parts, slots, checksums, strict=True):
-            header = (part.kind, part.number, checksum, self._save_id, part.encoded_key)
-            record.write_header(slot.view, part.name, header)
+        self._count_unread(-len(slots))
+        view = slots[0].region.view
+        for (_, at, _), _, index, number, name, checksum in zip(
+            slots, *parts, checksums, strict=True
+        ):
+            key = record.encode_key(self._keys[index])
+            header = (self._kinds[index], number, checksum, self._save_id, key)
+            record.write_header(view[at:], name, header)
 
-    def _write_in_place(self, tier: Tier, lending: Lending, chunk: list[Part]) -> list[bool]:
+    def _write_in_place(self, tier: Tier, lending: Lending, parts: Parts) -> list[bool]:
         began = time.monotonic()
-        claimed: Sequence[Slot | None] = [None] * len(chunk)
+        claimed: Sequence[Slot | None] = [None] * len(parts.names)
         with contextlib.suppress(TierDown):
-            claimed = tier.ask(lending.claim, [part.size for part in chunk])
-        parts = [part for part, slot in zip(chunk, claimed, strict=True) if slot]
-        slots = [slot for slot in claimed if slot]
-        if len(parts) < len(chunk):
-            self._count_unread(len(parts) - len(chunk))
-            tier.report("failures", "it has no room for a record. Raise its capacity.")
+            claimed = tier.ask(lending.claim, parts.sizes)
+            if not all(claimed):
+                tier.report("failures", "it has no room for a record. Raise its capacity.")
+        parts, slots = parts.where(claimed), list(filter(None, claimed))
         try:
-            self._fill(parts, slots)
-            tier.ask(lending.publish, [part.name for part in parts], slots)
+            self._count_unread(len(slots) - len(claimed))
+            if slots:
+                self._fill(parts, slots)
+                tier.ask(lending.publish, parts.names, slots)
         except TierDown:
-            return [False] * len(chunk)
+            return [False] * len(claimed)
         finally:
             tier.release(slots)
-        tier.count(bytes_saved=sum([part.size for part in parts]))
+        tier.note_writes([(name, True) for name in itertools.filterfalse(tier.trusts, parts.names)])
+        tier.count(bytes_saved=sum(parts.sizes))
         tier.observe("write_seconds", began)
-        return [slot is not None for slot in claimed]
-
-
-def payload(slot: Slot, size: int) -> Slot:
-    """Where the payload lies in a slot that holds a record of `size` bytes."""
-    return Slot(slot.region, slot.offset + HEADER_BYTES, size - HEADER_BYTES)
+        return list(map(bool, claimed))
 
 
 def write(

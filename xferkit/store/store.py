@@ -92,17 +92,16 @@ class Store:
         return [name in found for name in names]
 
     def touch(self, keys: Iterable[str]) -> None:
-        names = self._all_names(_keys(keys))
-        for tier in self._shared.tiers:
-            tier.touch(names)
+        self._shared.touch(self._all_names(_keys(keys)))
 
     def delete(self, keys: Iterable[str]) -> None:
         names = self._all_names(_keys(keys))
-        failed = [
-            tier.name
-            for tier in self._shared.tiers
-            if False in [gone for batch in _batches(names) for gone in tier.delete(batch)]
-        ]
+        with self._shared.changes.make(names):
+            failed = [
+                tier.name
+                for tier in self._shared.tiers
+                if False in [gone for batch in _batches(names) for gone in tier.delete(batch)]
+            ]
         if failed:
             raise TierDown(f'storage "{failed[0]}" could not delete. See the log, and try again.')
 

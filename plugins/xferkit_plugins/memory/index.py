@@ -6,26 +6,33 @@ holds a record or is claimed for one, and each table has its entry at the extent
 Four tables are the truth, and are written so that they are true after every single store: `size`,
 `stamp` (0 unless it is a record), `names` and `loans`. The rest only makes things fast, and is
 rebuilt from those if a process dies while it holds the lock.
+
+Each use of a record appends its page to the log, and its stamp is that entry's place. So the
+entries that their stamps still point to are the records, the least recently used first.
 """
 
+import itertools
 import mmap
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from zlib import crc32
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 PAGE = 4096
 SEATS = 64
-NAME_BYTES = 32
+NAME = np.dtype("S32")
 
-# The words of `state`.
-BUSY, SEATED, CLOCK, RECORDS, USED_PAGES, CURSOR, NO_HOLE_OF = range(7)
+# The words of `state`. The log's entries are those after `LOG_START`, up to `LOG_END`.
+BUSY, SEATED, LOG_START, LOG_END, RECORDS, USED_PAGES, CURSOR, NO_HOLE_OF = range(8)
 
 _STATE_AT = 64
-_TABLE_BYTES_A_PAGE = 2 * 8 + 5 * 4 + NAME_BYTES + 1
+_TABLE_BYTES_A_PAGE = 8 + NAME.itemsize + 6 * 4 + 1
 _TAKEN = b"\1"
 
-Note = Callable[[bytes], None]
+Pages = npt.NDArray[np.intp]
+Names = npt.NDArray[np.bytes_]
+Note = Callable[[Names], None]
 
 
 class Index:
@@ -36,183 +43,192 @@ class Index:
         self.pages = (len(memory) - 3 * PAGE) // (PAGE + _TABLE_BYTES_A_PAGE)
         view, at = memoryview(memory), PAGE
 
-        def table(width: int) -> memoryview:
+        def table(dtype: npt.DTypeLike, entries_a_page: int = 1) -> npt.NDArray[Any]:
             nonlocal at
-            at += width * (self.pages + 1)
-            return view[at - width * (self.pages + 1) : at]
+            entries = np.frombuffer(memory, dtype, entries_a_page * (self.pages + 1), at)
+            at += entries.nbytes
+            return entries
 
         self.state = view[_STATE_AT:PAGE].cast("Q")
-        self.stamp, self.loans = (table(8).cast("Q") for _ in range(2))
-        self.size, self._buckets, self._chain, self._older, self._newer = (
-            table(4).cast("I") for _ in range(5)
-        )
-        self._names_at = at
-        table(NAME_BYTES)
+        self.loans, self._names = table(np.uint64), table(NAME)
+        self.size, self.stamp, self._buckets, self._chain = (table(np.uint32) for _ in range(4))
+        self._log = table(np.uint32, 2)
         self._map_at = at
-        table(1)
-        self._map_end = at
+        self._map = table(np.uint8)
         start = -(-at // PAGE) * PAGE
         self.data = view[start : start + self.pages * PAGE]
 
-    # These loops run for every record, so they take batches and call no methods on the usual path.
-
-    def find(self, names: Iterable[bytes]) -> list[int]:
+    def find(self, names: Names) -> Pages:
         """Each record's first page, or 0."""
-        memory, base, buckets, pages = self._memory, self._names_at, self._buckets, self.pages
-        found = []
-        for name in names:
-            page = buckets[crc32(name) % pages]
-            while page and memory[(at := base + page * NAME_BYTES) : at + NAME_BYTES] != name:
-                page = self._chain[page]
-            found.append(page)
-        return found
+        pages = self._buckets[self._bucket(names)].astype(np.intp)
+        while np.count_nonzero(others := (self._names[pages] != names) & (pages > 0)):
+            pages[others] = self._chain[pages[others]]
+        return pages
 
-    def touch(self, pages: Iterable[int]) -> None:
-        """Makes each record in turn the newest. They form a ring through entry 0, so `newer[0]` is
-        the oldest. A page that is in no ring yet must be linked to itself."""
-        older, newer, stamp, clock = self._older, self._newer, self.stamp, self.state[CLOCK]
-        for page in pages:
-            before, after = older[page], newer[page]
-            newer[before], older[after] = after, before
-            newest = older[page] = older[0]
-            newer[page] = 0
-            newer[newest] = older[0] = page
-            stamp[page] = clock = clock + 1
-        self.state[CLOCK] = clock
+    def touch(self, pages: Pages) -> None:
+        """Makes each record in turn the newest."""
+        state = self.state
+        for at in range(0, len(pages), self.pages):
+            some = pages[at : at + self.pages]
+            # Early, so that the pause grows with the records and not with the tier.
+            if state[LOG_END] + len(some) > min(4 * state[RECORDS] + 4096, 2 * self.pages):
+                records = self._records_in_log(state[LOG_START], state[LOG_END])
+                state[LOG_START] = state[LOG_END] = 0
+                self._append(records)
+            self._append(some)
 
-    def claim(self, sizes: Iterable[int], seat_bit: int, evicted: Note) -> list[int]:
+    def claim(self, sizes: Sequence[int], seat_bit: int, evicted: Note) -> Pages:
         """New extents on loan to that seat, made by eviction if need be. 0 where there is none."""
-        loans, state, claimed = self.loans, self.state, []
-        for size in sizes:
-            count = -(-size // PAGE)
-            room = self.pages - state[USED_PAGES] >= count
-            page = self._hole(count) if room else 0
-            if not page and (oldest := self._newer[0]):
-                # Most records are alike, so the oldest usually hands over its pages as they are.
-                if self.size[oldest] == size and not loans[oldest]:
-                    evicted(self._unlink(oldest))
-                    loans[oldest] = seat_bit
-                    claimed.append(oldest)
-                    continue
-                page = self._evict(count, evicted) if count <= self.pages else 0
-            if page:
-                loans[page] = seat_bit
-                self.size[page] = size
-                self._memory[self._map_at + page : self._map_at + page + count] = _TAKEN * count
-                state[USED_PAGES] += count
-                state[CURSOR] = page + count
-            claimed.append(page)
+        claimed, done = np.zeros(len(sizes), np.intp), 0
+        for size, alike in itertools.groupby(sizes):
+            end = done + len(list(alike))
+            while done < end and len(pages := self._room(-(-size // PAGE), end - done, evicted)):
+                self.loans[pages] = seat_bit
+                self.size[pages] = size
+                claimed[done : done + len(pages)] = pages
+                done += len(pages)
+            done = end
         return claimed
 
-    def publish(self, pages: Sequence[int], names: Sequence[bytes]) -> None:
-        """Makes claimed extents records. Of two with one name, the later one counts."""
-        records = dict(zip(names, pages, strict=True))
-        for earlier in filter(None, self.find(records)):
-            self.remove(earlier)
-        for name, page in records.items():
-            at = self._names_at + page * NAME_BYTES
-            self._memory[at : at + NAME_BYTES] = name
-        self._enter(records)
+    def publish(self, pages: Pages, names: Names) -> None:
+        """Makes claimed extents records. No two may have one name."""
+        self.remove(self.find(names))
+        self._names[pages] = names
+        self._enter(pages, names)
 
-    def remove(self, page: int) -> None:
-        """Takes a record's name away. Its pages stay until nobody has it on loan."""
-        self._unlink(page)
-        if not self.loans[page]:
-            self._free(page)
-            self.state[NO_HOLE_OF] = 0
+    def remove(self, pages: Pages) -> None:
+        """Takes records' names away. Their pages stay until nobody has them on loan."""
+        if np.count_nonzero(pages):
+            pages = np.unique(pages[pages > 0])
+            self._unlink(pages)
+            self._free_unused(pages)
 
-    def end_loans(self, pages: Iterable[int], seat_bits: int) -> None:
-        loans, stamp, others = self.loans, self.stamp, ~seat_bits
-        for page in pages:
-            left = loans[page] = loans[page] & others
-            if not left and not stamp[page]:
-                self._free(page)
-                self.state[NO_HOLE_OF] = 0
+    def end_loans(self, pages: Pages, seat_bits: int) -> None:
+        self.loans[pages] &= ~np.uint64(seat_bits)
+        self._free_unused(pages)
 
     def unseat(self, seat_bits: int) -> None:
         """Ends every loan to these seats."""
-        on_loan = np.flatnonzero(np.asarray(self.loans))
-        self.end_loans(on_loan.tolist(), seat_bits)
+        self.end_loans(np.flatnonzero(self.loans), seat_bits)
         self.state[SEATED] &= ~seat_bits
 
     def rebuild(self) -> None:
-        size, stamp, loans = map(np.asarray, (self.size, self.stamp, self.loans))
+        size, stamp, loans = self.size, self.stamp, self.loans
         size[(stamp == 0) & (loans == 0)] = 0
         loans[size == 0] = 0
-        for derived in (self._buckets, self._older, self._newer):
-            np.asarray(derived)[:] = 0
-        self._memory[self._map_at : self._map_end] = bytes(self.pages + 1)
-        for word in (RECORDS, USED_PAGES, CURSOR, NO_HOLE_OF):
+        self._buckets[:] = self._map[:] = 0
+        for word in range(LOG_START, NO_HOLE_OF + 1):
             self.state[word] = 0
-        extents = np.flatnonzero(size)
-        self.state[CLOCK] = max(self.state[CLOCK], int(stamp.max()))
-        for page in extents[np.argsort(stamp[extents])].tolist():
-            count = -(-self.size[page] // PAGE)
-            self._memory[self._map_at + page : self._map_at + page + count] = _TAKEN * count
-            self.state[USED_PAGES] += count
-            if self.stamp[page]:
-                self._enter({self._name(page): page})
+        for page in np.flatnonzero(size).tolist():
+            self._mark(page, -(-int(size[page]) // PAGE))
+        records = np.flatnonzero(stamp)
+        records = records[np.argsort(stamp[records])]
+        self._enter(records, self._names[records])
 
-    def _name(self, page: int) -> bytes:
-        at = self._names_at + page * NAME_BYTES
-        return self._memory[at : at + NAME_BYTES]
+    def _bucket(self, names: Names) -> Pages:
+        words = names.view(np.int64)
+        return (words[::4] ^ words[3::4]) % self.pages
 
-    def _enter(self, records: Mapping[bytes, int]) -> None:
-        buckets, chain, older, newer = self._buckets, self._chain, self._older, self._newer
-        for name, page in records.items():
-            bucket = crc32(name) % self.pages
-            chain[page] = buckets[bucket]
-            buckets[bucket] = older[page] = newer[page] = page
-        self.touch(records.values())
-        self.state[RECORDS] += len(records)
+    def _append(self, pages: Pages) -> None:
+        first = self.state[LOG_END] + 1
+        self._log[first : first + len(pages)] = pages
+        self.stamp[pages] = np.arange(first, first + len(pages), dtype=np.uint32)
+        self.state[LOG_END] += len(pages)
 
-    def _unlink(self, page: int) -> bytes:
-        self.stamp[page] = 0
-        name = self._name(page)
-        links, at = self._buckets, crc32(name) % self.pages
-        while (following := links[at]) != page:
-            if not following:
-                raise LookupError("the index is damaged, and will be rebuilt")
-            links, at = self._chain, following
-        links[at] = self._chain[page]
-        before, after = self._older[page], self._newer[page]
-        self._newer[before], self._older[after] = after, before
-        self.state[RECORDS] -= 1
-        return name
+    def _records_in_log(self, after: int, last: int) -> Pages:
+        pages = self._log[after + 1 : last + 1].astype(np.intp)
+        return pages[self.stamp[pages] == np.arange(after + 1, last + 1, dtype=np.uint32)]
+
+    def _oldest(self, count: int) -> Pages:
+        """Up to `count` of the least recently used records that are not on loan."""
+        state, reach = self.state, max(2 * count, 64)
+        while True:
+            last = min(state[LOG_START] + reach, state[LOG_END])
+            pages = self._records_in_log(state[LOG_START], last)
+            state[LOG_START] = int(self.stamp[pages[0]]) - 1 if len(pages) else last
+            pages = pages[self.loans[pages] == 0]
+            if len(pages) >= count or last == state[LOG_END]:
+                return pages[:count]
+            reach *= 2
+
+    def _enter(self, pages: Pages, names: Names) -> None:
+        self.state[RECORDS] += len(pages)
+        self.touch(pages)
+        buckets = self._bucket(names)
+        while len(pages):
+            self._chain[pages] = self._buckets[buckets]
+            self._buckets[buckets] = pages
+            beaten = self._buckets[buckets] != pages
+            pages, buckets = pages[beaten], buckets[beaten]
+
+    def _unlink(self, pages: Pages) -> Names:
+        self.stamp[pages] = 0
+        names = self._names[pages]
+        buckets, chain = self._bucket(names), self._chain
+        first = self._buckets[buckets] == pages
+        self._buckets[buckets[first]] = chain[pages[first]]
+        for at, page in zip(buckets[~first].tolist(), pages[~first].tolist(), strict=True):
+            links = self._buckets
+            while (following := int(links[at])) != page:
+                if not following:
+                    raise LookupError("the index is damaged, and will be rebuilt")
+                links, at = chain, following
+            links[at] = chain[page]
+        self.state[RECORDS] -= len(pages)
+        return names
+
+    def _mark(self, page: int, count: int) -> None:
+        self._map[page : page + count] = 1
+        self.state[USED_PAGES] += count
 
     def _free(self, page: int) -> int:
-        count = -(-self.size[page] // PAGE)
-        self.size[page] = 0
-        self._memory[self._map_at + page : self._map_at + page + count] = bytes(count)
+        count = -(-int(self.size[page]) // PAGE)
+        self.size[page] = self._map[page : page + count] = 0
         self.state[USED_PAGES] -= count
         return count
 
+    def _free_unused(self, pages: Pages) -> None:
+        for page in pages[(self.loans[pages] | self.stamp[pages]) == 0].tolist():
+            self._free(page)
+            self.state[NO_HOLE_OF] = 0
+
+    def _room(self, count: int, wanted: int, evicted: Note) -> Pages:
+        """Up to `wanted` extents of `count` pages, in a row where possible, for one DMA."""
+        if not (page := self._hole(count)) and count <= self.pages:
+            # Most records are alike, so the oldest usually hand over their pages as they are.
+            oldest = self._oldest(wanted)
+            fits = ((self.size[oldest] + (PAGE - 1)) // PAGE == count).tolist()
+            if alike := [*fits, False].index(False):
+                evicted(self._unlink(oldest[:alike]))
+                return np.sort(oldest[:alike])
+            page = self._evict(count, evicted)
+        if not page:
+            return np.zeros(0, np.intp)
+        length = (self._hole_around(page, count, (wanted - 1) * count)[1] - page) // count * count
+        self._mark(page, length)
+        self.state[CURSOR] = page + length
+        return np.arange(page, page + length, count)
+
     def _hole(self, count: int) -> int:
-        """Looks from where the last claim ended, so that a batch lies in a row, for one DMA."""
-        state = self.state
-        hole, cursor = bytes(count), self._map_at + (state[CURSOR] or 1)
-        if cursor + count <= self._map_end and self._memory[cursor : cursor + count] == hole:
-            return cursor - self._map_at
+        """Looks from where the last claim ended."""
+        state, base = self.state, self._map_at
         # A search that fails reads the whole map, so its failure is remembered.
-        if not 0 < state[NO_HOLE_OF] <= count:
-            for start in (cursor, self._map_at + 1):
-                if (at := self._memory.find(hole, start, self._map_end)) >= 0:
-                    return at - self._map_at
+        if self.pages - state[USED_PAGES] >= count and not 0 < state[NO_HOLE_OF] <= count:
+            for start in (state[CURSOR] or 1, 1):
+                at = self._memory.find(bytes(count), base + start, base + self.pages + 1)
+                if at >= 0:
+                    return at - base
             state[NO_HOLE_OF] = count
         return 0
 
     def _evict(self, count: int, evicted: Note) -> int:
         """Drops the oldest records until they leave a hole of `count` pages."""
-        spared = freed = 0
-        while page := self._newer[spared]:
-            if self.loans[page]:
-                spared = page
-                continue
+        freed = 0
+        while len(oldest := self._oldest(1)):
+            page = int(oldest[0])
             while True:
-                evicted(self._unlink(page))
+                evicted(self._unlink(np.array([page])))
                 length = self._free(page)
-                if length == count:
-                    return page
                 freed += length
                 start, end = self._hole_around(page, length, 2 * count)
                 if 0 < self.state[NO_HOLE_OF] <= end - start - count * (end - start >= count):

@@ -10,11 +10,23 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from xferkit import DeadlineExceeded, InputError, Region, Slot, TransferError
-from xferkit_plugins.memory.index import BUSY, PAGE, RECORDS, SEATED, SEATS, USED_PAGES, Index
+from xferkit_plugins.memory.index import (
+    BUSY,
+    NAME,
+    PAGE,
+    RECORDS,
+    SEATED,
+    SEATS,
+    USED_PAGES,
+    Index,
+    Names,
+    Pages,
+)
 from xferkit_plugins.memory.segment import Segment
 
 _LOCK_TIMEOUT = 5.0
 _ROLL_CALL_EVERY = 0.2
+_MAX_EVICTED_BYTES = NAME.itemsize << 16
 
 
 class MemoryStorage:
@@ -27,18 +39,18 @@ class MemoryStorage:
         self.region = Region(self._index.data)
         self._lock = threading.Lock()  # Guards the segment's lock, and all that follows.
         self._seat_bit = 0
-        self._loans: dict[int, int] = {}
+        self._loans = np.zeros(self._index.pages + 1, np.int64)  # This object's, on each extent.
+        self._evicted = bytearray()
         self._next_roll_call = 0.0
         self._copies = 0
         self._closed = False
-        # These two need no lock. Loans wait in `_returned` if the segment's lock is not to be had.
-        self._returned: deque[Sequence[Slot]] = deque()
-        self._evicted: deque[bytes] = deque(maxlen=1 << 16)
+        # Needs no lock. Loans wait here if the segment's lock is not to be had.
+        self._returned: deque[Pages] = deque()
 
     def contains(self, names: Sequence[str]) -> list[bool]:
         digests = _digests(names)
         with self._locked() as index:
-            return [page > 0 for page in index.find(digests)]
+            return list((index.find(digests) > 0).tolist())
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | None]:
         with self._copying():
@@ -69,57 +81,56 @@ class MemoryStorage:
     def delete(self, names: Sequence[str]) -> list[None]:
         digests = _digests(names)
         with self._locked() as index:
-            for page in set(index.find(digests)) - {0}:
-                index.remove(page)
+            index.remove(index.find(digests))
         return [None] * len(names)
 
     def touch(self, names: Sequence[str]) -> None:
         digests = _digests(names)
         with self._locked() as index:
-            index.touch(filter(None, index.find(reversed(digests))))
+            pages = index.find(digests)
+            index.touch(pages[pages > 0][::-1])
 
     def take_evicted(self) -> list[str]:
         with self._lock:
-            return [self._evicted.popleft().hex() for _ in range(len(self._evicted))]
+            evicted, self._evicted = self._evicted, bytearray()
+        return evicted.hex(" ", NAME.itemsize).split()
 
     def borrow(self, names: Sequence[str]) -> list[Slot | None]:
         digests = _digests(names)
-        slots: list[Slot | None] = []
         with self._locked() as index:
-            bit, mine, loans, size = self._seat(), self._loans, index.loans, index.size
-            for page in index.find(digests):
-                if page:
-                    loans[page] |= bit
-                    mine[page] = mine.get(page, 0) + 1
-                slots.append(Slot(self.region, (page - 1) * PAGE, size[page]) if page else None)
-        return slots
+            bit = np.uint64(self._seat())
+            pages = index.find(digests)
+            index.loans[pages[pages > 0]] |= bit
+            return self._lend(pages)
 
     def claim(self, sizes: Sequence[int]) -> list[Slot | None]:
         if min(sizes, default=1) < 1:
             raise InputError("a record holds 1 byte at least")
         with self._locked() as index:
-            bit, note = self._seat(), self._evicted.append
+            bit = self._seat()
             if time.monotonic() >= self._next_roll_call:
                 self._unseat_dead()
-            pages = index.claim(sizes, bit, note)
-            if not all(pages) and self._unseat_dead():
-                rows = zip(pages, sizes, strict=True)
-                pages = [page or index.claim([size], bit, note)[0] for page, size in rows]
-            self._loans.update(dict.fromkeys(filter(None, pages), 1))
-        rows = zip(pages, sizes, strict=True)
-        return [Slot(self.region, (page - 1) * PAGE, size) if page else None for page, size in rows]
+            pages = index.claim(sizes, bit, self._note_evicted)
+            if np.count_nonzero(pages) < len(pages) and self._unseat_dead():
+                again = np.array(sizes)[pages == 0].tolist()
+                pages[pages == 0] = index.claim(again, bit, self._note_evicted)
+            return self._lend(pages)
 
     def publish(self, names: Sequence[str], slots: Sequence[Slot]) -> None:
-        digests, pages = _digests(names), [slot.offset // PAGE + 1 for slot in slots]
+        if len(set(names)) < len(names):  # The last counts.
+            latest = dict(zip(names, slots, strict=True))
+            names, slots = list(latest), list(latest.values())
+        digests, pages = _digests(names), _pages(slots)
         with self._locked() as index:
-            claimed = set(filter(self._loans.__contains__, pages))
-            if len(claimed) < len(pages) or any(map(index.stamp.__getitem__, pages)):
-                raise InputError("only a claimed slot can be published, and only once")
-            index.publish(pages, digests)
+            claimed = pages[(self._loans[pages] > 0) & (index.stamp[pages] == 0)]
+            if sound := len(set(claimed.tolist())) == len(pages) == len(names):
+                index.publish(pages, digests)
+        if not sound:
+            raise InputError("each name needs a claimed slot that has not been published")
 
     def release(self, slots: Sequence[Slot]) -> None:
         if slots and (self._copies or not self._closed):
-            self._returned.append(slots)
+            self._returned.append(_pages(slots))
             with self._locked():
                 pass
 
@@ -175,16 +186,25 @@ class MemoryStorage:
         finally:
             self._lock.release()
 
-    def _end_loans(self, slots: Sequence[Slot]) -> None:
-        mine, ended = self._loans, []
-        for slot in slots:
-            page = slot.offset // PAGE + 1
-            count = mine.pop(page, 0)
-            if count == 1:
-                ended.append(page)
-            elif count:
-                mine[page] = count - 1
+    def _lend(self, pages: Pages) -> list[Slot | None]:
+        found = pages[pages > 0]
+        np.add.at(self._loans, found, 1)
+        slots = self.region.slots(((found - 1) * PAGE).tolist(), self._index.size[found].tolist())
+        if len(found) == len(pages):
+            return list(slots)
+        in_turn = iter(slots)
+        return [next(in_turn) if page else None for page in pages.tolist()]
+
+    def _end_loans(self, pages: Pages) -> None:
+        pages = pages[self._loans[pages] > 0]
+        np.subtract.at(self._loans, pages, 1)
+        ended = pages[self._loans[pages] <= 0]
+        self._loans[ended] = 0
         self._index.end_loans(ended, self._seat_bit)
+
+    def _note_evicted(self, names: Names) -> None:
+        self._evicted += names.tobytes()
+        del self._evicted[:-_MAX_EVICTED_BYTES]
 
     def _seat(self) -> int:
         if not self._seat_bit:
@@ -210,10 +230,14 @@ class MemoryStorage:
         return bool(dead)
 
 
-def _digests(names: Sequence[str]) -> list[bytes]:
-    if set(map(len, names)) - {64}:
+def _digests(names: Sequence[str]) -> Names:
+    if set(map(len, names)) - {2 * NAME.itemsize}:
         raise InputError("a record's name must be 64 hex digits")
-    return list(map(bytes.fromhex, names))
+    return np.frombuffer(bytes.fromhex("".join(names)), NAME, len(names))
+
+
+def _pages(slots: Sequence[Slot]) -> Pages:
+    return np.array([slot.offset for slot in slots], np.intp) // PAGE + 1
 
 
 def _copy(target: Slot, source: Slot) -> None:
