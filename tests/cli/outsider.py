@@ -9,7 +9,7 @@ import xferkit
 
 CONTRACT = 1
 
-Fault = Literal["loses", "garbles", "full", "hangs", "pins little"]
+Fault = Literal["loses", "garbles", "full", "hangs", "stalls", "pins little"]
 
 records = {}
 released = threading.Event()
@@ -39,6 +39,8 @@ class Storage:
         return [record and len(record) for record in found]
 
     def write(self, names, slots):
+        if self.fault == "stalls":
+            released.wait(120)
         if self.fault == "full":
             return [OSError("out of quota")] * len(names)
         records.update({name: bytes(slot.view) for name, slot in zip(names, slots, strict=True)})

@@ -9,7 +9,7 @@ import pytest
 
 import xferkit
 from tests.remote import services
-from tests.support import pattern, same
+from tests.support import eventually, pattern, same
 from xferkit.cli import main
 from xferkit.cli.doctor import machine
 from xferkit.push import messages, wire
@@ -211,6 +211,26 @@ def test_a_port_in_use_is_a_warning_and_the_path_is_still_checked(doctor):
 def test_a_peer_that_differs_gets_its_cause_and_fix(doctor, peer, config, cause, fix):
     result = doctor(config | SMALL, "--peer", peer.address)
     assert names(result, 1, cause, fix) and "hunter2" not in str(result)
+
+
+def test_a_vllm_peer_is_tried_at_its_scheduler_and_its_first_worker(doctor):
+    with contextlib.ExitStack() as stack:
+
+        def listen(transport, port):
+            config = {"transport": transport, "listen": f"127.0.0.1:{port}", **SMALL}
+            return stack.enter_context(xferkit.Connector(**config)).address
+
+        def neighbours():
+            address = listen("tcp", 0)
+            with contextlib.suppress(xferkit.Unavailable, xferkit.ConfigError):
+                return listen("shm", int(address.rpartition(":")[2]) + 1) and address
+
+        address = eventually(neighbours)
+        extra = {"transport": "shm", "listen": "127.0.0.1:0", "peers": ["127.0.0.1:1"], **SMALL}
+        result = doctor(kv(extra, kv_role="kv_producer"), "--peer", address)
+    assert names(result, 0, f"peers does not list {address}", "Add it to peers")
+    assert speeds(result[1])["kv: peer's scheduler"][0].startswith("tcp")
+    assert speeds(result[1])["kv: peer's first worker"][0].startswith("shm")
 
 
 def test_a_peer_of_another_version_is_named(doctor):
