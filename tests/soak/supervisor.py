@@ -22,8 +22,14 @@ _VETERANS = (0, 2)
 _PATHS = [
     f"{call} {path} ok" for call in ("push", "receive") for path in ("shm", "link 0", "link 1")
 ]
-# Allowed growth after the first round. Pools fault their pages in, and tombstones fill, over time.
-_SLACK = {"private MiB": 48, "shared MiB": 32, "descriptors": 4, "/dev/shm MiB": 0}
+# Allowed growth after the first round. Pools fault their pages in, and threads start, as needed.
+_SLACK = {
+    "private MiB": 48,
+    "shared MiB": 32,
+    "Python objects": 15_000,
+    "descriptors": 4,
+    "/dev/shm MiB": 0,
+}
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.soak.worker", "xferkit._public"])
@@ -48,6 +54,7 @@ class Child:
             report = {"problem": f"it died with status {self.process.exitcode}"}
         assert "problem" not in report, f"worker {self.number}: {report['problem']}"
         self.heard_at, self.counts, self.busy = time.monotonic(), report["counts"], report["busy"]
+        self.objects = report["objects"]
 
     def kill(self):
         while self.pipe.poll():
@@ -62,6 +69,7 @@ class Child:
         return {
             "private MiB": int(status["RssAnon"][0]) >> 10,
             "shared MiB": int(status["RssShmem"][0]) >> 10,
+            "Python objects": self.objects,
             "descriptors": psutil.Process(self.process.pid).num_fds(),
             "/dev/shm MiB": world.used_bytes("/dev/shm") >> 20,
             "threads": int(status["Threads"][0]),

@@ -1,10 +1,12 @@
 """One process under test. All four work out the same schedule of pushes from the clock."""
 
 import contextlib
+import gc
 import logging
 import logging.handlers
 import queue
 import random
+import sys
 import threading
 import time
 import traceback
@@ -16,6 +18,7 @@ import torch
 
 import xferkit
 from tests.soak import world
+from xferkit.push import machine
 
 TICK = 0.25
 TIMEOUT = 2.0
@@ -55,6 +58,8 @@ def untouched(tensor):
 def main(number, seed, transport, epoch, pipe):
     try:
         world.enter(number // 2)
+        # Tombstones would take hours to reach their real bound, and look like a leak until then.
+        machine.MAX_TOMBSTONES = 128
         logging.disable(logging.WARNING)
         logging.root.addHandler(logging.handlers.QueueHandler(_errors))
         threading.excepthook = lambda hook: logging.error("a thread died", exc_info=hook[:3])
@@ -77,7 +82,7 @@ class Worker:
             transport=transport, listen=_address(number, False), **options, **common
         )
         self.counts = Counter()
-        self.age = 0
+        self.age, self.was_busy = 0, True
         self.pending = []
         # Destinations of finished calls, poisoned again. Nothing may write to them.
         self.watched = deque()
@@ -100,7 +105,10 @@ class Worker:
             names = ("corrupt", "expiries", "retirements")
             counts = self.counts + Counter({n: sum(one.get(n, 0) for one in stats) for n in names})
             busy = working or held or len(self.pending) or len(self.watched)
-            pipe.send({"counts": counts, "busy": busy})
+            if self.was_busy and not busy:
+                gc.collect()
+            self.was_busy = busy
+            pipe.send({"counts": counts, "busy": busy, "objects": sys.getallocatedblocks()})
 
     def collect(self):
         pending, self.pending = self.pending, []
