@@ -129,7 +129,7 @@ def test_a_wrong_config_gets_its_cause_and_fix(doctor, config, cause, fix):
     [
         ({"file": {"path": "notes/kv"}}, "cannot write to", "permissions"),
         ({"file": {"path": "newer"}}, "store format 99", "Upgrade xferkit"),
-        ({"file": {"capacity": 200}}, "less than one record", "give a unit"),
+        ({"file": {"capacity": 200, "direct": False}}, "less than one record", "give a unit"),
         (
             {"storage": "memory", "memory": {"directory": ".", "capacity": "4TiB"}},
             "cannot allocate",
@@ -158,6 +158,14 @@ def test_a_path_off_the_3fs_mount_is_named(doctor, tmp_path, monkeypatch):
     with services.standin(monkeypatch):
         result = doctor({"storage": "hf3fs", "hf3fs": {"path": str(tmp_path / "kv")}} | SMALL)
     assert names(result, 1, f"{tmp_path}/kv is not on a 3FS mount", "hf3fs.path")
+
+
+def test_a_sound_3fs_store_is_checked_through_its_rings(doctor, tmp_path, monkeypatch):
+    path = services.make_mount(tmp_path / "3fs") / "kv"
+    with services.standin(monkeypatch):
+        status, checks = doctor({"storage": "hf3fs", "hf3fs": {"path": str(path)}} | SMALL)
+    assert status == 0 and str(path) in speeds(checks)["storage hf3fs"][0], checks
+    assert not path.exists()
 
 
 def test_the_whole_pool_is_pinned_on_trial(doctor, outsider):
@@ -311,6 +319,10 @@ def test_a_broken_machine_gets_its_cause_and_fix(setup, config, status, cause, f
 
 
 @pytest.mark.system
-def test_a_sound_mooncake_set_up_says_that_it_runs_over_tcp():
-    status, checks = isolated("true", {"transport": "mooncake", "mooncake": {"protocol": "tcp"}})
-    assert status == 0 and "over tcp" in speeds(checks)["transport mooncake"][0]
+def test_a_sound_mooncake_set_up_says_that_it_runs_over_tcp(doctor):
+    with services.loopback_only(), contextlib.closing(services.Master()) as master:
+        options = master.options | {"segment_size": "64MiB"}
+        config = {"storage": "mooncake", "transport": "mooncake", "mooncake": options}
+        status, checks = doctor(config | SMALL)
+    assert status == 0, checks
+    assert all("tcp" in speeds(checks)[f"{key} mooncake"][0] for key in ("storage", "transport"))

@@ -82,8 +82,11 @@ def _measure(args: argparse.Namespace) -> Iterator[Figure]:
         raise InputError(f"--size must be {expected}, not {args.size!r:.80}.") from None
     values = config.merge_file({"config": args.config})
     wanted = _wanted(args.names, values)
-    with _scratch(args.dir) as scratch:
-        chosen = [choose(Setup(name, values, scratch, size), key) for key, name in wanted]
+    with contextlib.ExitStack() as stack:
+        chosen = [
+            choose(Setup(name, values, stack.enter_context(_scratch(args.dir)), size), key)
+            for key, name in wanted
+        ]
         for suite in itertools.chain(*chosen):
             with contextlib.closing(suite()) as cases:
                 for case in (case for case in cases if args.only in case.name):

@@ -86,6 +86,15 @@ def read_figures(path: Path) -> list[Figure]:
     return figures
 
 
+def median_time(action: Callable[[], object], turns: int = 1) -> float:
+    times = []
+    for _ in range(turns):
+        began = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
 def measure(case: Case, rounds: int, advance: Callable[[], None]) -> list[Figure]:
     seconds: dict[str, list[float]] = {name: [] for name in case.contenders}
     order = list(case.contenders)

@@ -4,10 +4,11 @@ Each allocates at its first turn, which is a warm-up, so a skipped case costs no
 """
 
 import contextlib
+import errno
 import functools
 import os
 import socket
-import statistics
+import struct
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from xferkit.cli.bench.harness import Contender
+from xferkit.cli.bench.harness import Contender, median_time
 from xferkit.errors import TransferError
 from xferkit.memory import ALIGNMENT, Region, aligned
 
@@ -30,7 +31,7 @@ class Limits:
     def __init__(self, nbytes: int, folder: Path) -> None:
         self._nbytes = nbytes
         self._path = folder / "limit.data"
-        self._threads = ThreadPoolExecutor(_DISK_THREADS, "xferkit-limit")
+        self._far_end = ThreadPoolExecutor(1, "xferkit-limit")
 
     def in_memory(self) -> dict[str, Contender]:
         return {"loopback socket": self._stream, "memcpy": self._copy}
@@ -39,7 +40,7 @@ class Limits:
         """Nothing where the file system refuses direct I/O, since the page cache is no disk."""
         try:
             self._direct(os.pwritev, Region.allocate(ALIGNMENT).view)
-        except (OSError, AttributeError):
+        except (TransferError, AttributeError):
             return {}
         finally:
             self._path.unlink(missing_ok=True)
@@ -56,7 +57,7 @@ class Limits:
 
         def turn() -> float:
             with _connected() as (near, far):
-                echoing = self._threads.submit(echo, far)
+                echoing = self._far_end.submit(echo, far)
                 seconds = median_time(lambda: ask(near), turns)
                 near.shutdown(socket.SHUT_WR)
                 echoing.result()
@@ -65,7 +66,7 @@ class Limits:
         return {"loopback socket, one round trip": turn}
 
     def close(self) -> None:
-        self._threads.shutdown()
+        self._far_end.shutdown()
         self._path.unlink(missing_ok=True)
 
     @functools.cached_property
@@ -82,7 +83,7 @@ class Limits:
         source, target = self._buffers
         with _connected() as (near, far):
             began = time.perf_counter()
-            sending = self._threads.submit(near.sendall, source)
+            sending = self._far_end.submit(near.sendall, source)
             _fill(far, target)
             sending.result()
             return time.perf_counter() - began
@@ -97,27 +98,23 @@ class Limits:
         return self._direct(os.preadv, self._buffers[1])
 
     def _direct(self, call: Callable[[int, list[memoryview], int], int], data: memoryview) -> float:
-        def move(at: int) -> int:
-            return call(fd, [data[at : at + _DISK_PIECE]], at)
+        def move(at: int) -> None:
+            piece = data[at : at + _DISK_PIECE]
+            if call(fd, [piece], at) < len(piece):
+                raise OSError(errno.EIO, "it moved only part of a request")
 
-        fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_DIRECT, 0o600)
         try:
-            os.posix_fallocate(fd, 0, len(data))  # Writes that extend a file take turns.
-            began = time.perf_counter()
-            if sum(self._threads.map(move, range(0, len(data), _DISK_PIECE))) < len(data):
-                raise TransferError(f"{self._path} was cut short. Lower --size, or change --dir.")
-            return time.perf_counter() - began
-        finally:
-            os.close(fd)
-
-
-def median_time(action: Callable[[], object], turns: int) -> float:
-    times = []
-    for _ in range(turns):
-        began = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
+            with contextlib.ExitStack() as stack:
+                fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_DIRECT, 0o600)
+                stack.callback(os.close, fd)
+                os.posix_fallocate(fd, 0, len(data))  # Writes that extend a file take turns.
+                threads = stack.enter_context(ThreadPoolExecutor(_DISK_THREADS, "xferkit-limit"))
+                return median_time(lambda: [*threads.map(move, range(0, len(data), _DISK_PIECE))])
+        except OSError as error:
+            raise TransferError(
+                f"direct I/O in {self._path.parent} failed: {error.strerror}. Lower --size, or "
+                "change --dir."
+            ) from None
 
 
 @contextlib.contextmanager
@@ -127,13 +124,16 @@ def _connected() -> Iterator[tuple[socket.socket, socket.socket]]:
         far, _ = server.accept()
     with near, far:
         for end in (near, far):
-            end.settimeout(_PATIENCE)
+            # The kernel's own deadlines, since Python's add a poll to every call.
+            end.setblocking(True)
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                end.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _PATIENCE, 0))
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         yield near, far
 
 
 def _fill(stream: socket.socket, target: memoryview) -> None:
     while target:
-        if not (count := stream.recv_into(target)):
+        if not (count := stream.recv_into(target, 0, socket.MSG_WAITALL)):
             raise TransferError("the benchmark's own socket was closed")
         target = target[count:]

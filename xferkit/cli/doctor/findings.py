@@ -73,10 +73,8 @@ class Warnings(logging.Handler):
         self.lines.append(record.getMessage())
 
     def __enter__(self) -> list[str]:
-        self._propagated, self._logger.propagate = self._logger.propagate, False
         self._logger.addHandler(self)
         return self.lines
 
     def __exit__(self, *_: object) -> None:
         self._logger.removeHandler(self)
-        self._logger.propagate = self._propagated

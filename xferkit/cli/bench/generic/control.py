@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from xferkit.cli.bench.harness import Case, Setup
-from xferkit.cli.bench.limits import Limits, median_time
+from xferkit.cli.bench.harness import Case, Setup, median_time
+from xferkit.cli.bench.limits import Limits
 from xferkit.cli.trial import narrow
 from xferkit.connector import Connector
 from xferkit.errors import DeadlineExceeded, TransferError

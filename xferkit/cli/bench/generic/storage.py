@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import secrets
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
 import torch
 
-from xferkit.cli.bench.harness import Case, Setup
+from xferkit.cli.bench.harness import Case, Contender, Setup, median_time
 from xferkit.cli.bench.limits import Limits
 from xferkit.cli.trial import one_tier
 from xferkit.connector import Connector
@@ -39,14 +38,10 @@ class _Way:
     def turn(self, source: torch.Tensor, timed: int) -> float:
         keys = [secrets.token_hex(32) for _ in source]
         self.data.copy_(source)
-        seconds = []
         try:
-            for move in (self.write, self.read):
-                if move is self.read:
-                    self.data.zero_()
-                began = time.perf_counter()
-                move(keys)
-                seconds.append(time.perf_counter() - began)
+            seconds = [median_time(lambda: self.write(keys))]
+            self.data.zero_()
+            seconds.append(median_time(lambda: self.read(keys)))
         finally:
             self.delete(keys)
         if not torch.equal(self.data, source):
@@ -68,8 +63,10 @@ def cases(setup: Setup) -> Iterator[Case]:
         }
         limits = stack.enter_context(contextlib.closing(Limits(source.nbytes, setup.scratch)))
         for timed, verb in enumerate(("save", "load")):
-            turns = {who: functools.partial(way.turn, source, timed) for who, way in ways.items()}
-            contenders = {**turns, **limits.on_disk(write=verb == "save"), **limits.in_memory()}
+            contenders: dict[str, Contender] = {
+                who: functools.partial(way.turn, source, timed) for who, way in ways.items()
+            }
+            contenders |= limits.on_disk(write=verb == "save") | limits.in_memory()
             yield Case(f"{name}: {verb} 2 MiB records", source.nbytes, contenders)
 
 
