@@ -49,6 +49,11 @@ SEEDS = [
         _replies(m.Granted(1, 1, 1, 0, b"t", 1 << 14, 2, 2)),
         _replies(m.Delivered(1), m.Refused(2, "no"), m.Released(2)),
     ),
+    _seed(  # A grant whose chunk size changes.
+        (Type.WELCOME, _WELCOME),
+        _replies(m.Granted(1, 1, 1, 0, b"t", 4096, 1, 0)),
+        _replies(m.Granted(1, 1, 1, 0, b"t", 1 << 14, 4, 2)),
+    ),
     _WIRE.pack(Type.HELLO, 0, 5),
     _seed((Type.REQUESTS, None)) + _NEXT + b"\x04" + b"\x91" * 3000,
 ]
