@@ -1,7 +1,5 @@
 """Bytes to move, and how to tell a reader where they differ."""
 
-import math
-
 import numpy as np
 import torch
 
@@ -25,46 +23,26 @@ def poison(nbytes: int) -> bytes:
     return bytes([POISON]) * nbytes
 
 
-def tensor_of(data: bytes, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
-    flat = torch.frombuffer(bytearray(data) + bytes(16), dtype=torch.uint8)[: len(data)]
-    return flat.view(dtype).reshape(shape).to(device)
-
-
-def patterned(seed: int, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
-    return tensor_of(pattern(seed, math.prod(shape) * dtype.itemsize), shape, dtype, device)
-
-
-def poisoned(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
-    return tensor_of(poison(math.prod(shape) * dtype.itemsize), shape, dtype, device)
-
-
-def packed(tensor: torch.Tensor) -> bytes:
-    """A tensor's bytes in row-major order."""
-    flat = torch.empty(tensor.numel() + 1, dtype=tensor.dtype)[:-1]
-    flat.view(tensor.shape).copy_(tensor)
-    return flat.view(torch.uint8).numpy().tobytes()
-
-
 def store(region: Region, offset: int, data: bytes) -> None:
     """Writes into a region on any device, and returns when the bytes are there."""
-    if region.device.type == "cpu":
+    if region.on_host:
         region.view[offset : offset + len(data)] = data
     else:
         source = torch.frombuffer(bytearray(data), dtype=torch.uint8)
         region.tensor[offset : offset + len(data)].copy_(source)
-        settle(region.device.type)
+        settle(region.device)
 
 
 def fetch(region: Region, offset: int, nbytes: int) -> bytes:
-    if region.device.type == "cpu":
+    if region.on_host:
         return bytes(region.view[offset : offset + nbytes])
     return region.tensor[offset : offset + nbytes].cpu().numpy().tobytes()
 
 
-def settle(device_type: str) -> None:
+def settle(device: torch.device) -> None:
     """Waits for the work that the suite itself queued on a device."""
-    if device_type != "cpu":
-        torch.get_device_module(device_type).current_stream().synchronize()
+    if device.type != "cpu":
+        torch.get_device_module(device).current_stream(device).synchronize()
 
 
 def expect_bytes(found: bytes | None, wanted: bytes | None, what: str) -> None:

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from xferkit_conformance.data import MIB
 from xferkit_conformance.rule import expect
 from xferkit_conformance.trial import Trial
@@ -29,16 +31,11 @@ def expect_none_per_cycle(trial: Trial, cycle: Callable[[Callable[[], None]], No
         cycle(lambda: files.update(_SHARED.findall(Path("/proc/self/maps").read_text())))
 
     once()
-    before, cycles = count(), 4
-    for _ in range(cycles):
-        once()
-    # A thread of the first cycle may have been counted in its last moment.
-    _expect_steady(trial, before, count, cycles - 1, f"{cycles} rounds of open, use and close")
+    _expect_steady(trial, once, 4, count, "open, use and close")
 
 
 def expect_none_per_call(trial: Trial, use: Callable[[], object], nbytes: int) -> None:
     """`use` moves about `nbytes` through an open object."""
-    calls = 48
 
     def count() -> Counter[str]:
         gc.collect()
@@ -48,20 +45,32 @@ def expect_none_per_call(trial: Trial, use: Callable[[], object], nbytes: int) -
 
     for _ in range(8):
         use()
-    before = count()
-    for _ in range(calls):
-        use()
-    _expect_steady(trial, before, count, calls * 3 // 4, f"{calls} rounds of calls")
+    _expect_steady(trial, use, 32, count, "calls")
 
 
 def _expect_steady(
-    trial: Trial, before: Counter[str], count: Callable[[], Counter[str]], limit: int, after: str
+    trial: Trial,
+    step: Callable[[], object],
+    rounds: int,
+    count: Callable[[], Counter[str]],
+    what: str,
 ) -> None:
+    """A leak grows with nearly every round, in each of two windows."""
+
+    def grown() -> str:
+        more = count() - before
+        return ", ".join(f"{n} {kind}" for kind, n in more.items() if n >= rounds * 3 // 4)
+
+    for _ in range(2):
+        before = count()
+        for _ in range(rounds):
+            step()
+        if not grown():
+            return
     # Threads and sockets may take a moment to go.
-    deadline = time.monotonic() + trial.timeout
-    while grown := {what: n for what, n in (count() - before).items() if n >= limit}:
-        listed = ", ".join(f"{n} {what}" for what, n in grown.items())
-        expect(time.monotonic() < deadline, f"{after} left behind {listed}")
+    deadline = time.monotonic() + 3 * trial.stall
+    while left := grown():
+        expect(time.monotonic() < deadline, f"{rounds} rounds of {what} left behind {left}")
         time.sleep(0.1)
 
 
@@ -71,6 +80,7 @@ def _holdings() -> Counter[str]:
             "file descriptors": len(os.listdir("/proc/self/fd")),
             "threads": len(os.listdir("/proc/self/task")),
             "child processes": _children(),
+            "MiB of GPU memory": torch.cuda.memory_allocated() // MIB,
             "shared mappings": len(_SHARED.findall(Path("/proc/self/maps").read_text())),
         }
     )

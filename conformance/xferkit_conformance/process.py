@@ -44,6 +44,10 @@ _templates: dict[int, Process] = {}
 _starting = threading.Lock()  # Guards `_templates`.
 
 
+class Silent(Failure):
+    """A process is alive, and does not answer."""
+
+
 class Process:
     def __init__(self, connection: Connection, pid: int, parent: Process | None) -> None:
         self.pid = pid
@@ -68,7 +72,7 @@ class Process:
                 if self.state() in "ZX" and not self._connection.poll():
                     raise EOFError
                 if time.monotonic() > deadline:
-                    raise Failure(f"a process gave no answer within {timeout:g} s")
+                    raise Silent(f"a process gave no answer within {timeout:g} s")
             value, error = self._connection.recv()
         except (EOFError, OSError):
             raise Failure(f"a process {self._death()}") from None

@@ -44,9 +44,13 @@ class Report:
     def __str__(self) -> str:
         """Each failure, and the totals."""
         parts = [str(result) for result in self.results if result.outcome == "failed"]
-        parts += [f"The {hook} hook was not checked: {why}" for hook, why in self.unavailable.items()]
+        parts += [
+            f"The {hook} hook was not checked: {why}" for hook, why in self.unavailable.items()
+        ]
         passed, failed, skipped = self.count("passed"), self.count("failed"), self.count("skipped")
-        verdict = "PASSED" if self.passed else "FAILED" if passed + failed else "FAILED, nothing ran"
+        verdict = (
+            "PASSED" if self.passed else "FAILED" if passed + failed else "FAILED, nothing ran"
+        )
         totals = f"{passed} passed, {failed} failed, {skipped} skipped"
         return "\n\n".join([*parts, f"{self.plugin}: {verdict} ({totals})"])
 

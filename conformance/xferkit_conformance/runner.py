@@ -1,30 +1,27 @@
-"""Runs each rule in processes of its own. No code of the plugin runs in the caller's process."""
+"""Chooses the rules for a plugin, runs them, and says whether it passed."""
 
 import contextlib
 import fnmatch
 import os
-import secrets
+import queue
 import shlex
-import signal
-import sys
-import tempfile
 import time
 import unittest
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+import attrs
 
 import xferkit
 from xferkit_conformance import jobs, scratch
-from xferkit_conformance.process import Process, template
+from xferkit_conformance.bay import Bay, Subject
 from xferkit_conformance.report import Report, Result
 from xferkit_conformance.rule import KEYS, Failure, Rule, Skip
 from xferkit_conformance.suites import RULES
-from xferkit_conformance.trial import SLOW_START, Setup
 
 DEFAULT_TIMEOUT = 10.0
-_OUTPUT_BYTES = 2000
-_TIDY_SECONDS = 3.0
+_MAX_PARALLEL = 64
 
 
 def rules(*hooks: str) -> list[str]:
@@ -43,34 +40,32 @@ def run(
     only: Sequence[str] = (),
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
+    parallel: int | None = None,
     on_result: Callable[[Result], None] | None = None,
 ) -> Report:
     """Checks the installed plugin of this name, with its table of `options`.
 
     `hooks` and `only` narrow the run; `only` takes rule names or patterns such as "storage.*".
-    `timeout` is how long one call into the plugin may take. Raises `ConfigError` for an unknown
-    plugin or a bad option, and `Unavailable` if the plugin cannot be imported.
+    `timeout` is how long one call into the plugin may take. `parallel` rules run at once: by
+    default one for each core, up to 4. Raises `ConfigError` for an unknown plugin or a bad option,
+    and `Unavailable` if the plugin cannot be imported.
     """
+    parallel = min(len(os.sched_getaffinity(0)), 4) if parallel is None else parallel
+    if not 0 < parallel <= _MAX_PARALLEL:
+        raise xferkit.InputError(f"parallel must be from 1 to {_MAX_PARALLEL}, not {parallel}.")
     if not 0 < timeout <= 3600:
         raise xferkit.InputError(f"timeout must be above 0 and up to 3600 seconds, not {timeout}.")
     if not isinstance(options, Mapping | None):
         raise xferkit.ConfigError(f"{plugin} must be a table of options.")
     hooks, only = ([one] if isinstance(one, str) else one for one in (hooks, only))
-    with (
-        tempfile.TemporaryDirectory(prefix="xferkit-conformance-") as folder,
-        contextlib.closing(_Run(plugin, options or {}, seed, timeout, Path(folder))) as current,
-    ):
-        results = []
-        for rule in current.plan(hooks, only):
-            results.append(current.check(rule))
-            if on_result:
-                on_result(results[-1])
-    if current.misconfigured and all(result.outcome == "skipped" for result in results):
-        raise current.misconfigured
+    with contextlib.ExitStack() as stack:
+        bays = [stack.enter_context(contextlib.closing(Bay(timeout))) for _ in range(parallel)]
+        plan = _Plan(Subject(plugin, dict(options or {}), seed, timeout), hooks, only, bays[0])
+        results = _run_all(plan, bays, on_result or (lambda _: None))
     outcomes = {result.outcome for result in results}
-    complete = "passed" in outcomes and not current.unavailable.keys() & set(hooks)
+    complete = "passed" in outcomes and not plan.unavailable.keys() & set(hooks)
     passed = complete and "failed" not in outcomes
-    return Report(current.plugin, seed, tuple(results), current.unavailable, passed)
+    return Report(plan.subject.plugin, seed, tuple(results), plan.unavailable, passed)
 
 
 def check(
@@ -93,160 +88,131 @@ def check(
         raise unittest.SkipTest(report.results[0].seen)
 
 
-class _Run:
-    def __init__(
-        self, plugin: str, options: Mapping[str, Any], seed: int, timeout: float, folder: Path
-    ) -> None:
-        self.plugin = plugin
-        self.unavailable: dict[str, str] = {}
-        self.misconfigured: xferkit.ConfigError | None = None
-        self._options = dict(options)
-        self._seed = seed
-        self._timeout = timeout
-        # The backstop for a hang that keeps the GIL, which the watchdog cannot see.
-        self._limit = (SLOW_START + 2) * timeout
-        self._folder = folder
-        self._log = folder / "output"
-        self._hooks: Sequence[str] = ()
-        # For each hook that was tried: its capabilities, or what kept it from opening.
-        self._probes: dict[str, set[str] | Failure] = {}
-        # Makes and removes scratch areas, and so outlives the processes that use them.
-        self._keeper: Process | None = None
+class _Plan:
+    """The chosen rules, and what opening each of their hooks once has shown."""
 
-    def plan(self, hooks: Sequence[str], only: Sequence[str]) -> list[Rule]:
+    def __init__(self, subject: Subject, hooks: Sequence[str], only: Sequence[str], bay: Bay):
         rules(*hooks)
-        try:
-            self.plugin, own, problem = self._keep(jobs.describe, self.plugin)
-        except Failure as failure:
-            raise xferkit.Unavailable(
-                f'plugin "{self.plugin}" cannot be imported: {failure}',
-                f"Repair or reinstall it.\n{self._output()}".strip(),
-            ) from None
-        if not own:
-            raise xferkit.Unavailable(f'plugin "{self.plugin}": {problem}', "No rule was run.")
+        name, own, problem = _describe(subject.plugin, bay)
         for hook in set(hooks) - set(own):
-            raise xferkit.InputError(
-                f'"{self.plugin}" has no {hook} hook. Choose from: {", ".join(own)}.'
-            )
-        self._hooks = hooks or own
-        if problem:
-            self.unavailable = dict.fromkeys(self._hooks, problem)
-        names = rules(*self._hooks)
-        for wanted in only:
-            if not fnmatch.filter(names, wanted):
-                raise xferkit.InputError(
-                    f'no rule for "{self.plugin}" matches {wanted!r:.80}. '
-                    f"Choose from: {', '.join(names)}."
-                )
-        chosen = {name for wanted in only or ["*"] for name in fnmatch.filter(names, wanted)}
-        return [RULES[name] for name in names if name in chosen]
-
-    def check(self, rule: Rule) -> Result:
-        began = time.monotonic()
-        self._log.write_bytes(b"")
-        try:
-            self._run(rule, self._usable_hooks(rule))
-        except Skip as skip:
-            return Result(rule.name, "skipped", str(skip))
-        except Failure as failure:
-            command = ["xferkit", "conformance", self.plugin, "--rule", rule.name]
-            command += ["--seed", str(self._seed)]
-            if self._timeout != DEFAULT_TIMEOUT:
-                command += ["--timeout", f"{self._timeout:g}"]
-            seconds = time.monotonic() - began
-            return Result(
-                rule.name, "failed", str(failure), seconds, shlex.join(command), self._output()
-            )
-        return Result(rule.name, "passed", seconds=time.monotonic() - began)
-
-    def close(self) -> None:
-        if self._keeper:
-            self._keeper.kill()
-            self._keeper = None
-
-    def _usable_hooks(self, rule: Rule) -> tuple[str, ...]:
-        """The hooks that the plugin serves in this rule. Skips or fails if there is none."""
-        hooks = [hook for hook in rule.hooks if hook in self._hooks]
-        fresh = [hook for hook in hooks if hook not in (*self._probes, *self.unavailable)]
-        for hook in fresh:
+            raise xferkit.InputError(f'"{name}" has no {hook} hook. Choose from: {", ".join(own)}.')
+        hooks = hooks or own
+        self.subject = attrs.evolve(subject, plugin=name)
+        self.rules = _choose(name, hooks, only)
+        self.unavailable: dict[str, str] = {}
+        self._capabilities: dict[str, set[str]] = {}
+        # A hook that fails to open fails its first rule, and the others are skipped.
+        self._settled: dict[str, Result] = {}
+        misconfigured = None
+        for hook in dict.fromkeys(hooks):
+            if not (first := next((rule for rule in self.rules if hook in rule.hooks), None)):
+                continue
             try:
-                with self._setup((hook,), scratch.CAPACITY) as setup:
-                    self._probes[hook] = self._in_new_process(jobs.probe, setup)
+                if problem:
+                    raise Skip(problem)
+                with bay.setup(self.subject, (hook,), scratch.CAPACITY) as setup:
+                    self._capabilities[hook] = bay.isolate(jobs.probe, setup)
             except xferkit.ConfigError as error:
-                self.misconfigured, self.unavailable[hook] = error, str(error)
+                misconfigured, self.unavailable[hook] = error, str(error)
             except Skip as skip:
                 self.unavailable[hook] = str(skip)
             except Failure as failure:
-                self._probes[hook] = failure
-                raise
-        found = {hook: one for hook in hooks if isinstance(one := self._probes.get(hook), set)}
+                self._settled[first.name] = self._failed(first, failure, 0, bay)
+        if misconfigured and not self._capabilities and not self._settled:
+            raise misconfigured
+
+    def check(self, rule: Rule, bay: Bay) -> Result:
+        if rule.name in self._settled:
+            return self._settled[rule.name]
+        began = time.monotonic()
+        try:
+            self._run(rule, self._usable_hooks(rule), bay)
+        except Skip as skip:
+            return Result(rule.name, "skipped", str(skip))
+        except (Failure, xferkit.ConfigError) as failure:
+            return self._failed(rule, failure, time.monotonic() - began, bay)
+        return Result(rule.name, "passed", seconds=time.monotonic() - began)
+
+    def _usable_hooks(self, rule: Rule) -> tuple[str, ...]:
+        """The hooks that the plugin serves in this rule."""
+        found = {
+            hook: self._capabilities[hook] for hook in rule.hooks if hook in self._capabilities
+        }
         if not found:
-            raise Skip(self.unavailable.get(hooks[0], f"xferkit_{hooks[0]}() failed"))
+            reasons = (self.unavailable[hook] for hook in rule.hooks if hook in self.unavailable)
+            raise Skip(next(reasons, "the plugin failed to open"))
         if rule.needs and not any(rule.needs.__name__ in one for one in found.values()):
             raise Skip(f"needs the capability {rule.needs.__name__}")
         return tuple(found)
 
-    def _run(self, rule: Rule, hooks: tuple[str, ...]) -> None:
+    def _run(self, rule: Rule, hooks: tuple[str, ...], bay: Bay) -> None:
         capacity = scratch.SMALL_CAPACITY if rule.fills else scratch.CAPACITY
-        with self._setup(hooks, capacity) as setup:
+        with bay.setup(self.subject, hooks, capacity) as setup:
             if rule.fills and not setup.area.capacity:
                 raise Skip("needs a scratch area, and an option named capacity")
             try:
-                self._in_new_process(jobs.run_rule, rule.name, setup)
-            except xferkit.ConfigError as error:
-                raise Failure(str(error)) from None
+                bay.isolate(jobs.run_rule, rule.name, setup)
             finally:
                 if "storage" in hooks and {"names", "keys"} & set(os.listdir(setup.folder)):
                     # The rules for `delete` report one that does not work.
                     with contextlib.suppress(Failure):
-                        self._in_new_process(jobs.sweep, setup)
+                        bay.isolate(jobs.sweep, setup)
 
-    @contextlib.contextmanager
-    def _setup(self, hooks: tuple[str, ...], capacity: int) -> Iterator[Setup]:
-        label = f"xferkit-conformance-{secrets.token_hex(6)}"
-        area = self._keep(jobs.enter_area, self.plugin, self._options, label, capacity)
+    def _failed(self, rule: Rule, failure: Exception, seconds: float, bay: Bay) -> Result:
+        subject = self.subject
+        command = ["xferkit", "conformance", subject.plugin, "--rule", rule.name]
+        command += ["--seed", str(subject.seed)]
+        if subject.timeout != DEFAULT_TIMEOUT:
+            command += ["--timeout", f"{subject.timeout:g}"]
+        return Result(rule.name, "failed", str(failure), seconds, shlex.join(command), bay.output())
+
+
+def _describe(plugin: str, bay: Bay) -> tuple[str, tuple[str, ...], str | None]:
+    try:
+        name, hooks, problem = bay.keep(jobs.describe, plugin)
+    except Failure as failure:
+        raise xferkit.Unavailable(
+            f'plugin "{plugin}" cannot be imported: {failure}',
+            f"Repair or reinstall it.\n{bay.output()}".strip(),
+        ) from None
+    if not hooks:
+        raise xferkit.Unavailable(f'plugin "{name}": {problem}', "No rule was run.")
+    return name, hooks, problem
+
+
+def _choose(plugin: str, hooks: Sequence[str], only: Sequence[str]) -> list[Rule]:
+    names = rules(*hooks)
+    for wanted in only:
+        if not fnmatch.filter(names, wanted):
+            raise xferkit.InputError(
+                f'no rule for "{plugin}" matches {wanted!r:.80}. Choose from: {", ".join(names)}.'
+            )
+    chosen = {name for wanted in only or ["*"] for name in fnmatch.filter(names, wanted)}
+    return [RULES[name] for name in names if name in chosen]
+
+
+def _run_all(plan: _Plan, bays: list[Bay], on_result: Callable[[Result], None]) -> list[Result]:
+    free: queue.LifoQueue[Bay] = queue.LifoQueue()
+    for bay in reversed(bays):
+        free.put(bay)
+
+    def check_in_a_bay(rule: Rule) -> Result:
+        bay = free.get()
         try:
-            with tempfile.TemporaryDirectory(dir=self._folder) as folder:
-                yield Setup(self.plugin, hooks, area, self._seed, self._timeout, Path(folder))
+            return plan.check(rule, bay)
         finally:
-            self._keep(jobs.leave_area)
+            free.put(bay)
 
-    def _keep(self, job: Callable[..., Any], *arguments: Any) -> Any:
-        self._keeper = self._keeper or self._start(group=False)
+    results = []
+    with ThreadPoolExecutor(len(bays), "conformance") as threads:
         try:
-            return self._keeper.call(self._limit, job, *arguments)
-        except Failure:
-            self.close()
+            for result in threads.map(check_in_a_bay, plan.rules):
+                results.append(result)
+                on_result(result)
+        except BaseException:
+            # The threads still clear their scratch areas.
+            threads.shutdown(wait=False, cancel_futures=True)
+            for bay in bays:
+                bay.interrupt()
             raise
-
-    def _in_new_process(self, job: Callable[..., Any], *arguments: Any) -> Any:
-        child = self._start(group=True)
-        try:
-            return child.call(self._limit, job, *arguments)
-        except Failure as failure:
-            if "gave no answer" in str(failure):
-                child.signal(signal.SIGUSR1)  # It prints its stack.
-                time.sleep(0.2)
-                child.kill()
-            raise
-        except KeyboardInterrupt:
-            child.kill()
-            raise
-        finally:
-            # Closing is a courtesy here: the rules that judge it have deadlines of their own.
-            if child.state() not in "ZX":
-                with contextlib.suppress(Failure):
-                    child.call(min(_TIDY_SECONDS, self._timeout), jobs.tidy)
-            child.kill()
-
-    def _start(self, *, group: bool) -> Process:
-        extra = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        path = [*(entry for entry in extra if entry and entry not in sys.path), *sys.path]
-        child = template().fork(group=group)
-        child.call(max(self._limit, 60), jobs.arrive, dict(os.environ), path, os.getcwd(), self._log)
-        return child
-
-    def _output(self) -> str:
-        with open(self._log, "ab+") as file:
-            file.seek(max(file.tell() - _OUTPUT_BYTES, 0))
-            return file.read(_OUTPUT_BYTES).decode(errors="replace").strip()
+    return results

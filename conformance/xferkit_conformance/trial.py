@@ -47,16 +47,19 @@ class Trial:
         self.setup = setup
         self.hook = setup.hooks[0]
         self.timeout = setup.timeout
+        # How long a rule lets a frozen peer stall, where it has to wait that out.
+        self.stall = setup.timeout / 10
         self.random = random.Random(setup.seed)
         self.watchdog = Watchdog()
         self._nursery = nursery
         self._peers: list[Peer] = []
         self._opened: list[Watched] = []
 
-    def open(self) -> Watched:
+    def open(self, hook: str | None = None) -> Watched:
         """A new object from the plugin. It is closed after the rule, unless `forget` is called."""
-        with self.watchdog.watching(f"xferkit_{self.hook}()", SLOW_START * self.timeout):
-            inner = xferkit.open_plugin(KEYS[self.hook], self.setup.plugin, self.setup.area.options)
+        hook = hook or self.hook
+        with self.watchdog.watching(f"xferkit_{hook}()", SLOW_START * self.timeout):
+            inner = xferkit.open_plugin(KEYS[hook], self.setup.plugin, self.setup.area.options)
         self._opened.append(self.watch(inner))
         return self._opened[-1]
 
@@ -65,16 +68,15 @@ class Trial:
         config |= {KEYS[hook]: self.setup.plugin for hook in self.setup.hooks}
         if self.setup.area.options:
             config[self.setup.plugin] = self.setup.area.options
-        limit = SLOW_START * self.timeout
-        with self.watchdog.watching("Connector()", limit):
+        with self.watchdog.watching("Connector()", SLOW_START * self.timeout):
             inner = xferkit.Connector(
                 **{"pool_size": "32MiB", "timeout": 2 * self.timeout} | config
             )
-        self._opened.append(Watched(inner, self.watchdog, limit))
+        self._opened.append(self.watch(inner, SLOW_START))
         return self._opened[-1]
 
-    def watch(self, inner: object) -> Watched:
-        return Watched(inner, self.watchdog, self.timeout)
+    def watch(self, inner: object, timeouts: int = 1) -> Watched:
+        return Watched(inner, self.watchdog, timeouts * self.timeout)
 
     def forget(self) -> None:
         """Lets go of every object, for a rule that has closed them and wants to see them freed."""
@@ -89,8 +91,11 @@ class Trial:
         child.call(limit, _become, self.setup, make, arguments)
         return self._peers[-1]
 
+    def seed(self) -> int:
+        return self.random.getrandbits(32)
+
     def data(self, nbytes: int) -> bytes:
-        return pattern(self.random.getrandbits(32), nbytes)
+        return pattern(self.seed(), nbytes)
 
     def names(self, count: int) -> list[str]:
         """Record names that nothing else uses, whatever the seed. They are deleted afterwards."""
@@ -154,12 +159,18 @@ class Peer:
     def freeze(self) -> None:
         """Returns when all its threads have stopped."""
         self._child.signal(signal.SIGSTOP)
-        deadline = time.monotonic() + self._limit
+        deadline = time.monotonic() + 2
         while self._running() and time.monotonic() < deadline:
             time.sleep(0.001)
 
     def thaw(self) -> None:
         self._child.signal(signal.SIGCONT)
+
+    def peek(self, address: int, nbytes: int) -> bytes | None:
+        """Its memory, even while it is frozen. None where the system does not allow that."""
+        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/mem", "rb", 0) as memory:
+            return os.pread(memory.fileno(), nbytes, address)
+        return None
 
     def kill(self) -> None:
         self._available = False

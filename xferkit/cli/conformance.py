@@ -37,6 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long one call into the plugin may take (default: 10)",
     )
+    parser.add_argument(
+        "--parallel", type=int, metavar="N", help="rules at once (default: one a core, up to 4)"
+    )
     parser.add_argument("--junit", metavar="FILE", type=Path, help="also write JUnit XML")
     add_json_flag(parser)
 
@@ -52,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
         only=args.rule,
         seed=args.seed,
         timeout=args.timeout,
+        parallel=args.parallel,
         on_result=_show_progress if sys.stderr.isatty() else None,
     )
     if sys.stderr.isatty():

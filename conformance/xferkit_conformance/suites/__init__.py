@@ -1,5 +1,6 @@
 """Every rule, in the order in which they run. docs/contracts.md states each under its name."""
 
-from xferkit_conformance.suites import storage, storage_extras
+from xferkit_conformance.suites import connector, control, staging, storage, storage_extras, write
 
-RULES = {rule.name: rule for suite in (storage.suite, storage_extras.suite) for rule in suite.rules}
+_SUITES = (storage.suite, storage_extras.suite, staging.suite, write.suite, *control.suites)
+RULES = {rule.name: rule for suite in (*_SUITES, connector.suite) for rule in suite.rules}

@@ -1,11 +1,18 @@
 """What the rules of several hooks share."""
 
+import contextlib
+import secrets
+import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import xferkit
-from xferkit_conformance.rule import expect
+from xferkit_conformance.rule import Skip, expect
 from xferkit_conformance.trial import Trial
+
+HOST = "127.0.0.1"
+# How long a rule watches for something that must not happen.
+GRACE = 0.15
 
 
 def expect_shape(trial: Trial, contract: type, *capabilities: type) -> None:
@@ -37,3 +44,20 @@ def one_each(method: str, results: Any, asked: Sequence[object]) -> list[Any]:
 def expect_success(method: str, results: Any, asked: Sequence[object]) -> None:
     for index, result in enumerate(one_each(method, results, asked)):
         expect(result is None, f"{method}() gave {result!r:.300} for item {index} of {len(asked)}")
+
+
+def hold_port() -> tuple[socket.socket, int]:
+    """A port that refuses connections until the socket is closed. It lies below those that the
+    kernel hands out, so that no other program gets it while a rule restarts its listener."""
+    holder = socket.socket()
+    for _ in range(1000):
+        with contextlib.suppress(OSError):
+            holder.bind((HOST, 10000 + secrets.randbelow(5000)))
+            return holder, holder.getsockname()[1]
+    raise Skip(f"no port is free on {HOST}")
+
+
+def spare_port() -> int:
+    holder, port = hold_port()
+    holder.close()
+    return port

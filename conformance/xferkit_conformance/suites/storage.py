@@ -11,7 +11,7 @@ import xferkit
 from xferkit_conformance import leaks
 from xferkit_conformance.data import KIB, MIB, ODD_SIZES, expect_bytes, pattern, poison
 from xferkit_conformance.rule import Raised, Suite, expect
-from xferkit_conformance.suites.common import expect_shape, expect_success, one_each
+from xferkit_conformance.suites.common import GRACE, expect_shape, expect_success, one_each
 from xferkit_conformance.suites.storage_client import Client, versions
 from xferkit_conformance.trial import Trial, background, together
 
@@ -199,7 +199,7 @@ def slots_released(trial: Trial) -> None:
         method(list(records), slots)
         for slot in reversed(slots):
             slot.view[:] = poison(slot.nbytes)
-        time.sleep(0.15)
+        time.sleep(GRACE)
         for slot in slots:
             expect_bytes(bytes(slot.view), poison(slot.nbytes), "a slot, after its call returned")
     client.expect(records, "after its slot was reused")
@@ -214,7 +214,7 @@ def threads(trial: Trial) -> None:
             client.put({name: data})
             client.expect({name: data}, "with 8 threads at work", room=256 * KIB)
 
-    seeds = [trial.random.getrandbits(32) for _ in range(8)]
+    seeds = [trial.seed() for _ in range(8)]
     together(work, list(zip(Client(trial).split(8), trial.names(8), seeds, strict=True)))
 
 
@@ -282,7 +282,9 @@ def model(trial: Trial) -> None:
         client, names = random.choice(clients), random.sample(list(held), random.randint(1, 4))
         action = random.choice(["write", "write", "delete", "read", "read"])
         if action == "write":
-            fresh = {name: trial.data(random.randint(1, 1 << random.randint(1, 16))) for name in names}
+            fresh = {
+                name: trial.data(random.randint(1, 1 << random.randint(1, 16))) for name in names
+            }
             client.put(fresh, random.choice([0, 3]))
             held |= fresh
         elif action == "delete":

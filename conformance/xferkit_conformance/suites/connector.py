@@ -1,0 +1,201 @@
+"""The rules for a plugin inside a whole connector, beside the default plugins."""
+
+import functools
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xferkit_conformance import leaks
+from xferkit_conformance.data import KIB, MIB
+from xferkit_conformance.rule import Suite, expect
+from xferkit_conformance.suites import streams
+from xferkit_conformance.suites.common import GRACE, spare_port
+from xferkit_conformance.suites.connector_user import Item, Keeper, Pusher, assortment, device_of
+from xferkit_conformance.trial import Trial, background, together
+
+suite = Suite("connector")
+
+_PUSH = ("write", "reservation", "notify")
+_ON_GPU: Sequence[str | int] = ("layers one after another", "K apart from V", "bfloat16", 5 * MIB)
+
+
+def _keyed(trial: Trial, items: Sequence[Item]) -> dict[str, Item]:
+    return dict(zip(trial.keys(*map(str, range(len(items)))), items, strict=True))
+
+
+def _named(items: Sequence[Item]) -> dict[str, Item]:
+    return {secrets.token_hex(8): item for item in items}
+
+
+def _items(trial: Trial, kinds: Sequence[str | int]) -> list[Item]:
+    return [Item(kind, trial.seed()) for kind in kinds]
+
+
+def _at_once(*steps: Callable[[], None]) -> None:
+    together(lambda step: step(), steps)
+
+
+def _need_gpu(trial: Trial) -> None:
+    streams.need_cuda(device_of(trial) if "staging" in trial.setup.hooks else "cuda")
+
+
+@suite.rule("store-exact-bytes", hooks=["storage", "staging"])
+def store_exact_bytes(trial: Trial) -> None:
+    items = _keyed(trial, assortment(trial))
+    saver, loader = trial.peer(Keeper), Keeper(trial)
+    loader.expect(dict.fromkeys(items), "before any save")
+    saver.save(items)
+    loader.expect(items, "in another process")
+
+
+@suite.rule("store-model", hooks=["storage"])
+def store_model(trial: Trial) -> None:
+    users, chance = [Keeper(trial), trial.peer(Keeper)], trial.random
+    held: dict[str, Item | None] = dict.fromkeys(trial.keys(*"abcdef"))
+    for step in range(60):
+        user, keys = chance.choice(users), chance.sample(list(held), chance.randint(1, 3))
+        action = chance.choice(["save", "save", "delete", "load", "load"])
+        if action == "save":
+            fresh = {key: Item(chance.randint(0, 70 * KIB), trial.seed()) for key in keys}
+            user.save(fresh)
+            held |= fresh
+        elif action == "delete":
+            user.delete(keys)
+            held |= dict.fromkeys(keys)
+        else:
+            user.expect({key: held[key] for key in keys}, f"at step {step}")
+
+
+@suite.rule("store-crash", hooks=["storage"])
+def store_crash(trial: Trial) -> None:
+    user, saver = Keeper(trial), trial.peer(Keeper)
+    (key,), versions = trial.keys("a"), _items(trial, [5 * MIB] * 2)
+    saver.begin("churn", key, versions)
+    trial.eventually(lambda: user.connector.contains([key])[0], "a peer's save never showed")
+    for _ in range(3):
+        user.expect_one_of(key, versions, "while another process saves")
+    saver.kill()
+    user.expect_one_of(key, versions, "after the saver was killed")
+    later = _keyed(trial, versions[:1])
+    user.save(later)
+    user.expect(later, "after another saver was killed")
+
+
+@suite.rule("store-no-leaks", hooks=["storage"])
+def store_no_leaks(trial: Trial) -> None:
+    items = _keyed(trial, _items(trial, [100 * KIB]))
+
+    def cycle(look: Callable[[], None]) -> None:
+        user = Keeper(trial)
+        user.save(items)
+        user.expect(items, "by a new connector")
+        look()
+        user.close()
+        user.close()
+
+    leaks.expect_none_per_cycle(trial, cycle)
+
+
+@suite.rule("store-gpu", hooks=["storage", "staging"])
+def store_gpu(trial: Trial) -> None:
+    _need_gpu(trial)
+    saver, loader = trial.peer(Keeper, "cuda"), Keeper(trial, "cuda")
+    for late in (False, True):  # Loading a kernel waits for the device, which would hide a race.
+        items = _keyed(trial, _items(trial, _ON_GPU))
+        saver.save(items, late)
+        loader.expect(items, "behind a busy stream" if late else "on a GPU", late)
+
+
+@suite.rule("push-exact-bytes", hooks=[*_PUSH, "staging"])
+def push_exact_bytes(trial: Trial) -> None:
+    sender, receiver = trial.peer(Pusher), Pusher(trial)
+    early = _named(assortment(trial)[:3])
+    sender.push(early, receiver.address())
+    receiver.expect(early, "after its push had ended")
+    items = _named(assortment(trial))
+    _at_once(lambda: sender.push(items, receiver.address()), lambda: receiver.expect(items, "live"))
+
+
+@suite.rule("push-crowd", hooks=_PUSH)
+def push_crowd(trial: Trial) -> None:
+    receiver, senders = Pusher(trial), [trial.peer(Pusher) for _ in range(2)]
+    sizes = [trial.random.randint(1, 1 << trial.random.randint(4, 21)) for _ in range(40)]
+    steps: list[Callable[[], None]] = []
+    everything: dict[str, Item] = {}
+    for sender in senders:
+        items = _named(_items(trial, sizes))
+        steps.append(functools.partial(sender.push, items, receiver.address()))
+        everything |= items
+    _at_once(*steps, lambda: receiver.expect(everything, "from two senders, through a small pool"))
+
+
+@suite.rule("push-receiver-restart", hooks=_PUSH)
+def push_receiver_restart(trial: Trial) -> None:
+    port = spare_port()
+    sender, receiver = Pusher(trial, None, 0, 2 * trial.stall), trial.peer(Pusher, None, port)
+    _until_through(trial, sender, receiver, "to a new receiver")
+    address = receiver.address()
+    receiver.kill()
+    expect(not sender.attempt(_named(_items(trial, [MIB])), address), "a dead receiver confirmed")
+    _until_through(trial, sender, trial.peer(Pusher, None, port), "after the receiver restarted")
+
+
+@suite.rule("push-sender-stall", hooks=_PUSH)
+def push_sender_stall(trial: Trial) -> None:
+    receiver, stalled = Pusher(trial, None, 0, 2 * trial.stall), trial.peer(Pusher)
+    # Larger than the pool, so the sender is always in the middle of a push.
+    item = Item(12 * MIB, trial.seed())
+    stalled.begin("flood", item, receiver.address())
+    draining = background(receiver.drain, item)
+    trial.eventually(
+        lambda: draining.done() or receiver.connector.stats().get("receipts"), "no push arrives"
+    )
+    stalled.freeze()
+    draining.result()
+    healthy = Pusher(trial)
+    _until_through(trial, healthy, receiver, "beside a frozen sender", stalled.thaw)
+    stalled.kill()
+    trial.eventually(
+        lambda: not receiver.connector.stats()["quarantined_bytes"],
+        "the memory granted to a stalled sender never came back",
+    )
+
+
+@suite.rule("push-no-leaks", hooks=_PUSH)
+def push_no_leaks(trial: Trial) -> None:
+    def cycle(look: Callable[[], None]) -> None:
+        user, items = Pusher(trial), _named(_items(trial, [100 * KIB]))
+        user.push(items, user.address())
+        user.expect(items, "by a new connector")
+        look()
+        user.close()
+        user.close()
+
+    leaks.expect_none_per_cycle(trial, cycle)
+
+
+@suite.rule("push-gpu", hooks=["write", "staging"])
+def push_gpu(trial: Trial) -> None:
+    _need_gpu(trial)
+    sender, receiver = trial.peer(Pusher, "cuda"), Pusher(trial, "cuda")
+    for late in (False, True):
+        items = _named(_items(trial, _ON_GPU))
+        sender.push(items, receiver.address(), late)
+        receiver.expect(items, "behind a busy stream" if late else "on a GPU", late)
+
+
+def _until_through(
+    trial: Trial, sender: Pusher, receiver: Any, when: str, then: Callable[[], None] | None = None
+) -> None:
+    """A short timeout may fail a sound push on a busy host. `then` runs while the value is held."""
+
+    def through() -> dict[str, Item] | None:
+        items = _named(_items(trial, [3 * MIB]))
+        return items if sender.attempt(items, receiver.address()) else None
+
+    items = trial.eventually(through, f"no push succeeds {when}")
+    if then:
+        then()
+        time.sleep(2 * GRACE)
+    receiver.expect(items, when)

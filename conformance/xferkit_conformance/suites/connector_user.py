@@ -1,0 +1,181 @@
+"""Uses a whole connector as an application does. Values are named so that a peer can make them."""
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import attrs
+import torch
+
+from xferkit_conformance.data import KIB, MIB, expect_bytes
+from xferkit_conformance.rule import Raised, expect
+from xferkit_conformance.suites import streams
+from xferkit_conformance.suites.common import HOST
+from xferkit_conformance.suites.values import BLOCKS, TENSORS, Sample, Value, flat
+from xferkit_conformance.trial import SLOW_START, Trial
+
+_LAYOUTS = {**TENSORS, **BLOCKS}
+
+
+@attrs.frozen
+class Item:
+    """A value: the name of a layout or a number of bytes, and the seed of its contents."""
+
+    kind: str | int
+    seed: int
+
+
+def assortment(trial: Trial) -> list[Item]:
+    # The last two are cut into several records or chunks.
+    kinds: list[str | int] = [*_LAYOUTS, 0, 1, 64 * KIB + 1, 4 * MIB + 1, 9 * MIB]
+    return [Item(kind, trial.seed()) for kind in kinds]
+
+
+class _User:
+    def __init__(self, trial: Trial, device: str | None, **config: Any) -> None:
+        self._trial = trial
+        self.device = device or device_of(trial)
+        self.connector = trial.connector(**config)
+
+    def close(self) -> None:
+        self.connector.close()
+
+    def _blank(self, item: Item) -> Sample:
+        if isinstance(item.kind, int):
+            return flat(item.kind, self.device)
+        return Sample.of(item.kind, _LAYOUTS[item.kind], self.device)
+
+    def _sources(self, items: Mapping[str, Item], late: bool = False) -> dict[str, Value]:
+        """`late` ones get their bytes from kernels that are still queued."""
+        samples = {key: self._blank(item) for key, item in items.items()}
+        for key, sample in samples.items():
+            sample.fill(items[key].seed)
+        if late:
+            _refill_late(list(samples.values()))
+        return {key: sample.value for key, sample in samples.items()}
+
+    def _destinations(self, items: Mapping[str, Item], late: bool) -> dict[str, Sample]:
+        """Kernels that poison `late` ones are still queued."""
+        samples = {key: self._blank(item) for key, item in items.items()}
+        for sample in samples.values():
+            sample.fill(None)
+        if late:
+            _refill_late(list(samples.values()))
+        return samples
+
+    def _packed(self, item: Item) -> bytes:
+        return self._blank(item).fill(item.seed)
+
+    def _wait(self, future: Future[Any], what: str) -> Any:
+        with self._trial.watchdog.watching(what, SLOW_START * self._trial.timeout):
+            return future.result()
+
+
+class Keeper(_User):
+    def __init__(self, trial: Trial, device: str | None = None) -> None:
+        config: dict[str, Any] = {"tier_timeout": trial.timeout}
+        if "storage" not in trial.setup.hooks:
+            config |= {"storage": "file", "file": {"path": trial.setup.folder / "store"}}
+        super().__init__(trial, device, **config)
+
+    def save(self, items: Mapping[str, Item], late: bool = False) -> None:
+        saved = self._wait(self.connector.save(self._sources(items, late)), "a save")
+        expect(all(saved.values()), f"a save stored {sum(saved.values())} of {len(items)} values")
+
+    def delete(self, keys: Sequence[str]) -> None:
+        self.connector.delete(keys)
+
+    def expect(self, items: Mapping[str, Item | None], when: str, late: bool = False) -> None:
+        """None stands for an absent key."""
+        stored = {key: item for key, item in items.items() if item}
+        into = self._destinations(stored, late)
+        values = {key: sample.value for key, sample in into.items()}
+        found = self._wait(self.connector.load(list(items), values), "a load")
+        expect(
+            found.keys() == into.keys(), f"{when}: {len(found)} hits for {len(into)} stored keys"
+        )
+        for key, sample in into.items():
+            sample.expect(self._packed(stored[key]), f"loaded {when}")
+        there = self.connector.contains(list(items))
+        expect(there == [key in into for key in items], f"{when}: contains() is unlike load()")
+
+    def expect_one_of(self, key: str, items: Sequence[Item], when: str) -> None:
+        """It is a miss, or all of one of these."""
+        for tensor in self._wait(self.connector.load([key]), "a load").values():
+            whole = map(self._packed, items)
+            expect(tensor.numpy().tobytes() in whole, f"a load gave a mixture of saves {when}")
+
+    def churn(self, key: str, items: Sequence[Item]) -> None:
+        for values in itertools.cycle([self._sources({key: item}) for item in items]):
+            self._wait(self.connector.save(values), "a save")
+
+
+class Pusher(_User):
+    def __init__(
+        self, trial: Trial, device: str | None = None, port: int = 0, timeout: float | None = None
+    ) -> None:
+        config: dict[str, Any] = {"transport": "tcp", "listen": f"{HOST}:{port}"}
+        config |= {"pool_size": "8MiB", "hold_timeout": SLOW_START * trial.timeout}
+        if timeout:
+            config["timeout"] = timeout
+        super().__init__(trial, device, **config)
+
+    def address(self) -> str:
+        return self.connector.address
+
+    def push(self, items: Mapping[str, Item], to: str, late: bool = False) -> None:
+        values = self._sources(items, late)
+        for future in [self.connector.push(id, value, to=to) for id, value in values.items()]:
+            self._wait(future, "a push")
+
+    def attempt(self, items: Mapping[str, Item], to: str) -> bool:
+        with contextlib.suppress(Raised):
+            self.push(items, to)
+            return True
+        return False
+
+    def flood(self, item: Item, to: str) -> None:
+        """Pushes it again and again, each time under the next number, until a push fails."""
+        (value,) = self._sources({"": item}).values()
+        with contextlib.suppress(Raised):
+            for number in itertools.count():
+                self._wait(self.connector.push(f"flood {number}", value, to=to), "a push")
+
+    def expect(self, items: Mapping[str, Item], when: str, late: bool = False) -> None:
+        into = self._destinations(items, late)
+        limit = (SLOW_START - 1) * self._trial.timeout
+        futures = {id: self.connector.receive(id, into[id].value, timeout=limit) for id in items}
+        for id, future in futures.items():
+            self._wait(future, "a receive")
+            into[id].expect(self._packed(items[id]), f"received {when}")
+
+    def drain(self, item: Item) -> None:
+        """Receives a flood, until a push fails. Whatever is delivered must be right."""
+        packed = self._packed(item)
+        for number in itertools.count():
+            try:
+                tensor = self._wait(self.connector.receive(f"flood {number}"), "a receive")
+            except Raised:
+                return
+            expect_bytes(tensor.numpy().tobytes(), packed, f"push {number} of a flood")
+
+
+def device_of(trial: Trial) -> str:
+    """Where a rule's values live: with the staging plugin under test, or else on the CPU."""
+    if "staging" not in trial.setup.hooks:
+        return "cpu"
+    with contextlib.closing(trial.open("staging")) as staging:
+        return staging.device_type
+
+
+def _refill_late(samples: Sequence[Sample]) -> None:
+    """Poisons them now, and puts their bytes back after a slow kernel."""
+    with torch.inference_mode():
+        saved = [sample.backing.clone() for sample in samples]
+        for sample in samples:
+            sample.fill(None)
+        streams.stall(0.2)
+        for sample, contents in zip(samples, saved, strict=True):
+            sample.backing.copy_(contents)

@@ -1,0 +1,272 @@
+"""The rules for reservation and notify plugins. Most hold for both, under each one's name."""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import xferkit
+from xferkit import MAX_MESSAGE_BYTES
+from xferkit_conformance import leaks
+from xferkit_conformance.data import KIB, ODD_SIZES
+from xferkit_conformance.rule import Body, Failure, Raised, Suite, expect
+from xferkit_conformance.suites.common import GRACE, HOST, expect_shape, hold_port, spare_port
+from xferkit_conformance.suites.control_ends import Caller, Listener
+from xferkit_conformance.trial import Peer, Trial, together
+
+reservation, notify = suites = Suite("reservation"), Suite("notify")
+
+
+def both(name: str) -> Callable[[Body], Body]:
+    return lambda body: notify.rule(name)(reservation.rule(name)(body))
+
+
+def _pair(trial: Trial, port: int = 0) -> tuple[Peer, Caller]:
+    listener = trial.peer(Listener, port)
+    return listener, Caller(trial, listener.port())
+
+
+def _awkward(trial: Trial) -> list[bytes]:
+    sizes = [*ODD_SIZES[:-1], MAX_MESSAGE_BYTES]
+    return [*map(trial.data, sizes), b"\0", bytes(5000), b"\r\n \0text\n", b"\xff" * 300]
+
+
+def _numbered(count: int, prefix: object = "") -> list[bytes]:
+    return [f"{prefix}:{index}".encode() for index in range(count)]
+
+
+def _insist(trial: Trial, caller: Caller, listener: Any, seen: str) -> list[bytes]:
+    """Repeats a message until it gets through, as the core would. Gives all else that came."""
+    came: list[bytes] = []
+
+    def through() -> bool:
+        caller.send(b"again")
+        came.extend(listener.take())
+        return b"again" in came
+
+    trial.eventually(through, seen, pause=0.05)
+    return [message for message in came if message != b"again"]
+
+
+@both("opens")
+def opens(trial: Trial) -> None:
+    expect_shape(trial, xferkit.Reservation if trial.hook == "reservation" else xferkit.Notify)
+    Listener(trial)
+    Listener(trial, spare_port())
+
+
+@both("exact-bytes")
+def exact_bytes(trial: Trial) -> None:
+    listener, caller = _pair(trial)
+    messages = _awkward(trial)
+    caller.send(*messages)
+    listener.expect(messages, "messages of odd sizes")
+
+
+@both("delivery")
+def delivery(trial: Trial) -> None:
+    listener, caller = _pair(trial)
+    for burst in range(20):
+        messages = _numbered(100, burst)
+        caller.send(*messages)
+        listener.expect(messages, f"messages of burst {burst}")
+    time.sleep(GRACE)
+    expect(not listener.take(), "a message arrived twice")
+
+
+@both("oversize")
+def oversize(trial: Trial) -> None:
+    listener, caller = _pair(trial)
+    with contextlib.suppress(Raised):
+        caller.send(trial.data(MAX_MESSAGE_BYTES + 1))
+    for message in _insist(trial, caller, listener, "the channel is dead after a large message"):
+        raise Failure(f"{len(message)} bytes were delivered of a message over the limit")
+
+
+@both("threads")
+def threads(trial: Trial) -> None:
+    listener, shared = _pair(trial)
+    callers = [shared] * 3 + [Caller(trial, listener.port(), shared.plugin) for _ in range(2)]
+    batches = [
+        [tag + trial.data(trial.random.choice([1, 100 * KIB])) for tag in _numbered(25, index)]
+        for index in range(len(callers))
+    ]
+    together(lambda job: job[0].send(*job[1]), list(zip(callers, batches, strict=True)))
+    found = listener.take(sum(map(len, batches)), "messages from five threads")
+    for index, batch in enumerate(batches):
+        own = [message for message in found if message.startswith(b"%d:" % index)]
+        expect(own == batch, "with five threads sending, a thread's messages came mixed up")
+
+
+@both("late-listener")
+def late_listener(trial: Trial) -> None:
+    holder, port = hold_port()
+    with holder:
+        caller = Caller(trial, port)
+        caller.send(*_numbered(3))
+        time.sleep(GRACE)
+    trial.peer(Listener, port).expect(_numbered(3), "messages sent before the listener was up")
+
+
+@both("restart")
+def restart(trial: Trial) -> None:
+    port = spare_port()
+    listener, caller = _pair(trial, port)
+    _insist(trial, caller, listener, "no message arrives")
+    listener.kill()
+    caller.send(b"again")
+    _insist(trial, caller, trial.peer(Listener, port), "a restarted listener gets no message")
+
+
+@both("never-blocks")
+def never_blocks(trial: Trial) -> None:
+    (frozen, caller), healthy = _pair(trial), Listener(trial)
+    port, message = frozen.port(), trial.data(MAX_MESSAGE_BYTES)
+    _insist(trial, caller, frozen, "no message arrives")
+    frozen.freeze()
+    caller.send(*[message] * 32)
+    Caller(trial, port, caller.plugin).send(b"new")
+    Caller(trial, healthy.port(), caller.plugin).send(b"past")
+    healthy.expect([b"past"], "messages to a listener beside a frozen one")
+    caller.channel.close()
+    caller.plugin.close()
+
+
+@both("bad-callers")
+def bad_callers(trial: Trial) -> None:
+    listener = Listener(trial, spare_port())
+    port, message = listener.port(), trial.data(MAX_MESSAGE_BYTES)
+    doomed = trial.peer(Caller, port)
+    doomed.begin("send", *[message] * 16)
+    trial.eventually(listener.count, "no message arrives", pause=0.001)
+    doomed.freeze()
+    _insist(trial, Caller(trial, port), listener, "a frozen caller holds up another")
+    doomed.kill()
+    time.sleep(GRACE)
+    for found in listener.take():
+        expect(found in (message, b"again"), f"a killed caller left a part: {len(found)} bytes")
+    with contextlib.ExitStack() as stack:
+        for garbage in (b"", b"\0", b"\xff" * 64, b"GET / HTTP/1.1\r\n\r\n", trial.data(9000)):
+            with contextlib.suppress(OSError):  # It need not listen on TCP.
+                stack.enter_context(socket.create_connection((HOST, port), 1)).sendall(garbage)
+        listener.take()
+        _insist(trial, Caller(trial, port), listener, "garbage on its port stops the listener")
+
+
+@both("callbacks")
+def callbacks(trial: Trial) -> None:
+    far, relay = trial.peer(Listener), Listener(trial)
+    port = far.port()
+    onward = Caller(trial, port, relay.plugin)
+
+    def forward(message: bytes) -> None:
+        Caller(trial, port, relay.plugin).channel.close()
+        onward.send(message)
+
+    relay.then = forward
+    Caller(trial, relay.port(), relay.plugin).send(*_numbered(3))
+    far.expect(_numbered(3), "messages sent by a callback that also opens and closes a channel")
+
+
+@both("port-taken")
+def port_taken(trial: Trial) -> None:
+    listener, caller = _pair(trial)
+    try:
+        Listener(trial, listener.port())
+    except Raised as failure:
+        expect(isinstance(failure.__cause__, OSError), f"no OSError for a port in use: {failure}")
+    else:
+        raise Failure("listen() succeeded on the port of another listener")
+    caller.send(b"still")
+    listener.expect([b"still"], "messages to the first listener")
+
+
+@both("close")
+def close(trial: Trial) -> None:
+    trial.open().close()
+    listener = Listener(trial, spare_port())
+    caller, leaving = trial.peer(Caller, listener.port()), Caller(trial, listener.port())
+    for one in (caller, leaving):
+        one.send(b"first")
+        listener.expect([b"first"], "messages")
+    leaving.send(*_numbered(3))
+    for closable in (leaving.plugin, leaving.plugin, leaving.channel, leaving.channel):
+        closable.close()
+    leaving.send(b"dropped")
+    listener.expect(_numbered(3), "messages sent just before close()")
+
+    listener.then = lambda _: time.sleep(0.002)
+    caller.send(*_numbered(100))
+    trial.eventually(listener.count, "no message arrives", pause=0.001)
+    listener.plugin.close()
+    listener.plugin.close()
+    listener.take()
+    caller.send(b"late")
+    time.sleep(GRACE)
+    expect(not listener.take(), "a callback ran after close() returned")
+    Listener(trial, listener.port())
+
+
+@both("no-leaks")
+def no_leaks(trial: Trial) -> None:
+    message = trial.data(256 * KIB)
+
+    def use(listener: Listener, plugin: Any) -> None:
+        caller = Caller(trial, listener.port(), plugin)
+        caller.send(message)
+        listener.expect([message], "messages on a new channel")
+        caller.channel.close()
+
+    def cycle(look: Callable[[], None]) -> None:
+        listener = Listener(trial)
+        Caller(trial, listener.port(), listener.plugin).send(b"left open")
+        listener.take(1, "messages")
+        look()
+        listener.plugin.close()
+
+    leaks.expect_none_per_cycle(trial, cycle)
+    listener, plugin = Listener(trial), trial.open()
+    leaks.expect_none_per_call(trial, lambda: use(listener, plugin), len(message))
+
+
+@reservation.rule("replies")
+def replies(trial: Trial) -> None:
+    listener = Listener(trial)
+    port, plugin = listener.port(), trial.open()
+    callers: dict[bytes, Any] = {b"far": trial.peer(Caller, port)}
+    callers |= {name: Caller(trial, port, plugin) for name in (b"one", b"two")}
+    for name, caller in callers.items():
+        caller.send(name)
+    listener.take(len(callers), "requests")
+    answers = {name: [*_numbered(50, name), *_awkward(trial)] for name in callers}
+    for name, messages in answers.items():
+        listener.reply(name, *messages)
+    for name, caller in callers.items():
+        caller.expect(answers[name], "replies, sent after the callback returned")
+
+    listener.then = lambda message: listener.reply(message, message)
+    near = callers[b"one"]
+    near.then = lambda message: near.send(message + b"!") if len(message) < 4 else None
+    near.send(b"!")
+    near.expect([b"!", b"!!", b"!!!", b"!!!!"], "replies sent from callbacks")
+
+
+@reservation.rule("reply-to-the-dead")
+def reply_to_the_dead(trial: Trial) -> None:
+    listener = Listener(trial)
+    doomed, message = trial.peer(Caller, listener.port()), trial.data(MAX_MESSAGE_BYTES)
+    doomed.send(b"doomed")
+    listener.take(1, "requests")
+    doomed.freeze()
+    listener.reply(b"doomed", *[message] * 32)
+    doomed.kill()
+    time.sleep(GRACE)
+    heir = Caller(trial, listener.port())
+    heir.send(b"heir")
+    listener.take(1, "requests after a caller's death")
+    listener.reply(b"doomed", b"for the dead")
+    listener.reply(b"heir", b"for the heir")
+    heir.expect([b"for the heir"], "replies to a caller that came after a killed one")
+    listener.plugin.close()
+    listener.reply(b"doomed", b"after close")

@@ -1,0 +1,280 @@
+"""The rules for staging plugins."""
+
+import gc
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import xferkit
+from xferkit import Piece, Region
+from xferkit_conformance import data, leaks
+from xferkit_conformance.data import KIB, MIB, ODD_SIZES, expect_bytes, poison
+from xferkit_conformance.rule import Suite, expect
+from xferkit_conformance.suites import streams
+from xferkit_conformance.suites.common import GRACE, expect_shape, one_each
+from xferkit_conformance.suites.values import BLOCKS, TENSORS, Sample, flat, paged, samples
+from xferkit_conformance.trial import SLOW_START, Trial, background, together
+
+suite = Suite("staging")
+
+Cuts = Sequence[tuple[int, int]]
+
+
+class Stage:
+    """A plugin's object and a registered region, driven as the core does."""
+
+    def __init__(
+        self, trial: Trial, region: Region | None = None, beside: "Stage | None" = None
+    ) -> None:
+        self.staging: Any = beside.staging if beside else trial.open()
+        self.device: str = self.staging.device_type
+        # A copy on a device may have to compile its kernel.
+        self._copier = trial.watch(self.staging.inner, 1 if self.device == "cpu" else SLOW_START)
+        self.region = region or Region.allocate(MIB)
+        self._copier.register(self.region)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        with torch.inference_mode():
+            return getattr(self._copier, method)(*arguments)
+
+    def pieces(self, sample: Sample, cuts: Cuts = (), gap: int = 0) -> list[Piece]:
+        """Their slots follow one another, with `gap` bytes before each."""
+        pieces, at = [], 0
+        for start, stop in cuts or [(0, sample.nbytes)]:
+            pieces.append(Piece(sample.value, start, self.region.slot(at + gap, stop - start)))
+            at += gap + stop - start
+        return pieces
+
+    def image(self, pieces: Sequence[Piece], packed: bytes) -> bytes:
+        """The region, with these pieces of a packed form in it and poison elsewhere."""
+        image = bytearray(poison(self.region.nbytes))
+        for piece in pieces:
+            at, size = piece.slot.offset, piece.slot.nbytes
+            image[at : at + size] = packed[piece.start : piece.start + size]
+        return bytes(image)
+
+    def hold(self, image: bytes) -> None:
+        data.store(self.region, 0, image)
+
+    def expect(self, image: bytes, what: str) -> None:
+        expect_bytes(data.fetch(self.region, 0, self.region.nbytes), image, what)
+
+    def round_trip(self, sample: Sample, seed: int, cuts: Cuts = (), gap: int = 0) -> None:
+        pieces, packed = self.pieces(sample, cuts, gap), sample.fill(seed)
+        image = self.image(pieces, packed)
+        self.hold(poison(len(image)))
+        self.call("gather", pieces)
+        self.expect(image, f"the region, after gather() of {sample.name} in {len(pieces)} pieces")
+        sample.fill(None)
+        self.call("scatter", pieces)
+        sample.expect(_only(pieces, packed), f"after scatter() of {len(pieces)} pieces")
+        self.expect(image, "the region, after scatter()")
+
+
+def _only(pieces: Sequence[Piece], packed: bytes) -> bytes:
+    """A packed form with poison wherever no piece lies."""
+    kept = bytearray(poison(len(packed)))
+    for piece in pieces:
+        place = slice(piece.start, piece.start + piece.slot.nbytes)
+        kept[place] = packed[place]
+    return bytes(kept)
+
+
+@suite.rule("opens")
+def opens(trial: Trial) -> None:
+    expect_shape(trial, xferkit.Staging, xferkit.Hashing)
+    kind = trial.open().device_type
+    expect(
+        isinstance(kind, str) and torch.device(kind).type == kind, f"device_type is {kind!r:.80}"
+    )
+
+
+@suite.rule("exact-bytes")
+def exact_bytes(trial: Trial) -> None:
+    stage = Stage(trial, Region.allocate(5 * MIB))
+    stage.call("gather", [])
+    stage.call("scatter", [])
+    for size in ODD_SIZES:
+        stage.round_trip(flat(size, stage.device, 3), trial.seed(), gap=1)
+    for sample in (*samples(TENSORS, stage.device), flat(4 * MIB, stage.device)):
+        stage.round_trip(sample, trial.seed())
+
+
+@suite.rule("blocks")
+def blocks(trial: Trial) -> None:
+    stage = Stage(trial)
+    for sample in samples(BLOCKS, stage.device):
+        stage.round_trip(sample, trial.seed())
+
+
+@suite.rule("bounds")
+def bounds(trial: Trial) -> None:
+    stage = Stage(trial)
+    for sample in samples({**TENSORS, **BLOCKS}, stage.device):
+        for gap in (0, 7):
+            stage.round_trip(sample, trial.seed(), sample.cuts(trial.random, 8)[::2], gap)
+
+
+@suite.rule("large-batch")
+def large_batch(trial: Trial) -> None:
+    stage = Stage(trial)
+    sample = flat(512 * KIB, stage.device)
+    stage.round_trip(sample, trial.seed(), sample.cuts(trial.random, 2100), 3)
+
+
+@suite.rule("regions")
+def regions(trial: Trial) -> None:
+    first = Stage(trial)
+    near = Region(torch.empty(MIB, dtype=torch.uint8, device=first.device))
+    others = [Stage(trial, None, first), Stage(trial, near, first)]
+    sample = paged(first.device)
+    for stage in (first, *others):
+        stage.round_trip(sample, trial.seed())
+    first.staging.unregister(first.region)
+    for stage in others:
+        stage.round_trip(sample, trial.seed(), sample.cuts(trial.random, 3), 5)
+
+
+@suite.rule("landed")
+def landed(trial: Trial) -> None:
+    size = 8 * MIB
+    stage = Stage(trial, Region.allocate(size))
+    sample = flat(size, stage.device)
+    pieces = stage.pieces(sample, [(0, size // 2), (size // 2, size)])
+    for _ in range(3):
+        packed = sample.fill(trial.seed())
+        stage.call("gather", pieces)
+        expect_bytes(bytes(stage.region.view[-64:]), packed[-64:], "a slot's end, after gather()")
+        sample.fill(None)
+        stage.call("scatter", pieces)
+        stage.region.view[-64:] = poison(64)
+        sample.expect(packed, "whose slot was reused as soon as scatter() returned")
+    sample.fill(None)
+    stage.hold(poison(size))
+    time.sleep(GRACE)
+    sample.expect(poison(size), "wiped after the copies returned")
+    stage.expect(poison(size), "the region, wiped after the copies returned")
+
+
+@suite.rule("threads")
+def threads(trial: Trial) -> None:
+    first = Stage(trial)
+
+    def work(job: tuple[Stage, Sample, int]) -> None:
+        stage, sample, seed = job
+        for turn in range(6):
+            stage.round_trip(sample, seed + turn)
+
+    chosen = samples(BLOCKS, first.device)[:4] + [flat(MIB, first.device) for _ in range(4)]
+    together(work, [(Stage(trial, beside=first), one, trial.seed()) for one in chosen])
+
+
+@suite.rule("fence")
+def fence(trial: Trial) -> None:
+    staging = trial.open()
+    device = torch.empty(1, device=staging.device_type).device
+
+    def ends(mark: Any) -> None:
+        if mark is not None:
+            trial.eventually(trial.watch(mark).query, "a fence on an idle stream never ends")
+
+    ends(staging.fence(device))
+    if device.type != "cuda":
+        return
+    marks = []
+
+    def mark(end: torch.cuda.Event) -> None:
+        marks.append(staging.fence(device))
+        passed = marks[-1] is None or trial.watch(marks[-1]).query()
+        expect(not passed or end.query(), "fence() missed a kernel that runs on the current stream")
+
+    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            streams.expect_no_wait(mark, "fence() or query() waited for the stream")
+        ends(marks[-1])
+
+
+@suite.rule("own-stream")
+def own_stream(trial: Trial) -> None:
+    stage = Stage(trial)
+    streams.need_cuda(stage.device)
+    sample = paged(stage.device)
+    stage.round_trip(sample, trial.seed())  # Loading a kernel may wait for the whole device.
+    for method in ("gather", "scatter"):
+        streams.expect_no_wait(
+            lambda _: background(stage.call, method, stage.pieces(sample)).result(),  # noqa: B023
+            f"{method}() waited for an unrelated kernel on the default stream",
+        )
+
+
+@suite.rule("checksums", needs=xferkit.Hashing)
+def checksums(trial: Trial) -> None:
+    stage = Stage(trial, Region.allocate(2 * MIB))
+    # XXH3 changes its method at each of these lengths.
+    edges = [1, 3, 4, 8, 9, 16, 17, 128, 129, 240, 241, 1024, 1025, 2048, 65536, MIB + 1]
+    cases = [(flat(2 * MIB, stage.device), [(size // 2, size // 2 + size) for size in edges])]
+    cases += [(one, [(0, one.nbytes)]) for one in samples(BLOCKS, stage.device)]
+    for sample, cuts in cases:
+        pieces, packed = stage.pieces(sample, cuts), sample.fill(trial.seed())
+        stage.hold(poison(stage.region.nbytes))
+        found = one_each("gather_hashed", stage.call("gather_hashed", pieces), pieces)
+        stage.expect(stage.image(pieces, packed), "the region, after gather_hashed()")
+        for piece, digest in zip(pieces, found, strict=True):
+            what = f"{piece.slot.nbytes} bytes of {sample.name}"
+            expect(digest == xferkit.checksum(piece.slot.view), f"a wrong checksum for {what}")
+
+
+@suite.rule("checked", needs=xferkit.Hashing)
+def checked(trial: Trial) -> None:
+    stage = Stage(trial)
+    for sample in (flat(512 * KIB, stage.device), paged(stage.device)):
+        cuts = [(0, 100), (100, 300), (300, 9000), (9000, 20000), (20000, sample.nbytes)]
+        pieces, packed = stage.pieces(sample, cuts), sample.fill(trial.seed())
+        stage.hold(stage.image(pieces, packed))
+        digests = [xferkit.checksum(piece.slot.view) for piece in pieces]
+        for piece in pieces[1::2]:
+            piece.slot.view[-1] ^= 1
+        sample.fill(None)
+        found = list(map(bool, stage.call("scatter_checked", pieces, digests)))
+        seen = f"scatter_checked() gave {found} where slots 1 and 3 of 5 have a flipped bit"
+        expect(found == [True, False, True, False, True], seen)
+        sample.expect(_only(pieces[::2], packed), "after two of its five slots were refused")
+
+
+@suite.rule("close")
+def close(trial: Trial) -> None:
+    trial.open().close()
+    stage = Stage(trial)
+    sample = flat(MIB, stage.device)
+    stage.round_trip(sample, trial.seed())
+    stage.staging.close()
+    stage.staging.close()
+    Stage(trial, stage.region).round_trip(sample, trial.seed())
+
+
+@suite.rule("no-leaks")
+def no_leaks(trial: Trial) -> None:
+    def use(stage: Stage) -> weakref.ref[Any]:
+        sample = paged(stage.device)
+        stage.round_trip(sample, 0)
+        assert isinstance(sample.value, xferkit.Blocks)
+        return weakref.ref(sample.value.cache)
+
+    def cycle(look: Callable[[], None]) -> None:
+        stage = Stage(trial)
+        use(stage)
+        look()
+        stage.staging.close()
+
+    def freed() -> bool:
+        gc.collect()
+        return not cache()
+
+    leaks.expect_none_per_cycle(trial, cycle)
+    stage = Stage(trial)
+    cache, sample = use(stage), flat(512 * KIB, stage.device)
+    leaks.expect_none_per_call(trial, lambda: stage.round_trip(sample, 0), 512 * KIB)
+    trial.eventually(freed, "a PagedCache is still referenced after its copies", pause=0.1)

@@ -1,0 +1,323 @@
+"""The rules for transports."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+
+import attrs
+
+import xferkit
+from xferkit_conformance import data, leaks
+from xferkit_conformance.data import KIB, MIB, ODD_SIZES, expect_bytes, poison
+from xferkit_conformance.rule import Failure, Raised, Suite, expect
+from xferkit_conformance.suites.common import GRACE, expect_shape, expect_success
+from xferkit_conformance.suites.write_ends import (
+    REGION,
+    Invitation,
+    Stripe,
+    Target,
+    Writer,
+    stripes,
+)
+from xferkit_conformance.trial import Peer, Trial, background, together
+
+suite = Suite("write")
+
+
+def _pair(trial: Trial) -> tuple[Peer, Writer]:
+    target = trial.peer(Target)
+    return target, Writer(trial, target.invite())
+
+
+def _flooded(trial: Trial, target: Target, stripe: Stripe, to: Invitation) -> Peer:
+    """A writer that is almost surely in the middle of a write."""
+    writer = trial.peer(Writer, to)
+    writer.begin("flood", stripe)
+    trial.eventually(
+        lambda: data.fetch(target.region, stripe.offset, 8) != poison(8), "a write never landed"
+    )
+    time.sleep(trial.random.uniform(0, 0.02))
+    return writer
+
+
+def _expect_refused(results: Sequence[object], refused: dict[int, str]) -> None:
+    for index, result in enumerate(results):
+        sound = isinstance(result, Exception) if index in refused else result is None
+        what = refused.get(index, "is sound")
+        expect(sound, f"write() gave {result!r:.200} for extent {index}, which {what}")
+
+
+@suite.rule("opens")
+def opens(trial: Trial) -> None:
+    expect_shape(trial, xferkit.Transport, xferkit.Revoking, xferkit.Sharing)
+    Target(trial, 4096)
+
+
+@suite.rule("exact-bytes")
+def exact_bytes(trial: Trial) -> None:
+    target, writer = _pair(trial)
+    writer.put([])
+    for skew, start, gap in ((0, 0, 0), (1, 4096, 4096), (0, 13, 1)):
+        wanted = stripes(trial, [*ODD_SIZES, 4 * MIB], start, gap)
+        target.wipe()
+        writer.put(wanted, skew)
+        target.expect(wanted, "in one batch")
+    trial.random.shuffle(wanted)
+    target.wipe()
+    for one in wanted:
+        writer.put([one])
+    target.expect(wanted, "one by one")
+    whole = stripes(trial, [REGION])
+    writer.put(whole)
+    target.expect(whole, "as large as the region")
+
+
+@suite.rule("large-batch")
+def large_batch(trial: Trial) -> None:
+    target, writer = _pair(trial)
+    wanted = stripes(trial, [trial.random.randint(1, 600) for _ in range(3000)], gap=3)
+    trial.random.shuffle(wanted)
+    writer.put(wanted, 1)
+    target.expect(wanted, "in a batch of 3000")
+
+
+@suite.rule("batch-failure")
+def batch_failure(trial: Trial) -> None:
+    target, writer = _pair(trial)
+    sound = stripes(trial, [2 * MIB, 5000, 1, 70000], gap=100)
+    batch = [sound[0], Stripe(REGION, 100, 0), *sound[1:]]
+    _expect_refused(writer.write(batch), {1: "lies past the region"})
+    target.expect(sound, "around an extent that was refused")
+    later = stripes(trial, [3 * MIB])
+    writer.put(later)
+    target.expect(later, "after a batch with a refusal")
+
+
+@suite.rule("bounds")
+def bounds(trial: Trial) -> None:
+    target, writer = _pair(trial)
+    for offset, nbytes in ((REGION, 1), (REGION - 99, 100), (-1, 2), (-4096, 100), (1 << 62, 8)):
+        what = f"has {nbytes} bytes for offset {offset} of a region of {REGION}"
+        _expect_refused(writer.write([Stripe(offset, nbytes, 0)]), {0: what})
+    edges = [*stripes(trial, [1]), *stripes(trial, [10], REGION - 10)]
+    writer.put(edges)
+    target.expect(edges, "after writes that were refused")
+
+
+@suite.rule("visible")
+def visible(trial: Trial) -> None:
+    target, writer = _pair(trial)
+    for size in (100, 4 * MIB) * 2:
+        wanted = stripes(trial, [size])
+        target.wipe()
+        writer.put(wanted)
+        target.expect(wanted, "just after success")
+    # A frozen target cannot catch up before it is looked at.
+    address, (small,) = target.host_address(), stripes(trial, [1000])
+    target.freeze()
+    writing = background(writer.attempt, [small])
+    succeeded = wait([writing], 2 * GRACE).done and writing.result()
+    if succeeded and address and (found := target.peek(address, small.nbytes)):
+        expect_bytes(found, small.data, "in a frozen target, after write() reported success")
+    target.thaw()
+    writing.result()
+
+
+@suite.rule("settled")
+def settled(trial: Trial) -> None:
+    target, writer = _pair(trial)
+    wanted = stripes(trial, [4 * MIB, 100, 64 * KIB])
+    extents = writer.stage(wanted)
+    expect_success("write", writer.transport.write(extents), extents)
+    target.wipe()
+    for one, source in zip(wanted, (extent.source for extent in extents), strict=True):
+        found = data.fetch(writer.region, source.offset, source.nbytes)
+        expect_bytes(found, one.data, "the source of a write, afterwards")
+    time.sleep(GRACE)
+    target.expect([], "wiped after write() returned")
+
+
+@suite.rule("writers")
+def writers(trial: Trial) -> None:
+    target = Target(trial)
+    to, share = target.invite(), REGION // 4
+    ends = [Writer(trial, to, share), Writer(trial, to, share), trial.peer(Writer, to, share)]
+    for _ in range(6):
+        sizes = [trial.random.randint(1, share // 4) for _ in range(4)]
+        batches = [stripes(trial, sizes, index * share) for index in range(len(ends))]
+        target.wipe()
+        together(lambda job: job[0].put(job[1]), list(zip(ends, batches, strict=True)))
+        target.expect([one for batch in batches for one in batch], "from three writers at once")
+
+
+@suite.rule("bad-descriptor")
+def bad_descriptor(trial: Trial) -> None:
+    to = Target(trial, 4096).invite()
+    # Zeros, since other garbage could spell the address of somebody else's server.
+    for size in (0, 1, len(to.descriptor), 64 * KIB):
+        writer = Writer(trial, None, 4096)
+        try:
+            writer.connect(Invitation(bytes(size), b""), trial.stall)
+        except Raised:
+            writer.close()
+        else:
+            raise Failure(f"connect() accepted a descriptor of {size} zero bytes")
+    Writer(trial, to, 4096).put(stripes(trial, [100]))
+
+
+@suite.rule("deadline")
+def deadline(trial: Trial) -> None:
+    target = trial.peer(Target)
+    to, wanted = target.invite(), stripes(trial, [REGION])
+
+    def impatient() -> Writer | None:
+        writer = Writer(trial, None)
+        with contextlib.suppress(Raised):
+            writer.connect(to, trial.stall)
+            return writer
+        writer.close()
+        return None
+
+    writer = trial.eventually(impatient, f"connect() fails with a timeout of {trial.stall:g} s")
+    assert writer
+    newcomer = Writer(trial, None)
+    target.freeze()
+    connecting = background(trial.watch(newcomer).connect, to, trial.stall)
+    succeeded = writer.attempt(wanted)
+    writer.close()
+    with contextlib.suppress(Raised):
+        connecting.result()
+    newcomer.close()
+    target.thaw()
+    if succeeded:
+        target.expect(wanted, "written while the target was frozen")
+
+
+@suite.rule("target-death")
+def target_death(trial: Trial) -> None:
+    target, writer = _pair(trial)
+    wanted = stripes(trial, [4 * MIB, 100])
+    writer.put(wanted)
+    target.kill()
+    writer.attempt(wanted)
+    writer.close()
+    target, writer = _pair(trial)
+    writer.put(wanted)
+    target.expect(wanted, "in a target that replaces a killed one")
+
+
+@suite.rule("writer-death")
+def writer_death(trial: Trial) -> None:
+    target = Target(trial)
+    to = target.invite()
+    doomed, *wanted = stripes(trial, [6 * MIB, MIB, 100])
+    survivor, victim = Writer(trial, to), _flooded(trial, target, doomed, to)
+    victim.freeze()
+    survivor.put(wanted[:1])
+    victim.kill()
+    Writer(trial, to).put(wanted[1:])
+    target.expect(wanted, "after another writer froze and was killed", spare=doomed)
+
+
+@suite.rule("after-close")
+def after_close(trial: Trial) -> None:
+    target, writer = _pair(trial)
+    writer.put(stripes(trial, [100]))
+    target.retire()
+    writer.attempt(stripes(trial, [4 * MIB]))
+    time.sleep(GRACE)
+    target.expect_bystanders_untouched()
+
+
+@suite.rule("close")
+def close(trial: Trial) -> None:
+    target = Target(trial)
+    to, (stripe,) = target.invite(), stripes(trial, [REGION])
+    _flooded(trial, target, stripe, to).freeze()
+    used = Writer(trial, to)
+    used.put([stripe])
+    for end in (trial.open(), Writer(trial, None), used, target):
+        end.close()
+        end.close()
+
+
+@suite.rule("no-leaks")
+def no_leaks(trial: Trial) -> None:
+    far, wanted = trial.peer(Target, MIB).invite(), stripes(trial, [512 * KIB, 100])
+
+    def cycle(look: Callable[[], None]) -> None:
+        target = Target(trial, MIB)
+        ends = [Writer(trial, to, MIB) for to in (far, target.invite())]
+        for writer in ends:
+            writer.put(wanted)
+        look()
+        for end in (*ends, target):
+            end.close()
+
+    leaks.expect_none_per_cycle(trial, cycle)
+    writer = Writer(trial, Target(trial, MIB).invite(), MIB)
+    leaks.expect_none_per_call(trial, lambda: writer.put(wanted), 512 * KIB)
+
+
+@suite.rule("grants", needs=xferkit.Revoking)
+def grants(trial: Trial) -> None:
+    target = Target(trial)
+    writer = Writer(trial, target.invite(whole=False))
+    mine, other, sound = target.grant(stripes(trial, [8192] * 3, 4096))
+    assert mine.token
+    wrong = {
+        "has no token": attrs.evolve(mine, token=b""),
+        "has a token that was never given": attrs.evolve(mine, token=bytes(len(mine.token))),
+        "has another slot's token": attrs.evolve(mine, token=other.token),
+        "starts before its slot": attrs.evolve(mine, offset=mine.offset - 1),
+        "ends after its slot": attrs.evolve(mine, nbytes=mine.nbytes + 1),
+    }
+    inner = attrs.evolve(sound, offset=sound.offset + 5, nbytes=100)
+    _expect_refused(writer.write([*wrong.values(), inner]), dict(enumerate(wrong)))
+    target.expect([inner], "after writes that no grant allows")
+
+
+@suite.rule("revoke", needs=xferkit.Revoking)
+def revoke(trial: Trial) -> None:
+    target = Target(trial)
+    writer = Writer(trial, target.invite(whole=False))
+    ended, kept = target.grant(stripes(trial, [70000] * 2))
+    writer.put([ended])
+    target.transport.revoke([ended.token])
+    target.wipe()
+    target.grant([ended])  # The slot has a new owner.
+    results = writer.write([ended, kept])
+    target.expect([kept], "after the grant before it was revoked")
+    _expect_refused(results, {0: "has a revoked token"})
+
+
+@suite.rule("revoke-mid-write", needs=xferkit.Revoking)
+def revoke_mid_write(trial: Trial) -> None:
+    # More than a socket's buffers hold, so a frozen writer leaves its write unfinished.
+    target = Target(trial)
+    for _ in range(5):
+        (stripe,) = target.grant(stripes(trial, [REGION]))
+        writer = _flooded(trial, target, stripe, target.invite(whole=False))
+        writer.freeze()
+        target.transport.revoke([stripe.token])
+        target.wipe()
+        writer.thaw()
+        ending = background(writer.result)
+        trial.eventually(ending.done, "writes under a revoked token still succeed")
+        ending.result()
+        target.expect([], "wiped after revoke() returned")
+
+
+@suite.rule("sharing", needs=xferkit.Sharing)
+def sharing(trial: Trial) -> None:
+    target, writer = _pair(trial)
+    shared = writer.transport.target_region()
+    expect(shared.nbytes == REGION, f"target_region() has {shared.nbytes} of {REGION} bytes")
+    wanted = [*stripes(trial, ODD_SIZES, 3, 5), *stripes(trial, [10], REGION - 10)]
+    for one in wanted:
+        data.store(shared, one.offset, one.data)
+    target.expect(wanted, "stored in target_region()")
+    for end in (target.retire, target.kill):
+        end()
+        data.store(shared, 0, trial.data(REGION))

@@ -1,0 +1,127 @@
+import threading
+import time
+
+import torch
+
+import xferkit
+from tests.conformance.broken import breaks
+from xferkit import Blocks, Piece
+from xferkit.cli.new_plugin.templates.staging import Staging
+
+
+class Hashing(Staging):
+    def gather_hashed(self, pieces):
+        self.gather(pieces)
+        return [xferkit.checksum(piece.slot.view) for piece in pieces]
+
+    def scatter_checked(self, pieces, checksums):
+        pairs = zip(pieces, checksums, strict=True)
+        sound = [xferkit.checksum(piece.slot.view) == digest for piece, digest in pairs]
+        self.scatter([piece for piece, good in zip(pieces, sound, strict=True) if good])
+        return sound
+
+
+class OnCuda(Staging):
+    device_type = "cuda"
+
+    def __init__(self):
+        self.stream = torch.cuda.Stream()
+
+    def fence(self, device):
+        return torch.cuda.current_stream(device).record_event()
+
+    def gather(self, pieces):
+        with torch.cuda.stream(self.stream):
+            super().gather(pieces)
+        self.stream.synchronize()
+
+    def scatter(self, pieces):
+        with torch.cuda.stream(self.stream):
+            super().scatter(pieces)
+        self.stream.synchronize()
+
+
+@breaks("staging.fence", "missed a kernel", gpu=True)
+class HasNoFence(OnCuda):
+    def fence(self, device):
+        return None
+
+
+@breaks("connector.store-gpu", "behind a busy stream", hook="staging", gpu=True)
+class SavesWithNoFence(HasNoFence):
+    pass
+
+
+@breaks("staging.fence", "missed a kernel", gpu=True)
+class FencesTheDefaultStream(OnCuda):
+    def fence(self, device):
+        return torch.cuda.default_stream(device).record_event()
+
+
+@breaks("staging.own-stream", "waited for an unrelated kernel", gpu=True)
+class CopiesOnTheDefaultStream(OnCuda):
+    def __init__(self):
+        self.stream = torch.cuda.default_stream()
+
+
+@breaks("staging.fence", "never ends", slow=True)
+class HasAnEndlessFence(Staging):
+    def fence(self, device):
+        return self
+
+    def query(self):
+        return False
+
+
+@breaks("staging.exact-bytes", "a transposed tensor")
+class IgnoresStrides(Staging):
+    def gather(self, pieces):
+        def dense(value):
+            return value.as_strided((value.numel(),), (1,))
+
+        super().gather([Piece(dense(piece.value), piece.start, piece.slot) for piece in pieces])
+
+
+@breaks("staging.blocks", "layers one after another")
+class SortsBlocks(Staging):
+    def gather(self, pieces):
+        def ordered(value):
+            return value.cache.blocks(sorted(value.ids)) if isinstance(value, Blocks) else value
+
+        super().gather([Piece(ordered(piece.value), piece.start, piece.slot) for piece in pieces])
+
+
+@breaks("staging.bounds", "after gather")
+class PadsSlots(Staging):
+    def gather(self, pieces):
+        for slot in (piece.slot for piece in pieces):
+            slot.region.slot(slot.offset, slot.nbytes + -slot.nbytes % 4).tensor.zero_()
+        super().gather(pieces)
+
+
+@breaks("staging.landed", "a slot's end")
+class ReturnsBeforeItLands(Staging):
+    def gather(self, pieces):
+        threading.Timer(30, super().gather, [pieces]).start()
+
+
+@breaks("staging.threads", "differ")
+class SharesItsPieces(Staging):
+    def gather(self, pieces):
+        self.pieces = pieces
+        time.sleep(0.02)
+        super().gather(self.pieces)
+
+
+@breaks("staging.checksums", "a wrong checksum for 241 bytes")
+class HashesOnlyAPrefix(Hashing):
+    def gather_hashed(self, pieces):
+        self.gather(pieces)
+        return [xferkit.checksum(piece.slot.view[:240]) for piece in pieces]
+
+
+@breaks("staging.checked", "slots were refused")
+class ScattersBeforeItChecks(Hashing):
+    def scatter_checked(self, pieces, checksums):
+        self.scatter(pieces)
+        return super().scatter_checked(pieces, checksums)

@@ -1,0 +1,227 @@
+import ctypes
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+from tests.conformance.broken import breaks
+from xferkit import Region
+from xferkit.cli.new_plugin.templates.storage import Options, Storage
+
+__all__ = ["Options"]
+
+
+def copy_of(slot):
+    return Region(bytearray(slot.view)).slot(0, slot.nbytes)
+
+
+@breaks("storage.visible", "another process misses a record")
+class SucceedsBeforeVisible(Storage):
+    """Writes behind. Its own reads wait for the queue, so only another process can tell."""
+
+    def __init__(self, options):
+        super().__init__(options)
+        self.behind = {}
+
+    def write_one(self, name, slot):
+        self.behind[name] = copy_of(slot)
+
+    def read_one(self, name, slot):
+        if name in self.behind:
+            super().write_one(name, self.behind.pop(name))
+        return super().read_one(name, slot)
+
+
+@breaks("storage.exact-bytes", r"expected \d+ bytes, found \d+ bytes")
+class DropsTheLastByte(Storage):
+    def write_one(self, name, slot):
+        super().write_one(name, slot.cut(0, slot.nbytes - (slot.nbytes > 4096)))
+
+
+@breaks("storage.exact-bytes", "expected 5000 bytes, found 0 bytes")
+class StripsZeros(Storage):
+    def read_one(self, name, slot):
+        size = super().read_one(name, slot)
+        return 0 if size == 5000 and not any(slot.view) else size
+
+
+@breaks("storage.order", "in one batch|bytes at most")
+class AnswersInCompletionOrder(Storage):
+    def read(self, names, slots):
+        def read(name, slot):
+            time.sleep(slot.nbytes / 1e7)
+            return self.read_one(name, slot)
+
+        with ThreadPoolExecutor(8) as threads:
+            futures = [threads.submit(read, *one) for one in zip(names, slots, strict=True)]
+            return [future.result() for future in as_completed(futures)]
+
+
+@breaks("storage.true-size", "gave 1 for a record of 2 bytes")
+class CallsAShortReadAHit(Storage):
+    def read_one(self, name, slot):
+        size = super().read_one(name, slot)
+        return size and min(size, slot.nbytes)
+
+
+@breaks("storage.crash", "a torn record after its writer was killed")
+class TearsOnAKill(Storage):
+    def write_one(self, name, slot):
+        with open(self.path / name, "wb", buffering=0) as file:
+            for at in range(0, slot.nbytes, 1 << 17):
+                file.write(slot.view[at : at + (1 << 17)])
+                time.sleep(0.001)
+
+
+@breaks("storage.atomic", "a torn record while")
+class OverwritesInPlace(TearsOnAKill):
+    pass
+
+
+@breaks("storage.distinct-names", "named almost like another")
+class CollidesKeys(Storage):
+    def write_one(self, name, slot):
+        super().write_one(name[:60], slot)
+
+    def read_one(self, name, slot):
+        return super().read_one(name[:60], slot)
+
+    def contains(self, names):
+        return super().contains([name[:60] for name in names])
+
+
+@breaks("storage.no-leaks", r"left behind \d+ file descriptors", slow=True)
+class LeaksADescriptor(Storage):
+    def __init__(self, options):
+        super().__init__(options)
+        os.open(self.path, os.O_RDONLY)
+
+
+@breaks("storage.no-leaks", "of memory", slow=True)
+class HoardsWhatItReads(Storage):
+    def __init__(self, options):
+        super().__init__(options)
+        self.kept = []
+
+    def read_one(self, name, slot):
+        self.kept.append(bytes(slot.view))
+        return super().read_one(name, slot)
+
+
+@breaks("storage.close", r"close\(\) did not return .* in close", slow=True)
+class HangsInClose(Storage):
+    def close(self):
+        threading.Event().wait()
+
+
+@breaks("storage.close", r"close\(\) raised AttributeError")
+class ClosesOnlyOnce(Storage):
+    def close(self):
+        del self.path
+
+
+@breaks("storage.absent", "ended by SIGSEGV")
+class CrashesOnAMiss(Storage):
+    def read_one(self, name, slot):
+        return super().read_one(name, slot) or os.kill(os.getpid(), signal.SIGSEGV)
+
+
+@breaks("storage.bounds", "the bytes after a slot")
+class WritesPastItsSlot(Storage):
+    def read_one(self, name, slot):
+        return super().read_one(name, slot.region.slot(slot.offset, slot.nbytes + 1))
+
+
+@breaks("storage.batch-failure", "record 3 of a batch")
+class StopsAtAMiss(Storage):
+    def read(self, names, slots):
+        sizes = super().read(names, slots)
+        first = [*sizes, None].index(None)
+        return sizes[:first] + [None] * (len(sizes) - first)
+
+
+@breaks("storage.batch-failure", "with files limited")
+class SwallowsErrors(Storage):
+    def write(self, names, slots):
+        return [None for _ in super().write(names, slots)]
+
+
+@breaks("storage.large-batch", "gave 1024 results for 2100")
+class CutsLongBatches(Storage):
+    def write(self, names, slots):
+        return super().write(names[:1024], slots[:1024])
+
+
+@breaks("storage.overwrite", "written over it")
+class KeepsTheFirstWrite(Storage):
+    def write_one(self, name, slot):
+        if not (self.path / name).exists():
+            super().write_one(name, slot)
+
+
+@breaks("storage.delete", "were deleted")
+class NeverDeletes(Storage):
+    def delete(self, names):
+        return [None] * len(names)
+
+
+@breaks("storage.model", "at step")
+class CachesStaleRecords(Storage):
+    def __init__(self, options):
+        super().__init__(options)
+        self.cache = {}
+
+    def write_one(self, name, slot):
+        self.cache[name] = bytes(slot.view)
+        super().write_one(name, slot)
+
+    def read_one(self, name, slot):
+        if name not in self.cache:
+            return super().read_one(name, slot)
+        slot.view[: len(self.cache[name])] = self.cache[name]
+        return len(self.cache[name])
+
+
+@breaks("storage.slots-released", "a slot, after its call returned")
+class TouchesSlotsLater(Storage):
+    def read_one(self, name, slot):
+        def again():
+            while True:
+                Storage.read_one(self, name, slot)
+                time.sleep(0.01)
+
+        threading.Thread(target=again, daemon=True).start()
+        return super().read_one(name, slot)
+
+
+@breaks("storage.threads", "with 8 threads at work")
+class SharesABuffer(Storage):
+    def write_one(self, name, slot):
+        self.buffer = copy_of(slot)
+        time.sleep(0.01)
+        super().write_one(name, self.buffer)
+
+
+@breaks("storage.restart", "after its writer closed")
+class EmptiesOnClose(Storage):
+    def close(self):
+        self.delete(os.listdir(self.path))
+
+
+@breaks("storage.opens", "lacks part of xferkit.Evicting: take_evicted")
+class HasHalfACapability(Storage):
+    def touch(self, names):
+        pass
+
+
+@breaks("connector.store-exact-bytes", "0 hits|a save stored", hook="storage")
+class LosesEverything(Storage):
+    def write_one(self, name, slot):
+        pass
+
+
+@breaks("storage.absent", "gave no answer", slow=True)
+class HangsWithTheGil(Storage):
+    def contains(self, names):
+        ctypes.PyDLL(None).sleep(3600)

@@ -1,0 +1,25 @@
+"""Makes plugins visible to xferkit as an installer would, in a folder of the test's own."""
+
+import os
+import tomllib
+
+
+def advertise(folder, distribution, plugins):
+    info = folder / f"{distribution.replace('-', '_')}-0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 0\n")
+    lines = [f"{name} = {target}\n" for name, target in plugins.items()]
+    (info / "entry_points.txt").write_text("".join(["[xferkit]\n", *lines]))
+
+
+def put_on_path(monkeypatch, folder):
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
+def install_project(monkeypatch, project, site):
+    """Like an editable install of the package in `project`, with no need of an index."""
+    metadata = tomllib.loads((project / "pyproject.toml").read_text())["project"]
+    advertise(site, metadata["name"], metadata["entry-points"]["xferkit"])
+    put_on_path(monkeypatch, project)
+    put_on_path(monkeypatch, site)

@@ -1,0 +1,11 @@
+import torch
+
+
+def assert_conforms(report, must_pass=()):
+    """It passed, and skipped only what needs a capability that it lacks, or an absent GPU."""
+    assert report.passed and not report.unavailable, str(report)
+    reasons = ("needs the capability", "needs staging for cuda")
+    reasons += () if torch.cuda.is_available() else ("needs a CUDA device",)
+    for result in report.results:
+        assert result.outcome == "passed" or result.seen.startswith(reasons), str(result)
+    assert set(must_pass) <= {one.rule for one in report.results if one.outcome == "passed"}

@@ -1,0 +1,28 @@
+"""Storage on 3FS and on Mooncake Store is checked in tests/remote, beside its servers."""
+
+import pytest
+
+import xferkit_conformance as conformance
+from tests.conformance.outcomes import assert_conforms
+
+EVICTING = ["storage.capacity", "storage.evicts-oldest", "storage.evictions-reported"]
+LENDING = ["storage.publish", "storage.borrow-pins", "storage.loans-return"]
+REVOKING = ["write.grants", "write.revoke", "write.revoke-mid-write"]
+HASHING = ["staging.checksums", "staging.checked"]
+
+
+@pytest.mark.parametrize(
+    ("name", "capabilities"),
+    [
+        ("file", EVICTING),
+        ("memory", EVICTING + LENDING),
+        ("host", []),
+        ("tcp", REVOKING),
+        ("shm", ["write.sharing"]),
+        ("zmq", []),
+        pytest.param("uva", [*HASHING, "staging.own-stream"], marks=pytest.mark.gpu),
+        pytest.param("cuda-ipc", ["write.sharing"], marks=pytest.mark.gpu),
+    ],
+)
+def test_a_shipped_plugin_conforms(name, capabilities):
+    assert_conforms(conformance.run(name), capabilities)

@@ -1,0 +1,1 @@
+"""What `xferkit new-plugin` copies, with words such as @NAME@ filled in."""
