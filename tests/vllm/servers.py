@@ -140,7 +140,8 @@ class Server(Process):
             command += ["--skip-tokenizer-init", "--dtype=float32"]
         if kv:
             command += [f"--kv-transfer-config={json.dumps(kv)}"]
-        env = {"VLLM_SERVER_DEV_MODE": "1"} | (env or {})
+        # Without the second, a CPU gets a worker process whatever the executor asked for.
+        env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (env or {})
         super().__init__(log, [*command, *arguments], port, env)
 
     def metric(self, name, **labels):

@@ -5,7 +5,7 @@ from typing import Any
 
 from xferkit import config
 from xferkit.connector import Connector
-from xferkit.options import fold
+from xferkit.options import fold, fold_keys
 from xferkit.registry import Registry
 
 
@@ -28,10 +28,19 @@ class Setup:
         """For a scheduler: it looks keys up, moves no bytes, and must not start CUDA."""
         return self.open(transport=None, listen=None, staging=(), pool_size=1)
 
-    def listen(self, offset: int) -> str:
-        """The address of the process that is `offset` ports above `listen`."""
+    def ports(self, offset: int) -> dict[str, Any]:
+        """The changes that give a process ports of its own, `offset` above each fixed one."""
+
+        def shifted(port: object) -> object:
+            return int(str(port)) + offset if str(port).isdigit() and int(str(port)) else port
+
         host, _, port = (self.settings.listen or "127.0.0.1:0").rpartition(":")
-        return f"{host}:{int(port) + offset if port.isdigit() and int(port) else port}"
+        tcp = fold_keys(self._values.get("tcp", {}).items())
+        return {
+            "listen": f"{host}:{shifted(port)}",
+            "notify_port": shifted(self.settings.notify_port),
+            "tcp": tcp | {"port": shifted(tcp.get("port", 0))},
+        }
 
     def allows(self, address: str, *, any_port: bool = False) -> bool:
         """Whether `peers` lists an address. Text is compared, so no name is ever resolved."""

@@ -36,15 +36,15 @@ class Instance:
     @property
     def address(self) -> str:
         """Where a consumer answers producers. Its shards listen on the ports that follow."""
-        return self.setup.listen(self._first_port)
+        return self.setup.ports(self._first_port)["listen"]
 
     def open(self, shard: int | None) -> Connector:
         """A connector that receives that shard's pushes, or none."""
-        listen = None
+        ports: dict[str, Any] = {"listen": None}
         if self.receives and shard is not None:
-            listen = self.setup.listen(self._first_port + 1 + shard)
+            ports = self.setup.ports(self._first_port + 1 + shard)
         hold_timeout = self.settings.hold_timeout or self.settings.handoff_timeout
-        return self.setup.open(listen=listen, hold_timeout=hold_timeout)
+        return self.setup.open(**ports, hold_timeout=hold_timeout)
 
     def open_reservation(self) -> Any:
         return Registry(self._values).open("reservation", self.settings.reservation)
