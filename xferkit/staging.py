@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from xferkit.config import DEFAULT_STAGING
+from xferkit.contracts import Reporting
 from xferkit.contracts.staging import Fence, Hashing, Staging
 from xferkit.errors import ConfigError, DeadlineExceeded, InputError
 from xferkit.memory import Piece, Region, Slot, Value, checksum
@@ -21,9 +22,10 @@ class Stager:
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._lock = threading.Lock()  # Guards changes to the three below.
+        self._lock = threading.Lock()  # Guards changes to the four below.
         self._plugins: dict[str, Staging] = {}
         self._hashing: dict[str, Hashing] = {}
+        self._reporting: dict[str, Reporting] = {}
         self._regions: list[Region] = []
         try:
             for name in registry.settings.staging:
@@ -57,6 +59,11 @@ class Stager:
     def scatter(self, pieces: Sequence[Piece], checksums: Sequence[int]) -> list[bool]:
         """Fills the values from those slots that have their checksum, and says which did."""
         return self._by_device(pieces, self._scatter, checksums)
+
+    def report(self, stats: dict[str, Any]) -> None:
+        """Adds the plugins' own figures to a snapshot of the metrics."""
+        for name, plugin in list(self._reporting.items()):
+            stats["plugins"].setdefault(name, {}).update(plugin.stats())
 
     def close(self) -> None:
         with self._lock:
@@ -137,6 +144,8 @@ class Stager:
             raise
         if isinstance(plugin, Hashing):
             self._hashing[plugin.device_type] = plugin
+        if isinstance(plugin, Reporting):
+            self._reporting[name] = plugin
         self._plugins[plugin.device_type] = plugin
 
 

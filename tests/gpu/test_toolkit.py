@@ -101,13 +101,27 @@ def test_several_tensors_take_one_launch(gpu, kernel_device, monkeypatch):
     assert len(launches) == 1
 
 
-def test_every_write_behind_a_stalled_stream_arrives_intact(gpu, kernel_device):
-    tensor = StagedWriteTensor((12, 4), torch.int32, kernel_device)
+@pytest.mark.parametrize("length", [4, 7000])
+def test_every_write_behind_a_stalled_stream_arrives_intact(gpu, kernel_device, length):
+    tensor = StagedWriteTensor((8, length), torch.int32, kernel_device)
     with stalled(gpu):
-        for step in range(12):
-            tensor.stage_write(step, 0, [step + 1] * 4)
+        for step in range(8):
+            tensor.stage_write(step, 0, [step + 1] * length)
             tensor.apply_write()
-    assert tensor.gpu.tolist() == [[step + 1] * 4 for step in range(12)]
+    assert tensor.gpu.tolist() == [[step + 1] * length for step in range(8)]
+
+
+@pytest.mark.parametrize("length", [3, 600])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_a_list_holds_the_whole_range_of_its_dtype_and_no_more(dtype, length):
+    tensor, limits = StagedWriteTensor((2, length), dtype, "cpu"), torch.iinfo(dtype)
+    for beyond in (limits.max + 1, limits.min - 1):
+        with pytest.raises(xferkit.InputError, match=str(dtype)):
+            tensor.stage_write(0, 0, [1] * (length - 1) + [beyond])
+    tensor.stage_write(0, 0, [limits.max] * length)
+    tensor.stage_write(1, 0, [limits.min] * length)
+    tensor.apply_write()
+    assert tensor.gpu.tolist() == [[limits.max] * length, [limits.min] * length]
 
 
 @pytest.mark.gpu
@@ -131,10 +145,10 @@ def test_a_stream_that_never_moves_gives_an_error_and_loses_no_write(monkeypatch
     monkeypatch.setattr(gpu, "kernel", lambda *_, **__: lambda *a: gpu.queued.append(lambda: a))
     monkeypatch.setattr(writes, "find_gpu", lambda _: gpu)
     monkeypatch.setattr(buffers, "TIMEOUT", 0.01)
-    tensor = StagedWriteTensor(1, torch.int32, "cpu")
+    tensor = StagedWriteTensor((1, 10_000), torch.int32, "cpu")
     with pytest.raises(xferkit.DeadlineExceeded, match="kernel that hangs"):
         for _ in range(100):
-            tensor.stage_write_elem(0, 1)
+            tensor.stage_write(0, 0, np.ones(10_000))
             tensor.apply_write()
     assert len(gpu.queued) == 2 + buffers.MAX_BACKLOG
     gpu.resume()

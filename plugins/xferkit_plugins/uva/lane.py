@@ -10,9 +10,9 @@ import math
 import struct
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from xferkit import Blocks, PagedCache, Piece, Region
@@ -20,7 +20,6 @@ from xferkit_plugins.uva import tables
 from xferkit_plugins.uva.cuda import Gpu, Kernel
 from xferkit_plugins.uva.tables import PIECE_WORDS, Layout
 
-Ids = npt.NDArray[np.int64]
 # Slots and buffer as `(address, pitch)`, then the bytes in a row, and the rows.
 Copy = tuple[tuple[int, int], tuple[int, int], int, int]
 
@@ -33,6 +32,24 @@ _WORTH_SLEEPING = 4 << 20
 _ONE_BLOCK = np.zeros(1, dtype=np.int64)
 
 _layouts: weakref.WeakKeyDictionary[PagedCache, Layout] = weakref.WeakKeyDictionary()
+
+
+class Batch(NamedTuple):
+    """Pieces by column."""
+
+    values: Sequence[Blocks | torch.Tensor]
+    starts: Sequence[int]
+    regions: Sequence[Region]
+    offsets: Sequence[int]
+    lengths: Sequence[int]
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece]) -> "Batch":
+        values, starts, slots = zip(*pieces, strict=True)
+        return cls(values, starts, *zip(*slots, strict=True))
+
+    def cut(self, some: slice) -> "Batch":
+        return Batch(*(column[some] for column in self))  # type: ignore[arg-type]
 
 
 class Lane:
@@ -49,9 +66,9 @@ class Lane:
         self._keys = self._upload("keys", tables.KEYS)
         self._count = self._longest = self._moving = 0
 
-    def gather(self, pieces: Sequence[Piece], hashed: bool) -> None:
-        packed, lengths, copies = self._place(pieces)
-        table, run = self._describe(pieces, packed, lengths, None)
+    def gather(self, batch: Batch, hashed: bool) -> None:
+        packed, copies = self._place(batch)
+        table, run = self._describe(batch, packed, None)
         self._copy(table, run, gather=True)
         # DMA first: beside a busy model, each kernel waits its turn.
         for slots, buffer, nbytes, rows in copies:
@@ -59,11 +76,11 @@ class Lane:
         if hashed:
             self._hash(table, summed=run >= 64, check=False)
 
-    def scatter(self, pieces: Sequence[Piece], checksums: Sequence[int] | None) -> None:
-        packed, lengths, copies = self._place(pieces)
+    def scatter(self, batch: Batch, checksums: Sequence[int] | None) -> None:
+        packed, copies = self._place(batch)
         for slots, buffer, nbytes, rows in copies:
             self._dma(buffer, slots, nbytes, rows)
-        table, run = self._describe(pieces, packed, lengths, checksums)
+        table, run = self._describe(batch, packed, checksums)
         if checksums is not None:
             self._hash(table, summed=False, check=True)
         self._copy(table, run, gather=False)
@@ -76,66 +93,63 @@ class Lane:
             self._gpu.drain(self._stream)
         return self._checksums[: self._count].tolist()
 
-    # The two below use lists, not numpy, which would give up the GIL at every other step.
-
-    def _place(self, pieces: Sequence[Piece]) -> tuple[list[int], list[int], list[Copy]]:
-        """Where on the GPU each piece is packed, its length, and the DMAs to or from there."""
-        slots = [piece.slot for piece in pieces]
-        lengths = [slot.nbytes for slot in slots]
-        regions = [slot.region for slot in slots]
-        addresses = [slot.region.address + slot.offset for slot in slots]
-        far: Sequence[int] = range(len(slots))
-        if near := {region for region in set(regions) if self._is_near(region)}:
-            far = [i for i in far if regions[i] not in near or addresses[i] % 16]
-        far = sorted(far, key=addresses.__getitem__)
-        self._moving = sum(map(lengths.__getitem__, far)) + _ALIGNMENT * len(far)
-        packed, at, copies = addresses.copy(), self._buffer("packed", self._moving), []
-        for run, pitch in _even_runs(far, addresses, lengths, regions):
+    def _place(self, batch: Batch) -> tuple[list[int], list[Copy]]:
+        """Where on the GPU each piece is packed, and the DMAs to or from there."""
+        _, _, regions, offsets, lengths = batch
+        packed, far, copies = list(offsets), [], []
+        for region in (distinct := set(regions)):
+            own: Sequence[int] = range(len(packed))
+            if len(distinct) > 1:
+                own = [i for i in own if regions[i] is region]
+            if not region.on_host and region.device == self._gpu.device:
+                for i in own:
+                    packed[i] += region.address
+                own = [i for i in own if packed[i] % 16]
+            far += [(region, *run) for run in _even_runs(own, offsets, lengths)]
+        self._moving = sum(_padded(lengths[run[0]]) * len(run) for _, run, _ in far)
+        at = self._buffer("packed", self._moving)
+        for region, run, pitch in far:
             size = lengths[run[0]]
-            step = -(-size // _ALIGNMENT) * _ALIGNMENT
-            copies.append(((addresses[run[0]], pitch), (at, step), size, len(run)))
+            step = _padded(size)
+            copies.append(((region.address + offsets[run[0]], pitch), (at, step), size, len(run)))
             for i in run:
                 packed[i] = at
                 at += step
-        return packed, lengths, copies
+        return packed, copies
 
     def _describe(
-        self,
-        pieces: Sequence[Piece],
-        packed: list[int],
-        lengths: list[int],
-        checksums: Sequence[int] | None,
+        self, batch: Batch, packed: list[int], checksums: Sequence[int] | None
     ) -> tuple[int, int]:
         """Uploads the table. Gives its address, and how many bytes can be copied as one."""
-        layouts, ids = _layouts_and_ids(pieces)
-        places = dict.fromkeys(layouts, 0)
-        end = len(pieces) * PIECE_WORDS
-        for layout in places:
-            places[layout] = end
-            end += len(layout.words) // 8
-        starts, counts = [piece.start for piece in pieces], list(map(len, ids))
-        sums = [-(-length // 1024) * 64 for length in lengths]
-        columns = (
+        values, starts, _, _, lengths = batch
+        owners = [one.cache if isinstance(one, Blocks) else one for one in values]
+        ids = [one.ids if isinstance(one, Blocks) else _ONE_BLOCK for one in values]
+        keys, counts = list(map(id, owners)), list(map(len, ids))
+        layouts, places, end = [], {}, len(values) * PIECE_WORDS
+        for key, owner in dict(zip(keys, owners, strict=True)).items():
+            layouts.append(_layout(owner))
+            places[key] = end
+            end += len(layouts[-1].words) // 8
+        sizes = {length: _padded(length) // 16 for length in set(lengths)}
+        sums = list(map(sizes.__getitem__, lengths))
+        rows = map(
+            _ROW.pack,
             packed,
             lengths,
             starts,
-            map(places.__getitem__, layouts),
-            itertools.accumulate(counts[:-1], initial=end),
+            map(places.__getitem__, keys),
+            itertools.accumulate(counts, initial=end),
             counts,
-            itertools.accumulate(sums[:-1], initial=self._buffer("sums", sum(sums))),
+            itertools.accumulate(sums, initial=self._buffer("sums", sum(sums))),
             checksums or lengths,
         )
-        rows = map(_ROW.pack, *columns)
-        table = b"".join([*rows, *[one.words for one in places], *[one.tobytes() for one in ids]])
-        self._count, self._longest = len(pieces), max(lengths)
-        run = math.gcd(*(one.run for one in places), *set(lengths), *set(starts))
-        alignment = min(one.alignment for one in places)
+        table = b"".join([*rows, *[one.words for one in layouts], *map(np.ndarray.tobytes, ids)])
+        self._count, self._longest = len(values), max(sizes)
+        run = math.gcd(*(one.run for one in layouts), *sizes, *set(starts))
+        alignment = min(one.alignment for one in layouts)
         if run < 64 or alignment < 16:
             run = min(run, alignment, 8)
         return self._upload("table", table), run
-
-    def _is_near(self, region: Region) -> bool:
-        return not region.on_host and region.device == self._gpu.device
 
     def _copy(self, table: int, run: int, *, gather: bool) -> None:
         if run >= 64:
@@ -183,41 +197,33 @@ class Lane:
         return address
 
 
-def _layouts_and_ids(pieces: Sequence[Piece]) -> tuple[list[Layout], list[Ids]]:
-    known: dict[int, Layout] = {}
-    layouts, ids = [], []
-    for piece in pieces:
-        value = piece.value
-        if isinstance(value, Blocks):
-            if (layout := known.get(id(cache := value.cache))) is None:
-                if (layout := _layouts.get(cache)) is None:
-                    layout = _layouts[cache] = tables.describe(cache.layers)
-                known[id(cache)] = layout
-            ids.append(value.ids)
-        else:
-            if (layout := known.get(id(value))) is None:
-                layout = known[id(value)] = tables.describe([value.unsqueeze(0)])
-            ids.append(_ONE_BLOCK)
-        layouts.append(layout)
-    return layouts, ids
+def _padded(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _layout(owner: PagedCache | torch.Tensor) -> Layout:
+    if isinstance(owner, torch.Tensor):
+        return tables.describe([owner.unsqueeze(0)])
+    if (layout := _layouts.get(owner)) is None:
+        layout = _layouts[owner] = tables.describe(owner.layers)
+    return layout
 
 
 def _even_runs(
-    order: list[int], addresses: Sequence[int], sizes: Sequence[int], regions: Sequence[Region]
+    which: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
 ) -> Iterator[tuple[list[int], int]]:
-    """Cuts `order` into runs of equal slots at even steps in one region, each with its step."""
+    """Cuts these slots of one region into runs of equal ones at even steps, each with its step."""
     run: list[int] = []
     previous = pitch = size = 0
-    region = None
-    for i in order:
-        step = addresses[i] - previous
-        if sizes[i] == size and regions[i] is region and step == (pitch or max(step, size)):
+    for i in sorted(which, key=offsets.__getitem__):
+        step = offsets[i] - previous
+        if sizes[i] == size and step == (pitch or max(step, size)):
             run.append(i)
             pitch = step
         else:
             if run:
                 yield run, pitch
-            run, pitch, size, region = [i], 0, sizes[i], regions[i]
+            run, pitch, size = [i], 0, sizes[i]
         previous += step
     if run:
         yield run, pitch

@@ -12,7 +12,7 @@ import torch
 import xferkit
 from xferkit import Fence, Piece, Region, Slot
 from xferkit_plugins.uva.cuda import Gpu
-from xferkit_plugins.uva.lane import MAX_PIECES, Lane
+from xferkit_plugins.uva.lane import MAX_PIECES, Batch, Lane
 from xferkit_plugins.uva.tables import SHORT
 
 _LANE_TIMEOUT = 600
@@ -94,10 +94,12 @@ class UvaStaging:
         self, pieces: Sequence[Piece], outward: bool, hashed: bool, expected: Sequence[int] | None
     ) -> list[int]:
         """Gives the checksums, if `hashed`."""
-        sizes = [piece.slot.nbytes for piece in pieces]
-        devices = [piece.value.device for piece in pieces]
-        if sizes and min(sizes) > SHORT and devices.count(devices[0]) == len(devices):
-            return self._run(devices[0], pieces, outward, hashed, expected)
+        if not pieces:
+            return []
+        whole = Batch.of(pieces)
+        sizes, devices = whole.lengths, [value.device for value in whole.values]
+        if min(sizes) > SHORT and devices.count(devices[0]) == len(devices):
+            return self._run(whole, outward, hashed, expected)
         short = [index for index, size in enumerate(sizes) if size <= SHORT and hashed]
         found, wrong = [0] * len(pieces), set()
         if expected is not None:
@@ -108,8 +110,10 @@ class UvaStaging:
             own = [
                 i for i, one in enumerate(devices) if one == device and sizes[i] and i not in wrong
             ]
+            if not own:
+                continue
             some = None if expected is None else [expected[i] for i in own]
-            results = self._run(device, [pieces[i] for i in own], outward, hashed, some)
+            results = self._run(Batch.of([pieces[i] for i in own]), outward, hashed, some)
             for index, checksum in zip(own, results, strict=True):
                 if sizes[index] > SHORT:
                     found[index] = checksum
@@ -119,14 +123,9 @@ class UvaStaging:
         return found
 
     def _run(
-        self,
-        device: torch.device,
-        pieces: Sequence[Piece],
-        outward: bool,
-        hashed: bool,
-        expected: Sequence[int] | None,
+        self, whole: Batch, outward: bool, hashed: bool, expected: Sequence[int] | None
     ) -> list[int]:
-        gpu = self._open_gpu(device.index)
+        gpu = self._open_gpu(whole.values[0].device.index)
         if (lanes := self._lanes.get((gpu, outward))) is None:
             fresh = _Lanes(gpu, "gather" if outward else "scatter", self._streams)
             lanes = self._lanes.setdefault((gpu, outward), fresh)
@@ -134,28 +133,30 @@ class UvaStaging:
         flying: deque[Lane] = deque()
         with gpu:
             try:
-                for batch in self._batches(pieces):
+                for some in self._batches(whole):
                     # A thread waits for a lane only while it holds none.
                     while (lane := lanes.take(wait=not flying)) is None:
                         _land(flying, lanes, found)
                     flying.append(lane)
                     if outward:
-                        lane.gather(pieces[batch], hashed)
+                        lane.gather(whole.cut(some), hashed)
                     else:
-                        lane.scatter(pieces[batch], None if expected is None else expected[batch])
+                        lane.scatter(whole.cut(some), None if expected is None else expected[some])
             finally:
                 _land(flying, lanes, found, all_of_them=True)
         return found
 
-    def _batches(self, pieces: Sequence[Piece]) -> Iterator[slice]:
+    def _batches(self, whole: Batch) -> Iterator[slice]:
         """A long call starts and ends with a small batch: the link idles while the first is made
         ready, and while the last is checked."""
-        # A slot on the GPU is worked on in place, and only its block sums take room.
-        sizes = [p.slot.nbytes if p.slot.region.on_host else p.slot.nbytes // 16 for p in pieces]
+        sizes = whole.lengths
+        if not all(region.on_host for region in set(whole.regions)):
+            # A slot on the GPU is worked on in place, and only its block sums take room.
+            sizes = [n if r.on_host else n // 16 for r, n in zip(whole.regions, sizes, strict=True)]
         ends = [0, *itertools.accumulate(sizes)]
         small = self._batch_bytes // 8 if ends[-1] > self._batch_bytes else 0
         first, room = 0, small or self._batch_bytes
-        while first < len(pieces):
+        while first < len(sizes):
             if (left := ends[-1] - ends[first]) > 2 * small:
                 room = min(room, left - small)
             stop = bisect.bisect_right(ends, ends[first] + room) - 1

@@ -1,13 +1,14 @@
 """Tensors whose row writes are collected on the host, and applied by one kernel launch."""
 
 import array
+import contextlib
 import ctypes
 import functools
 import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,10 +27,14 @@ from xferkit_plugins.uva.buffers import (
     shape_of,
 )
 
+# Pinned memory: as the host sees it, the address at which the GPU does, and its owner.
+_Slot = tuple[memoryview, int, torch.Tensor]
+
 _WORDS = 1024
 _MAX_PACKERS = 4096
 _MAX_PROGRAMS_A_WRITE = 64
 _FIRST_SLOT_BYTES = 1 << 16
+_CACHE_LINE = 128
 # Lists of these dtypes go straight into an `array`, which refuses a number that does not fit.
 _TYPECODES = {
     torch.uint8: "B",
@@ -44,8 +49,24 @@ _TYPECODES = {
     torch.float64: "d",
 }
 
-# From this many values on, `struct` converts a list faster than `array` does.
-_LONG = 4
+# `array` reads a list fastest, but only as unsigned numbers, and those then need a check.
+_LONG = 512
+
+
+class _Packers(dict[int, Callable[..., bytes]]):
+    """For each count, a function that packs so many numbers."""
+
+    def __init__(self, code: str) -> None:
+        self._code = code
+
+    def __missing__(self, count: int) -> Callable[..., bytes]:
+        if len(self) >= _MAX_PACKERS:
+            self.clear()
+        pack = self[count] = struct.Struct(f"{count}{self._code}").pack
+        return pack
+
+
+_PACKERS = {code: _Packers(code) for code in _TYPECODES.values()}
 
 
 class _Writes(NamedTuple):
@@ -54,7 +75,7 @@ class _Writes(NamedTuple):
     edges: list[int]
     rows: list[int]
     columns: list[int]
-    data: "array.array[Any] | bytes"
+    data: list[bytes]
     base: int
     row_bytes: int
     unit: int
@@ -89,9 +110,10 @@ class StagedWriteTensor:
         else:
             self._tensor = torch.zeros(shape, dtype=dtype, device=self.device)
         self._width = math.prod(shape[1:])
-        self._address = self._tensor.data_ptr()
+        self._address, self._unit = self._tensor.data_ptr(), dtype.itemsize
         self._numpy_dtype = numpy_dtype(dtype)
         self._code = _TYPECODES.get(dtype, "B")
+        self._packers = _PACKERS[self._code]
         self._quick_type = list if dtype in _TYPECODES else None
         self._writer = _Writer(gpu, self.max_concurrency)
         self._writer.prepare(dtype.itemsize)
@@ -107,30 +129,23 @@ class StagedWriteTensor:
         # The usual call. Anything else, and anything wrong, goes the long way below.
         if type(given) is self._quick_type and type(index) is int and type(start) is int:
             count = len(given)
-            if index >= 0 and index < self.num_rows and start >= 0 and start + count <= self._width:
+            if 0 <= index < self.num_rows and 0 <= start <= self._width - count and count < _LONG:
                 try:
-                    if count < _LONG:
-                        self._data.fromlist(given)
-                    else:
-                        self._data.frombytes(_packer(count, self._code)(*given))
+                    self._data.append(self._packers[count](*given))
                 except (TypeError, OverflowError, struct.error):
                     pass
                 else:
-                    self._edges.append(self._edges[-1] + count)
-                    self._rows.append(index)
-                    self._columns.append(start)
+                    self._places += index, start, count
                     return
         index, start, data = _whole(index), _whole(start), self._encode(x)
-        count = len(data) // self.dtype.itemsize
+        count = len(data) // self._unit
         if not (0 <= index < self.num_rows and 0 <= start <= self._width - count):
             raise OutOfBounds(
                 f"cannot write {count} values to row {index} from column {start}: this tensor has "
                 f"{self.num_rows} rows of {self._width}"
             )
-        self._data.frombytes(data)
-        self._edges.append(self._edges[-1] + count)
-        self._rows.append(index)
-        self._columns.append(start)
+        self._data.append(data)
+        self._places += index, start, count
 
     def stage_write_elem(self, index: int, x: complex) -> None:
         """Stages a write of one value to the start of a row."""
@@ -140,34 +155,26 @@ class StagedWriteTensor:
         """Enqueues the staged writes on the current stream. Where they overlap, the last wins."""
         if self._data:
             self._writer.apply(self._staged())
-        if self._rows:
             self.clear_staged_writes()
 
     def clear_staged_writes(self) -> None:
-        self._edges = [0]
-        self._rows: list[int] = []
-        self._columns: list[int] = []
-        self._data: array.array[Any] = array.array(self._code)
+        self._places: list[int] = []  # A row, a column and a length for each write.
+        self._data: list[bytes] = []
 
     def _staged(self) -> _Writes:
-        unit = self.dtype.itemsize
+        unit, places = self._unit, self._places
+        edges, rows = [0, *accumulate(places[2::3])], places[::3]
         writes = _Writes(
-            self._edges,
-            self._rows,
-            self._columns,
-            self._data,
-            self._address,
-            self._width * unit,
-            unit,
+            edges, rows, places[1::3], self._data, self._address, self._width * unit, unit
         )
-        return writes if len(set(self._rows)) == len(self._rows) else _last_wins(writes)
+        return writes if len(set(rows)) == len(rows) else _last_wins(writes)
 
     def _encode(self, x: Any) -> bytes:
         """Arrays and tensors are cast as torch casts. Python's numbers must fit the dtype."""
         try:
             if not isinstance(x, np.ndarray | torch.Tensor | array.array):
                 if self._quick_type:
-                    return array.array(self._code, list(x)).tobytes()
+                    return _pack(x if type(x) is list else list(x), self._code)
                 x = list(x)
             if not isinstance(x, torch.Tensor) and (x := np.asarray(x)).dtype.kind not in "biufc":
                 raise ValueError(f"they are {x.dtype}, not numbers")
@@ -213,18 +220,23 @@ class FusedStagedWriter:
                 shift, scale = edges.pop(), writes.unit // unit
                 edges += [shift + edge * scale for edge in writes.edges]
                 addresses += writes.addresses()
-            data = b"".join([writes.data for writes in each])
+            data = [one for writes in each for one in writes.data]
             self._writer.apply(_Writes(edges, addresses, [0] * len(addresses), data, 0, 1, unit))
         for tensor in tensors:
             tensor.clear_staged_writes()
 
 
 class _Writer:
-    """Packs writes and their data into one fenced slot, and launches the kernel on it."""
+    """Packs writes and their data into pinned memory, and launches the kernel on it.
+
+    A slot serves launch after launch until it is full, so few of them pay for a fence.
+    """
 
     def __init__(self, gpu: cuda.Gpu | None, slots: int, slot_bytes: int = 0) -> None:
         self._gpu = gpu
         self._kernels: dict[int, cuda.Kernel] = {}
+        self._entry: tuple[int, _Slot, list[cuda.Event]] | None = None
+        self._used = self._stream = 0
         if gpu:
             make = functools.partial(_slot, gpu)
             self._ring = Ring(gpu, make, max(slot_bytes, _FIRST_SLOT_BYTES), slots)
@@ -237,36 +249,44 @@ class _Writer:
 
     def apply(self, writes: _Writes) -> None:
         edges, rows, columns, values, base, row_bytes, unit = writes
-        gpu, count, data = self._gpu, len(rows), bytes(values)
+        gpu, count, data = self._gpu, len(rows), b"".join(values)
         if gpu is None:
             for address, (start, end) in zip(writes.addresses(), pairwise(edges), strict=True):
                 ctypes.memmove(address, data[start * unit : end * unit], (end - start) * unit)
             return
+        if not data:
+            return
         if unit not in self._kernels:
             self.prepare(unit)
-        table = _packer(3 * count + 1, "Q")(*edges, *rows, *columns)
+        table = _PACKERS["Q"][3 * count + 1](*edges, *rows, *columns)
         size = len(table) + len(data)
         # Each write gets as many programs as one of average length needs. Longer ones loop.
         programs = min(-(-edges[-1] // (count * _WORDS)), _MAX_PROGRAMS_A_WRITE)
         stream = gpu.current_stream()
         with gpu:
-            entry = self._ring.take(size)
-            try:
-                view, address, _ = entry[1]
-                view[: len(table)], view[len(table) : size] = table, data
-                self._kernels[unit](stream, count, programs, address, count, base, row_bytes, unit)
-            finally:
-                self._ring.retire(entry, stream)
+            if self._entry and (stream != self._stream or self._used + size > self._entry[0]):
+                self._ring.retire(self._entry, self._stream)
+                self._entry = None
+            if not self._entry:
+                self._entry, self._used, self._stream = self._ring.take(size), 0, stream
+            (view, address, _), at = self._entry[1], self._used
+            self._used += size + -size % _CACHE_LINE
+            view[at : at + len(table)], view[at + len(table) : at + size] = table, data
+            self._kernels[unit](stream, count, programs, address + at, count, base, row_bytes, unit)
 
 
-def _slot(gpu: cuda.Gpu, nbytes: int) -> tuple[memoryview, int, torch.Tensor]:
+def _slot(gpu: cuda.Gpu, nbytes: int) -> _Slot:
     host, seen = gpu.mapped(nbytes)
     return host.numpy().data, seen.data_ptr(), seen
 
 
-@functools.lru_cache(maxsize=_MAX_PACKERS)
-def _packer(count: int, code: str) -> Callable[..., bytes]:
-    return struct.Struct(f"{count}{code}").pack
+def _pack(numbers: list[Any], code: str) -> bytes:
+    if code in "iq" and len(numbers) >= _LONG:
+        with contextlib.suppress(OverflowError):
+            data = array.array(code.upper(), numbers)
+            if np.frombuffer(data, code).min() >= 0:
+                return data.tobytes()
+    return array.array(code, numbers).tobytes()
 
 
 def _whole(number: Any) -> int:
@@ -281,14 +301,14 @@ def _last_wins(writes: _Writes) -> _Writes:
     edges = np.array(writes.edges)
     places = np.array(writes.rows) * (writes.row_bytes // writes.unit) + writes.columns
     lengths, order = np.diff(edges), np.argsort(places)
-    if ((places + lengths)[order[:-1]] <= places[order[1:]]).all():
+    if not edges[-1] or ((places + lengths)[order[:-1]] <= places[order[1:]]).all():
         return writes
     targets = np.repeat(places - edges[:-1], lengths) + np.arange(edges[-1])
     # `unique` gives the first of equal targets, so it is asked backwards.
     targets, from_end = np.unique(targets[::-1], return_index=True)
-    data = np.frombuffer(bytes(writes.data), dtype=f"V{writes.unit}")[::-1][from_end].tobytes()
+    data = np.frombuffer(b"".join(writes.data), dtype=f"V{writes.unit}")[::-1][from_end].tobytes()
     heads = np.flatnonzero(np.diff(targets, prepend=targets[0]) != 1)
     starts = targets[heads].tolist()
     return writes._replace(
-        edges=[*heads.tolist(), len(targets)], rows=[0] * len(starts), columns=starts, data=data
+        edges=[*heads.tolist(), len(targets)], rows=[0] * len(starts), columns=starts, data=[data]
     )

@@ -59,8 +59,7 @@ def _tmpfs(setup: Setup, heads: int) -> Iterator[Case]:
 
 
 def _prefill() -> Callable[[], None]:
-    """The layers of Llama 3 8B, with random weights. It leaves out rotary embeddings, the cache
-    and the output head, so a real engine takes longer."""
+    """The layers of Llama 3 8B, with random weights. Plain torch, with no output head."""
 
     def weight(rows: int, columns: int) -> torch.Tensor:
         return torch.randn(rows, columns, dtype=torch.bfloat16, device="cuda") / columns**0.5
@@ -70,11 +69,21 @@ def _prefill() -> Callable[[], None]:
     gate, up, down = weight(_INNER, _HIDDEN), weight(_INNER, _HIDDEN), weight(_HIDDEN, _INNER)
     prompt = torch.randn(1, _TOKENS, _HIDDEN, dtype=torch.bfloat16, device="cuda")
 
+    angles = torch.outer(torch.arange(_TOKENS), 5e5 ** -(torch.arange(0, 1, 2 / _gpu.HEAD_SIZE)))
+    cos, sin = (one.to("cuda", torch.bfloat16) for one in (angles.cos(), angles.sin()))
+    cache = prompt.new_empty(_gpu.LAYERS, 2, _KV_HEADS, _TOKENS, _gpu.HEAD_SIZE)
+
+    def rotate(heads: torch.Tensor) -> torch.Tensor:
+        low, high = heads.chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
     def run() -> None:
         x = prompt
-        for _ in range(_gpu.LAYERS):
+        for layer in cache:
             mixed = functional.linear(functional.rms_norm(x, [_HIDDEN]), qkv)
             q, k, v = mixed.view(1, _TOKENS, -1, _gpu.HEAD_SIZE).transpose(1, 2).split(heads, 1)
+            q, k = rotate(q), rotate(k)
+            layer[0], layer[1] = k[0], v[0]
             seen = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
             x = x + functional.linear(seen.transpose(1, 2).flatten(2), out)
             normed = functional.rms_norm(x, [_HIDDEN])
