@@ -1,6 +1,7 @@
 """Assembles plugins by name, and takes them down again."""
 
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -42,7 +43,7 @@ class Connector:
                 self._pushes = Pushes(registry, stager, self._metrics)
                 stack.callback(self._pushes.close)
             # Also runs when the connector is dropped unclosed, and at exit.
-            self._close = weakref.finalize(self, _take_down, stack.pop_all())
+            self._close = weakref.finalize(self, _abandon, stack.pop_all(), os.getpid())
 
     def save(
         self, values: Mapping[str, Value], *, overwrite: bool = True
@@ -121,6 +122,7 @@ class Connector:
         if self._pushes:
             self._pushes.tally()
         stats = self._metrics.snapshot()
+        self._stager.report(stats)
         if self._store and self._close.alive:
             self._store.report(stats)
         if self._pushes and self._close.alive:
@@ -130,7 +132,9 @@ class Connector:
     def close(self) -> None:
         """Cancels receives and unsent tickets, waits up to `timeout` for pushes, saves and loads,
         then releases all. May be called twice."""
-        self._close()
+        if pending := self._close.detach():
+            stack, owner = pending[2]
+            _take_down(stack, owner, aside=in_callback())
 
     def __enter__(self) -> Self:
         return self
@@ -155,8 +159,16 @@ class Connector:
             raise InputError("this connector is closed. Make a new one.")
 
 
-def _take_down(stack: contextlib.ExitStack) -> None:
-    if in_callback():  # This may be one of the threads that closing has to wait for.
-        threading.Thread(target=stack.close, name="xferkit-close").start()
+def _abandon(stack: contextlib.ExitStack, owner: int) -> None:
+    # Except at exit, this is the garbage collector, on any thread and under any lock.
+    _take_down(stack, owner, aside=threading.main_thread().is_alive())
+
+
+def _take_down(stack: contextlib.ExitStack, owner: int, *, aside: bool) -> None:
+    """`aside` is for a thread that closing may have to wait for."""
+    if os.getpid() != owner:  # A forked child shares the owner's sockets, and has no threads.
+        return
+    if aside:
+        threading.Thread(target=stack.close, name="xferkit-close", daemon=False).start()
     else:
         stack.close()

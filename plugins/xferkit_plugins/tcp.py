@@ -9,7 +9,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -35,6 +35,12 @@ class Options:
     def __attrs_post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
             raise ValueError("port must be from 0 to 65535.")
+
+
+@contextlib.contextmanager
+def scratch(options: Options, label: str) -> Iterator[dict[str, int]]:
+    """A trial run must not take the port of a live connector."""
+    yield {"port": 0}
 
 
 class _Target:

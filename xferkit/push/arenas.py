@@ -84,6 +84,10 @@ class Arenas:
     def need_another(self) -> bool:
         return (self.current is None or self.current.spoilt) and len(self.open) < MAX_POOLS
 
+    @property
+    def need_upkeep(self) -> bool:
+        return self.need_another or any(a.spoilt and not a.in_use for a in self.open.values())
+
     def add(self, arena: Arena) -> None:
         self.current = self.open[arena.number] = arena
 

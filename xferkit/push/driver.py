@@ -11,11 +11,23 @@ from xferkit.metrics import Metrics
 log = logging.getLogger("xferkit.push")
 
 
+def spawn(name: str, function: Callable[..., None], *arguments: object) -> threading.Thread:
+    """A daemon, so that a call stuck in a plugin cannot keep the process from ending."""
+    thread = threading.Thread(target=function, args=arguments, name=f"xferkit-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def join(thread: threading.Thread | None, timeout: float) -> None:
+    if thread and thread is not threading.current_thread():
+        thread.join(timeout)
+
+
 class Driver:
     """`with driver as now:` encloses every use of its table. Leaving it sends what the table has
     to say, and then, with the lock released, completes futures."""
 
-    def __init__(self, name: str, metrics: Metrics, transport: str) -> None:
+    def __init__(self, metrics: Metrics, transport: str) -> None:
         self._lock = threading.Lock()  # Guards the table, and all else that a subclass changes.
         self._metrics = metrics
         self._transport = transport
@@ -23,7 +35,7 @@ class Driver:
         self._times: list[tuple[str, float]] = []
         self._alarm = threading.Event()
         self._stopped = False
-        self._clock = threading.Thread(target=self._keep_time, name=f"xferkit-{name}", daemon=True)
+        self._clock: threading.Thread | None = None
 
     def __enter__(self) -> float:
         self._lock.acquire()
@@ -55,11 +67,13 @@ class Driver:
         """Gives the seconds until the next tick, which `_alarm` cuts short."""
         raise NotImplementedError
 
+    def _start_clock(self, name: str) -> None:
+        self._clock = spawn(name, self._keep_time)
+
     def _stop_clock(self) -> None:
         self._stopped = True
         self._alarm.set()
-        if self._clock.is_alive() and self._clock is not threading.current_thread():
-            self._clock.join(5)
+        join(self._clock, 5)
 
     def _keep_time(self) -> None:
         while not self._stopped:

@@ -25,7 +25,8 @@ class Peer:
         self.writers: dict[int, Writer] = {}
         self.descriptors: dict[int, bytes] = {}
         self.newest_pool: int | None = None
-        self.heard_at = self.asked_at = self.greeted_at = 0.0
+        self.heard_at = self.used_at = self.greeted_at = 0.0
+        self.unanswered_since: float | None = None
         self._settings = settings
         self._wire = wire
         self._notify = notify
@@ -45,12 +46,16 @@ class Peer:
             self.greeted_at = now
             self._requests.send(self._wire.pack(Type.HELLO, 0, self._nonce))
 
+    def ask(self, requests: list[m.Request], now: float) -> None:
+        if self._session and self._requests:
+            self.unanswered_since = self.unanswered_since or now
+            self._requests.send(self._session.pack(Type.REQUESTS, requests))
+
     def send(self, now: float) -> None:
-        line = self.line
-        if self._session and self._requests and self._notices:
-            for requests in batches(line.requests):
-                self.asked_at = now
-                self._requests.send(self._session.pack(Type.REQUESTS, requests))
+        line, self.used_at = self.line, now
+        for requests in batches(line.requests):
+            self.ask(requests, now)
+        if self._session and self._notices:
             for notices in batches(line.notices):
                 self._notices.send(self._session.pack(Type.NOTICES, notices))
         line.requests.clear()
@@ -66,7 +71,7 @@ class Peer:
             self._session, self._nonce, self.line.open = None, secrets.randbits(64), False
             self.greet(now)
         elif frame.type == Type.REPLIES and self._session.accept(frame.number):
-            self.heard_at = now
+            self.heard_at, self.unanswered_since = now, None
             return frame.body
         return None
 
@@ -98,5 +103,8 @@ class Peer:
         if self._notices:
             self._notices.close()
         self._notices = self._notify.connect(self.host, welcome.notify_port)
-        self._session, self.heard_at = Session(self._wire, frame.session), now
+        self._session = Session(self._wire, frame.session)
+        self.heard_at, self.unanswered_since = now, None
+        if welcome.boot != self.line.boot:
+            self.newest_pool = None
         return welcome

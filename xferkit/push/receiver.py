@@ -221,7 +221,7 @@ class Receiver:
             if entry.state is not State.QUARANTINED:
                 self.counts["expiries"] += 1
                 self._drop(entry, _EXPIRED, now)
-            if entry.state is State.QUARANTINED:
+            if entry.state is State.QUARANTINED:  # Its sender will not say how the write ended.
                 self._end(entry, "clear", doubt=True)
         for want in [one for one in self.wants.values() if now >= one.progressed_at + one.timeout]:
             found = self._by_id.get(want.id)

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import queue
 import secrets
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
@@ -17,7 +19,7 @@ from xferkit.pool import Pool
 from xferkit.push import messages as m
 from xferkit.push.address import Address
 from xferkit.push.arenas import Arena, Arenas
-from xferkit.push.driver import Driver, log
+from xferkit.push.driver import Driver, join, log, spawn
 from xferkit.push.end import End
 from xferkit.push.future import Guarded, borrowed
 from xferkit.push.listener import Gate, Send, bind, locate
@@ -25,7 +27,6 @@ from xferkit.push.receiver import Job, Receiver, Want
 from xferkit.push.wire import Wire, batches
 from xferkit.registry import Registry
 from xferkit.staging import Stager, wait
-from xferkit.workers import Workers
 
 _THREADS = 2
 _JOB_CHUNKS = 4
@@ -43,16 +44,16 @@ class Receiving(Driver):
         notify: Notify,
     ) -> None:
         self._settings = settings = registry.settings
-        super().__init__("receive", metrics, settings.transport or "")
+        super().__init__(metrics, settings.transport or "")
         self._registry = registry
         self._stager = stager
         self._where = where = locate(settings)
         self._wire = Wire(settings.secret)
         self._gate = Gate(self._wire)
-        self._workers = Workers("check", _THREADS)
+        self._checkers: list[threading.Thread] = []
+        self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._working = 0
-        self._upkeep = Workers("retire", 1)
-        self._retiring = False
+        self._upkeep: threading.Thread | None = None
         self._watchers: list[Callable[[str], None]] = []
         self._closed = False
         boot, hold = secrets.randbits(63), settings.hold_timeout or settings.timeout
@@ -72,7 +73,8 @@ class Receiving(Driver):
         except BaseException:
             self.close()
             raise
-        self._clock.start()
+        self._checkers = [spawn("check", self._stand_by) for _ in range(_THREADS)]
+        self._start_clock("receive")
 
     def receive(self, id: str, into: Value | None, timeout: float) -> Future[Value]:
         kind = None if into is None else m.Kind(dtype_name(into.dtype), tuple(into.shape))
@@ -121,8 +123,10 @@ class Receiving(Driver):
         for future in futures:
             future.cancel()  # Waits for copies.
         self._stop_clock()
-        self._workers.close(timeout=5)
-        self._upkeep.close(timeout=5)
+        for _ in self._checkers:
+            self._wakes.put(False)
+        for thread in (*self._checkers, self._upkeep):
+            join(thread, 5)
         with self._lock:
             arenas = list(self._table.arenas.open.values())
         with contextlib.ExitStack() as stack:
@@ -175,6 +179,10 @@ class Receiving(Driver):
                 dtype, shape = job.entry.kind
                 future.value = torch.empty(shape, dtype=DTYPES[dtype], device="cpu")
         return job
+
+    def _stand_by(self) -> None:
+        while self._wakes.get():
+            self._work()
 
     def _work(self) -> None:
         job: Job | None = None
@@ -230,7 +238,7 @@ class Receiving(Driver):
                 self._gate.send(session, m.Replies(batch, descriptors))
         if table.with_work and self._working < _THREADS:
             self._working += 1
-            self._workers.submit(self._work)
+            self._wakes.put(True)
         if not table.decided and not (table.arrived and self._watchers):
             table.arrived.clear()
             return ()
@@ -253,10 +261,9 @@ class Receiving(Driver):
         with self as now:
             table = self._table
             table.tick(now)
-            spoilt = any(a.spoilt for a in table.arenas.open.values())
-            if (spoilt or table.arenas.need_another) and not self._retiring and not self._closed:
-                self._retiring = True
-                self._upkeep.submit(self._retire)
+            busy = self._closed or (self._upkeep and self._upkeep.is_alive())
+            if table.arenas.need_upkeep and not busy:
+                self._upkeep = spawn("retire", self._retire)
             due = (want.progressed_at + want.timeout - now for want in table.wants.values())
             return max(min(self._period, min(due, default=1)), 1e-3)
 
@@ -272,12 +279,13 @@ class Receiving(Driver):
             if another:
                 arena = self._open_arena()
                 with self:
-                    self._table.add_arena(arena)
+                    if wanted := not self._closed:
+                        self._table.add_arena(arena)
+                if not wanted:
+                    arena.handle.close(doubt=False)
         except Exception as error:
             log.warning("cannot replace the pool that holds quarantined memory: %s", error)
             time.sleep(1)
-        finally:
-            self._retiring = False
 
     def _open_arena(self) -> Arena:
         end = End(self._registry, self._stager)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
+from msgspec.structs import replace
 
 from xferkit.errors import DeadlineExceeded, InputError, TransferError
 from xferkit.memory import aligned
@@ -135,6 +136,7 @@ class Outcome(NamedTuple):
     checksum: int | None = None
     error: str | None = None
     doubt: bool = False
+    stalled: bool = False
 
 
 class Sender:
@@ -263,7 +265,9 @@ class Sender:
             if shard.state is ShardState.ABANDONING and not shard.writing:
                 self._speak(shard, now)
         elif outcome.checksum is None:
-            self.fail_shards([shard], f"could not be written to: {outcome.error}", now)
+            kind = DeadlineExceeded if outcome.stalled else TransferError
+            problem = _about(shard, f"could not be written to: {outcome.error}")
+            self.fail(transfer, kind(problem), now)
         else:
             notice = m.Written(shard.serial, chunk.number, outcome.checksum)
             shard.unchecked[chunk.number] = notice
@@ -320,7 +324,7 @@ class Sender:
         if shard.grant is None:
             shard.state = SHARD.after(shard.state, "grant")
             shard.chunks = m.count_chunks(transfer.nbytes, grant.chunk_bytes)
-        elif (grant.pool, grant.offset) != (shard.grant.pool, shard.grant.offset):
+        elif replace(grant, checked=shard.grant.checked) != shard.grant:
             self.fail_shards([shard], "forgot its grant. Push again under a new id.", now)
             return
         elif grant.checked <= shard.grant.checked:

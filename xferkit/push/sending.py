@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import random
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
@@ -17,7 +16,7 @@ from xferkit.memory import Value, as_source, dtype_name
 from xferkit.metrics import Metrics
 from xferkit.push import address
 from xferkit.push import messages as m
-from xferkit.push.driver import Driver
+from xferkit.push.driver import Driver, spawn
 from xferkit.push.end import End
 from xferkit.push.future import Guarded
 from xferkit.push.peer import Incompatible, Peer
@@ -64,7 +63,7 @@ class Sending(Driver):
         notify: Notify,
     ) -> None:
         self._settings = settings = registry.settings
-        super().__init__("send", metrics, settings.transport or "")
+        super().__init__(metrics, settings.transport or "")
         self._stager = stager
         self._reservation = reservation
         self._notify = notify
@@ -79,7 +78,7 @@ class Sending(Driver):
         self._counts.update(
             pushes=0, failures=0, cancelled_pushes=0, bytes_pushed=0, write_batches=0
         )
-        self._clock.start()
+        self._start_clock("send")
 
     def begin(self, transfer: Transfer, value: Value | None) -> Ticket:
         transfer.handle = Ticket(self, transfer)
@@ -215,9 +214,7 @@ class Sending(Driver):
         if address.is_numeric(where.host):
             self._connect(peer, where)
         else:
-            thread = threading.Thread(target=self._look_up, args=(peer, where), daemon=True)
-            thread.name = "xferkit-resolve"
-            thread.start()
+            spawn("resolve", self._look_up, peer, where)
 
     def _look_up(self, peer: Peer, where: address.Address) -> None:
         try:
@@ -329,10 +326,13 @@ class Sending(Driver):
     def _tend(self, peer: Peer, now: float) -> None:
         line, timeout = peer.line, self._settings.timeout
         if not line.shards:
-            silent = not line.open or peer.asked_at > peer.heard_at + timeout / 2
-            if silent or now - peer.heard_at > _IDLE_TIMEOUTS * timeout:
+            silent = not line.open or now - (peer.unanswered_since or now) > timeout / 2
+            if silent or now - peer.used_at > _IDLE_TIMEOUTS * timeout:
                 self._forget(peer)
                 return
+            # A writer may keep a dead receiver's pool alive, so ask after a transfer of nobody's.
+            if not peer.unanswered_since and now - peer.heard_at > timeout / 2:
+                peer.ask([m.Renew(0)], now)
         if not line.open and now - peer.greeted_at >= self._table.interval(line):
             peer.greet(now)
         used = {shard.grant.pool for shard in line.shards.values() if shard.grant}

@@ -14,7 +14,7 @@ import torch
 
 from xferkit.contracts.push import Extent, Sharing
 from xferkit.memory import ALIGNMENT, Piece, Region, Slot, aligned, checksum
-from xferkit.push.driver import log
+from xferkit.push.driver import join, log, spawn
 from xferkit.push.end import End
 from xferkit.push.future import borrowed
 from xferkit.push.sender import Chunk, Outcome
@@ -61,10 +61,7 @@ class Writer:
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._writing = threading.Lock()  # Guards the transport, and the doubt below.
         self._doubt: str | None = None
-        self._thread = threading.Thread(
-            target=self._run, args=(open_end, connect_to), name="xferkit-write", daemon=True
-        )
-        self._thread.start()
+        self._thread = spawn("write", self._run, open_end, connect_to)
 
     def wake(self) -> None:
         if self._wakes.empty():
@@ -77,8 +74,7 @@ class Writer:
 
     def join(self, timeout: float) -> bool:
         """Whether it has released everything."""
-        if self._thread is not threading.current_thread():
-            self._thread.join(timeout)
+        join(self._thread, timeout)
         return not self._thread.is_alive()
 
     def _run(self, open_end: Callable[[], End], connect_to: tuple[str, bytes, float]) -> None:
@@ -90,12 +86,7 @@ class Writer:
             self._feed.unreachable(self, _explain(error))
         else:
             self.end, self.in_call_since = end, None
-            others = [
-                threading.Thread(target=self._pump, args=(one,), name="xferkit-write", daemon=True)
-                for one in buffers[1:]
-            ]
-            for thread in others:
-                thread.start()
+            others = [spawn("write", self._pump, one) for one in buffers[1:]]
             self._pump(buffers[0])
             for thread in others:
                 thread.join()
@@ -172,7 +163,8 @@ class Writer:
                 # Its buffers may still be read, so they are retired with it.
                 self._doubt = _explain(error)
                 self.stop()
-                return [Outcome(error=self._doubt, doubt=True)] * len(extents)
+                stalled = isinstance(error, TimeoutError)
+                return [Outcome(error=self._doubt, doubt=True, stalled=stalled)] * len(extents)
             finally:
                 self.in_call_since = None
 
