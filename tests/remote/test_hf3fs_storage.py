@@ -85,19 +85,15 @@ def test_the_rings_share_the_load(mount, daemon):
         assert all(save.result().values())
 
 
-def test_a_connector_that_only_looks_keys_up_commits_no_pool(mount, daemon):
-    with connect(mount) as connector:
+def test_the_pool_takes_its_memory_at_once_so_that_a_full_dev_shm_is_an_error(mount, monkeypatch):
+    def full(fd, offset, nbytes, real=os.posix_fallocate):
+        if nbytes > MIB:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(fd, offset, nbytes)
 
-        def registered():
-            return [link for link in os.listdir(mount / "3fs-virt/iovs") if "." not in link]
-
-        assert connector.contains(["a"]) == [False]
-        before = registered()
-        assert (
-            os.fstat(connector._store._shared.tiers[0].storage._now.session.pool._fd).st_blocks == 0
-        )
-        connector.save(small(1)).result()
-        assert len(registered()) == len(before) + 1
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    with pytest.raises(xferkit.Unavailable, match=r"/dev/shm \(No space.*--ipc=host"):
+        connect(mount)
 
 
 @pytest.mark.parametrize("damage", ["hole", "lost tail", "cut"])
@@ -175,19 +171,9 @@ def test_a_killed_process_leaves_nothing_in_shared_memory(mount):
 
 def test_a_buffer_left_by_a_kill_during_registration_is_swept(mount):
     left = Path(f"/dev/shm/xferkit-hf3fs-{os.urandom(16).hex()}")
-    left.touch()
+    left.write_bytes(bytes(4096))
     connect(mount).close()
     assert not left.exists()
-
-
-def test_a_sandbox_without_nameless_files_works_too(mount, monkeypatch):
-    monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # What a kernel without them sees.
-    with connect(mount) as connector:
-        mapped = Path("/proc/self/maps").read_text().splitlines()
-        named = [line for line in mapped if "xferkit-hf3fs-" in line]
-        assert named and all(line.endswith("(deleted)") for line in named)
-        connector.save(VALUES).result()
-        assert holds(connector, VALUES) and own(connector)["copied_bytes"] == 0
 
 
 @contextlib.contextmanager
@@ -214,32 +200,43 @@ def totals(calls):
     return dict(collections.Counter(name for name, _ in calls.elements()))
 
 
+def age(mount):
+    for path in (mount / "kv").rglob("*.xfk"):
+        os.utime(path, (0, 0))
+
+
 def test_metadata_calls_are_as_few_as_the_docs_say_and_off_the_callers_thread(mount, monkeypatch):
-    values = small(20)
-    with connect(mount) as writer, connect(mount) as reader:
+    values, large = small(20), {"capacity": "100TiB"}
+    with connect(mount, large) as writer, connect(mount, large) as reader:
         for shard in range(256):
             (mount / f"kv/records/{shard:02x}").mkdir()
-        for action, expected in [
-            (lambda: writer.save(values).result(), ["open", "lstat", "rename", "utime"]),
-            (lambda: reader.contains(list(values)), ["lstat"]),
-            (lambda: reader.load(list(values)).result(), ["open", "utime"]),
-            (lambda: reader.load(list(values)).result(), ["open"]),
-        ]:
+
+        def calls_per_record(action):
             with metadata_calls(monkeypatch) as calls:
                 action()
-            assert totals(calls) == dict.fromkeys(expected, 20)
             assert threading.current_thread() not in {thread for _, thread in calls}
+            return {name: count / len(values) for name, count in totals(calls).items()}
+
+        save = calls_per_record(lambda: writer.save(values).result())
+        assert save == {"open": 1, "lstat": 2, "rename": 1}
+        assert calls_per_record(lambda: reader.contains(list(values))) == {"lstat": 1}
+        age(mount)
+        load = calls_per_record(lambda: reader.load(list(values)).result())
+        assert load == {"open": 1, "lstat": 1, "utime": 1}
+        load = calls_per_record(lambda: writer.load(list(values)).result())
+        assert load == {"open": 1, "lstat": 1}
 
 
 def test_slow_metadata_calls_overlap(mount, monkeypatch):
     values = small(20)
     into = {key: poisoned([16]) for key in values}
-    with connect(mount) as connector, metadata_calls(monkeypatch, pause=0.01) as calls:
-        connector.save(values).result()
-        assert all(connector.contains(list(values)))
-        assert len(connector.load(list(values), into).result()) == 20
-        connector.delete(list(values))
-    threads = collections.Counter(name for name, _ in calls)
+    with connect(mount, {"capacity": "1MiB"}) as connector:
+        with metadata_calls(monkeypatch, pause=0.01) as calls:
+            connector.save(values).result()
+            assert all(connector.contains(list(values)))
+            assert len(connector.load(list(values), into).result()) == 20
+            connector.delete(list(values))
+        threads = collections.Counter(name for name, _ in calls)
     assert min(threads[name] for name in ("open", "lstat", "rename", "unlink", "utime")) > 3
 
 

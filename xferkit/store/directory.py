@@ -17,7 +17,6 @@ from xferkit.errors import ConfigError, DeadlineExceeded, Unavailable
 from xferkit.store.drafts import Drafts
 from xferkit.store.ledger import Account, Ledger
 from xferkit.store.survey import Spread, in_turn, status, survey
-from xferkit.store.survey import scan as scan
 
 T = TypeVar("T")
 
@@ -34,6 +33,10 @@ _TURN = 256
 _PAUSE = 0.003
 # How long a write waits for room that other writes in flight have claimed.
 _ROOM_WAIT = 5.0
+# On a network file system a record's time is mostly cached, while changing it is a transaction. So
+# one that was used in the last minute is left alone, or in less time if the store is small.
+_MAX_SLACK = 60.0
+_CAPACITY_PER_SLACK = 100 << 30
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 Fill = Callable[[Sequence[tuple[int, str]]], Sequence[Exception | None]]
@@ -120,10 +123,13 @@ class RecordDirectory:
 
     def touch(self, names: Sequence[str]) -> None:
         now = time.time_ns()
+        slack = min(self.capacity / _CAPACITY_PER_SLACK, _MAX_SLACK) * 1e9
 
         def mark(age: int) -> None:
+            path = self.path(names[age])
             with contextlib.suppress(OSError):
-                os.utime(self.path(names[age]), ns=(now - age, now - age), follow_symlinks=False)
+                if not (self._remote and abs(now - os.lstat(path).st_mtime_ns) < slack):
+                    os.utime(path, ns=(now - age, now - age), follow_symlinks=False)
 
         self._spread(mark, range(len(names)))
 
@@ -136,9 +142,6 @@ class RecordDirectory:
 
     def close(self) -> None:
         self._drafts.close()
-
-    def trim(self, size: int) -> None:
-        Maintenance.trim(self, size)
 
     def _open(self) -> None:
         marked = check_format(self.root)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from xferkit import DeadlineExceeded, InputError, Unavailable
-from xferkit_plugins.hf3fs.buffer import Registration, registered
+from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import Mount
 from xferkit_plugins.hf3fs.ring import Batch, Request, Ring
 
@@ -36,9 +36,9 @@ class Lane:
         self._free = list(range(0, stride * entries, stride))
         self._held: list[_Held] = []
         self._pinned = False
-        self._region, registration = registered(mount, stride * entries)
-        self._registration: Registration | None = registration
-        self.ring = Ring(mount, entries, registration, reading=reading)
+        buffer = Buffer(mount, stride * entries)
+        self.ring = Ring(mount, entries, buffer, reading=reading)
+        self._buffer: Buffer | None = buffer
 
     def take(self, count: int, deadline: float) -> list[int]:
         """Up to `count` pages, or none at the deadline."""
@@ -83,16 +83,15 @@ class Lane:
     def release(self) -> None:
         """Once the ring's thread has ended."""
         with self._changed:
-            if self._pinned:
-                torch.cuda.cudart().cudaHostUnregister(self._region.address)
-            self._pinned, self._registration, self._held = False, None, []
+            if self._buffer and self._pinned:
+                torch.cuda.cudart().cudaHostUnregister(self._buffer.region.address)
             # The memory is unmapped with its last user, which a call under way may still be.
-            del self._region
+            self._buffer, self._held = None, []
 
     def _run(self, requests: list[Request], held: dict[int, _Held], deadline: float) -> list[int]:
-        if (registration := self._registration) is None:
+        if (buffer := self._buffer) is None:
             return [-errno.ECANCELED] * len(requests)
-        batch = self.ring.start(registration, requests)
+        batch = self.ring.start(buffer, requests)
         try:
             batch.done.wait(max(deadline - time.monotonic(), 0))
         finally:
@@ -131,9 +130,9 @@ class Lane:
 
     def _memory(self, *, pin: bool) -> torch.Tensor:
         with self._changed:
-            if self._registration is None:
+            if self._buffer is None:
                 raise InputError("this client is closed. Make a new one.")
-            region = self._region
+            region = self._buffer.region
             if pin and not self._pinned:
                 cuda = torch.cuda.cudart()
                 if code := int(cuda.cudaHostRegister(region.address, region.nbytes, _PORTABLE)):

@@ -11,7 +11,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from xferkit import Unavailable
-from xferkit_plugins.hf3fs.buffer import Registration
+from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import Mount
 
 # Nothing can interrupt a wait on the ring, so this bounds how long a new batch sits behind one.
@@ -32,8 +32,8 @@ class Batch:
     """Each result is None while its request may touch the buffer or the file. Then it is a count of
     bytes, short only if the file has no more, or `-errno`."""
 
-    def __init__(self, registration: Registration, requests: Sequence[Request]) -> None:
-        self.registration = registration
+    def __init__(self, buffer: Buffer, requests: Sequence[Request]) -> None:
+        self.buffer = buffer
         self.requests = requests
         self.results: list[int | None] = [None] * len(requests)
         self.unsettled = len(requests)
@@ -60,7 +60,7 @@ class _Step(NamedTuple):
 class Ring:
     """`witness` is any memory that was registered before the ring was made."""
 
-    def __init__(self, mount: Mount, entries: int, witness: Registration, *, reading: bool) -> None:
+    def __init__(self, mount: Mount, entries: int, witness: Buffer, *, reading: bool) -> None:
         self.requests = 0
         self.retries = 0
         # Whether the daemon has ended. Then every batch fails at once.
@@ -89,8 +89,8 @@ class Ring:
     def load(self) -> int:
         return len(self._flying) + len(self._backlog) + self._batches.qsize()
 
-    def start(self, registration: Registration, requests: Sequence[Request]) -> Batch:
-        batch = Batch(registration, requests)
+    def start(self, buffer: Buffer, requests: Sequence[Request]) -> Batch:
+        batch = Batch(buffer, requests)
         with self._lock:
             if requests and not self._closed:
                 self._batches.put(batch)
@@ -109,7 +109,7 @@ class Ring:
     def join(self, deadline: float) -> None:
         self._thread.join(max(deadline - time.monotonic(), 0))
 
-    def _run(self, mount: Mount, witness: Registration, made: Future[None]) -> None:
+    def _run(self, mount: Mount, witness: Buffer, made: Future[None]) -> None:
         try:
             # With any other depth, a partial batch can wait for ever.
             ring = mount.io.make_ioring(
@@ -131,7 +131,7 @@ class Ring:
         self._backlog.extend(_Step(batch, number) for number in range(len(batch.requests)))
         return True
 
-    def _drain(self, ring: Any, witness: Registration) -> None:
+    def _drain(self, ring: Any, witness: Buffer) -> None:
         heard_at = time.monotonic()
         while self._backlog or self._flying:
             self._prepare(ring)
@@ -155,7 +155,7 @@ class Ring:
                 batch.settle(number, -errno.ENOTCONN if self.lost else -errno.ECANCELED)
                 continue
             fd, position, offset, nbytes = batch.requests[number]
-            piece = batch.registration.iov[offset + moved : offset + nbytes]
+            piece = batch.buffer.iov[offset + moved : offset + nbytes]
             # The binding leaks the userdata of a refused request, so it must hold nothing.
             token = object()
             try:

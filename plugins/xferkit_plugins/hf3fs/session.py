@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from xferkit import Region, Slot, TransferError
-from xferkit_plugins.hf3fs.buffer import Registration, SharedBuffer, registered
+from xferkit import Slot, TransferError
+from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import Mount
 from xferkit_plugins.hf3fs.ring import Request, Ring
 from xferkit_plugins.hf3fs.spread import Spread
@@ -34,7 +34,7 @@ class Session:
     """Moves whole files to and from slots."""
 
     def __init__(self, mount: Mount, rings: int, entries: int, spread: Spread) -> None:
-        self.pool: SharedBuffer | None = None
+        self.pool: Buffer | None = None
         self.rings: list[Ring] = []
         self.copied_bytes = 0
         self.mount = mount
@@ -42,9 +42,9 @@ class Session:
         self._spread = spread
         self._turn = itertools.count()
         # For each direction: a buffer for slots outside the pool, and the lock of its one user.
-        self._bounces: dict[bool, tuple[Region, Registration]] = {}
+        self._bounces: dict[bool, Buffer] = {}
         self._bouncing = {True: threading.Lock(), False: threading.Lock()}
-        _, witness = registered(mount, 4096)
+        witness = Buffer(mount, 4096)
         try:
             for reading in [True] * rings + [False] * rings:
                 self.rings.append(Ring(mount, entries, witness, reading=reading))
@@ -67,8 +67,7 @@ class Session:
     def close(self) -> None:
         for ring in self.rings:
             ring.close()
-        if self.pool:
-            self.pool.close()
+        self.pool = None
         self._bounces.clear()
 
     def _turn_of(self, files: Sequence[tuple[str, Slot]], reading: bool) -> list[Outcome]:
@@ -113,11 +112,9 @@ class Session:
         return _File(self.mount.register(fd), slot, slot.nbytes)
 
     def _transfer(self, files: list[_File], reading: bool) -> list[int]:
-        pool = self.pool
-        in_pool = pool and all(file.slot.region is pool.region for file in files)
-        if pool and in_pool and (registration := pool.registration()):
+        if (pool := self.pool) and all(file.slot.region is pool.region for file in files):
             requests = [Request(fd, 0, slot.offset, nbytes) for fd, slot, nbytes in files]
-            return self._run(registration, requests, reading)
+            return self._run(pool, requests, reading)
         results: list[int] = []
         with self._bouncing[reading]:
             while len(results) < len(files):
@@ -126,8 +123,8 @@ class Session:
 
     def _bounce(self, files: list[_File], reading: bool) -> list[int]:
         """Moves as many of the files as fit, through a copy."""
-        buffer = self._bounces.get(reading) or registered(self.mount, _BOUNCE_BYTES)
-        region, registration = self._bounces[reading] = buffer
+        buffer = self._bounces.get(reading) or Buffer(self.mount, _BOUNCE_BYTES)
+        self._bounces[reading] = buffer
         if files[0].nbytes > _BOUNCE_BYTES:
             return [-errno.EFBIG]
         requests, pairs, at = [], [], 0
@@ -135,23 +132,23 @@ class Session:
             if at + nbytes > _BOUNCE_BYTES:
                 break
             requests.append(Request(fd, 0, at, nbytes))
-            pairs.append((slot.view[:nbytes], region.view[at : at + nbytes]))
+            pairs.append((slot.view[:nbytes], buffer.region.view[at : at + nbytes]))
             at += nbytes
         self.copied_bytes += at
         if not reading:
             for theirs, ours in pairs:
                 ours[:] = theirs
-        results = self._run(registration, requests, reading)
+        results = self._run(buffer, requests, reading)
         if reading:
             for (theirs, ours), result in zip(pairs, results, strict=True):
                 theirs[: max(result, 0)] = ours[: max(result, 0)]
         return results
 
-    def _run(self, registration: Registration, requests: list[Request], reading: bool) -> list[int]:
+    def _run(self, buffer: Buffer, requests: list[Request], reading: bool) -> list[int]:
         rings = self._rings[reading]
         first = next(self._turn) % len(rings)
         ring = min(rings[first:] + rings[:first], key=lambda ring: ring.load)
-        batch = ring.start(registration, requests)
+        batch = ring.start(buffer, requests)
         # The core has the deadline, and keeps the slots in quarantine until this returns.
         batch.done.wait()
         return [result or 0 for result in batch.results]

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +22,7 @@ from xferkit import (
     Unavailable,
     option,
 )
-from xferkit_plugins.hf3fs.buffer import SharedBuffer
+from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import Mount, within
 from xferkit_plugins.hf3fs.session import Outcome, Session
 from xferkit_plugins.hf3fs.spread import Spread
@@ -31,10 +30,6 @@ from xferkit_plugins.hf3fs.spread import Spread
 log = logging.getLogger("xferkit.hf3fs")
 
 _FIX = 'Use storage "file", or set hf3fs.path.'
-_TOUCH_EVERY = 60.0
-# This many of the largest records are a hundredth of the capacity.
-_CAPACITY_PER_RECENT = 400 << 20
-_MAX_RECENT = 1 << 16
 
 
 @attrs.frozen(kw_only=True)
@@ -67,9 +62,6 @@ class Hf3fsStorage:
         self._spread = Spread(options.threads)
         self._reopening = threading.Lock()
         self._closed = False
-        self._lock = threading.Lock()  # Guards the times at which records were last touched.
-        self._recent: OrderedDict[str, float] = OrderedDict()
-        self._max_recent = min(options.capacity // _CAPACITY_PER_RECENT, _MAX_RECENT)
         try:
             self._now = within(options.open_timeout, "answer", self._open, _Open.close)
         except BaseException as error:
@@ -83,8 +75,10 @@ class Hf3fsStorage:
 
     def allocate(self, nbytes: int) -> Region:
         session = self._now.session
-        session.pool = SharedBuffer(session.mount, nbytes)
-        return session.pool.region
+        pool = session.pool = within(
+            self._options.open_timeout, "register the pool", lambda: Buffer(session.mount, nbytes)
+        )
+        return pool.region
 
     def contains(self, names: Sequence[str]) -> list[bool]:
         return self._current().directory.contains(names)
@@ -106,18 +100,7 @@ class Hf3fsStorage:
         return self._current().directory.delete(names)
 
     def touch(self, names: Sequence[str]) -> None:
-        """Each touch is a write to the metadata service, so a record that is among the newest
-        hundredth of the store already is left alone."""
-        now = time.monotonic()
-        with self._lock:
-            recent = self._recent
-            due = [n for n in names if now - recent.get(n, -_TOUCH_EVERY) >= _TOUCH_EVERY]
-            for name in reversed(due):
-                recent[name] = now
-                recent.move_to_end(name)
-            while len(recent) > self._max_recent:
-                recent.popitem(last=False)
-        self._current().directory.touch(due)
+        self._current().directory.touch(names)
 
     def take_evicted(self) -> list[str]:
         return self._now.directory.take_evicted()
