@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 
 from tests.support import eventually
@@ -87,46 +86,48 @@ class Master:
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.options = {"protocol": "tcp", "master": self.address}
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._processes = []
         self.start()
 
     def start(self):
         self.process = self._spawn(
-            Path(sysconfig.get_path("scripts"), "mooncake_master"),
+            "mooncake_master",
             "--rpc_address=127.0.0.1",
             f"--rpc_port={self.port}",
             "--metrics_host=127.0.0.1",
             f"--metrics_port={free_port()}",
         )
-        eventually(self._listens)
+        eventually(lambda: listens(self.process, self.port), timeout=120)
 
     def kill(self):
         self.process.kill()
         self.process.wait()
 
     def add_memory(self, nbytes):
-        code = (
-            "import sys, mooncake.store as m; store = m.MooncakeDistributedStore();"
-            f"print(store.setup('127.0.0.1', 'P2PHANDSHAKE', {nbytes}, 0, 'tcp', '',"
-            f" '{self.address}'), flush=True); sys.stdin.read()"
+        """Starts a `mooncake_client`, and waits until the master has its memory."""
+        holder = self._spawn(
+            "mooncake_client",
+            f"--master_server_address={self.address}",
+            "--metadata_server=P2PHANDSHAKE",
+            "--host=127.0.0.1",
+            f"--port={(port := free_port())}",
+            f"--global_segment_size={nbytes}",
         )
-        holder = self._spawn(sys.executable, "-c", code)
-        assert holder.stdout.readline() == b"0\n"
+        eventually(lambda: listens(holder, port), timeout=120)
         return holder
 
     def close(self):
         for process in self._processes:
             process.kill()
-            process.communicate()
-        self._log.close()
+            process.wait()
 
-    def _spawn(self, *command):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        self._processes.append(subprocess.Popen(command, **pipes))
+    def _spawn(self, program, *arguments):
+        command = [Path(sysconfig.get_path("scripts"), program), *arguments]
+        self._processes.append(subprocess.Popen(command))
         return self._processes[-1]
 
-    def _listens(self):
-        assert self.process.poll() is None, "mooncake_master has ended"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+def listens(process, port):
+    assert process.poll() is None, f"{process.args[0]} has ended"
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

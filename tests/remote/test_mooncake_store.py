@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -168,6 +169,7 @@ def test_a_frozen_or_dead_holder_is_a_miss(master):
     with connect(master, tier_timeout=1) as connector:
         eventually(lambda: connector.save(values).result()["page"])
         holder.send_signal(signal.SIGSTOP)
+        os.waitpid(holder.pid, os.WUNTRACED)
         assert connector.load(["page"], into).result() == {}
         assert connector.stats()["quarantined_bytes"] > 0
         holder.send_signal(signal.SIGCONT)

@@ -28,7 +28,6 @@ def test_two_servers_share_prefixes_and_outlive_the_master(master, serve, tmp_pa
         storage=["mooncake", "hf3fs"],
         mooncake=master.options,
         hf3fs={"path": str(store)},
-        tier_timeout=5,
         tier_rest=0.5,
     )
     env = {"PYTHONPATH": str(services.STANDINS), "HF3FS_STANDIN_SEED": "1"}
@@ -47,12 +46,10 @@ def test_two_servers_share_prefixes_and_outlive_the_master(master, serve, tmp_pa
 
     def loaded(tokens, answer):
         """How many blocks the second server took from each tier to give the right answer."""
-        before = [second.count("hits", tier) for tier in ("all", "mooncake", "hf3fs")]
+        before = {tier: second.count("hits", tier) for tier in ("all", "mooncake", "hf3fs")}
         assert second.tokens(tokens) == answer
-        second.wait_count("hits", before[0] + BLOCKS)
-        return second.count("hits", "mooncake") - before[1], second.count("hits", "hf3fs") - before[
-            2
-        ]
+        second.wait_count("hits", before.pop("all") + BLOCKS)
+        return tuple(second.count("hits", tier) - hits for tier, hits in before.items())
 
     assert loaded(*computed()) == (BLOCKS, 0)
     assert second.metric("vllm:external_prefix_cache_hits_total") == BLOCKS * BLOCK

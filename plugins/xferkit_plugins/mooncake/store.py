@@ -8,6 +8,7 @@ and a reader that finds a seal after its transfer checks what it got. Other reco
 
 import contextlib
 import errno
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,7 @@ T = TypeVar("T")
 # Over 2,048 transfers in flight to one peer can wedge it for good.
 _BATCH = 64
 _BATCHES_AT_ONCE = 15
+_MAX_SPINNERS = 4
 _SEAL_BYTES = 8
 # Mooncake stops waiting for a transfer after 60 s, but does not stop the transfer.
 _GIVES_UP_AFTER = 59.0
@@ -53,6 +55,9 @@ class MooncakeStorage:
         self._closed = False
         # Mooncake tells rival writers apart by client, so two threads must not seal at once.
         self._sealing = threading.Lock()
+        # Each call spins a core while it waits, and would starve the threads that move the bytes.
+        spinners = min(max(len(os.sched_getaffinity(0)) // 4, 1), _MAX_SPINNERS)
+        self._getting, self._putting = threading.Semaphore(spinners), threading.Semaphore(spinners)
         # A batch in flight owns one row of seals.
         row = _BATCH * _SEAL_BYTES
         seals = Region.allocate(_BATCHES_AT_ONCE * row)
@@ -120,13 +125,14 @@ class MooncakeStorage:
     def _read(
         self, store: Any, keys: list[str], slots: Sequence[Slot], seals: list[Slot]
     ) -> list[int | Exception | None]:
-        sizes = _move(store.batch_get_into, keys, slots)
+        with self._getting:
+            sizes = _move(store.batch_get_into, keys, slots)
         results: list[int | Exception | None] = []
-        for key, size in zip(keys, sizes, strict=True):
+        for key, slot, size in zip(keys, slots, sizes, strict=True):
             if size == _TOO_SMALL:
                 (size,) = _answered([store.get_size(key)])
                 # It may have been replaced by one that fits, which was not read.
-                size = size if size > slots[len(results)].nbytes else _ABSENT
+                size = size if size > slot.nbytes else _ABSENT
             absent = size in (_ABSENT, _BEING_WRITTEN)
             results.append(None if absent else _error(size) or size)
         hits = [i for i, size in enumerate(sizes) if size > 0]
@@ -142,7 +148,8 @@ class MooncakeStorage:
         codes = self._vacate(store, keys)
         # A put keeps the record of a rival that got in meanwhile, as if that one had come second.
         free = [i for i, code in enumerate(codes) if not code]
-        stored = _put(store.batch_put_from, [keys[i] for i in free], [slots[i] for i in free])
+        with self._putting:
+            stored = _put(store.batch_put_from, [keys[i] for i in free], [slots[i] for i in free])
         for i, code in zip(free, stored, strict=True):
             codes[i] = code
         if leased := [i for i, code in enumerate(codes) if code == _LEASED]:

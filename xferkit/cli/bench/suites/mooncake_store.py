@@ -17,11 +17,12 @@ import torch
 from xferkit.cli.bench.harness import Case, Contender, Setup
 from xferkit.connector import Connector
 from xferkit.errors import TransferError, Unavailable
-from xferkit.memory import Region
+from xferkit.memory import Region, Slot
 from xferkit.registry import Registry
 
 _RECORD = 2 << 20
 _RAW_BATCH = 64
+_LOOKUPS = 512
 _HOLD = """
 import sys, mooncake.store
 store = mooncake.store.MooncakeDistributedStore()
@@ -92,6 +93,37 @@ def cases(setup: Setup) -> Iterator[Case]:
         for name, ours, theirs in zip(names, (*plugin, *whole), (*rival, *rival), strict=True):
             contenders = {"xferkit": ours, "raw Store client": theirs}
             yield Case(f"{name} 2 MiB records", region.nbytes, contenders)
+        yield _lookups(storage, raw, region.slot(0, 4096))
+
+
+def _lookups(storage: Any, raw: Any, slot: Slot) -> Case:
+    def turn(write: Move, find: Move, delete: Move) -> float:
+        keys = [os.urandom(32).hex() for _ in range(_LOOKUPS)]
+        write(keys)
+        began = time.perf_counter()
+        found = find(keys)
+        seconds = time.perf_counter() - began
+        delete(keys)
+        if found != [1] * _LOOKUPS:
+            raise TransferError("a lookup missed a stored record")
+        return seconds
+
+    def ours() -> float:
+        return turn(
+            lambda keys: storage.write(keys, [slot] * _LOOKUPS), storage.contains, storage.delete
+        )
+
+    def theirs() -> float:
+        pieces = [slot.address] * _LOOKUPS, [slot.nbytes] * _LOOKUPS
+        return turn(
+            lambda keys: raw.batch_put_from(keys, *pieces),
+            raw.batch_is_exist,
+            lambda keys: raw.batch_remove(keys, True),
+        )
+
+    return Case(
+        f"plugin looks up {_LOOKUPS} keys", 0, {"xferkit": ours, "raw Store client": theirs}
+    )
 
 
 def _timed(move: Move, keys: list[str]) -> float:
