@@ -39,6 +39,15 @@ def tier(connector, name):
     return connector.stats()["plugins"][name]
 
 
+@contextlib.contextmanager
+def hurried(connector, name):
+    """A short deadline for the tier that is meant to miss it, and for no other."""
+    (slow,) = (one for one in connector._store._shared.tiers if one.name == name)
+    usual, slow.timeout = slow.timeout, 1
+    yield
+    slow.timeout = usual
+
+
 def test_a_save_goes_to_every_tier_and_a_load_to_the_fastest(connect):
     connector = connect()
     assert all(connector.save(MANY).result().values())
@@ -104,13 +113,15 @@ def test_a_record_that_fails_does_not_rest_its_tier(connect):
 
 
 def test_a_slow_tier_is_a_miss_and_its_slots_wait_in_quarantine(connect):
-    connector = connect(tier_timeout=0.5)
+    connector = connect()
     connector.save(OLD).result()
     gate = near.stall("read")
     into = {"a": poisoned([100])}
-    assert list(connector.load(["a"], into).result()) == ["a"]
+    with hurried(connector, "near"):
+        assert list(connector.load(["a"], into).result()) == ["a"]
     assert same(into["a"], OLD["a"])
     assert connector.stats()["quarantined_bytes"] == 8192
+    assert [tier(connector, name)["quarantined_bytes"] for name in ("near", "far")] == [8192, 0]
     # However long the call is overdue, no other is let in to hang beside it.
     calls = near.calls.total()
     gate.wait(0.05)
@@ -124,9 +135,10 @@ def test_a_slow_tier_is_a_miss_and_its_slots_wait_in_quarantine(connect):
 
 
 def test_an_overdue_write_stores_its_own_bytes_whatever_is_saved_meanwhile(connect):
-    connector = connect(tier_timeout=0.5)
+    connector = connect()
     gate = far.stall("write")
-    assert connector.save(OLD).result() == {"a": True}
+    with hurried(connector, "far"):
+        assert connector.save(OLD).result() == {"a": True}
     connector.save(MANY).result()
     gate.set()
     eventually(lambda: connector.stats()["pool_used_bytes"] == 0)
@@ -134,8 +146,8 @@ def test_an_overdue_write_stores_its_own_bytes_whatever_is_saved_meanwhile(conne
 
 
 def test_a_slow_lookup_is_a_miss(connect):
-    connector = connect(tier_timeout=0.5)
     connect("far").save(OLD).result()
+    connector = connect(tier_timeout=0.5)
     gate = far.stall("contains")
     assert connector.contains(["a"]) == [False]
     gate.set()
@@ -183,6 +195,22 @@ def test_a_copy_to_a_faster_tier_never_undoes_a_change(connect, change, during):
     gate.set()
     load.result()
     assert holds(connector, NEW) if change == "save" else connector.load(["a"]).result() == {}
+
+
+def test_a_copy_that_a_save_overtook_is_not_served_while_it_is_being_removed(connect):
+    connector = connect()
+    connect("far").save(OLD).result()
+    copying = near.stall("write")
+    load = connector.load(["a"])
+    assert near.waiting.wait(30)
+    connector.save(NEW).result()
+    removing = near.stall("delete")
+    copying.set()
+    assert near.waiting.wait(30)
+    assert near.records != far.records
+    assert holds(connector, NEW)
+    removing.set()
+    load.result()
 
 
 def test_hf3fs_behind_a_local_directory(mount, tmp_path):

@@ -9,6 +9,7 @@ from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
 from xferkit.config import Settings
+from xferkit.contracts import Reporting
 from xferkit.contracts.storage import Evicting, Lending, Storage
 from xferkit.errors import DeadlineExceeded, TransferError
 from xferkit.memory import Slot, aligned
@@ -32,7 +33,8 @@ class Lease:
 
     def __init__(self, pool: Pool, sizes: Sequence[int], deadline: float) -> None:
         self._pool = pool
-        self._run = pool.take(sum(map(aligned, sizes)), deadline)
+        self.nbytes = sum(map(aligned, sizes))
+        self._run = pool.take(self.nbytes, deadline)
         self._lock = threading.Lock()  # Guards the count.
         self._holders = 1
         self.slots = []
@@ -109,6 +111,7 @@ class Call:
         if not tier.resting:
             if lease:
                 lease.hold()
+                tier.leases[self] = lease.nbytes
             self._future = tier.workers.submit(self._run, action)
 
     def result(self) -> Any:
@@ -121,8 +124,8 @@ class Call:
             if not self._future.cancel():
                 self._tier.overdue.add(self)
                 self._future.add_done_callback(lambda _: self._tier.overdue.discard(self))
-            elif self._lease:
-                self._lease.drop()
+            else:
+                self._let_go()
         if error:
             raise self._tier.fail(error)
         return self._future.result()
@@ -131,11 +134,15 @@ class Call:
         try:
             results = action()
         finally:
-            if self._lease:
-                self._lease.drop()
+            self._let_go()
         if self._expected is not None and len(results) != self._expected:
             raise TransferError(f"it gave {len(results)} results for {self._expected} records")
         return results
+
+    def _let_go(self) -> None:
+        if self._lease:
+            del self._tier.leases[self]
+            self._lease.drop()
 
 
 class Tier:
@@ -148,6 +155,8 @@ class Tier:
         self.workers = Workers(name, 16)
         # While a call is overdue no other starts, so a stuck tier cannot quarantine the whole pool.
         self.overdue: set[Call] = set()
+        # The bytes of the pool that each call in flight holds.
+        self.leases: dict[Call, int] = {}
         self._rest = settings.tier_rest
         self._metrics = metrics
         self._rest_until = 0.0
@@ -260,6 +269,15 @@ class Tier:
 
     def observe(self, name: str, since: float) -> None:
         self._metrics.observe(name, time.monotonic() - since, self.name)
+
+    def stats(self) -> dict[str, Any]:
+        leases = self.leases.copy()
+        return {
+            "up": int(not self.resting),
+            "pool_used_bytes": sum(leases.values()),
+            "quarantined_bytes": sum(leases.get(call, 0) for call in self.overdue.copy()),
+            **(self.storage.stats() if isinstance(self.storage, Reporting) else {}),
+        }
 
     def close(self) -> None:
         try:
