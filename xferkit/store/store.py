@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from xferkit.contracts import Reporting
 from xferkit.contracts.storage import Allocating, Registering
 from xferkit.errors import InputError
 from xferkit.memory import Blocks, Region, Value, aligned, as_destination, as_source
@@ -92,10 +91,11 @@ class Store:
         return [name in found for name in names]
 
     def touch(self, keys: Iterable[str]) -> None:
-        self._shared.touch(self._all_names(_keys(keys)))
+        if evicting := [tier for tier in self._shared.tiers if tier.evicting]:
+            self._shared.touch(_all_names(evicting, _keys(keys)))
 
     def delete(self, keys: Iterable[str]) -> None:
-        names = self._all_names(_keys(keys))
+        names = _all_names(self._shared.tiers, _keys(keys))
         with self._shared.changes.make(names):
             failed = [
                 tier.name
@@ -115,10 +115,7 @@ class Store:
         for name, value in self._shared.pool.stats().items():
             stats[name] = stats.get(name, 0) + value
         for tier in self._shared.tiers:
-            own = stats["plugins"].setdefault(tier.name, {})
-            own["up"] = int(not tier.resting)
-            if isinstance(tier.storage, Reporting):
-                own.update(tier.storage.stats())
+            stats["plugins"].setdefault(tier.name, {}).update(tier.stats())
 
     def close(self) -> None:
         """Lets jobs finish for up to `timeout`, so that a save before a clean exit is kept."""
@@ -138,25 +135,24 @@ class Store:
         with self._lock:
             self._jobs.discard(job)
 
-    def _all_names(self, keys: Sequence[str]) -> list[str]:
-        """The records of these keys, each value's first part last. Parts are numbered without
-        gaps, so asking for ever more of them finds the end."""
-        encoded = [record.encode_key(key) for key in keys]
-        names = [[record.name_of(key)] for key in encoded]
-        growing, step = list(range(len(keys))), 1
-        while growing:
-            asked = [
-                (i, record.name_of(encoded[i], len(names[i]) + n))
-                for i in growing
-                for n in range(step)
-            ]
-            answers = [tier.contains([name for _, name in asked]) for tier in self._shared.tiers]
-            grown = [pair for pair, *found in zip(asked, *answers, strict=True) if any(found)]
-            for index, name in grown:
-                names[index].append(name)
-            growing = [i for i in growing if len(names[i]) == 2 * step]
-            step *= 2
-        return [name for parts in names for name in reversed(parts)]
+
+def _all_names(tiers: Sequence[Tier], keys: Sequence[str]) -> list[str]:
+    """The records of these keys, each value's first part last. Parts are numbered without
+    gaps, so asking for ever more of them finds the end."""
+    encoded = [record.encode_key(key) for key in keys]
+    names = [[record.name_of(key)] for key in encoded]
+    growing, step = list(range(len(keys))), 1
+    while growing:
+        asked = [
+            (i, record.name_of(encoded[i], len(names[i]) + n)) for i in growing for n in range(step)
+        ]
+        answers = [tier.contains([name for _, name in asked]) for tier in tiers]
+        grown = [pair for pair, *found in zip(asked, *answers, strict=True) if any(found)]
+        for index, name in grown:
+            names[index].append(name)
+        growing = [i for i in growing if len(names[i]) == 2 * step]
+        step *= 2
+    return [name for parts in names for name in reversed(parts)]
 
 
 def _keys(keys: Iterable[object]) -> list[str]:
