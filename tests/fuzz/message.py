@@ -7,18 +7,21 @@ import itertools
 
 import msgspec
 
+from xferkit.config import Settings
 from xferkit.memory import Region
 from xferkit.pool import Pool
 from xferkit.push import messages as m
 from xferkit.push import wire
 from xferkit.push.arenas import Arena, Arenas
 from xferkit.push.listener import Gate
+from xferkit.push.peer import Incompatible, Peer
 from xferkit.push.receiver import Receiver, Want
 from xferkit.push.sender import Outcome, Sender, Transfer
 from xferkit.push.wire import Type, Wire
 
 _NEXT = b"\xc1\xc1"  # Parts the frames of an input. msgpack never uses this byte as a type.
 _WIRE = Wire("secret")
+_SETTINGS = Settings(transport="tcp")
 _REGION = Region.allocate(64 << 10)
 _WELCOME = m.Welcome(1, 4.0, "tcp", "zmq", 7400)
 _KIND = m.Kind("int64", (5000,))
@@ -106,6 +109,17 @@ class _Receiving:
             assert _WIRE.unpack(_WIRE.pack(Type.REPLIES, 0, 0, m.Replies(replies, {})))
 
 
+class _Nowhere:
+    """A notify plugin, and its channel."""
+
+    def connect(self, host, port):
+        assert 0 < port <= 65535
+        return self
+
+    def close(self):
+        pass
+
+
 class _Sending:
     def __init__(self):
         self.table = table = Sender(4, itertools.count(1).__next__)
@@ -114,13 +128,19 @@ class _Sending:
             table.supply(transfer, 0)
             table.source_ready(transfer, 0)
         self.line = table.lines["peer:1"]
+        self._peer = Peer(self.line, _SETTINGS, _WIRE, _Nowhere())
 
     def hear(self, frame, now):
         table, line = self.table, self.line
-        if frame.type == Type.WELCOME:
-            table.welcomed(line, frame.body.boot, frame.body.lease, now)
-        elif frame.type == Type.REPLIES:
-            for reply in frame.body.replies:
+        self._peer._nonce = frame.number  # No mutator finds that either.
+        try:
+            body = self._peer.hear(frame, now)
+        except Incompatible:
+            body = None
+        if isinstance(body, m.Welcome):
+            table.welcomed(line, body.boot, body.lease, now)
+        elif body:
+            for reply in body.replies:
                 table.on_reply(line, reply, now)
         for pool in list(line.ready):
             for chunk in table.take(line, pool, 64 << 10):

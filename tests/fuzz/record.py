@@ -9,29 +9,30 @@ import struct
 
 import torch
 
-from xferkit.memory import DTYPES, MAX_DIMENSIONS, checksum
+from xferkit.memory import DTYPES, MAX_DIMENSIONS, Region, checksum
 from xferkit.store import record
 
 # Offsets in a header, from docs/formats.md.
 _BODY, _PAYLOAD_CHECKSUM, _NAME, _KEY = 16, 24, 40, 376
 _GIVEN = _KEY + 16 - _BODY
+_REGION = Region.allocate(record.HEADER_BYTES)
 
 
-def _seed(dtype, shape, part=0):
-    kind = record.kind_of(dtype, shape)
+def _seed(kind, part):
     data = bytearray(record.HEADER_BYTES)
     header = record.Header(kind, part, 0, 7, b"kv/model/0")
     record.write_header(memoryview(data), record.name_of(header.key, part), header)
     return bytes(data[_BODY : _BODY + _GIVEN]) + bytes(kind.part_bytes(part))
 
 
-SEEDS = [
-    _seed(torch.float16, (2, 3)),
-    _seed(torch.bool, ()),
-    _seed(torch.complex128, (0, 1 << 30)),
-    _seed(torch.uint8, (record.PART_BYTES + 5,), part=1),
-    _seed(torch.int64, (1,) * MAX_DIMENSIONS),
+_EXPECTED = [
+    (record.kind_of(torch.float16, (2, 3)), 0),
+    (record.kind_of(torch.bool, ()), 0),
+    (record.kind_of(torch.complex128, (0, 1 << 30)), 0),
+    (record.kind_of(torch.uint8, (record.PART_BYTES + 5,)), 1),
+    (record.kind_of(torch.int64, (1,) * MAX_DIMENSIONS), 0),
 ]
+SEEDS = [_seed(*one) for one in _EXPECTED]
 WORDS = [name.encode() + b"\0" for name in DTYPES] + [
     struct.pack("<Q", n) for n in (0, 1, 32, 33, 2048, 2049, 1 << 22, 1 << 40, 1 << 63, 2**64 - 1)
 ]
@@ -48,6 +49,7 @@ def check(data):
     struct.pack_into("<Q", whole, 8, checksum(whole[_BODY:]))
     name = whole[_NAME : _NAME + 32].hex()
     whole += payload
+    _compare_readers(whole, name)
     try:
         header = record.verify(whole, name)
     except record.BadRecord:
@@ -62,6 +64,18 @@ def check(data):
     assert record.verify(again, name) == header
 
     whole[header.save_id % len(whole)] ^= 1 << header.save_id % 8
+    _compare_readers(whole, name)
     with contextlib.suppress(record.BadRecord):
         record.verify(whole, name)
         raise AssertionError("a flipped bit went unnoticed")
+
+
+def _compare_readers(whole, name):
+    """A load that knows what to expect has a faster reader. It must accept nothing more."""
+    slot = _REGION.slot(0, record.HEADER_BYTES)
+    slot.view[:] = whole[: record.HEADER_BYTES]
+    for kind, part in _EXPECTED:
+        if found := record.read_expected([slot], [name], [kind], [part]):
+            header = record.read_header(whole, name, record.HEADER_BYTES + kind.part_bytes(part))
+            assert (header.kind, header.part) == (kind, part)
+            assert found == ([header.checksum], [header.save_id])
