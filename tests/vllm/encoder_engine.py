@@ -17,6 +17,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.outputs import ModelRunnerOutput
@@ -60,7 +61,7 @@ def vllm_config(role, shards=1, **extra):
     return config
 
 
-def _kv_cache_config():
+def _kv_cache_config(blocks):
     if hasattr(kv, "KVCacheGroupSpec"):  # vLLM 0.33
         spec = kv.FullAttentionSpec(BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
         group = kv.KVCacheGroupSpec(["layer"], spec)
@@ -68,11 +69,19 @@ def _kv_cache_config():
         spec = kv.AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
         manager = FullAttentionManager.layer_config(spec).manager_config
         group = kv.KVCacheGroup({"layer": spec}, manager, BLOCK)
-    return kv.KVCacheConfig(num_blocks=1000, kv_cache_tensors=[], kv_cache_groups=[group])
+    return kv.KVCacheConfig(num_blocks=blocks, kv_cache_tensors=[], kv_cache_groups=[group])
 
 
 def output_of(name, rows=ROWS, width=WIDTH):
     return pattern((rows, width), torch.bfloat16, seed=zlib.crc32(name.encode()))
+
+
+def _runner_output(requests, said):
+    ids = [request.request_id for request in requests]
+    fields = {"sampled_token_ids": [[9] * (not request.is_prefill_chunk) for request in requests]}
+    if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # vLLM 0.33
+        fields["req_id_to_index"] = {id: index for index, id in enumerate(ids)}
+    return ModelRunnerOutput(req_ids=ids, ec_connector_output=said, **fields)
 
 
 class Engine:
@@ -80,15 +89,17 @@ class Engine:
 
     def __init__(self, config, *, v1_runner=False, cache_rows=1024, width=WIDTH):
         config.scheduler_config.encoder_cache_size = cache_rows
+        # With asynchronous scheduling, a step's output is heard after the next is scheduled.
+        self._lag, self._unheard = int(config.scheduler_config.async_scheduling), []
         self.v1_runner, self.width = v1_runner, width
         self.encoded = Counter()
         self.results = {}
         self.caches = [{} for _ in range(config.parallel_config.tensor_parallel_size)]
         self.workers, self._runners = [], []
         with mock.patch.object(VllmConfig, "use_v2_model_runner", not v1_runner, create=True):
-            self.scheduler = Scheduler(
-                config, _kv_cache_config(), StructuredOutputManager(config), BLOCK
-            )
+            kv_config = _kv_cache_config(config.cache_config.num_gpu_blocks)
+            kind = AsyncScheduler if self._lag else Scheduler
+            self.scheduler = kind(config, kv_config, StructuredOutputManager(config), BLOCK)
             for shard, cache in enumerate(self.caches):
                 with mock.patch.object(connector, "_shard", return_value=shard):
                     worker = connector.XferkitECConnector(config, ECConnectorRole.WORKER)
@@ -97,7 +108,7 @@ class Engine:
                 with mock.patch.object(glue, "get_ec_transfer", return_value=worker):
                     self._runners.append(glue.ActiveECConnector(config, cache))
 
-    def add(self, *names, params=None, media=True, rows=ROWS, lora=None, salt=True):
+    def add(self, *names, params=None, media=True, rows=ROWS, lora=None, salt=True, tokens=2):
         """A request with one image for each name. Gives its id."""
         id, features = uuid.uuid4().hex, []
         for number, name in enumerate(names):
@@ -108,7 +119,7 @@ class Engine:
         request = Request(
             id,
             [7] * (len(names) * (rows + 4) + 2 * BLOCK),
-            SamplingParams(max_tokens=2, extra_args={"ec_transfer_params": params}),
+            SamplingParams(max_tokens=tokens, extra_args={"ec_transfer_params": params}),
             None,
             mm_features=features,
             lora_request=lora,
@@ -130,18 +141,11 @@ class Engine:
                 with runner.maybe_get_output(step) as said:
                     before_encoder(step)
                     self._run_model(step, requests, cache)
-            outputs.append(
-                ModelRunnerOutput(
-                    req_ids=[request.request_id for request in requests],
-                    sampled_token_ids=[
-                        [9] * (r.num_computed_tokens >= r.num_tokens) for r in requests
-                    ],
-                    ec_connector_output=said,
-                )
-            )
-        merged = ECOutputAggregator().aggregate(outputs)
-        for batch in self.scheduler.update_from_output(step, merged).values():
-            self.results |= {one.request_id: one for one in batch.outputs if one.finished}
+            outputs.append(_runner_output(requests, said))
+        self._unheard.append((step, ECOutputAggregator().aggregate(outputs)))
+        if len(self._unheard) > self._lag:
+            for batch in self.scheduler.update_from_output(*self._unheard.pop(0)).values():
+                self.results |= {one.request_id: one for one in batch.outputs if one.finished}
         return step
 
     def finish(self, *ids):

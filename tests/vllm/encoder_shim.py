@@ -6,6 +6,7 @@ lets the CPU model runner of vLLM 0.35, which refuses `ec_producer`, take an enc
 
 import functools
 import inspect
+import os
 from pathlib import Path
 
 ENCODED = "shim: the encoder ran"
@@ -41,7 +42,7 @@ def register():
 
 def _announce(owner, name, text, once):
     method = getattr(owner, name)
-    say = functools.partial(print, text, flush=True)
+    say = functools.partial(os.write, 1, f"{text}\n".encode())  # Whole, among other processes.
     say = functools.cache(say) if once else say
 
     @functools.wraps(method)

@@ -235,10 +235,14 @@ def test_an_abort_takes_back_what_was_reserved(start):
     pair.wait_until_empty()
 
 
-def test_random_traffic_through_small_caches_gets_the_right_bytes(start):
-    small = {"cache_rows": 3 * ROWS}
-    pair, dice = Pair(start, 2, producer={"engine": small}, engine=small), random.Random(1)
-    kept = []
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_random_traffic_through_small_caches_gets_the_right_bytes(start, asynchronous):
+    def in_chunks(config):
+        config.scheduler_config.async_scheduling = asynchronous
+        config.scheduler_config.max_num_scheduled_tokens = 100
+
+    small = {"engine": {"cache_rows": 3 * ROWS}, "edit": in_chunks}
+    pair, dice, kept = Pair(start, 2, producer=small, **small), random.Random(1), []
     for _ in range(60):
         names = dice.choices("abcdefgh", k=dice.randint(1, 3))
         there, here = pair.params(*names)
@@ -254,6 +258,24 @@ def test_random_traffic_through_small_caches_gets_the_right_bytes(start):
     assert pair.consumer.finish(*kept) == [DONE] * len(kept)
     assert sum(pair.producer.encoded.values()) > 8, "nothing was evicted"
     pair.wait_until_empty()
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_preempted_request_gets_its_output_again(start, store, asynchronous):
+    def few_blocks(config):
+        config.scheduler_config.async_scheduling = asynchronous
+        config.cache_config.num_gpu_blocks, config.cache_config.enable_prefix_caching = 24, False
+
+    producer = start("ec_producer", **store)
+    producer.run(*"abcdef")
+    producer.drain()
+    consumer = start("ec_consumer", 2, edit=few_blocks, engine={"cache_rows": ROWS}, **store)
+    ids = [consumer.add(name, media=False, tokens=60) for name in "abcdef"]
+    requests = [consumer.scheduler.requests[id] for id in ids]
+    assert consumer.finish(*ids) == [DONE] * 6
+    assert any(request.num_preemptions for request in requests)
+    consumer.drain()
+    assert not any(worker._half._holder._entries for worker in consumer.workers)
 
 
 def test_bad_parameters_fail_their_request_alone(start):
@@ -386,6 +408,16 @@ def test_a_damaged_record_is_a_miss_and_the_producer_saves_it_again(start, store
     producer.run("a")
     assert consumer.run("a", params={"a": {}}, media=False) == DONE
     assert producer.encoded == {"a": 1}
+
+
+def test_an_item_that_is_evicted_while_its_request_is_scheduled_is_loaded_again(start, store):
+    producer = start("ec_producer", **store)
+    producer.run(*"abc")
+    producer.drain()
+    consumer = start("ec_consumer", engine={"cache_rows": 2 * ROWS}, **store)
+    assert [consumer.run("b"), consumer.run("c")] == [DONE] * 2
+    assert consumer.run("a", "b", params={"a": {}, "b": {}}) == DONE
+    assert (consumer.encoded, consumer.stat("hits")) == ({}, 4)
 
 
 def test_a_long_queue_holds_no_more_than_the_pool_size(start, store):

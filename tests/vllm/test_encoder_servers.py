@@ -2,26 +2,40 @@
 
 import base64
 import contextlib
+import functools
+import inspect
 import io
 import json
 import os
+import re
 import sys
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase
 
 from tests.remote.services import loopback_only
 from tests.support import eventually
 from tests.vllm import encoder_shim
 from tests.vllm.servers import Process, free_port, post
+from xferkit.vllm.ec.connector import XferkitECConnector
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROXY = "examples/disaggregated/disaggregated_encoder/disagg_epd_proxy.py"
 COLOURS = ("red", "blue")
+# As docs/encoder.md lists them.
+UNDRIVEN = {"register_caches", "requires_encoder_cache_readmission"}
+
+
+@functools.cache
+def model_folder():
+    """Servers in a loopback-only network cannot ask the hub."""
+    return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
 
 
 def question(colour, uuid=None, **more):
@@ -50,13 +64,17 @@ def encodes(server):
     return server.log.read_text().count(encoder_shim.ENCODED)
 
 
-def callbacks(*servers):
-    lines = [line for server in servers for line in server.log.read_text().splitlines()]
-    return {line.split()[-1] for line in lines if encoder_shim.CALLED in line}
+def uncalled(*servers):
+    logs = "".join(server.log.read_text() for server in servers)
+    ours = vars(XferkitECConnector).items()
+    names = {name for name, method in ours if inspect.isfunction(method) and name[0] != "_"}
+    names &= vars(ECConnectorBase).keys()
+    return names - set(re.findall(encoder_shim.CALLED + r"(\w+)", logs))
 
 
-def start(serve, folder, role=None, **extra):
-    arguments = ["--dtype=float32", "--skip-mm-profiling", "--max-model-len=256"]
+def start(serve, folder, role=None, *, apart=False, **extra):
+    """With `apart`, the worker has a process of its own, which takes longer to start."""
+    arguments = ["--dtype=float32", "--skip-mm-profiling", "--shutdown-timeout=50"]
     arguments += ["--max-num-seqs=4", "--max-num-batched-tokens=256"]
     arguments += ['--mm-processor-kwargs={"do_image_splitting": false}']
     arguments += ['--limit-mm-per-prompt={"image": 1}']
@@ -64,7 +82,8 @@ def start(serve, folder, role=None, **extra):
         config = {"ec_connector": "XferkitECConnector", "ec_role": role}
         config["ec_connector_extra_config"] = extra
         arguments += [f"--ec-transfer-config={json.dumps(config)}"]
-    return serve(MODEL, None, *arguments, env=encoder_shim.environment(folder))
+    env = encoder_shim.environment(folder) | {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(apart))}
+    return serve(model_folder(), None, *arguments, env=env)
 
 
 @contextlib.contextmanager
@@ -105,20 +124,20 @@ def check_pair(front, producer, consumer, expected):
     assert (encodes(producer) - before, encodes(consumer)) == (2, 0)
 
 
-def start_pushing_pair(serve, folder, **config):
+def start_pushing_pair(serve, folder, *, apart=False, **config):
     address = f"127.0.0.1:{free_port(2)}"
     config |= {"secret": "s3cret", "pool_size": "16MiB"}
     producer = start(serve, folder, "ec_producer", peers=[address], **config)
-    consumer = start(serve, folder, "ec_consumer", listen=address, handoff_timeout=20, **config)
+    consumer = start(serve, folder, "ec_consumer", listen=address, apart=apart, **config)
     return producer.ready(), consumer.ready(), f"tcp://{address}"
 
 
 def test_over_tcp_the_consumer_never_encodes_and_outlives_bad_requests(serve, tmp_path, expected):
-    producer, consumer, address = start_pushing_pair(serve, tmp_path, transport="tcp")
+    producer, consumer, address = start_pushing_pair(serve, tmp_path, apart=True, transport="tcp")
     route = f"--ec-consumer-zmq-addrs={address}"
     with proxy(tmp_path, producer, consumer, route, "--no-rewrite") as front:
         check_pair(front, producer, consumer, expected)
-        eventually(lambda: consumer.count("receipts") == 4)
+        producer.wait_count("pushes", 4, "tcp")
 
         unlisted = f"tcp://127.0.0.1:{consumer.port}"
         for server, params in [
@@ -141,14 +160,10 @@ def test_over_tcp_the_consumer_never_encodes_and_outlives_bad_requests(serve, tm
     assert consumer.count("recomputes") == 0
 
     for server in (producer, consumer):
-        post_nothing = {"url": f"{server.url}/reset_encoder_cache", "body": {}}
         with contextlib.suppress(json.JSONDecodeError):  # Its answer has no body.
-            post(**post_nothing)
+            post(f"{server.url}/reset_encoder_cache", {})
         server.stop()
-    print("vLLM called:", *sorted(callbacks(producer, consumer)))
-    assert {"has_cache_item", "save_caches", "start_load_caches", "shutdown"} <= callbacks(
-        producer, consumer
-    )
+    assert uncalled(producer, consumer) == UNDRIVEN
 
 
 def test_over_mooncake_the_consumer_never_encodes(serve, tmp_path, expected):
@@ -159,7 +174,7 @@ def test_over_mooncake_the_consumer_never_encodes(serve, tmp_path, expected):
         route = f"--ec-consumer-zmq-addrs={address}"
         with proxy(tmp_path, producer, consumer, route, "--no-rewrite") as front:
             check_pair(front, producer, consumer, expected)
-        eventually(lambda: consumer.count("receipts", "mooncake") == 4)
+        producer.wait_count("pushes", 4, "mooncake")
 
 
 def test_through_file_the_consumer_never_encodes(serve, tmp_path, expected):
