@@ -1,8 +1,9 @@
+import contextlib
 import importlib.util
 
 import pytest
 
-from tests.vllm.servers import Server
+from tests.vllm.servers import Server, kv_config
 
 # Without vLLM these files cannot even be imported. `pytest -m vllm` then runs nothing, and fails.
 if importlib.util.find_spec("vllm") is None:
@@ -32,3 +33,17 @@ def serve(tmp_path):
 @pytest.fixture(scope="module")
 def serve_for_module(tmp_path_factory):
     yield from _servers(tmp_path_factory.mktemp("servers"))
+
+
+@pytest.fixture
+def start():
+    """Makes engines of `engines.py`, each with the connector config given."""
+    from tests.vllm.engines import Engine, Model
+
+    with contextlib.ExitStack() as stack:
+
+        def start(config, model=Model(), *, kv=None, **keywords):  # noqa: B008
+            kv = kv or kv_config(**{"weights_id": "w", "pool_size": "8MiB"} | config)
+            return stack.enter_context(contextlib.closing(Engine(kv, model, **keywords)))
+
+        yield start

@@ -36,6 +36,11 @@ def kv_config(role="kv_both", **extra):
     return {"kv_connector": "XferkitConnector", "kv_role": role, "kv_connector_extra_config": extra}
 
 
+def multi_config(*configs):
+    extra = {"connectors": configs}
+    return configs[0] | {"kv_connector": "MultiConnector", "kv_connector_extra_config": extra}
+
+
 def prompt(length, seed=0, vocabulary=1000):
     """Random token ids."""
     return random.Random(seed).choices(range(20, vocabulary), k=length)

@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import inspect
 import json
 import subprocess
 import sys
@@ -107,6 +108,8 @@ class Model:
                 "Check the name and the network, or give a folder with --model.",
             ) from None
         self._model = model.to(self.device).eval()
+        renamed = "cache" in inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if renamed else "past_key_values"
         # Neither process should be timed on its first calls.
         self.proceed(self.prefill([0] * 8, "warm-up"), 0, began=0, count=1)
 
@@ -143,8 +146,8 @@ class Model:
     @torch.no_grad()
     def _step(self, tokens: list[int], cache: Any) -> int:
         ids = torch.tensor([tokens], device=self.device)
-        logits = self._model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
-        return int(logits[0, -1].argmax())
+        output = self._model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cache})
+        return int(output.logits[0, -1].argmax())
 
 
 def _in_new_process(**job: object) -> Outcome:

@@ -87,7 +87,7 @@ class Layout:
             found = self._caches[layers, heads] = self._cache(layers, heads)
         cache, like = found
         blocks = cache.blocks(ids)
-        return _Wider(cache, blocks.ids, like) if like else blocks
+        return _Wider(cache, blocks.ids, blocks.device, like) if like else blocks
 
     def _cache(self, layers: tuple[str, ...], heads: Heads) -> tuple[PagedCache, Blocks | None]:
         pages, scratch = [], []

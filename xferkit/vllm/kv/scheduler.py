@@ -133,6 +133,8 @@ class Scheduler:
         if self._stored:
             state = output.kv_connector_block_state
             self._stored.save(progress, state.boundary_state_offloads if state else {})
+        if not self._tracks and not (self._handoff and self._handoff.busy):
+            self.deltas.mark()  # This may be the last step for a long time.
         self._step += 1
         return self._engine.take_commands()
 

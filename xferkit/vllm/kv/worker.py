@@ -70,7 +70,7 @@ class Worker:
         parallel = vllm_config.parallel_config
         receives = bool(setup.settings.transport) and vllm_config.kv_transfer_config.is_kv_consumer
         offset = parallel.data_parallel_index * (parallel.world_size + 1) + 1 + rank
-        self._connector = setup.open(listen=setup.listen(offset) if receives else None)
+        self._connector = setup.open(**(setup.ports(offset) if receives else {"listen": None}))
         self._address = self._connector.address if receives else None
         self.deltas = Deltas(f"{rank}", self._connector.stats)
         events = vllm_config.kv_events_config

@@ -35,15 +35,16 @@ class Handoff:
         self._config = vllm_config.kv_transfer_config
         self._setup = setup
         parallel = vllm_config.parallel_config
-        listen = setup.listen(parallel.data_parallel_index * (parallel.world_size + 1))
-        self._mailbox = Mailbox(setup, listen, engine.identity)
+        offset = parallel.data_parallel_index * (parallel.world_size + 1)
+        self._mailbox = Mailbox(setup, offset, engine.identity)
         self.close = self._mailbox.close
         self._producer = Producer(setup, engine, self._mailbox, metrics, self._config.engine_id)
+        self._mailbox.screen = self._producer.screen
         self.consumer = Consumer(setup, engine, self._mailbox, metrics)
 
     @property
     def busy(self) -> bool:
-        return self._producer.busy
+        return self._producer.busy or self._mailbox.has_unread
 
     def add(self, track: Track) -> None:
         try:

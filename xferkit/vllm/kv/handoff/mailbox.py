@@ -6,6 +6,7 @@ import queue
 import time
 import uuid
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -25,15 +26,17 @@ _GREETING_SECONDS = 2.0
 
 
 class Mailbox:
-    def __init__(self, setup: Setup, listen: str, identity: dict[str, str]) -> None:
+    def __init__(self, setup: Setup, offset: int, identity: dict[str, str]) -> None:
         self._setup = setup
         self._identity = identity
         # Always over tcp: the configured transport may need a GPU, and a scheduler has none.
         self._connector = setup.open(
-            transport="tcp", listen=listen, storage=(), staging=(), pool_size=16 << 20
+            **setup.ports(offset), transport="tcp", storage=(), staging=(), pool_size=16 << 20
         )
         self.address = self._connector.address
-        # An idle engine takes no steps, and so reads nothing.
+        # An idle engine takes no steps, and so reads nothing. What must be answered all the same
+        # is answered by `screen`, on a thread of xferkit's, which says whether to keep the message.
+        self.screen: Callable[[Message], bool] = lambda message: True
         self._unread: deque[Message] = deque(maxlen=_MAX_UNREAD)
         self._answers: queue.SimpleQueue[Hello] = queue.SimpleQueue()
         self._connector._transport().receiving.watch(self._arrived)
@@ -46,6 +49,10 @@ class Mailbox:
     def send(self, to: str, message: Message) -> Future[Any]:
         data = torch.frombuffer(bytearray(messages.encode(message)), dtype=torch.uint8)
         return self._connector.push(uuid.uuid4().hex, data, to=to)
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
 
     def take(self) -> list[Message]:
         return [self._unread.popleft() for _ in range(len(self._unread))]
@@ -68,7 +75,8 @@ class Mailbox:
             log.warning("ignoring a message that is not from an XferkitConnector of this version")
             return
         if not isinstance(message, Hello):
-            self._unread.append(message)
+            if self.screen(message):
+                self._unread.append(message)
         elif message.reply_to is None:
             self._answers.put(message)
         elif self._setup.allows(message.reply_to, any_port=True):

@@ -15,7 +15,7 @@ from xferkit.vllm.kv.commands import Chunk, Send
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.handoff import messages
 from xferkit.vllm.kv.handoff.mailbox import Mailbox
-from xferkit.vllm.kv.handoff.messages import Accept, Decline, Refuse, Want
+from xferkit.vllm.kv.handoff.messages import Accept, Decline, Message, Refuse, Want
 from xferkit.vllm.kv.track import Phase, Track
 from xferkit.vllm.setup import Setup, split
 
@@ -69,12 +69,17 @@ class Producer:
         self._offers[offer.transfer_id] = self._by_track[track] = offer
         self._ended.pop(offer.transfer_id, None)
 
+    def screen(self, message: Message) -> bool:
+        """Refuses at once what can never be given. Runs off the step thread, and only reads."""
+        if not isinstance(message, Want):
+            return True
+        if not self._setup.allows(message.reply_to, any_port=True):
+            return False
+        if problem := self._problem(message) or self._gone(message):
+            self._refuse(message, problem)
+        return not problem
+
     def hear(self, message: Want | Decline) -> None:
-        if isinstance(message, Want):
-            if not self._setup.allows(message.reply_to, any_port=True):
-                return
-            if problem := self._problem(message):
-                return self._refuse(message, problem)
         self._early.append((message, time.monotonic() + self._setup.settings.handoff_timeout))
 
     def step(self, progress: Sequence[tuple[Track, int]]) -> None:
@@ -130,16 +135,21 @@ class Producer:
             return "the decode instance has ranks that the prefill instance's peers do not list"
         return None
 
+    def _gone(self, want: Want) -> str | None:
+        began = want.prefilled or want.transfer_id in self._ended
+        if began and want.transfer_id not in self._offers:
+            return "the prefill has expired, or was taken already"
+        return None
+
     def _settle(self, message: Want | Decline) -> bool:
         """Acts on a message, unless its request has yet to be scheduled."""
         offer = self._offers.get(message.transfer_id)
         if offer is None:
-            gone = message.transfer_id in self._ended
             if isinstance(message, Decline):
-                return gone
-            if gone or message.prefilled:
-                self._refuse(message, "the prefill has expired, or was taken already")
-            return gone or message.prefilled
+                return message.transfer_id in self._ended
+            if gone := self._gone(message):
+                self._refuse(message, gone)
+            return bool(gone)
         if offer.track.phase is Phase.NEW and not offer.track.prefixes:
             return False
         if isinstance(message, Decline):

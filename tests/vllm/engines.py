@@ -1,0 +1,364 @@
+"""vLLM's real engine core, scheduler, cache specs and allocator, with stand-ins for the ranks.
+
+A rank runs no model. For each token it writes bytes that follow from the prefix, the layer and the
+head, and before each step it checks every byte that attention would read. So any number of ranks
+and any layout fit in one process, and one wrong byte raises.
+"""
+
+import copy
+import functools
+import pickle
+import tempfile
+import time
+import types
+import uuid
+from collections import Counter
+from concurrent.futures import Future
+from unittest import mock
+
+import attrs
+import numpy as np
+import torch
+import transformers
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.engine.arg_utils import EngineArgs
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, MLAAttentionSpec
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.worker.gpu import kv_connector as glue
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from tests.support import POISON
+from xferkit.vllm.kv import connector
+from xferkit.vllm.metrics import KVStats
+
+BLOCK, WINDOW, HEAD_SIZE = 16, 40, 8
+# How a back end packs a page: the fields of its spec, for a rank with so many heads.
+PAGES = {
+    "fused": lambda heads: {},
+    "split": lambda heads: {
+        "num_head_slots": 2 * heads,
+        "state_content_bytes": 2 * HEAD_SIZE,
+        "kv_head_major_slots": True,
+    },
+    "planes": lambda heads: {"num_head_slots": 2, "state_content_bytes": heads * 2 * HEAD_SIZE},
+    "fp8": lambda heads: {
+        "dtype": torch.uint8,
+        "kv_quant_mode": KVQuantMode.FP8_PER_TOKEN_HEAD,
+        "state_content_bytes": 2 * (HEAD_SIZE + 4),
+    },
+    "padded": lambda heads: {"page_size_padded": heads * BLOCK * 4 * HEAD_SIZE + 256},
+    "mla": lambda heads: {"num_kv_heads": 1},
+    "kernel blocks": lambda heads: {},
+}
+
+
+@attrs.frozen
+class Model:
+    heads: int = 2
+    layers: tuple = ("full", "full")
+    layout: str = "LBNHC"
+    page: str = "fused"
+    k_scale: float = 1.0
+
+
+@functools.cache
+def _base_config(heads):
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": heads}
+        config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes)
+        config.save_pretrained(folder)
+        return EngineArgs(
+            folder, skip_tokenizer_init=True, enforce_eager=True, max_model_len=1024
+        ).create_engine_config()
+
+
+class Rank:
+    def __init__(self, config, model, stage, position):
+        self.config, self.model, self.stage, self.position = config, model, stage, position
+        parallel = config.parallel_config
+        self.tp, share = parallel.tensor_parallel_size, len(model.layers)
+        share //= parallel.pipeline_parallel_size
+        self.numbers = {f"layers.{n}.attn": n for n in range(stage * share, (stage + 1) * share)}
+        total = 1 if model.page == "mla" else model.heads
+        self.heads = position * total // self.tp + np.arange(max(total // self.tp, 1))
+        self.tables = {}
+
+    def get_kv_cache_layer_configs(self):
+        return {name: self._layer(self.model.layers[n]) for name, n in self.numbers.items()}
+
+    def _layer(self, kind):
+        fields = {"num_kv_heads": len(self.heads), "head_size": HEAD_SIZE, "dtype": torch.float16}
+        fields |= PAGES[self.model.page](len(self.heads))
+        spec = (MLAAttentionSpec if self.model.page == "mla" else AttentionSpec)(BLOCK, **fields)
+        if kind == "state":
+            state = MambaSpec(
+                BLOCK, ((8,),), (torch.float32,), page_size_padded=spec.page_size_bytes
+            )
+            caching = self.config.cache_config.enable_prefix_caching
+            return managers.MambaManager.layer_config(state, enable_prefix_caching=caching)
+        if kind == "window":
+            return managers.SlidingWindowManager.layer_config(spec, sliding_window=WINDOW)
+        return managers.FullAttentionManager.layer_config(spec)
+
+    def get_supported_kv_cache_layouts(self):
+        return [self.model.layout]
+
+    def determine_available_memory(self):
+        return 1 << 30
+
+    def initialize_from_config(self, configs):
+        config = configs[self.stage * self.tp + self.position]
+        self.groups = {
+            n: g for g, one in enumerate(config.kv_cache_groups) for n in one.layer_names
+        }
+        self.kernel_block = BLOCK // 2 if self.model.page == "kernel blocks" else BLOCK
+        caches = allocate_kv_cache(
+            config,
+            torch.device("cpu"),
+            KVCacheLayout[self.model.layout],
+            [self.kernel_block] * len(config.kv_cache_groups),
+            lambda size: torch.full((size,), POISON, dtype=torch.uint8).view(torch.int8),
+        )
+        self.caches = {name: cache.view(torch.uint8).numpy() for name, cache in caches.items()}
+        backend = types.SimpleNamespace(get_name=lambda: "B12X")
+        module = types.SimpleNamespace(
+            get_attn_backend=lambda: backend, _k_scale_float=self.model.k_scale
+        )
+        self.config.compilation_config.static_forward_context.update(dict.fromkeys(caches, module))
+        with mock.patch.multiple(
+            connector,
+            get_pp_group=lambda: types.SimpleNamespace(rank_in_group=self.stage),
+            get_tensor_model_parallel_rank=lambda: self.position,
+        ):
+            role = KVConnectorRole.WORKER
+            self.connector = KVConnectorFactory.create_connector(self.config, role, config)
+        with mock.patch.object(glue, "get_kv_transfer_group", lambda: self.connector):
+            self.glue = glue.ActiveKVConnector(self.config, caches)
+
+    def get_kv_connector_handshake_metadata(self):
+        return {(self.stage, self.position): self.connector.get_handshake_metadata()}
+
+    def shutdown(self):
+        if hasattr(self, "connector"):
+            self.connector.shutdown()
+
+    def step(self, output, work):
+        for cache in self.caches.values():
+            for pair in output.kv_cache_block_copies or ():
+                cache[pair.dst_block_id] = cache[pair.src_block_id]
+        self.glue.pre_forward(output)
+        for digests, table, start in work:
+            for name, number in self.numbers.items():
+                run = self._recur if self.model.layers[number] == "state" else self._attend
+                run(self.caches[name], number, np.array(table[self.groups[name]]), digests, start)
+        self.glue.finish_forward()
+        return self.glue.post_forward(output.finished_req_ids)
+
+    def _attend(self, cache, number, table, digests, start):
+        first = max(start - WINDOW + 1, 0) if self.model.layers[number] == "window" else 0
+        at = np.arange(first, len(digests))
+        blocks, rows = divmod(table[at // BLOCK] * BLOCK + at % BLOCK, self.kernel_block)
+        # To [block, token, head, ...], as this kind of back end addresses its pages.
+        view = cache.swapaxes(1, 2)
+        if self.model.page == "planes":
+            view = view.reshape(*view.shape[:3], len(self.heads), -1).swapaxes(2, 3)
+        elif self.model.page == "split":
+            view = view.reshape(*view.shape[:2], len(self.heads), 2, -1)
+        assert np.may_share_memory(view, cache)
+        expected = _content(digests[first:], number, self.heads, view.shape[3:])
+        old = start - first
+        assert np.array_equal(view[blocks[:old], rows[:old]], expected[:old]), "wrong KV"
+        view[blocks[old:], rows[old:]] = expected[old:]
+
+    def _recur(self, cache, number, table, digests, start):
+        def place(tokens):
+            index = (tokens - 1) // BLOCK if self.config.cache_config.enable_prefix_caching else 0
+            state = _content(digests[tokens - 1 : tokens], number, [self.position], (32,))
+            return cache[table[index], 0, 0], state[0, 0]
+
+        assert not start or np.array_equal(*place(start)), "wrong state"
+        np.copyto(*place(len(digests)))
+
+
+def _content(digests, layer, heads, shape):
+    """[token, head, *shape] of bytes."""
+    index = np.arange(np.prod(shape)) + 1000 * np.array(heads)[:, None] + 100_000 * layer
+    mixed = digests[:, None, None] * (2 * index.astype(np.uint64) + 1)
+    return (mixed >> 40).astype(np.uint8).reshape(len(digests), len(heads), *shape)
+
+
+def _digests(tokens):
+    return np.array(_chain(tokens), dtype=np.int64).view(np.uint64)
+
+
+def _chain(tokens):
+    chain = [0]
+    for token in tokens:
+        chain.append(hash((chain[-1], token)))
+    return chain[1:]
+
+
+def continuation(tokens, count):
+    """What these ranks sample after a prompt."""
+    tokens = list(tokens)
+    for _ in range(count):
+        tokens.append(_chain(tokens)[-1] % 1000)
+    return tokens[len(tokens) - count :]
+
+
+def _sent(value):
+    """As it would arrive in another process."""
+    return pickle.loads(pickle.dumps(value))
+
+
+class Ranks(Executor):
+    supports_pp = True
+
+    def _init_executor(self):
+        parallel, model = self.parallel_config, self.vllm_config.stand_in
+        self.ranks = [
+            Rank(self.vllm_config, model, stage, position)
+            for stage in range(parallel.pipeline_parallel_size)
+            for position in range(parallel.tensor_parallel_size)
+        ]
+        self.tokens, self.tables, self.computed = {}, {}, Counter()
+
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
+        if not hasattr(Rank, method):
+            return []
+        return _sent([getattr(rank, method)(*args) for rank in self.ranks])
+
+    def check_health(self):
+        pass
+
+    def execute_model(self, output, non_block=False):
+        starts, cached = {}, output.scheduled_cached_reqs
+        for new in output.scheduled_new_reqs:
+            self.tokens[new.req_id] = list(new.prefill_token_ids)
+            self.tables[new.req_id] = copy.deepcopy(new.block_ids)
+            starts[new.req_id] = new.num_computed_tokens
+        rows = zip(cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True)
+        for name, blocks, starts[name] in rows:
+            for table, more in zip(self.tables[name], blocks or (), strict=False):
+                table += more
+        work, sampled = [], []
+        for name, count in output.num_scheduled_tokens.items():
+            tokens, end = self.tokens[name], starts[name] + count
+            work.append((_digests(tokens[:end]), self.tables[name], starts[name]))
+            sampled.append(continuation(tokens, 1) if end == len(tokens) else [])
+            tokens += sampled[-1]
+            self.computed[name] += count
+        output = copy.copy(output)
+        output.kv_connector_metadata = _sent(output.kv_connector_metadata)
+        names = list(output.num_scheduled_tokens)
+        fields = {"req_ids": names, "sampled_token_ids": sampled}
+        results = [
+            ModelRunnerOutput(**fields, kv_connector_output=_sent(rank.step(output, work)))
+            for rank in self.ranks
+        ]
+        self._last = Future()
+        self._last.set_result(self.kv_output_aggregator.aggregate(results))
+        return self._last
+
+    def sample_tokens(self, grammar_output, non_block=False):
+        return self._last if non_block else self._last.result()
+
+
+@attrs.define
+class Answer:
+    engine: "Engine"
+    name: str
+    tokens: list = attrs.Factory(list)
+    reason: str | None = None
+    params: dict | None = None
+
+    @property
+    def computed(self):
+        """How many tokens the ranks ran for it."""
+        return self.engine.core.model_executor.computed[self.name]
+
+
+class Engine:
+    def __init__(self, kv, model, tp=1, pp=1, blocks=200, batch=256, overlap=False, change=None):
+        config = copy.deepcopy(_base_config(model.heads))
+        config.stand_in, config.kv_transfer_config = model, KVTransferConfig(**kv)
+        parallel, cache = config.parallel_config, config.cache_config
+        parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tp, pp
+        parallel.world_size = tp * pp
+        cache.block_size, cache.num_gpu_blocks_override, cache.kv_cache_layout = BLOCK, blocks, None
+        cache.mamba_block_size = BLOCK
+        config.model_config.max_model_len = min(
+            1024, (blocks - 2) * BLOCK // len(set(model.layers))
+        )
+        config.scheduler_config.max_num_batched_tokens = batch
+        config.scheduler_config.max_num_scheduled_tokens = batch
+        config.scheduler_config.async_scheduling = overlap
+        if change:
+            change(config)
+        self.core = EngineCore(config, Ranks, True)
+        self.scheduler = self.core.scheduler
+        self.answers, self.counts = {}, Counter()
+
+    def add(self, tokens, count=3, params=None, **more):
+        extra = None if params is None else {"kv_transfer_params": params}
+        sampling = SamplingParams(max_tokens=count, ignore_eos=True, extra_args=extra)
+        name, hasher = uuid.uuid4().hex, self.core.request_block_hasher
+        self.core.add_request(
+            Request(name, list(tokens), sampling, None, block_hasher=hasher, **more)
+        )
+        return self.answers.setdefault(name, Answer(self, name))
+
+    def abort(self, answer):
+        self.core.abort_requests([answer.name])
+        answer.reason = answer.reason or "abort"
+
+    def step(self):
+        for outputs in (self.core.step_fn()[0] or {}).values():
+            for output in outputs.outputs:
+                answer = self.answers[output.request_id]
+                answer.tokens += output.new_token_ids
+                if output.finish_reason is not None:
+                    answer.reason, answer.params = (
+                        str(output.finish_reason),
+                        output.kv_transfer_params,
+                    )
+            if outputs.scheduler_stats and (data := outputs.scheduler_stats.kv_connector_stats):
+                self.counts.update(KVStats(data).reduce())
+
+    @property
+    def idle(self):
+        return not self.scheduler.has_requests() and not self.core.batch_queue
+
+    @property
+    def blocks_in_use(self):
+        pool = self.scheduler.kv_cache_manager.block_pool
+        return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
+
+    def forget(self):
+        """Empties vLLM's own cache, and poisons every page."""
+        assert self.scheduler.reset_prefix_cache()
+        for rank in self.core.model_executor.ranks:
+            for cache in rank.caches.values():
+                cache[:] = POISON
+
+    def close(self):
+        self.scheduler.shutdown()
+        self.core.model_executor.shutdown()
+
+
+def run(*engines, until=None):
+    """Steps the engines until they have nothing left to do."""
+    deadline = time.monotonic() + 50
+    while not (until() if until else all(engine.idle for engine in engines)):
+        assert time.monotonic() < deadline, "the engines did not get there in time"
+        for engine in engines:
+            engine.step()
+        time.sleep(0.001)

@@ -1,0 +1,266 @@
+"""A request's way through the store, under vLLM's real scheduler."""
+
+import random
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from vllm.config import KVEventsConfig, SpeculativeConfig
+from vllm.distributed.kv_events import BlockRemoved, BlockStored
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.sampling_params import SamplingParams
+from vllm.v1.request import Request
+
+from tests.vllm.engines import BLOCK, Model, continuation, run
+from tests.vllm.servers import prompt
+from xferkit import ConfigError
+from xferkit.staging import Stager
+from xferkit.store import record
+from xferkit.vllm.identity import Adapters
+from xferkit.vllm.kv.keys import Prefixes
+
+pytestmark = pytest.mark.vllm
+
+TOKENS = prompt(6 * BLOCK + 5)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return {"file": {"path": str(tmp_path / "store")}}
+
+
+def records(store):
+    """Each record's key and path, the head of a prefix first."""
+    paths = sorted(
+        Path(store["file"]["path"]).glob("records/*/*"), key=lambda p: -p.stat().st_mtime_ns
+    )
+    return {record.verify(path.read_bytes(), path.stem).key.decode(): path for path in paths}
+
+
+def loaded(engine, tokens=TOKENS, **more):
+    """Runs a prompt with vLLM's own cache empty, and gives how many tokens were not computed."""
+    engine.forget()
+    answer = engine.add(tokens, 1, **more)
+    run(engine)
+    assert answer.tokens == continuation(tokens, 1) and engine.blocks_in_use == 0
+    return len(tokens) - answer.computed
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """While it is shut, no save can read a block and no load can fill one."""
+    gate = threading.Event()
+    gate.set()
+    for name in ("gather", "scatter"):
+        real = getattr(Stager, name)
+        monkeypatch.setattr(Stager, name, lambda *a, real=real: gate.wait(100) and real(*a))
+    yield gate
+    gate.set()
+
+
+def test_whole_blocks_are_stored_once_and_the_last_token_is_always_computed(start, store):
+    engine = start(store)
+    assert (loaded(engine), engine.counts["saves"]) == (0, 6)
+    assert (loaded(engine), engine.counts["saves"]) == (6 * BLOCK, 6)
+    assert loaded(engine, TOKENS[: 6 * BLOCK]) == 5 * BLOCK
+    assert loaded(engine, TOKENS[: 2 * BLOCK + 3] + prompt(2 * BLOCK, seed=1)) == 2 * BLOCK
+    assert engine.counts["saves"] == len(records(store)) == 8
+
+
+def test_blocks_that_vllm_still_has_are_not_loaded(start, store):
+    loaded(start(store))
+    engine = start(store)
+    loaded(engine, TOKENS[: 2 * BLOCK + 1])
+    answer = engine.add(TOKENS, 1)
+    run(engine)
+    assert (answer.computed, engine.counts["hits"]) == (5, 2 + 4)
+
+
+def test_an_answer_is_stored_for_the_next_turn(start, store):
+    engine = start(store, overlap=True)
+    answer = engine.add(TOKENS, 2 * BLOCK)
+    run(engine)
+    assert loaded(engine, [*TOKENS, *answer.tokens, 7]) == 8 * BLOCK
+
+
+def test_a_prefix_that_one_rank_lacks_ends_there(start, store):
+    engine = start(store, tp=2)
+    loaded(engine)
+    [path for key, path in records(store).items() if key.endswith("heads1-2")][3].unlink()
+    assert loaded(engine) == 3 * BLOCK and not engine.counts["recomputes"]
+    assert loaded(engine) == 6 * BLOCK
+
+
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_a_failed_load_is_recomputed_once_and_repairs_the_store(start, store, policy):
+    def change(config):
+        config.kv_transfer_config.kv_load_failure_policy = policy
+
+    engine = start(store, tp=2, change=change)
+    loaded(engine)
+    path = [path for key, path in records(store).items() if key.endswith("heads1-2")][4]
+    path.write_bytes(path.read_bytes()[:-1])
+    assert loaded(engine) == 4 * BLOCK
+    assert (engine.counts["corrupt"], engine.counts["recomputes"]) == (1, 1)
+    assert loaded(engine) == 6 * BLOCK
+
+
+@pytest.mark.parametrize("how", ["finish", "abort", "preemption"])
+def test_blocks_are_held_until_their_save_has_read_them(start, store, gate, how):
+    engine = start(store, blocks=12)
+    gate.clear()
+    answer = engine.add(TOKENS, 1 if how == "finish" else 50)
+    run(engine, until=lambda: answer.tokens)
+    if how == "preemption":
+        request = engine.scheduler.running.pop()
+        engine.scheduler._preempt_request(request, 0.0)
+    engine.abort(answer)
+    for seed in (1, 2, 3):  # Together these would take every block.
+        other = engine.add(prompt(4 * BLOCK, seed), 1)
+        run(engine, until=lambda other=other: other.reason)
+    assert engine.blocks_in_use >= 6
+    gate.set()
+    run(engine)
+    assert loaded(engine) == 6 * BLOCK
+
+
+def test_an_aborted_load_writes_to_no_other_request(start, store, gate):
+    engine = start(store, blocks=16)
+    loaded(engine)
+    engine.forget()
+    gate.clear()
+    answer = engine.add(TOKENS)
+    run(engine, until=lambda: engine.blocks_in_use)
+    engine.abort(answer)
+    threading.Timer(0.2, gate.set).start()
+    other = engine.add(prompt(10 * BLOCK, seed=1), 40)
+    run(engine)
+    assert other.tokens == continuation(prompt(10 * BLOCK, seed=1), 40)
+    assert engine.blocks_in_use == 0
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["in step", "async scheduling"])
+@pytest.mark.parametrize("other", ["full", "window", "state"])
+def test_aborts_preemptions_and_damage_give_no_wrong_token(start, store, other, overlap):
+    engine = start(store, Model(layers=(other, "full")), tp=2, blocks=48, batch=64, overlap=overlap)
+    chance, asked = random.Random(1), []
+    for _ in range(60):
+        tokens = prompt(300, chance.randrange(8))[: chance.randrange(1, 200)]
+        asked.append((tokens, engine.add(tokens, chance.randrange(1, 60))))
+        for _ in range(chance.randrange(20)):
+            engine.step()
+        if chance.random() < 0.3:
+            engine.abort(chance.choice(asked[-4:])[1])
+        if chance.random() < 0.2:
+            run(engine)
+            engine.forget()
+            for path in Path(store["file"]["path"]).glob("records/*/*"):
+                if chance.random() < 0.1:
+                    path.write_bytes(path.read_bytes()[:-1])
+    run(engine)
+    for tokens, answer in asked:
+        assert answer.tokens == continuation(tokens, len(answer.tokens))
+        assert answer.reason in ("length", "abort")
+    assert engine.blocks_in_use == 0 and engine.counts["hits"] and engine.counts["recomputes"]
+
+
+def test_another_salt_or_other_weights_give_no_hit(start, store):
+    engine = start(store)
+    assert [loaded(engine, cache_salt=salt) for salt in ("a", "b", None, "a")] == [0, 0, 0, 96]
+    assert loaded(start(store | {"weights_id": "other"})) == 0
+    assert loaded(start(store)) == 6 * BLOCK
+
+
+def test_other_rope_settings_or_quantisation_give_no_hit(start, store):
+    loaded(start(store))
+    for change in (
+        lambda config: config.model_config.hf_config.rope_parameters.update(rope_theta=5.0),
+        lambda config: setattr(config.model_config, "quantization", "fp8"),
+        lambda config: setattr(config.cache_config, "cache_dtype", "bfloat16"),
+    ):
+        assert loaded(start(store, change=change)) == 0
+
+
+def test_an_adapter_is_known_by_its_content(tmp_path):
+    def adapter(number, name, weights):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "adapter_model.safetensors").write_bytes(weights)
+        return LoRARequest(name, number, str(tmp_path / name))
+
+    adapters = Adapters()
+    a, twin, b = adapter(1, "a", b"1"), adapter(2, "twin", b"1"), adapter(3, "b", b"2")
+    assert adapters.digest(a) == adapters.digest(twin) != adapters.digest(b)
+    # vLLM may now hold either, so such a request is neither loaded nor saved.
+    assert adapters.digest(adapter(1, "a", b"33")) is None
+
+
+def test_a_key_covers_images_embeddings_and_the_adapter_from_where_they_begin():
+    def digests(image="red", adapter=None, embeds=None):
+        place = PlaceholderRange(offset=20, length=4)
+        features = [MultiModalFeatureSpec(None, "image", image, place)]
+        request = Request(
+            "r", TOKENS, SamplingParams(), None, mm_features=features, prompt_embeds=embeds
+        )
+        prefixes = Prefixes(request, "model", adapter, BLOCK)
+        return [prefixes.digest(blocks * BLOCK) for blocks in (1, 2, 3)]
+
+    def alike(a, b):
+        return [mine == theirs for mine, theirs in zip(a, b, strict=True)]
+
+    assert alike(digests(), digests()) == [True, True, True]
+    assert alike(digests(), digests(image="blue")) == [True, False, False]
+    assert alike(digests(), digests(adapter="tuned")) == [False, False, False]
+    zeros, changed = torch.zeros(len(TOKENS), 4), torch.zeros(len(TOKENS), 4)
+    changed[2 * BLOCK, 3] = 1
+    assert alike(digests(embeds=zeros), digests(embeds=changed)) == [True, True, False]
+
+
+def test_a_reset_leaves_the_store_behind_for_this_instance_alone(start, store):
+    engine = start(store)
+    loaded(engine)
+    assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+    assert (loaded(engine), loaded(start(store))) == (0, 6 * BLOCK)
+
+
+def test_routers_hear_of_what_is_stored_and_evicted(start, store):
+    def change(config):
+        config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+
+    store["file"]["capacity"] = 8 * (4096 + 2 * 2 * BLOCK * 32)
+    engine, heard = start(store, change=change), []
+    engine.scheduler.kv_event_publisher.publish = lambda batch: heard.extend(batch.events)
+
+    def hashes(kind, stored=True):
+        events = [one for one in heard if isinstance(one, kind)]
+        return [
+            h for one in events if (one.medium == "STORAGE") == stored for h in one.block_hashes
+        ]
+
+    loaded(engine)
+    first = hashes(BlockStored)
+    assert first == hashes(BlockStored, stored=False) and len(first) == 6
+    loaded(engine, prompt(4 * BLOCK, seed=1))
+    assert set(hashes(BlockRemoved)) == set(first[4:])
+
+
+def speculate(config):
+    config.speculative_config = SpeculativeConfig(method="ngram", num_speculative_tokens=1)
+    config.speculative_config.method = "mtp"
+    config.speculative_config.draft_model_config = config.model_config
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (speculate, "draft KV of mtp"),
+        (lambda c: setattr(c.model_config, "disable_cascade_attn", False), "cascade attention"),
+        (lambda c: setattr(c, "weight_transfer_config", True), "changes them while vLLM runs"),
+        (lambda c: c.kv_transfer_config.kv_connector_extra_config.pop("weights_id"), "weights_id"),
+        (lambda c: c.kv_transfer_config.kv_connector_extra_config.update(fiel={}), 'mean "file"'),
+    ],
+)
+def test_what_cannot_be_mapped_is_refused_at_start_up(start, store, change, message):
+    with pytest.raises(ConfigError, match=message):
+        start(store, change=change)
