@@ -1,10 +1,13 @@
 """Keeps records as files in a directory, with direct I/O on a thread pool."""
 
+import contextlib
 import errno
 import fcntl
 import logging
+import mmap
 import os
 import stat
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +24,11 @@ T = TypeVar("T")
 log = logging.getLogger("xferkit.file")
 
 _BLOCK = 4096
+# A slot this large may be for a record of unknown size. Beside its read, calls cost little.
+_LONGEST = 4 << 20
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
+# Non-blocking, so that a pipe under a record's name cannot hang the open.
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 @attrs.frozen(kw_only=True)
@@ -42,6 +49,8 @@ class FileStorage:
         directory = RecordDirectory(options.path or cache / "xferkit" / "store", options.capacity)
         self._directory = directory
         self._threads = ThreadPoolExecutor(options.threads, "xferkit-file")
+        self._depth = options.threads
+        self._overflow = mmap.mmap(-1, _BLOCK)  # Only ever written.
         self._direct = options.direct and bool(_O_DIRECT)
         self.contains = directory.contains
         self.delete = directory.delete
@@ -70,28 +79,50 @@ class FileStorage:
     def _each(
         self, action: Callable[[str, Slot], T], files: Sequence[tuple[str, Slot]]
     ) -> list[T | Exception]:
-        def attempt(path: str, slot: Slot) -> T | Exception:
-            try:
-                return action(path, slot)
-            except OSError as error:
-                return error
+        """Threads take files from one queue: a future for each would cost more than its I/O."""
+        results: dict[int, T | Exception] = {}
+        queue = deque(range(len(files)))
 
-        futures = []
+        def work() -> None:
+            for _ in files:
+                try:
+                    index = queue.popleft()
+                except IndexError:
+                    return
+                try:
+                    results[index] = action(*files[index])
+                except OSError as error:
+                    results[index] = error
+
+        helpers = []
         try:
-            for file in files[1:]:
-                futures.append(self._threads.submit(attempt, *file))
-            first = [attempt(*file) for file in files[:1]]
+            for _ in range(min(len(files), self._depth) - 1):
+                helpers.append(self._threads.submit(work))
+            work()
         finally:
             # Even if `close` cut the batch short, no slot is touched after this call.
-            for future in futures:
-                if not future.cancelled():
-                    future.exception()
-        return first + [future.result() for future in futures]
+            queue.clear()
+            errors = [helper.exception() for helper in helpers if not helper.cancel()]
+        for failure in filter(None, errors):
+            raise failure
+        return [results[index] for index in range(len(files))]
 
     def _read(self, path: str, slot: Slot) -> int | None:
+        """A record usually fills its slot, and then three system calls do. Each gives up the GIL,
+        and winning that back takes longer than the call."""
+        if slot.nbytes < _LONGEST and not (slot.address | slot.nbytes) % _BLOCK:
+            with contextlib.suppress(OSError):
+                fd = os.open(path, _READ | _O_DIRECT if self._direct else _READ)
+                try:
+                    if os.preadv(fd, [slot.view, self._overflow], 0) == slot.nbytes:
+                        return slot.nbytes
+                finally:
+                    os.close(fd)
+        return self._read_any(path, slot)
+
+    def _read_any(self, path: str, slot: Slot) -> int | None:
         try:
-            # Non-blocking, so that a pipe under a record's name cannot hang the open.
-            fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            fd = os.open(path, _READ)
         except (FileNotFoundError, NotADirectoryError):
             return None
         try:
