@@ -1,4 +1,4 @@
-"""Prints config.md from the options themselves: `python docs/generate_config.py > docs/config.md`."""
+"""Prints config.md from the options: `python docs/generate_config.py > docs/config.md`."""
 
 import json
 import typing
@@ -17,8 +17,8 @@ INTRODUCTION = """\
 
 <!-- Written by docs/generate_config.py. Change the options, then run it again. -->
 
-One config serves as Python keywords, as vLLM's `*_connector_extra_config`, and as a TOML or JSON file.
-A plugin's options stand under its name.
+One config serves as Python keywords, as vLLM's `*_connector_extra_config`, and as a TOML or JSON
+file. A plugin's options stand under its name.
 
 ```toml
 storage = ["memory", "file"]
@@ -30,7 +30,8 @@ capacity = "200GiB"
 
 - The key `config` names a file, and keys beside it take precedence over that file's.
 - Sizes are bytes, or text: `"200GiB"` is binary and `"1.5 GB"` decimal. Times are seconds.
-- Keys, plugin names and units may have any letter case, and `-` is `_`. A file may be UTF-8 or UTF-16.
+- Keys, plugin names and units may have any letter case, and `-` is `_`.
+- A file may be UTF-8 or UTF-16, with any line endings.
 - An unknown key is an error, and so are options for a plugin that the config does not use.\
 """
 

@@ -10,7 +10,7 @@ import pytest
 from xferkit.cli import main
 
 CHECKOUT = Path(__file__).parents[2]
-WORDS = "the quick brown fox jumps over a lazy dog".split()
+WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"]
 
 
 @pytest.fixture(scope="module")

@@ -180,5 +180,6 @@ def test_a_pair_outlives_aborts_bad_clients_and_restarts(serve, tmp_path, model,
                 eventually(lambda: len(right) > 3, timeout=120)
                 victim.kill()
                 victim.start().ready()
-                eventually(lambda goal=len(right) + 3: len(right) > goal, timeout=120)
+                right.clear()
+                eventually(lambda: len(right) > 3, timeout=120)
             check_handoffs(proxy, *pair, expected)
