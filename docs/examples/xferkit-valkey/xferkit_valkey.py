@@ -1,0 +1,87 @@
+"""Keeps records in Valkey or Redis."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import redis
+
+import xferkit
+from xferkit import Seconds, Slot, option
+
+CONTRACT = 1
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    url: str = option(help="The server, as redis://[:PASSWORD@]HOST:PORT/DB.", secret=True)
+    prefix: str = option("xferkit:", help="What every key starts with.")
+    timeout: Seconds = option(5.0, help="How long the server may stay silent.")
+
+
+class ValkeyStorage:
+    """The server evicts by its own `maxmemory-policy`. A lost connection raises, which makes
+    xferkit leave this tier alone for a while; the next call connects again."""
+
+    def __init__(self, options: Options) -> None:
+        self._prefix = options.prefix
+        self._client = _connect(options.url, options.timeout)
+
+    def contains(self, names: Sequence[str]) -> list[bool]:
+        return [answer == 1 for answer in self._ask("EXISTS", names)]
+
+    def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
+        results: list[int | Exception | None] = []
+        for record, slot in zip(self._ask("GET", names), slots, strict=True):
+            found = isinstance(record, bytes)
+            if found and len(record) <= slot.nbytes:
+                slot.view[: len(record)] = record
+            results.append(len(record) if found else record)
+        return results
+
+    def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
+        return _errors(self._ask("SET", names, [slot.view for slot in slots]))
+
+    def delete(self, names: Sequence[str]) -> list[Exception | None]:
+        return _errors(self._ask("DEL", names))
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _ask(self, command: str, names: Sequence[str], *more: Sequence[Any]) -> list[Any]:
+        """One round trip for the batch. A command that is refused gives its exception."""
+        with self._client.pipeline(transaction=False) as batch:
+            for name, *arguments in zip(names, *more, strict=True):
+                batch.execute_command(command, self._prefix + name, *arguments)
+            return batch.execute(raise_on_error=False)
+
+
+def _errors(answers: Iterable[object]) -> list[Exception | None]:
+    return [answer if isinstance(answer, Exception) else None for answer in answers]
+
+
+def _connect(url: str, timeout: float) -> redis.Redis:
+    try:
+        client = redis.Redis.from_url(url, socket_timeout=timeout, socket_connect_timeout=timeout)
+    except ValueError:
+        raise xferkit.ConfigError("url must look like redis://HOST:PORT/DB.") from None
+    try:
+        client.ping()
+    except redis.RedisError as error:
+        client.close()
+        raise xferkit.Unavailable(
+            f"the server does not answer ({error})", "Start it, or correct valkey.url."
+        ) from None
+    return client
+
+
+@contextlib.contextmanager
+def scratch(options: Mapping[str, Any], label: str) -> Iterator[dict[str, str]]:
+    """Gives `xferkit conformance` keys of its own. It deletes those that it wrote."""
+    yield {"prefix": f"{options.get('prefix', '')}{label}:"}
+
+
+@xferkit.hookimpl
+def xferkit_storage(options: Options) -> xferkit.Storage:
+    return ValkeyStorage(options)
