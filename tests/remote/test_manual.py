@@ -24,7 +24,7 @@ def first_block(page, language):
 
 def cases_of(capsys, *arguments):
     assert main(["bench", *map(str, arguments), "--size=4MiB", "--rounds=1", "--json"]) == 0
-    return {figure["case"] for figure in json.loads(capsys.readouterr().out)["figures"]}
+    return {figure["case"] for figure in json.loads(capsys.readouterr().out)}
 
 
 def test_the_example_of_the_ring_client_runs(mount):

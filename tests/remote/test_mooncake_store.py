@@ -69,9 +69,11 @@ def bare(master):
 
 
 def test_it_conforms(master, tmp_path):
-    master.add_memory(512 * MIB)
+    master.add_memory(1024 * MIB)
     (tmp_path / "config.json").write_text(json.dumps({"mooncake": master.options}))
     command = ["conformance", "mooncake", "--hook", "storage", "--config", tmp_path / "config.json"]
+    # Most of the time goes by while clients close, so more rules than cores run at once.
+    command += ["--parallel=4", "--timeout=60"]
     run = subprocess.run(
         [sys.executable, "-m", "xferkit", *command], capture_output=True, text=True
     )
