@@ -68,12 +68,16 @@ class _Socket:
         """Delivers what has come, on the reading thread. A flood gives way to other sockets."""
         assert self.on_frames
         raw = self._raw
-        for _ in range(_BURST):
+        for turn in range(_BURST):
             with self._lock:
-                self._draining = not self._closed and bool(_get(raw, _EVENTS) & _POLLIN)
+                # The first try nearly always succeeds, and asking costs as much as trying.
+                self._draining = not self._closed and (not turn or _get(raw, _EVENTS) & _POLLIN)
                 if not self._draining:
                     return
-                frames = [raw.recv(_NOBLOCK)]
+                try:
+                    frames = [raw.recv(_NOBLOCK)]
+                except zmq.Again:
+                    continue
                 while _get(raw, _RCVMORE):
                     frames.append(raw.recv(_NOBLOCK))
             try:

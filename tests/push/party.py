@@ -116,6 +116,9 @@ class Party:
     def stats(self):
         return self._connector.stats()
 
+    def descriptor(self):
+        return self._connector._transport().receiving._table.arenas.current.descriptor
+
     def resources(self):
         return resources()
 
@@ -170,16 +173,17 @@ class Party:
         """The next write stops this whole process when some of its bytes have left. When the
         process continues, so does the write."""
         if self._transport == "tcp":
-            _once(socket.socket, "sendmsg", _send_half_and_stop)
+            once(socket.socket, "sendmsg", _send_half_and_stop)
         elif self._transport == "shm":
-            _once(writer, "_copy", _copy_and_stop)
+            once(writer, "_copy", _copy_and_stop)
         else:
             from xferkit_plugins.mooncake.transport import MooncakeTransport
 
-            _once(MooncakeTransport, "write", _write_half_and_stop)
+            once(MooncakeTransport, "write", _write_half_and_stop)
 
 
-def _once(owner, name, replacement):
+def once(owner, name, replacement):
+    """The next call goes to `replacement`, with the real function before its arguments."""
     real, calls = getattr(owner, name), itertools.count()
 
     def call(*arguments):
@@ -188,24 +192,24 @@ def _once(owner, name, replacement):
     setattr(owner, name, call)
 
 
-def _stop():
+def stop():
     signal.raise_signal(signal.SIGSTOP)
 
 
 def _send_half_and_stop(sendmsg, stream, views, *rest):
     sent = sendmsg(stream, [views[0], views[1][: len(views[1]) // 2]], *rest)
-    _stop()
+    stop()
     return sent
 
 
 def _copy_and_stop(copy, piece):
     copy(type(piece)(piece.value, piece.start, piece.slot.cut(0, piece.slot.nbytes // 2)))
-    _stop()
+    stop()
     return copy(piece)
 
 
 def _write_half_and_stop(write, transport, extents):
     first = extents[0]
     write(transport, [type(first)(first.source.cut(0, first.source.nbytes // 2), first.offset)])
-    _stop()
+    stop()
     return write(transport, extents)

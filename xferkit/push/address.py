@@ -1,6 +1,5 @@
 """Addresses as people write them: `host:port`, or `[::1]:port`."""
 
-import functools
 import ipaddress
 import re
 import socket
@@ -17,7 +16,6 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-@functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Address | None:
     match = _ADDRESS.fullmatch(text.strip())
     if not match or int(match[3]) > 65535 or (match[1] and not is_numeric(match[1])):

@@ -10,6 +10,9 @@ from xferkit.metrics import Metrics
 
 log = logging.getLogger("xferkit.push")
 
+# Up to this size, copying or checking a value costs less than waking a thread to do it.
+INLINE_BYTES = 64 << 10
+
 
 def spawn(name: str, function: Callable[..., None], *arguments: object) -> threading.Thread:
     """A daemon, so that a call stuck in a plugin cannot keep the process from ending."""

@@ -45,9 +45,10 @@ class Guarded(Future[R]):
         return self.cancelled()
 
     def result(self, timeout: float | None = None) -> R:
-        if self.exception(timeout):
-            raise self.exception()  # type: ignore[misc]
-        return super().result()
+        if error := super().exception(timeout):
+            raise copy.copy(error)
+        assert self._outcome
+        return self._outcome[0]
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """A copy. Raising an error ties the caller's frames to it, and tombstones keep futures."""

@@ -1,6 +1,7 @@
 """The push half of a connector: checks each call's arguments, and owns both drivers."""
 
 import contextlib
+import functools
 import operator
 import secrets
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from xferkit.contracts import Reporting
 from xferkit.errors import ConfigError, InputError
 from xferkit.memory import Value, as_destination, as_source, dtype_name
 from xferkit.metrics import Metrics
@@ -35,6 +37,7 @@ class Pushes:
             stack.callback(reservation.close)
             notify = registry.open("notify", settings.notify)
             stack.callback(notify.close)
+            self._control = [(settings.reservation, reservation), (settings.notify, notify)]
             if settings.listen is not None:
                 self._receiving = Receiving(registry, stager, metrics, reservation, notify)
                 stack.callback(self._receiving.close)
@@ -49,8 +52,8 @@ class Pushes:
         return self._receiving
 
     def push(self, id: object, value: object, to: object, request: object) -> Future[None]:
-        source = as_source(value, _id(id))
-        transfer = _transfer(id, Kind(dtype_name(source.dtype), tuple(source.shape)), to, request)
+        source = as_source(value, name := _id(id))
+        transfer = _transfer(name, Kind(dtype_name(source.dtype), tuple(source.shape)), to, request)
         return self._sending.begin(transfer, source).future
 
     def reserve(self, id: object, shape: Any, dtype: object, to: object, request: object) -> Ticket:
@@ -60,7 +63,7 @@ class Pushes:
             kind = Kind(dtype_name(dtype), tuple(map(operator.index, shape)))
         except TypeError:
             raise InputError(f"shape must be a list of whole numbers, not {shape!r:.80}") from None
-        return self._sending.begin(_transfer(id, kind, to, request), None)
+        return self._sending.begin(_transfer(_id(id), kind, to, request), None)
 
     def probe(self, to: object, nbytes: int = 4096) -> Future[None]:
         """A push through every plugin, which the receiver checks and drops."""
@@ -97,8 +100,12 @@ class Pushes:
         for gauges, ends in (one.stats() for one in (self._sending, self._receiving) if one):
             for name, value in gauges.items():
                 stats[name] = stats.get(name, 0) + value
+                own[name] = own.get(name, 0) + value
             for end in ends:
                 own.update(end.stats())
+        for name, plugin in self._control:
+            if isinstance(plugin, Reporting):
+                stats["plugins"].setdefault(name, {}).update(plugin.stats())
 
     def close(self) -> None:
         self._stack.close()
@@ -115,31 +122,36 @@ def _id(id: object) -> str:
     raise InputError(f"id {id!r:.80} is not valid UTF-8 of up to {MAX_ID_BYTES} bytes. Hash it.")
 
 
-def _transfer(id: object, kind: Kind, to: object, request: object) -> Transfer:
+def _transfer(id: str, kind: Kind, to: object, request: object) -> Transfer:
     if not isinstance(request, str | None):
         raise InputError(f"request must be a str, not a {type(request).__name__}")
     try:
         nbytes = kind.measure()
     except ValueError as error:
         raise InputError(f"cannot push {id!r:.80}: {error}.") from None
-    return Transfer(_id(id), kind, nbytes, _addresses(to), request)
+    return Transfer(id, kind, nbytes, _addresses(to), request)
+
+
+@functools.lru_cache(maxsize=1024)
+def _canonical(text: str) -> str | None:
+    parsed = address.parse(text)
+    return str(parsed) if parsed and parsed.port else None
 
 
 def _addresses(to: object) -> tuple[str, ...]:
-    if isinstance(to, str) and (parsed := address.parse(to)) and parsed.port:
-        return (str(parsed),)
+    if isinstance(to, str) and (one := _canonical(to)):
+        return (one,)
     given: Sequence[object] = (
         [to] if isinstance(to, str | bytes) or not isinstance(to, Iterable) else [*to]
     )
     found = []
     for text in given:
-        parsed = address.parse(text) if isinstance(text, str) else None
-        if parsed is None or not parsed.port:
+        if not (isinstance(text, str) and (one := _canonical(text))):
             raise InputError(
                 f'to takes a receiver\'s address, like "10.0.0.2:7400" or "[::1]:7400", or a list '
                 f"of them, not {text!r:.80}"
             )
-        found.append(str(parsed))
+        found.append(one)
     if not found or len(set(found)) < len(found):
         raise InputError("to must list at least one address, and each address once")
     return tuple(found)

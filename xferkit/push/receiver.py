@@ -18,6 +18,8 @@ from xferkit.push.machine import Marks, Tombstones, Transitions
 MAX_ENTRIES = 1 << 16
 # Where the destination is known, chunks pass through a window, which stays in the CPU's cache.
 WINDOWS = (32, 4, 1)
+# A GPU's copies are worth starting only for many chunks at a time.
+GPU_WINDOWS = (128, *WINDOWS)
 
 
 class State(enum.IntEnum):
@@ -50,6 +52,7 @@ class Want:
     timeout: float
     progressed_at: float
     handle: Any = None  # The driver's.
+    on_gpu: bool = False
     copied: Marks = attrs.Factory(Marks)
     error: Exception | None = None
 
@@ -150,7 +153,9 @@ class Receiver:
         elif entry.window < entry.chunks:
             self._drop(entry, "the receive that it was streamed into has ended.", now)
         else:
-            entry.todo = deque(number for number in entry.todo if number not in entry.checked)
+            left = [number for number in entry.todo if number not in entry.checked]
+            self._clear_work(entry)
+            self._add_work(entry, left)
         self._admit()
 
     def discard(self, id: str, now: float) -> bool:
@@ -177,22 +182,20 @@ class Receiver:
 
     def take(self, most: int) -> Job | None:
         """Up to `most` chunks of one entry. The driver owes `finish` for them."""
-        while self.with_work:
-            entry, _ = self.with_work.popitem(last=False)
-            if not entry.todo:
-                continue
-            numbers = [entry.todo.popleft() for _ in range(min(most, len(entry.todo)))]
-            if entry.todo:
-                self.with_work[entry] = None
-            assert entry.grant
-            entry.grant.holders += 1
-            size, slot = self.arenas.chunk_bytes, entry.grant.slot
-            slots = [
-                slot.cut(number % entry.window * size, min(size, entry.nbytes - number * size))
-                for number in numbers
-            ]
-            return Job(entry, entry.want, numbers, slots, [entry.checksums[n] for n in numbers])
-        return None
+        if not self.with_work:
+            return None
+        entry, _ = self.with_work.popitem(last=False)
+        numbers = [entry.todo.popleft() for _ in range(min(most, len(entry.todo)))]
+        if entry.todo:
+            self.with_work[entry] = None
+        assert entry.grant
+        entry.grant.holders += 1
+        size, slot = self.arenas.chunk_bytes, entry.grant.slot
+        slots = [
+            slot.cut(number % entry.window * size, min(size, entry.nbytes - number * size))
+            for number in numbers
+        ]
+        return Job(entry, entry.want, numbers, slots, [entry.checksums[n] for n in numbers])
 
     def finish(self, job: Job, sound: bool | Exception, now: float) -> None:
         """`sound` says if the checksums were right, or what kept the job from finding out."""
@@ -348,8 +351,10 @@ class Receiver:
     def _admit(self) -> None:
         while queue := self._urgent or self._patient:
             entry = next(iter(queue))
-            streamed = entry.want and entry.want.kind
-            for window in WINDOWS if streamed else [entry.chunks]:
+            windows: Sequence[int] = [entry.chunks]
+            if entry.want and entry.want.kind:
+                windows = GPU_WINDOWS if entry.want.on_gpu else WINDOWS
+            for window in windows:
                 entry.window = min(window, entry.chunks)
                 nbytes = min(entry.window * self.arenas.chunk_bytes, entry.nbytes)
                 if grant := self.arenas.take(nbytes):
@@ -364,6 +369,10 @@ class Receiver:
         if numbers:
             entry.todo.extend(numbers)
             self.with_work[entry] = None
+
+    def _clear_work(self, entry: Entry) -> None:
+        entry.todo.clear()
+        self.with_work.pop(entry, None)
 
     def _tell(self, entry: Entry) -> None:
         reply = entry.last_word
@@ -401,7 +410,7 @@ class Receiver:
         self._urgent.pop(entry, None)
         self._patient.pop(entry, None)
         entry.want = None
-        entry.todo.clear()
+        self._clear_work(entry)
 
     def _end(self, entry: Entry, event: str, *, doubt: bool = False) -> None:
         assert entry.last_word

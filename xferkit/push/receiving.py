@@ -19,19 +19,18 @@ from xferkit.pool import Pool
 from xferkit.push import messages as m
 from xferkit.push.address import Address
 from xferkit.push.arenas import Arena, Arenas
-from xferkit.push.driver import Driver, join, log, spawn
+from xferkit.push.driver import INLINE_BYTES, Driver, join, log, spawn
 from xferkit.push.end import End
 from xferkit.push.future import Guarded, borrowed
 from xferkit.push.listener import Gate, Send, bind, locate
-from xferkit.push.receiver import Job, Receiver, Want
+from xferkit.push.receiver import Entry, Job, Receiver, Want
 from xferkit.push.wire import Wire, batches
 from xferkit.registry import Registry
 from xferkit.staging import Stager, wait
 
 _THREADS = 2
-_JOB_CHUNKS = 4
-# Up to this size, checking a value costs less than waking a thread to do it.
-_INLINE_BYTES = 64 << 10
+_CPU_JOB_CHUNKS = 4
+_GPU_JOB_CHUNKS = 64
 
 
 class Receiving(Driver):
@@ -83,6 +82,7 @@ class Receiving(Driver):
         want.handle = (future, want.progressed_at)
         if into is not None:
             future.value, future.fences = into, self._stager.fences([into])
+            want.on_gpu = into.device.type != "cpu"
         with self as now:
             if self._closed:
                 raise InputError("this connector is closed. Make a new one.")
@@ -167,12 +167,12 @@ class Receiving(Driver):
 
     def _is_trifle(self) -> bool:
         entry = next(iter(self._table.with_work))
-        on_gpu = entry.want and entry.want.handle[0].fences
-        on_gpu = on_gpu or (entry.grant and entry.grant.slot.region.device.type != "cpu")
-        return entry.nbytes <= _INLINE_BYTES and not on_gpu
+        fenced = entry.want and entry.want.handle[0].fences
+        return entry.nbytes <= INLINE_BYTES and not fenced and not _needs_gpu(entry)
 
     def _take(self) -> Job | None:
-        job = self._table.take(_JOB_CHUNKS)
+        on_gpu = self._table.with_work and _needs_gpu(next(iter(self._table.with_work)))
+        job = self._table.take(_GPU_JOB_CHUNKS if on_gpu else _CPU_JOB_CHUNKS)
         if job and job.want and (future := job.want.handle[0]).value is None:
             # Without the memory, the job's copy fails and says so.
             with contextlib.suppress(RuntimeError):
@@ -199,7 +199,7 @@ class Receiving(Driver):
     def _check(self, job: Job) -> bool | Exception:
         try:
             if job.want is None:
-                return [self._checksum(slot) for slot in job.slots] == job.checksums
+                return self._checksums(job.slots) == job.checksums
             future = job.want.handle[0]
             wait(future.fences, time.monotonic() + job.want.timeout)
             with borrowed([future]) as values:
@@ -220,13 +220,13 @@ class Receiving(Driver):
         pieces = [Piece(value, number * size, slot) for number, slot in rows]
         return all(self._stager.scatter(pieces, job.checksums))
 
-    def _checksum(self, slot: Slot) -> int:
-        if not slot.nbytes:
-            return checksum(b"")
-        if slot.region.device.type == "cpu":
-            return checksum(slot.view)
-        # Staging hashes on the device as it copies, so the slot is copied onto itself.
-        return self._stager.gather([Piece(slot.tensor, 0, slot)])[0]
+    def _checksums(self, slots: Sequence[Slot]) -> list[int]:
+        if not slots[0].nbytes:
+            return [checksum(b"")]
+        if slots[0].region.on_host:
+            return [checksum(slot.view) for slot in slots]
+        # Staging hashes on the device as it copies, so each slot is copied onto itself.
+        return self._stager.gather([Piece(slot.tensor, 0, slot) for slot in slots])
 
     def _flush(self) -> Sequence[Callable[[], object]]:
         table = self._table
@@ -298,6 +298,11 @@ class Receiving(Driver):
             raise
         revoking = end.transport if isinstance(end.transport, Revoking) else None
         return Arena(secrets.randbits(63), Pool(region), descriptor, revoking, end)
+
+
+def _needs_gpu(entry: Entry) -> bool:
+    in_gpu_pool = entry.grant and not entry.grant.slot.region.on_host
+    return bool(in_gpu_pool or (entry.want and entry.want.on_gpu))
 
 
 def _tell(watcher: Callable[[str], None], id: str) -> None:

@@ -230,30 +230,34 @@ class Sender:
                 shard.progressed_at = now
             self._try_start(shard.transfer, now)
 
-    def take(self, line: Line, pool: int, room: int) -> list[Chunk]:
-        """One batch: chunks of every ready transfer to this pool, in up to `room` bytes of slots.
-
-        The driver owes `wrote` for each of them.
-        """
-        batch: list[Chunk] = []
+    def next_ready(self, line: Line, pool: int) -> Shard | None:
+        """The shard whose turn it is to write to this pool."""
         ready = line.ready.get(pool)
         while ready:
-            shard = ready[0]
-            if not _writable(shard):
-                ready.popleft().listed = False
-                continue
-            grant, number = shard.grant, shard.taken
-            assert grant
-            start = number * grant.chunk_bytes
-            nbytes = min(grant.chunk_bytes, shard.transfer.nbytes - start)
-            room -= aligned(nbytes)
-            if room < 0 or len(batch) == m.MAX_BATCH:
-                return batch
-            offset = grant.offset + number % grant.window * grant.chunk_bytes
-            batch.append(Chunk(shard, number, start, nbytes, offset, grant.token))
-            shard.taken += 1
-            shard.writing += 1
+            if _writable(ready[0]):
+                return ready[0]
+            ready.popleft().listed = False
         line.ready.pop(pool, None)
+        return None
+
+    def take_chunk(self, shard: Shard) -> Chunk:
+        """The next chunk of a ready shard. The driver owes `wrote` for it."""
+        grant, number = shard.grant, shard.taken
+        assert grant
+        shard.taken += 1
+        shard.writing += 1
+        offset = grant.offset + number % grant.window * grant.chunk_bytes
+        start = number * grant.chunk_bytes
+        return Chunk(shard, number, start, _chunk_bytes(shard, number), offset, grant.token)
+
+    def take(self, line: Line, pool: int, room: int) -> list[Chunk]:
+        """One batch: chunks of all ready transfers to this pool, in up to `room` bytes."""
+        batch: list[Chunk] = []
+        while shard := self.next_ready(line, pool):
+            room -= aligned(_chunk_bytes(shard, shard.taken))
+            if room < 0 or len(batch) == m.MAX_BATCH:
+                break
+            batch.append(self.take_chunk(shard))
         return batch
 
     def wrote(self, chunk: Chunk, outcome: Outcome, now: float) -> None:
@@ -277,7 +281,8 @@ class Sender:
             if line.open:
                 line.notices.append(notice)
                 self.stirred[line] = None
-            if all(one.grant and one.written == one.chunks for one in transfer.shards):
+            last = shard.written == shard.chunks
+            if last and all(one.grant and one.written == one.chunks for one in transfer.shards):
                 transfer.state = TRANSFER.after(transfer.state, "written")
 
     def interval(self, line: Line) -> float:
@@ -416,6 +421,12 @@ def _writable(shard: Shard) -> bool:
         and shard.grant is not None
         and shard.taken < min(shard.chunks, shard.grant.checked + shard.grant.window)
     )
+
+
+def _chunk_bytes(shard: Shard, number: int) -> int:
+    assert shard.grant
+    size = shard.grant.chunk_bytes
+    return min(size, shard.transfer.nbytes - number * size)
 
 
 def _moved(shard: Shard, now: float) -> None:

@@ -16,13 +16,13 @@ from xferkit.memory import Value, as_source, dtype_name
 from xferkit.metrics import Metrics
 from xferkit.push import address
 from xferkit.push import messages as m
-from xferkit.push.driver import Driver, spawn
+from xferkit.push.driver import INLINE_BYTES, Driver, spawn
 from xferkit.push.end import End
 from xferkit.push.future import Guarded
 from xferkit.push.peer import Incompatible, Peer
 from xferkit.push.sender import LIVE, Chunk, Line, Outcome, Sender, State, Transfer
 from xferkit.push.wire import Wire
-from xferkit.push.writer import BATCH_BYTES, Writer
+from xferkit.push.writer import Writer
 from xferkit.registry import Registry
 from xferkit.staging import Stager
 
@@ -151,7 +151,10 @@ class Sending(Driver):
                 self._table.wrote(chunk, outcome, now)
             if (line := self._table.lines.get(writer.address)) is None:
                 return []
-            batch = [] if writer.stopped else self._table.take(line, writer.pool, BATCH_BYTES)
+            batch = []
+            if not writer.stopped and (first := self._table.next_ready(line, writer.pool)):
+                room = writer.room(first.transfer.handle.future.value)
+                batch = self._table.take(line, writer.pool, room)
             if line.ready:
                 self._table.stirred[line] = None
             self._counts["write_batches"] += bool(batch)
@@ -184,15 +187,28 @@ class Sending(Driver):
             if (peer := self._peers.get(line.address)) is None:
                 self._meet(line)
                 continue
+            now = time.monotonic()
+            for pool in [*line.ready]:
+                self._start_writing(line, self._writer(peer, pool), now)
             if line.requests or line.notices:
-                peer.send(time.monotonic())
-            for pool in line.ready:
-                self._writer(peer, pool).wake()
+                peer.send(now)
+            table.stirred.pop(line, None)
         if not table.decided:
             return ()
         calls = [self._settle(transfer) for transfer in table.decided]
         table.decided.clear()
         return calls
+
+    def _start_writing(self, line: Line, writer: Writer, now: float) -> None:
+        """A transfer cannot end while the lock is held, so its value needs no borrowing here."""
+        table = self._table
+        while shard := table.next_ready(line, writer.pool):
+            value = shard.transfer.handle.future.value
+            if shard.transfer.nbytes > INLINE_BYTES or not writer.can_copy(value):
+                writer.wake()
+                return
+            chunk = table.take_chunk(shard)
+            table.wrote(chunk, writer.copy(chunk, value), now)
 
     def _settle(self, transfer: Transfer) -> Callable[[], None]:
         future: Guarded[None] = transfer.handle.future
@@ -280,6 +296,7 @@ class Sending(Driver):
                 address=peer.line.address,
                 pool=pool,
                 plain_copies=not self._settings.staging,
+                pool_bytes=self._settings.pool_size,
                 connect_to=(peer.host, peer.descriptors[pool], self._settings.timeout),
             )
         return writer

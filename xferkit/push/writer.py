@@ -13,7 +13,8 @@ from typing import Protocol
 import torch
 
 from xferkit.contracts.push import Extent, Sharing
-from xferkit.memory import ALIGNMENT, Piece, Region, Slot, aligned, checksum
+from xferkit.errors import InputError
+from xferkit.memory import ALIGNMENT, Piece, Region, Slot, Value, aligned, checksum
 from xferkit.push.driver import join, log, spawn
 from xferkit.push.end import End
 from xferkit.push.future import borrowed
@@ -22,7 +23,9 @@ from xferkit.staging import Stager
 
 # One gathers a batch while the other writes one.
 THREADS = 2
-BATCH_BYTES = 4 << 20
+# A CPU's batch should stay in its cache. A GPU's must be worth the fixed cost of starting a copy.
+CPU_BATCH_BYTES = 4 << 20
+GPU_BATCH_BYTES = 64 << 20
 
 _EMPTY = Outcome(checksum(b""))
 
@@ -46,6 +49,7 @@ class Writer:
         address: str,
         pool: int,
         plain_copies: bool,
+        pool_bytes: int,
         connect_to: tuple[str, bytes, float],
     ) -> None:
         self.address = address
@@ -57,11 +61,32 @@ class Writer:
         self._feed = feed
         self._stager = stager
         self._plain_copies = plain_copies
+        self._buffer_bytes = min(max(aligned(pool_bytes // 16), CPU_BATCH_BYTES), GPU_BATCH_BYTES)
         self._direct: Region | None = None
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._writing = threading.Lock()  # Guards the transport, and the doubt below.
         self._doubt: str | None = None
         self._thread = spawn("write", self._run, open_end, connect_to)
+
+    def room(self, value: Value | None) -> int:
+        """The size of a batch that starts with this value."""
+        if value is None or value.device.type == "cpu":
+            return CPU_BATCH_BYTES
+        return GPU_BATCH_BYTES if self._direct else self._buffer_bytes
+
+    def can_copy(self, value: Value | None) -> bool:
+        """Whether `copy` will do. It stays so until `stop`."""
+        direct = self._direct
+        return bool(self.end and direct and direct.on_host and self._is_plain(value))
+
+    def copy(self, chunk: Chunk, value: Value) -> Outcome:
+        """Writes a chunk on the caller's thread. It never waits for the receiver."""
+        assert self._direct
+        try:
+            slot = self._direct.slot(chunk.offset, chunk.nbytes)
+        except InputError as error:
+            return Outcome(error=_explain(error))
+        return Outcome(_copy(Piece(value, chunk.start, slot)))
 
     def wake(self) -> None:
         if self._wakes.empty():
@@ -97,7 +122,7 @@ class Writer:
 
     def _connect(self, end: End, connect_to: tuple[str, bytes, float]) -> list[Slot]:
         sharing = end.transport if isinstance(end.transport, Sharing) else None
-        size = ALIGNMENT if sharing else BATCH_BYTES
+        size = ALIGNMENT if sharing else self._buffer_bytes
         region = end.allocate(THREADS * size)
         end.transport.connect(*connect_to)
         self._direct = sharing.target_region() if sharing else None
@@ -142,13 +167,19 @@ class Writer:
                     at += aligned(chunk.nbytes)
                     indices.append(index)
                     pieces.append(Piece(values[future], chunk.start, slot))
-            if self._plain_copies and all(map(_is_packed, pieces)):
+            if (self._direct or buffer.region).on_host and all(
+                map(self._is_plain, values.values())
+            ):
                 digests = list(map(_copy, pieces))
             else:
                 digests = self._stager.gather(pieces)
             slots = [piece.slot for piece in pieces]
             pieces.clear()
         return list(zip(indices, slots, digests, strict=True))
+
+    def _is_plain(self, value: Value | None) -> bool:
+        packed = isinstance(value, torch.Tensor) and value.is_cpu and value.is_contiguous()
+        return packed and self._plain_copies
 
     def _write(self, extents: Sequence[Extent]) -> list[Outcome | None]:
         assert self.end
@@ -167,12 +198,6 @@ class Writer:
                 return [Outcome(error=self._doubt, doubt=True, stalled=stalled)] * len(extents)
             finally:
                 self.in_call_since = None
-
-
-def _is_packed(piece: Piece) -> bool:
-    value = piece.value
-    on_host = isinstance(value, torch.Tensor) and value.is_cpu and piece.slot.region.on_host
-    return on_host and value.is_contiguous()  # type: ignore[union-attr]
 
 
 def _copy(piece: Piece) -> int:
