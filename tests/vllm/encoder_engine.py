@@ -169,6 +169,12 @@ class Engine:
     def stat(self, name, shard=0):
         return self.workers[shard]._half._stats().get(name, 0)
 
+    def holds_nothing(self):
+        return not any(
+            worker._half._holder._entries or self.stat("pool_used_bytes", shard)
+            for shard, worker in enumerate(self.workers)
+        )
+
     def count(self, name):
         return self.scheduler.ec_connector._half._metrics.snapshot()[name]
 

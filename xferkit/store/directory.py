@@ -111,7 +111,7 @@ class RecordDirectory:
 
     def delete(self, names: Sequence[str]) -> list[Exception | None]:
         unique = list(dict.fromkeys(names))
-        errors = {}
+        errors: dict[str, Exception] = {}
         self._mend()
         for at in range(0, len(unique), _TURN):
             turn = unique[at : at + _TURN]
@@ -197,7 +197,8 @@ class RecordDirectory:
 
         def publish(at: int) -> int | Exception:
             index, draft = drafts[at]
-            outcome = filled[at] or _attempt(self._publish, draft, names[index])
+            error = filled[at]
+            outcome = _attempt(self._publish, draft, names[index]) if error is None else error
             if isinstance(outcome, Exception):
                 _attempt(os.unlink, draft)
             return outcome

@@ -139,7 +139,9 @@ class Load(Job[dict[str, Value]]):
                 elif size <= slot.nbytes:
                     read[at] = slot if size == slot.nbytes else slot.cut(0, size)
                 elif size <= MAX_RECORD_BYTES:
-                    larger.append(Parts([size], *(column[at : at + 1] for column in parts[1:])))
+                    larger.append(
+                        Parts([size], [parts.indices[at]], [parts.numbers[at]], [parts.names[at]])
+                    )
                 else:
                     _drop(tier, {parts.names[at]: "it is longer than any record"})
             hits = self._accept(tier, parts.where(read), list(filter(None, read)), deadline)

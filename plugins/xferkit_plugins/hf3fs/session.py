@@ -16,6 +16,7 @@ from xferkit_plugins.hf3fs.ring import Request, Ring
 from xferkit_plugins.hf3fs.spread import Spread
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _BOUNCE_BYTES = 16 << 20
 
@@ -82,7 +83,7 @@ class Session:
             _outcome(result, file.nbytes, reading) if reading or not error else error
             for file, result, error in zip(ready, results, errors, strict=True)
         )
-        outcomes = [next(moved) if isinstance(one, _File) else one for one in opened]
+        outcomes: list[Outcome] = [next(moved) if isinstance(o, _File) else o for o in opened]
         for outcome in outcomes:
             if isinstance(outcome, OSError) and outcome.errno == errno.ENOTCONN:
                 raise TransferError(f"the 3FS daemon of {self.mount.point} has ended")
@@ -162,8 +163,8 @@ def _outcome(result: int, nbytes: int, reading: bool) -> Outcome:
     return result
 
 
-def _or_error(action: Callable[[T], _File | Outcome]) -> Callable[[T], _File | Outcome]:
-    def attempt(item: T) -> _File | Outcome:
+def _or_error(action: Callable[[T], R]) -> Callable[[T], R | Exception]:
+    def attempt(item: T) -> R | Exception:
         try:
             return action(item)
         except OSError as error:

@@ -16,6 +16,7 @@ import sys
 import time
 import weakref
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -164,7 +165,7 @@ class Segment:
 def gpu_node(root: Path = Path("/")) -> int | None:
     """The NUMA node of this process's GPU, or of all GPUs if they share one. Never starts CUDA."""
     if torch.cuda.is_initialized():
-        gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+        gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
         buses = [f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"]
     else:
         buses = [path.name for path in root.glob("proc/driver/nvidia/gpus/*")]

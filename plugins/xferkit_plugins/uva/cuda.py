@@ -127,7 +127,7 @@ class Gpu:
 
     def current_stream(self) -> int:
         # `torch.cuda.current_stream` takes longer than a whole launch.
-        return torch._C._cuda_getCurrentRawStream(self.device.index)  # type: ignore[attr-defined]
+        return torch._C._cuda_getCurrentRawStream(self.device.index)
 
     def own_stream(self, name: object) -> int:
         """A stream that waits for no other and goes first. It lasts as long as the process, since
@@ -223,7 +223,7 @@ class Gpu:
         call = (self._slow if may_wait else self._quick).cuLaunchKernel
 
         def launch(stream: int, x: int, y: int, *arguments: int) -> None:
-            values[: len(arguments)] = arguments
+            values[: len(arguments)] = arguments  # type: ignore[call-overload]
             call(function, x, y, 1, 32 * WARPS, 1, 1, shared, stream, pointers, None)
 
         return launch

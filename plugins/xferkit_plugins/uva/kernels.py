@@ -8,7 +8,7 @@ which `copy_stripes` does for all blocks at once; `finish_hashes` then chains th
 """
 
 # Triton reads annotations as types of its own.
-# mypy: disable-error-code="no-untyped-def, assignment, misc"
+# mypy: disable-error-code="no-untyped-def, assignment, misc, var-annotated"
 
 import triton
 import triton.language as tl

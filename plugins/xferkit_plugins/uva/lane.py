@@ -181,7 +181,7 @@ class Lane:
     def _kernel(self, name: str, **constants: int) -> Kernel:
         key = (name, *constants.values())
         if key not in self._kernels:
-            self._kernels[key] = self._gpu.kernel(name, **constants)
+            self._kernels[key] = self._gpu.kernel(name, may_wait=False, **constants)
         return self._kernels[key]
 
     def _buffer(self, name: str, nbytes: int) -> int:

@@ -158,6 +158,8 @@ class Scheduler:
 
     def finish(self, request: Any) -> dict[str, Any] | None:
         """Gives a producer's `ec_transfer_params`."""
+        if self._instance.receives:
+            self.add(request)  # vLLM 0.33 may abort a request that it has never shown us.
         if (track := self._tracks.pop(request.request_id, None)) is None:
             return None
         for item in track.items.values():
