@@ -70,7 +70,7 @@ class NeverCloses(Notify):
         pass
 
 
-@breaks("reservation.replies", "arrived of|of 62 replies", slow=True)
+@breaks("reservation.replies", r"of \d+ replies", slow=True)
 class RepliesToTheLastCaller(Link):
     def listen(self, host, port, on_request):
         def remember(message, reply):
