@@ -16,7 +16,7 @@ from rich.progress import Progress
 from xferkit import config
 from xferkit.cli.bench import plot
 from xferkit.cli.bench.choice import choose, suite_names
-from xferkit.cli.bench.harness import Case, Figure, Setup, measure, read_figures
+from xferkit.cli.bench.harness import MODEL, Case, Figure, Setup, measure, read_figures
 from xferkit.cli.output import add_json_flag, print_json, print_table
 from xferkit.errors import InputError
 from xferkit.options import parse_size
@@ -38,6 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rounds", type=int, default=7, help="turns for each contender (default: 7)"
     )
+    parser.add_argument("--model", default=MODEL, help="for the vllm benchmark")
     parser.add_argument("--only", default="", metavar="TEXT", help="cases with this in their name")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw: .png, .svg or .pdf")
     parser.add_argument(
@@ -83,10 +84,10 @@ def _measure(args: argparse.Namespace) -> Iterator[Figure]:
     values = config.merge_file({"config": args.config})
     wanted = _wanted(args.names, values)
     with contextlib.ExitStack() as stack:
-        chosen = [
-            choose(Setup(name, values, stack.enter_context(_scratch(args.dir)), size), key)
-            for key, name in wanted
-        ]
+        chosen = []
+        for key, name in wanted:
+            scratch = stack.enter_context(_scratch(args.dir))
+            chosen.append(choose(Setup(name, values, scratch, size, args.model), key))
         for suite in itertools.chain(*chosen):
             with contextlib.closing(suite()) as cases:
                 for case in (case for case in cases if args.only in case.name):

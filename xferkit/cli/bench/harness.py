@@ -12,6 +12,8 @@ import msgspec
 from xferkit.cli.units import show_speed, show_time
 from xferkit.errors import InputError
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 # Does the work once. Gives the seconds that count, or None to be timed from outside.
 Contender = Callable[[], float | None]
 
@@ -26,6 +28,8 @@ class Setup:
     scratch: Path
     # Bytes to move in each turn.
     size: int
+    # What the benchmarks that start vLLM serve.
+    model: str = MODEL
 
 
 @attrs.frozen
