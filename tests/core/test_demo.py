@@ -67,7 +67,7 @@ def test_a_connector_imports_only_the_plugins_that_it_uses(tmp_path):
         "print(*sorted(name for name in sys.modules if name.startswith('xferkit_plugins.')))"
     )
     found = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=200)
-    assert found.split() == ["xferkit_plugins.file", "xferkit_plugins.host"]
+    assert {name.split(".")[1] for name in found.split()} == {"file", "host"}
 
 
 @pytest.mark.system

@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import attrs
 
 from xferkit.contracts.staging import Fence
+from xferkit.contracts.storage import Lending
 from xferkit.memory import ALIGNMENT, Piece, Slot, aligned, rows
 from xferkit.metrics import Metrics
 from xferkit.pool import Pool
@@ -23,6 +24,7 @@ from xferkit.workers import Workers
 LANE_THREADS = 4
 # Chunks double from this size: small ones start the copies soon, and large ones cost less to make.
 _FIRST_CHUNK_BYTES = 16 << 20
+_MAX_CHUNK_BYTES = 64 << 20
 
 
 R = TypeVar("R")
@@ -62,9 +64,15 @@ class Shared:
     pool: Pool
     stager: Stager
     metrics: Metrics
+    # The most room that one chunk may take.
     chunk_bytes: int
     timeout: float
     changes: Changes = attrs.Factory(Changes)
+
+    @property
+    def in_place(self) -> Lending | None:
+        """A lone tier that lends its memory, so that saves are staged straight into it."""
+        return self.tiers[0].lending if len(self.tiers) == 1 else None
 
     def touch(self, names: Sequence[str]) -> None:
         for tier in self.tiers:
@@ -89,7 +97,7 @@ class Job(Future[R], Generic[R]):
     under way, never for storage.
     """
 
-    def __init__(self, shared: Shared, lane: Lane, fences: Sequence[Fence]) -> None:
+    def __init__(self, shared: Shared, lane: Lane, fences: Sequence[Fence], scale: int = 1) -> None:
         super().__init__()
         self.shared = shared
         self.started_at = time.monotonic()
@@ -99,7 +107,8 @@ class Job(Future[R], Generic[R]):
         self._parts: deque[Iterator[Part]] = deque()
         self._spare: Part | None = None
         self._needs_help = False
-        self._chunk_bytes = min(_FIRST_CHUNK_BYTES, shared.chunk_bytes)
+        self._most_bytes = min(scale * _MAX_CHUNK_BYTES, shared.chunk_bytes)
+        self._chunk_bytes = min(scale * _FIRST_CHUNK_BYTES, self._most_bytes)
         self._changed = threading.Condition()  # Guards the four below.
         self._chunks = 0
         self._copies = 0
@@ -191,7 +200,7 @@ class Job(Future[R], Generic[R]):
             chunk = [self._spare] if self._spare and not self._stopped else []
             self._spare = None
             room = self._chunk_bytes - sum(aligned(part[0]) for part in chunk)
-            self._chunk_bytes = min(2 * self._chunk_bytes, self.shared.chunk_bytes)
+            self._chunk_bytes = min(2 * self._chunk_bytes, self._most_bytes)
             while self._parts and not (self._stopped or self._spare):
                 for part in self._parts[0]:
                     room += -part[0] // ALIGNMENT * ALIGNMENT

@@ -22,7 +22,9 @@ class Save(Job[dict[str, bool]]):
     def __init__(
         self, shared: Shared, lane: Lane, values: Mapping[str, Value], overwrite: bool
     ) -> None:
-        super().__init__(shared, lane, shared.stager.fences(values.values()))
+        fences = shared.stager.fences(values.values())
+        # A GPU would fill a usual chunk in less time than it takes to claim and publish one.
+        super().__init__(shared, lane, fences, scale=4 if fences and shared.in_place else 1)
         # Set once the caller's values have been read, which is before they are stored.
         self.read = threading.Event()
         self.add_done_callback(lambda _: self.read.set())
@@ -48,8 +50,8 @@ class Save(Job[dict[str, bool]]):
         parts = Parts(sizes, indices, numbers, list(map(record.name_of, keys, numbers)))
         self.await_caller(deadline)
         tiers = self.shared.tiers
-        if len(tiers) == 1 and tiers[0].lending:
-            stored = self._write_in_place(tiers[0], tiers[0].lending, parts)
+        if lending := self.shared.in_place:
+            stored = self._write_in_place(tiers[0], lending, parts)
         elif all(tier.resting for tier in tiers):
             self._count_unread(-len(chunk))
             stored = [False] * len(chunk)

@@ -21,7 +21,6 @@ from xferkit.store.tier import Tier, TierDown
 
 J = TypeVar("J", bound=Job)
 
-_MAX_CHUNK_BYTES = 64 << 20
 _NAMES_PER_CALL = 4096
 
 
@@ -51,7 +50,7 @@ class Store:
         # A lone tier that lends its memory stands in for the pool, and a first one bounds it too.
         if lender := tiers[0].lending:
             size = lender.region.nbytes if len(tiers) == 1 else min(size, lender.region.nbytes)
-        chunk_bytes = min(size // (4 * LANE_THREADS), _MAX_CHUNK_BYTES)
+        chunk_bytes = size // (4 * LANE_THREADS)
         self._shared = Shared(tiers, Pool(region), stager, metrics, chunk_bytes, settings.timeout)
         self._lock = threading.Lock()  # Guards the set of jobs.
         self._jobs: set[Job] = set()

@@ -23,9 +23,14 @@ class _Lanes:
 
     def __init__(self, gpu: Gpu, name: str, limit: int) -> None:
         self._gpu = gpu
+        self._limit = limit
         self._changed = threading.Condition()  # Guards the two below.
         self._idle: list[Lane] = []
         self._unmade = [(name, number) for number in range(limit)]
+
+    @property
+    def idle(self) -> bool:
+        return len(self._idle) + len(self._unmade) == self._limit
 
     def take(self, *, wait: bool) -> Lane | None:
         with self._changed:
@@ -133,7 +138,7 @@ class UvaStaging:
         flying: deque[Lane] = deque()
         with gpu:
             try:
-                for some in self._batches(whole):
+                for some in self._batches(whole, lanes.idle):
                     # A thread waits for a lane only while it holds none.
                     while (lane := lanes.take(wait=not flying)) is None:
                         _land(flying, lanes, found)
@@ -146,15 +151,15 @@ class UvaStaging:
                 _land(flying, lanes, found, all_of_them=True)
         return found
 
-    def _batches(self, whole: Batch) -> Iterator[slice]:
-        """A long call starts and ends with a small batch: the link idles while the first is made
-        ready, and while the last is checked."""
+    def _batches(self, whole: Batch, alone: bool) -> Iterator[slice]:
+        """A long call that is `alone` starts and ends with a small batch: the link idles while the
+        first is made ready, and while the last is checked."""
         sizes = whole.lengths
         if not all(region.on_host for region in set(whole.regions)):
             # A slot on the GPU is worked on in place, and only its block sums take room.
             sizes = [n if r.on_host else n // 16 for r, n in zip(whole.regions, sizes, strict=True)]
         ends = [0, *itertools.accumulate(sizes)]
-        small = self._batch_bytes // 8 if ends[-1] > self._batch_bytes else 0
+        small = self._batch_bytes // 8 if ends[-1] > self._batch_bytes and alone else 0
         first, room = 0, small or self._batch_bytes
         while first < len(sizes):
             if (left := ends[-1] - ends[first]) > 2 * small:

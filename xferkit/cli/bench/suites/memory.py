@@ -26,9 +26,10 @@ def _shape(setup: Setup, heads: int, blocks_a_key: int) -> Iterator[Case]:
     )
     name = f"{data.nbytes >> 20} MiB, {heads} KV heads, {blocks_a_key} blocks a key"
     # The tier is full and every save has new keys, so the figures include eviction.
-    with _gpu.connect(setup, "memory", 7 * data.nbytes // 2) as connector:
+    capacity = max(7 * data.nbytes // 2, _gpu.TIER_BYTES if device == "cuda" else 0)
+    with _gpu.connect(setup, "memory", capacity) as connector:
         serial = itertools.count()
-        for _ in range(3):
+        for _ in range(capacity // data.nbytes):
             _gpu.save(connector, data.values(next(serial)))
         kept = other.values("kept")
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
+import attrs
 import torch
 from torch.nn import functional
 
@@ -17,14 +18,14 @@ def cases(setup: Setup) -> Iterator[Case]:
     _gpu.require()
     data = _gpu.Scattered(_gpu.page_bytes(_KV_HEADS), _NBYTES, 1)
     values = data.values("prompt")
-    with _gpu.connect(setup, "memory", 5 * _NBYTES // 4) as connector:
+    with _gpu.connect(setup, "memory", _gpu.TIER_BYTES) as connector:
         data.check_round_trip(connector, values)
         contenders = {"memory": lambda: _gpu.load(connector, values), "prefill": _prefill()}
         yield Case(f"restore {_TOKENS} tokens", 0, contenders)
     for blocks_a_key in (16, 64):
         yield from _layers(setup, blocks_a_key)
-    for heads in (8, 1):
-        yield from _tmpfs(setup, heads)
+    for heads, pool in ((8, "256MiB"), (8, "1GiB"), (1, "1GiB")):
+        yield from _tmpfs(attrs.evolve(setup, config={**setup.config, "pool_size": pool}), heads)
 
 
 def _layers(setup: Setup, blocks_a_key: int) -> Iterator[Case]:
@@ -55,7 +56,8 @@ def _tmpfs(setup: Setup, heads: int) -> Iterator[Case]:
             "file": lambda: _gpu.load(connector, values),
             "contiguous copy": lambda: link.copy(False, True),
         }
-        yield Case(f"file on tmpfs load, {heads} KV heads", data.nbytes, contenders)
+        name = f"file on tmpfs load, {heads} KV heads, pool_size {setup.config['pool_size']}"
+        yield Case(name, data.nbytes, contenders)
 
 
 def _prefill() -> Callable[[], None]:

@@ -17,6 +17,7 @@ import attrs
 
 import xferkit
 from xferkit import RecordDirectory, Size, Slot, option
+from xferkit_plugins.file import tmpfs
 
 CONTRACT = 1
 
@@ -52,15 +53,18 @@ class FileStorage:
         self._depth = options.threads
         self._overflow = mmap.mmap(-1, _BLOCK)  # Only ever written.
         self._direct = options.direct and bool(_O_DIRECT)
+        self._on_tmpfs = tmpfs.serves(directory.root)
         self.contains = directory.contains
         self.delete = directory.delete
         self.touch = directory.touch
         self.take_evicted = directory.take_evicted
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
-        return self._each(
-            self._read, list(zip(map(self._directory.path, names), slots, strict=True))
-        )
+        paths = list(map(self._directory.path, names))
+        done = tmpfs.read(paths, slots) if self._on_tmpfs else [False] * len(paths)
+        left = [(path, slot) for path, slot, ok in zip(paths, slots, done, strict=True) if not ok]
+        sizes = iter(self._each(self._read, left))
+        return [slot.nbytes if ok else next(sizes) for slot, ok in zip(slots, done, strict=True)]
 
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
         return self._directory.write(
