@@ -9,7 +9,7 @@ import attrs
 from xferkit.contracts.push import Revoking
 from xferkit.memory import ALIGNMENT, Slot
 from xferkit.pool import Pool
-from xferkit.push.messages import MAX_CHUNK_BYTES, MAX_POOLS
+from xferkit.push.messages import HOST_CHUNK_BYTES, MAX_CHUNK_BYTES, MAX_POOLS
 
 
 @attrs.define(eq=False)
@@ -43,7 +43,8 @@ class Arenas:
     def __init__(self, first: Arena) -> None:
         self.capacity = first.pool.capacity
         quarter = self.capacity // 4 // ALIGNMENT * ALIGNMENT
-        self.chunk_bytes = min(max(quarter, ALIGNMENT), MAX_CHUNK_BYTES)
+        most = HOST_CHUNK_BYTES if first.pool.region.on_host else MAX_CHUNK_BYTES
+        self.chunk_bytes = min(max(quarter, ALIGNMENT), most)
         self.current: Arena | None = first
         self.open = {first.number: first}
 

@@ -14,7 +14,9 @@ from xferkit.memory import DTYPES, MAX_DIMENSIONS
 VERSION = 1
 MAX_ID_BYTES = 1024
 MAX_VALUE_BYTES = 1 << 40
-MAX_CHUNK_BYTES = 1 << 20
+# In host memory a chunk should stay in the cache. On a GPU only its bookkeeping takes time.
+HOST_CHUNK_BYTES = 1 << 20
+MAX_CHUNK_BYTES = 4 << 20
 MAX_BATCH = 256
 MAX_REASON = 400
 MAX_POOLS = 4

@@ -18,13 +18,14 @@ from xferkit.memory import ALIGNMENT, Piece, Region, Slot, Value, aligned, check
 from xferkit.push.driver import join, log, spawn
 from xferkit.push.end import End
 from xferkit.push.future import borrowed
+from xferkit.push.messages import MAX_CHUNK_BYTES
 from xferkit.push.sender import Chunk, Outcome
 from xferkit.staging import Stager
 
 # One gathers a batch while the other writes one.
 THREADS = 2
 # A CPU's batch should stay in its cache. A GPU's must be worth the fixed cost of starting a copy.
-CPU_BATCH_BYTES = 4 << 20
+CPU_BATCH_BYTES = MAX_CHUNK_BYTES
 GPU_BATCH_BYTES = 64 << 20
 
 _EMPTY = Outcome(checksum(b""))
@@ -72,7 +73,9 @@ class Writer:
         """The size of a batch that starts with this value."""
         if value is None or value.device.type == "cpu":
             return CPU_BATCH_BYTES
-        return GPU_BATCH_BYTES if self._direct else self._buffer_bytes
+        if direct := self._direct:
+            return GPU_BATCH_BYTES if direct.on_host else 4 * GPU_BATCH_BYTES
+        return self._buffer_bytes
 
     def can_copy(self, value: Value | None) -> bool:
         """Whether `copy` will do. It stays so until `stop`."""

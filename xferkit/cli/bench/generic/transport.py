@@ -12,7 +12,7 @@ from xferkit.cli.bench.suites._pages import rounded
 from xferkit.cli.bench.suites._pair import Pair
 from xferkit.contracts.push import Extent, Revoking, Transport
 from xferkit.memory import Region, checksum
-from xferkit.push.messages import MAX_CHUNK_BYTES
+from xferkit.push.messages import HOST_CHUNK_BYTES
 from xferkit.registry import Registry
 
 _HOST = "127.0.0.1"
@@ -53,8 +53,8 @@ class _Writer:
         self._digest = _digest(region)
         self._transport.connect(_HOST, descriptor, _TIMEOUT)
         self._extents = [
-            Extent(region.slot(at, min(MAX_CHUNK_BYTES, nbytes - at)), at, token)
-            for at in range(0, nbytes, MAX_CHUNK_BYTES)
+            Extent(region.slot(at, min(HOST_CHUNK_BYTES, nbytes - at)), at, token)
+            for at in range(0, nbytes, HOST_CHUNK_BYTES)
         ]
 
     def send(self) -> tuple[float, int]:

@@ -15,8 +15,6 @@ from xferkit.errors import TransferError, Unavailable
 from xferkit.memory import Blocks, PagedCache
 
 LAYERS, HEAD_SIZE, BLOCK_TOKENS = 32, 128, 16
-# A smaller tier takes smaller batches, and few deployments have one.
-TIER_BYTES = 4 << 30
 
 
 def require() -> None:

@@ -8,5 +8,5 @@ from xferkit.cli.bench.suites import _gpu, cuda_ipc, matmul, memory, restore, to
 
 def cases(setup: Setup) -> Iterator[Case]:
     _gpu.require()
-    for suite in (uva, memory, matmul, restore, toolkit, cuda_ipc):
+    for suite in (uva, toolkit, cuda_ipc, memory, restore, matmul):
         yield from suite.cases(setup)

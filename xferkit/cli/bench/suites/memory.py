@@ -13,10 +13,13 @@ from xferkit.errors import TransferError
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    # A GPU also gets four times the size, which by default is the cache of 8,192 tokens.
-    sizes = [4 * setup.size, setup.size] if torch.cuda.is_available() else [setup.size]
-    for size, heads, blocks_a_key in itertools.product(sizes, (8, 1), (1, 16)):
-        yield from _shape(attrs.evolve(setup, size=size), heads, blocks_a_key)
+    # A GPU gets four times the size, which by default is the cache of 8,192 tokens.
+    on_gpu = torch.cuda.is_available()
+    large = attrs.evolve(setup, size=4 * setup.size) if on_gpu else setup
+    for heads, blocks_a_key in ((8, 1), (1, 1), (1, 16)):
+        yield from _shape(large, heads, blocks_a_key)
+    if on_gpu:
+        yield from _shape(setup, 8, 1)
 
 
 def _shape(setup: Setup, heads: int, blocks_a_key: int) -> Iterator[Case]:
@@ -26,10 +29,9 @@ def _shape(setup: Setup, heads: int, blocks_a_key: int) -> Iterator[Case]:
     )
     name = f"{data.nbytes >> 20} MiB, {heads} KV heads, {blocks_a_key} blocks a key"
     # The tier is full and every save has new keys, so the figures include eviction.
-    capacity = max(7 * data.nbytes // 2, _gpu.TIER_BYTES if device == "cuda" else 0)
-    with _gpu.connect(setup, "memory", capacity) as connector:
+    with _gpu.connect(setup, "memory", 7 * data.nbytes // 2) as connector:
         serial = itertools.count()
-        for _ in range(capacity // data.nbytes):
+        for _ in range(3):
             _gpu.save(connector, data.values(next(serial)))
         kept = other.values("kept")
 

@@ -18,13 +18,12 @@ def cases(setup: Setup) -> Iterator[Case]:
     _gpu.require()
     data = _gpu.Scattered(_gpu.page_bytes(_KV_HEADS), _NBYTES, 1)
     values = data.values("prompt")
-    with _gpu.connect(setup, "memory", _gpu.TIER_BYTES) as connector:
+    with _gpu.connect(setup, "memory", 5 * _NBYTES // 4) as connector:
         data.check_round_trip(connector, values)
         contenders = {"memory": lambda: _gpu.load(connector, values), "prefill": _prefill()}
         yield Case(f"restore {_TOKENS} tokens", 0, contenders)
-    for blocks_a_key in (16, 64):
-        yield from _layers(setup, blocks_a_key)
-    for heads, pool in ((8, "256MiB"), (8, "1GiB"), (1, "1GiB")):
+    yield from _layers(setup, 64)
+    for heads, pool in ((8, "1GiB"), (8, "256MiB"), (1, "1GiB")):
         yield from _tmpfs(attrs.evolve(setup, config={**setup.config, "pool_size": pool}), heads)
 
 
