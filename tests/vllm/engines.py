@@ -55,7 +55,7 @@ PAGES = {
         "state_content_bytes": 2 * (HEAD_SIZE + 4),
     },
     "padded": lambda heads: {"page_size_padded": heads * BLOCK * 4 * HEAD_SIZE + 256},
-    "mla": lambda heads: {"num_kv_heads": 1},
+    "mla": lambda heads: {"num_kv_heads": 1, "max_tp_shards": 1},
     "kernel blocks": lambda heads: {},
 }
 
