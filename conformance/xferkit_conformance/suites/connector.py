@@ -51,7 +51,8 @@ def store_exact_bytes(trial: Trial) -> None:
 
 @suite.rule("store-model", hooks=["storage"])
 def store_model(trial: Trial) -> None:
-    users, chance = [Keeper(trial), trial.peer(Keeper)], trial.random
+    users: list[Any] = [Keeper(trial), trial.peer(Keeper)]
+    chance = trial.random
     held: dict[str, Item | None] = dict.fromkeys(trial.keys(*"abcdef"))
     for step in range(60):
         user, keys = chance.choice(users), chance.sample(list(held), chance.randint(1, 3))

@@ -6,6 +6,7 @@ import resource
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import xferkit
 from xferkit_conformance import leaks
@@ -276,7 +277,8 @@ def restart(trial: Trial) -> None:
 
 @suite.rule("model")
 def model(trial: Trial) -> None:
-    clients, random = [Client(trial), trial.peer(Client)], trial.random
+    clients: list[Any] = [Client(trial), trial.peer(Client)]
+    random = trial.random
     held: dict[str, bytes | None] = dict.fromkeys(trial.names(10))
     for step in range(150):
         client, names = random.choice(clients), random.sample(list(held), random.randint(1, 4))

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
+from typing import Any
 
 import attrs
 
@@ -142,7 +143,11 @@ def settled(trial: Trial) -> None:
 def writers(trial: Trial) -> None:
     target = Target(trial)
     to, share = target.invite(), REGION // 4
-    ends = [Writer(trial, to, share), Writer(trial, to, share), trial.peer(Writer, to, share)]
+    ends: list[Any] = [
+        Writer(trial, to, share),
+        Writer(trial, to, share),
+        trial.peer(Writer, to, share),
+    ]
     for _ in range(6):
         sizes = [trial.random.randint(1, share // 4) for _ in range(4)]
         batches = [stripes(trial, sizes, index * share) for index in range(len(ends))]

@@ -82,7 +82,8 @@ class Fetches:
 
     def absorb(self, fetched: Sequence[tuple[int, Outcome]]) -> list[tuple[Track, Item, Outcome]]:
         """Gives the items that cannot be had."""
-        lost, overdue = [], self._older_than(self._patience)
+        lost: list[tuple[Track, Item, Outcome]] = []
+        overdue = self._older_than(self._patience)
         for number, outcome in [*fetched, *((number, Outcome.MISSING) for number in overdue)]:
             if (job := self._jobs.get(number)) is None:
                 continue

@@ -9,7 +9,7 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Hello(_Message):
+class Hello(_Message, frozen=True):
     """Sent to each peer at start-up. `reply_to` is None in the answer."""
 
     identity: dict[str, str]
@@ -17,7 +17,7 @@ class Hello(_Message):
     reply_to: str | None
 
 
-class Want(_Message):
+class Want(_Message, frozen=True):
     transfer_id: str
     # Chosen by the decode instance. It names the pushes, so no client can.
     nonce: str
@@ -31,7 +31,7 @@ class Want(_Message):
     addresses: list[str]
 
 
-class Decline(_Message):
+class Decline(_Message, frozen=True):
     """The decode instance needs nothing, or nothing more."""
 
     transfer_id: str
@@ -39,12 +39,12 @@ class Decline(_Message):
     nonce: str | None
 
 
-class Accept(_Message):
+class Accept(_Message, frozen=True):
     nonce: str
     topology: Topology
 
 
-class Refuse(_Message):
+class Refuse(_Message, frozen=True):
     nonce: str
     reason: str
     # Whether the request itself is at fault. If not, the decode instance computes the prompt.
