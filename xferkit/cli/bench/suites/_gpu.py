@@ -4,12 +4,12 @@ import contextlib
 import ctypes
 import tempfile
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
 
 from xferkit.cli.bench.harness import Contender, Setup
+from xferkit.cli.trial import one_tier
 from xferkit.connector import Connector
 from xferkit.errors import TransferError, Unavailable
 from xferkit.memory import Blocks, PagedCache
@@ -72,11 +72,8 @@ def connect(setup: Setup, storage: str, capacity: int) -> Iterator[Connector]:
     """A connector on `memory` or `file`, in a directory on tmpfs that is removed afterwards."""
     with tempfile.TemporaryDirectory("", "xferkit-bench-", "/dev/shm") as directory:
         place = {"directory" if storage == "memory" else "path": directory}
-        options = {**setup.config.get(storage, {}), **place, "capacity": max(capacity, 256 << 20)}
-        config: dict[str, Any] = {
-            k: v for k, v in setup.config.items() if k not in ("memory", "file")
-        }
-        with Connector(**config | {"storage": storage, storage: options}) as connector:
+        config = one_tier(setup.config, storage, **place, capacity=max(capacity, 256 << 20))
+        with Connector(**config) as connector:
             yield connector
 
 

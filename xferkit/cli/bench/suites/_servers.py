@@ -18,12 +18,7 @@ import torch
 from xferkit.errors import TransferError
 
 _PATIENCE = 900
-_SERVE = "from vllm.entrypoints.cli.main import main; main()"
-# vLLM's MooncakeConnector asks for the current GPU, even where there is none.
-_WITHOUT_GPU = (
-    "import torch; a = torch.accelerator; "
-    "a.current_device_index = a.set_device_index = lambda *_: 0; "
-)
+_SERVE = (sys.executable, "-m", "xferkit.cli.bench.suites._serve", "serve")
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -38,13 +33,14 @@ class Server:
     ) -> None:
         port = free_port()
         self._url, self._log = f"http://127.0.0.1:{port}", folder / f"server-{port}.log"
-        code = _SERVE if torch.cuda.is_available() else _WITHOUT_GPU + _SERVE
-        command = [sys.executable, "-c", code, "serve", model, "--host=127.0.0.1", f"--port={port}"]
+        command = [*_SERVE, model, "--host=127.0.0.1", f"--port={port}"]
         command += ["--max-model-len=2048", "--kv-cache-memory-bytes=268435456", "--enforce-eager"]
         command += ["--distributed-executor-backend=uni", "--gpu-memory-utilization=0.05"]
+        # Most CPUs are ten times slower in 16 bits, which would hide what a connector costs.
+        command += [] if torch.cuda.is_available() else ["--dtype=float32"]
         command += [f"--kv-transfer-config={json.dumps(kv)}"] if kv else []
-        # Forked, so that the engine's process keeps what `code` has set.
-        fixed = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        # Without it, a CPU gets a worker process whatever the executor asked for.
+        fixed = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         with open(self._log, "w") as log:
             self._process = subprocess.Popen(
                 command, stdout=log, stderr=log, env={**os.environ, **fixed, **env}, process_group=0
@@ -56,7 +52,7 @@ class Server:
             with contextlib.suppress(OSError), _http.open(f"{self._url}/health", timeout=5):
                 return
             time.sleep(0.5)
-        raise TransferError(f"vLLM did not start:\n{self._log.read_text()[-3000:]}")
+        raise TransferError(f"vLLM did not start:\n{self._errors()}")
 
     def complete(self, prompt: object, max_tokens: int, **more: object) -> dict[str, Any]:
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
@@ -69,7 +65,7 @@ class Server:
             with _http.open(request, timeout=_PATIENCE) as response:
                 return json.load(response)
         except OSError as error:
-            raise TransferError(f"vLLM: {error}\n{self._log.read_text()[-3000:]}") from None
+            raise TransferError(f"vLLM: {error}\n{self._errors()}") from None
 
     def count(self, name: str) -> float:
         """The sum of a metric's samples."""
@@ -81,3 +77,8 @@ class Server:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+
+    def _errors(self) -> str:
+        """The log ends with the front end's traceback, and the cause stands far above that."""
+        lines = self._log.read_text(errors="replace").splitlines()
+        return "\n".join([line for line in lines if "Error" in line][-20:] or lines[-20:])

@@ -12,6 +12,7 @@ import torch
 
 from xferkit.cli.bench.harness import Case, Setup
 from xferkit.cli.bench.suites import _gpu
+from xferkit.cli.trial import narrow
 from xferkit.connector import Connector
 from xferkit.contracts.push import Extent
 from xferkit.errors import TransferError
@@ -25,7 +26,7 @@ _PATIENCE = 120
 def cases(setup: Setup) -> Iterator[Case]:
     _gpu.require()
     size = aligned(setup.size)
-    config = {"pool_size": 4 * size, **setup.config, "transport": "cuda-ipc"}
+    config = {"pool_size": 4 * size, **narrow(setup.config, transport="cuda-ipc")}
     context = multiprocessing.get_context("spawn")
     pipe, theirs = context.Pipe()
     peer = context.Process(target=_serve, args=(theirs, config, size), daemon=True)
