@@ -18,12 +18,16 @@ CONTRACT = 1
 # under each of the core's threads.
 Bytes = npt.NDArray[np.uint8]
 
+_SMALL_PAGE = 64 << 10
+
 
 @attrs.frozen
 class _Arrays:
     layers: list[Bytes]
     # All layers as one array [layer, block, ...], if they lie at even steps in one allocation.
     stacked: Bytes | None
+    # Whether each page is contiguous, and takes less time to copy than to pass the GIL on.
+    small: bool
 
 
 class HostStaging:
@@ -43,6 +47,10 @@ class HostStaging:
 
     def gather(self, pieces: Sequence[Piece]) -> None:
         for piece in pieces:
+            if pairs := self._small_pages(piece):
+                for page, place in pairs:
+                    place[:] = page
+                continue
             for array, ids, packed in self._copies(piece):
                 if ids is None:
                     _copy(packed, array)
@@ -50,11 +58,15 @@ class HostStaging:
                     # Any other mode, or a strided source, makes `take` copy twice.
                     np.take(array, ids, axis=0, out=packed, mode="clip")
                 else:
-                    for page, block in zip(packed, ids.tolist(), strict=True):
-                        _copy(page, array[block])
+                    for row, block in zip(packed, ids.tolist(), strict=True):
+                        _copy(row, array[block])
 
     def scatter(self, pieces: Sequence[Piece]) -> None:
         for piece in pieces:
+            if pairs := self._small_pages(piece):
+                for page, place in pairs:
+                    page[:] = place
+                continue
             for array, ids, packed in self._copies(piece):
                 if ids is None:
                     _copy(array, packed)
@@ -63,6 +75,24 @@ class HostStaging:
 
     def close(self) -> None:
         self._arrays.clear()
+
+    def _arrays_of(self, cache: PagedCache) -> _Arrays:
+        if (arrays := self._arrays.get(cache)) is None:
+            layers = [pages.numpy() for pages in cache.pages]
+            small = all(one.ndim == 2 and 0 < one.shape[1] <= _SMALL_PAGE for one in layers)
+            arrays = self._arrays[cache] = _Arrays(layers, _stack(cache.pages), small)
+        return arrays
+
+    def _small_pages(self, piece: Piece) -> list[tuple[memoryview, memoryview]]:
+        """For one whole block of small pages that lie apart: each, and its place in the slot."""
+        value, view = piece.value, piece.slot.view
+        if not isinstance(value, Blocks) or len(value.ids) != 1 or len(view) != value.nbytes:
+            return []
+        arrays, block = self._arrays_of(value.cache), int(value.ids[0])
+        if not arrays.small or arrays.stacked is not None:
+            return []
+        spans = zip(arrays.layers, itertools.pairwise((0, *value.cache.page_ends)), strict=True)
+        return [(layer[block].data, view[start:stop]) for layer, (start, stop) in spans]
 
     def _copies(self, piece: Piece) -> Iterator[tuple[Bytes, npt.NDArray[np.int64] | None, Bytes]]:
         """`(array, rows of it or None for all, the slot's bytes in that shape)`, in order."""
@@ -80,9 +110,7 @@ class HostStaging:
             yield from ((view.numpy(), None) for view in piece.views())
             return
         cache = value.cache
-        if (arrays := self._arrays.get(cache)) is None:
-            layers = [pages.numpy() for pages in cache.pages]
-            arrays = self._arrays[cache] = _Arrays(layers, _stack(cache.pages))
+        arrays = self._arrays_of(cache)
         one_block = len(value.ids) == 1 and piece.slot.nbytes == cache.block_bytes
         if one_block and arrays.stacked is not None:
             yield arrays.stacked[:, value.ids[0]], None

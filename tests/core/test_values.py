@@ -102,6 +102,17 @@ def test_layers_may_differ_in_shape_and_dtype(store):
     assert all(same(e[[0, 2]], f[[3, 1]]) for e, f in zip(empty, full, strict=True))
 
 
+def test_one_block_of_layers_that_lie_apart_moves_alone(store):
+    full = [pattern((4, 50 + layer), torch.uint8, seed=layer) for layer in range(3)]
+    empty, expected = ([poisoned(one.shape, torch.uint8) for one in full] for _ in range(2))
+    for source, target in zip(full, expected, strict=True):
+        target[1] = source[3]
+    store.save({"k": PagedCache(full).blocks([3])}).result()
+    store.load(["k"], into={"k": PagedCache(empty).blocks([1])}).result()
+    assert all(map(same, empty, expected))
+    assert same(store.load(["k"]).result()["k"], torch.cat([one[3] for one in full]))
+
+
 def test_a_value_may_be_larger_than_the_pool(root):
     value = pattern((3001, 4099)).t()
     with xferkit.Connector(file={"path": root}, pool_size="1MiB") as connector:
