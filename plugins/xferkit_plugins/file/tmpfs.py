@@ -30,9 +30,9 @@ _users: list[int] = []
 def serves(path: Path) -> bool:
     if platform.libc_ver()[0] != "glibc" or sys.maxsize < 1 << 32:
         return False
+    ctypes.CDLL("librt.so.1", ctypes.RTLD_GLOBAL)  # Before glibc 2.34, AIO was there.
     statfs = (ctypes.c_long * 32)()
-    found = not _slow.statfs(os.fsencode(path), statfs) and statfs[0] == _TMPFS_MAGIC
-    return found and hasattr(_quick, "lio_listio")
+    return not _slow.statfs(os.fsencode(path), statfs) and statfs[0] == _TMPFS_MAGIC
 
 
 def read(paths: Sequence[str], slots: Sequence[Slot]) -> list[bool]:
