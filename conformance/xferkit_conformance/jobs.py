@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import torch
 
 import xferkit
 from xferkit_conformance import process, scratch
@@ -41,8 +40,6 @@ def arrive(environment: Mapping[str, str], path: Sequence[str], cwd: str, log: P
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1)
-    # Several processes share the cores, and torch's idle threads spin.
-    torch.set_num_threads(1)
 
 
 def describe(name: str) -> tuple[str, tuple[str, ...], str | None]:

@@ -24,6 +24,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+
 import xferkit
 from xferkit_conformance.rule import Failure, Skip, explain
 
@@ -194,6 +196,9 @@ def _fork(connection: Connection, *others: Connection) -> int:
     for inherited in (_caller, *others):
         inherited.close()
     _groups.clear()
+    # Several processes share the cores, and torch's idle threads spin. It also rebuilds its pool
+    # at the first use after a fork, which fails if two threads get there at once.
+    torch.set_num_threads(1)
     _serve(connection)
 
 

@@ -6,6 +6,7 @@ import itertools
 import os
 import signal
 import socket
+import threading
 import time
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ PATIENCE = int(os.environ.get("XFERKIT_TEST_PATIENCE", 60))
 # No deadline passes by itself in a test with this timeout. `Clock.skip` passes it.
 TIMEOUT = 200
 MIB = 1 << 20
+# Held while a call of the test's is served, so that the process never freezes before its answer.
+answering = threading.Lock()
 
 
 class Clock:
@@ -196,7 +199,8 @@ def once(owner, name, replacement):
 
 
 def stop():
-    signal.raise_signal(signal.SIGSTOP)
+    with answering:
+        signal.raise_signal(signal.SIGSTOP)
 
 
 def _send_half_and_stop(sendmsg, stream, views, *rest):

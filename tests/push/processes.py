@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.push.party import PATIENCE, Party
+from tests.push.party import PATIENCE, Party, answering
 from tests.support import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -131,7 +131,8 @@ def _serve(pipe, network):
     while True:
         method, arguments, keywords = pipe.recv()
         try:
-            pipe.send((None, getattr(party, method)(*arguments, **keywords)))
+            with answering:
+                pipe.send((None, getattr(party, method)(*arguments, **keywords)))
         except Exception:
             pipe.send((traceback.format_exc(), None))
 

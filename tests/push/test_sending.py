@@ -147,7 +147,8 @@ def test_when_one_shard_refuses_the_others_are_cancelled(tx, rx, connect):
     future = tx.push("id", VALUE, to=[rx.address, refusing.address])
     with pytest.raises(TransferError, match=f"{refusing.address} refused it: it holds another"):
         future.result(PATIENCE)
-    eventually(lambda: not tx._transport()._sending._table.lines[rx.address].shards)
+    lines = tx._transport()._sending._table.lines
+    eventually(lambda: not any(line.shards for line in [*lines.values()]))
     assert [rx.stats()[name] for name in ("pool_used_bytes", "receipts")] == [0, 0]
 
 

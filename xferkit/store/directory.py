@@ -258,6 +258,9 @@ class RecordDirectory:
         """Gives the size of the record that it replaced."""
         path = self.path(name)
         replaced = status(path)
+        if not self._remote:
+            # The kernel's own times are too coarse to keep the order of a save that overflows.
+            os.utime(draft, ns=(now := time.time_ns(), now))
         try:
             os.rename(draft, path)
         except FileNotFoundError:
