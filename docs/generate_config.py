@@ -8,9 +8,9 @@ from importlib.metadata import distribution
 import attrs
 
 from xferkit import Size
-from xferkit.cli.units import show_size
 from xferkit.config import Settings
 from xferkit.registry import Registry
+from xferkit.units import show_size
 
 INTRODUCTION = """\
 # Config reference

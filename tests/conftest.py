@@ -1,8 +1,11 @@
 import os
+import tempfile
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+import xferkit
 
 settings.register_profile(
     "seeded",
@@ -25,3 +28,20 @@ def _private_default_store(tmp_path, monkeypatch):
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{cache}/huggingface"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def shm_path():
+    with tempfile.TemporaryDirectory("", "xferkit-test-", "/dev/shm") as directory:
+        yield directory
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def store(root):
+    with xferkit.Connector(file={"path": root}, pool_size="32MiB") as connector:
+        yield connector

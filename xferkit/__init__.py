@@ -1,23 +1,40 @@
 """Moves LLM tensors between GPUs, processes, hosts and storage, through plugins.
 
-This module is the whole public surface. Its names load on first use, so that importing it (and
-`xferkit --help`) does not import torch.
+This module is the whole public surface, and each name in it is a promise to every later release.
+A name loads on first use, so that `xferkit --help` and a storage helper never import torch.
 """
 
-import importlib.util
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from xferkit._public import *  # noqa: F403
 else:
+    # Where each name lives. `_public` says the same to type checkers, and a test compares the two.
+    _HOMES = {
+        "connector": "Connector",
+        "contracts": "CONTRACT Reporting Traits",
+        "contracts.push": "MAX_MESSAGE_BYTES Channel Extent Notify Reservation Revoking Sharing "
+        "Transport",
+        "contracts.staging": "Fence Hashing Staging",
+        "contracts.storage": "Allocating Evicting Lending Registering Storage",
+        "errors": "ConfigError DeadlineExceeded InputError TransferError Unavailable XferkitError",
+        "hookspecs": "hookimpl",
+        "regions": "Region Slot checksum",
+        "values": "Blocks PagedCache Piece",
+        "options": "Seconds Size option",
+        "push.sending": "Ticket",
+        "registry": "installed_plugins open_plugin",
+        "runtime.backoff": "backoff",
+        "runtime.future": "Operation",
+        "runtime.threads": "Threads",
+        "store.directory.directory": "RecordDirectory",
+    }
+    _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+    __all__ = sorted(_HOME_OF)
 
     def __getattr__(name: str) -> Any:
-        # `from xferkit import config` asks here before it imports the submodule.
-        private = name.startswith("_") and name != "__all__"
-        if private or importlib.util.find_spec(f"{__name__}.{name}"):
-            raise AttributeError(name)
-        public = importlib.import_module("xferkit._public")
-        globals().update({one: getattr(public, one) for one in (*public.__all__, "__all__")})
-        if name not in globals():
+        if name not in _HOME_OF:
             raise AttributeError(f"module 'xferkit' has no attribute {name!r}")
-        return globals()[name]
+        module = importlib.import_module(f"xferkit.{_HOME_OF[name]}")
+        return globals().setdefault(name, getattr(module, name))

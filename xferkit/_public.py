@@ -1,7 +1,7 @@
-"""The names that `xferkit` exports. Each one is a promise to every later release."""
+"""The names that `xferkit` exports, spelt out for type checkers and editors."""
 
 from xferkit.connector import Connector
-from xferkit.contracts import CONTRACT, Reporting
+from xferkit.contracts import CONTRACT, Reporting, Traits
 from xferkit.contracts.push import (
     MAX_MESSAGE_BYTES,
     Channel,
@@ -23,11 +23,15 @@ from xferkit.errors import (
     XferkitError,
 )
 from xferkit.hookspecs import hookimpl
-from xferkit.memory import Blocks, PagedCache, Piece, Region, Slot, checksum
 from xferkit.options import Seconds, Size, option
 from xferkit.push.sending import Ticket
+from xferkit.regions import Region, Slot, checksum
 from xferkit.registry import installed_plugins, open_plugin
-from xferkit.store.directory import RecordDirectory
+from xferkit.runtime.backoff import backoff
+from xferkit.runtime.future import Operation
+from xferkit.runtime.threads import Threads
+from xferkit.store.directory.directory import RecordDirectory
+from xferkit.values import Blocks, PagedCache, Piece
 
 __all__ = [
     "CONTRACT",
@@ -45,6 +49,7 @@ __all__ = [
     "InputError",
     "Lending",
     "Notify",
+    "Operation",
     "PagedCache",
     "Piece",
     "RecordDirectory",
@@ -59,11 +64,14 @@ __all__ = [
     "Slot",
     "Staging",
     "Storage",
+    "Threads",
     "Ticket",
+    "Traits",
     "TransferError",
     "Transport",
     "Unavailable",
     "XferkitError",
+    "backoff",
     "checksum",
     "hookimpl",
     "installed_plugins",

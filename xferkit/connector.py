@@ -11,7 +11,6 @@ from typing import Any, Self
 import torch
 
 from xferkit.errors import ConfigError, InputError
-from xferkit.memory import Value
 from xferkit.metrics import Metrics
 from xferkit.push.future import in_callback
 from xferkit.push.pushes import Pushes
@@ -19,6 +18,7 @@ from xferkit.push.sending import Ticket
 from xferkit.registry import Registry
 from xferkit.staging import Stager
 from xferkit.store.store import Store
+from xferkit.values import Value
 
 
 class Connector:

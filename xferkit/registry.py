@@ -12,7 +12,7 @@ import attrs
 import pluggy
 
 from xferkit import config, hookspecs
-from xferkit.contracts import CONTRACT
+from xferkit.contracts import CONTRACT, Traits, traits_of
 from xferkit.errors import ConfigError, Unavailable, suggest
 from xferkit.hookspecs import HOOKS
 from xferkit.options import build, fold
@@ -31,6 +31,7 @@ class PluginInfo:
     hooks: tuple[str, ...]
     summary: str
     problem: str | None
+    traits: Traits = Traits()
 
 
 class Registry:
@@ -72,6 +73,9 @@ class Registry:
             _check(self.module(name))
             return factory(options=options)
 
+    def traits(self, name: str) -> Traits:
+        return traits_of(self.module(name))
+
     def options_class(self, name: str) -> type:
         return getattr(self.module(name), "Options", _NoOptions)
 
@@ -103,15 +107,16 @@ class Registry:
 
     def describe(self, name: str) -> PluginInfo:
         hooks: tuple[str, ...] = ()
-        summary, problem = "", None
+        summary, problem, traits = "", None, Traits()
         try:
             module = self.module(name)
             hooks = tuple(HOOKS[key].removeprefix("xferkit_") for key in self.keys(name))
             summary = (module.__doc__ or "").strip().partition("\n")[0]
+            traits = self.traits(name)
             _check(module)
         except Unavailable as error:
             problem = str(error).removeprefix(f'plugin "{name}": ')
-        return PluginInfo(self._entry_points[fold(name)][0].name, hooks, summary, problem)
+        return PluginInfo(self._entry_points[fold(name)][0].name, hooks, summary, problem, traits)
 
     def _register(self, module: Any, name: str) -> None:
         # A manager of its own first, so that a faulty plugin leaves no trace in the shared one.
@@ -171,7 +176,7 @@ def _import(entry_point: EntryPoint) -> Any:
             "Install what it needs, or reinstall its package.",
         ) from error
     # A module that states no version has the first, whatever the present one is.
-    if (version := getattr(module, "CONTRACT", 1)) != CONTRACT:
+    if (version := getattr(module, "CONTRACT", 1)) not in range(1, CONTRACT + 1):
         raise Unavailable(
             f"it was written for contract version {version!r:.20}, and this xferkit has {CONTRACT}",
             "Upgrade the older of the two.",

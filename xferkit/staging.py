@@ -12,8 +12,9 @@ from xferkit.config import DEFAULT_STAGING
 from xferkit.contracts import Reporting
 from xferkit.contracts.staging import Fence, Hashing, Staging
 from xferkit.errors import ConfigError, DeadlineExceeded, InputError
-from xferkit.memory import Piece, Region, Slot, Value, checksum
+from xferkit.regions import Region, Slot, checksum
 from xferkit.registry import Registry
+from xferkit.values import Piece, Value
 
 
 class Stager:

@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from xferkit.bench.harness import Case, measure
 from xferkit.cli import main
-from xferkit.cli.bench.harness import Case, measure
 
 QUICK = ["--size=4MiB", "--rounds=1"]
 SAVED = [

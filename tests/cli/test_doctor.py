@@ -11,7 +11,7 @@ import xferkit
 from tests.remote import services
 from tests.support import eventually, pattern, same
 from xferkit.cli import main
-from xferkit.cli.doctor import machine
+from xferkit.doctor import machine
 from xferkit.push import messages, wire
 
 SMALL = {"pool_size": "16MiB"}

@@ -13,7 +13,7 @@ import xferkit
 from tests.support import pattern, same
 from xferkit.cli import main
 from xferkit.cli import store as command
-from xferkit.memory import checksum
+from xferkit.regions import checksum
 from xferkit.store import record
 
 LLAMA, QWEN = "llama-" + "a" * 16, "qwen2-" + "b" * 16

@@ -116,12 +116,12 @@ def test_a_hook_that_cannot_run_is_reported_and_fails_the_run_if_it_was_asked_fo
         (["file", "--config", "flat.toml"], "must be a table"),
         (["file", "--junit", "flat.toml/junit.xml"], "cannot write"),
         (["crasher"], "cannot be imported: a process was ended by SIGABRT"),
-        (["future"], "contract version 2"),
+        (["future"], "contract version 3"),
     ],
 )
 def test_bad_usage_exits_with_2_and_says_why(make_plugin, cli, tmp_path, arguments, said):
     make_plugin("crasher", "os.abort()")
-    make_plugin("future", "CONTRACT = 2")
+    make_plugin("future", "CONTRACT = 3")
     (tmp_path / "misspelt.toml").write_text("file.treads = 4")
     (tmp_path / "flat.toml").write_text("file = 4")
     status, out, err = cli("conformance", *arguments)

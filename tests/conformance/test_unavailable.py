@@ -13,7 +13,7 @@ REASONS = {
     "def (": "SyntaxError",
     "raise SystemExit(3)": "SystemExit",
     "print('noise'); 1 / 0": "ZeroDivisionError",
-    "CONTRACT = 2": "contract version 2, and this xferkit has 1",
+    "CONTRACT = 3": "contract version 3, and this xferkit has 2",
     "CONTRACT = '1'": "contract version '1'",
     "del xferkit_storage": "implements no hook",
     "xferkit_storge = xferkit.hookimpl(lambda options: None)": "xferkit_storge",

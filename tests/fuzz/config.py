@@ -14,8 +14,8 @@ import msgspec
 from xferkit import config
 from xferkit.errors import ConfigError, Unavailable
 from xferkit.options import build, fold
-from xferkit.push import address
 from xferkit.registry import Registry
+from xferkit.runtime import address
 
 _registry = Registry({})
 _OPTIONS = {}

@@ -8,8 +8,6 @@ import itertools
 import msgspec
 
 from xferkit.config import Settings
-from xferkit.memory import Region
-from xferkit.pool import Pool
 from xferkit.push import messages as m
 from xferkit.push import wire
 from xferkit.push.arenas import Arena, Arenas
@@ -18,6 +16,8 @@ from xferkit.push.peer import Incompatible, Peer
 from xferkit.push.receiver import Receiver, Want
 from xferkit.push.sender import Outcome, Sender, Transfer
 from xferkit.push.wire import Type, Wire
+from xferkit.regions import Region
+from xferkit.runtime.pool import Pool
 
 _NEXT = b"\xc1\xc1"  # Parts the frames of an input. msgpack never uses this byte as a type.
 _WIRE = Wire("secret")

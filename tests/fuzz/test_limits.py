@@ -1,10 +1,10 @@
 import re
 
-from xferkit import config, memory, options
-from xferkit.cli.units import show_size
+from xferkit import config, options, values
 from xferkit.contracts.push import MAX_MESSAGE_BYTES
 from xferkit.push import listener, machine, messages, receiver, wire
 from xferkit.store import record
+from xferkit.units import show_size
 
 SIZES = [
     ("A file", config.MAX_FILE_BYTES),
@@ -18,7 +18,7 @@ SIZES = [
 ]
 COUNTS = [
     ("A time", options._MAX_SECONDS),
-    ("Dimensions", memory.MAX_DIMENSIONS),
+    ("Dimensions", values.MAX_DIMENSIONS),
     ("A push's id", messages.MAX_ID_BYTES),
     ("Requests, notices", messages.MAX_BATCH),
     ("The text of a refusal", messages.MAX_REASON),

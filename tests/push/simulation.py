@@ -12,10 +12,10 @@ from concurrent.futures import CancelledError
 import attrs
 
 from xferkit import InputError, Region, TransferError
-from xferkit.pool import Pool
 from xferkit.push import messages as m
 from xferkit.push import receiver, sender
 from xferkit.push.arenas import Arena, Arenas
+from xferkit.runtime.pool import Pool
 
 PAGE = 4096
 TIMEOUT = 8

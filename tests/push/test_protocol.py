@@ -7,11 +7,11 @@ import pytest
 
 from tests.push.simulation import PAGE, TIMEOUT, World
 from xferkit import DeadlineExceeded, Region
-from xferkit.pool import Pool
 from xferkit.push import machine, receiver, sender
 from xferkit.push import messages as m
 from xferkit.push.arenas import Arena, Arenas
 from xferkit.push.sender import Outcome, State, Transfer
+from xferkit.runtime.pool import Pool
 
 TABLES = (sender.TRANSFER, sender.SHARD, receiver.ENTRY)
 KIND = m.Kind("uint8", (PAGE,))

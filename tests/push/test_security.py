@@ -15,11 +15,11 @@ import torch
 from tests.push.party import MIB, PATIENCE
 from tests.support import eventually, pattern, same
 from xferkit import MAX_MESSAGE_BYTES, ConfigError, Extent, TransferError, open_plugin
-from xferkit.push import address
 from xferkit.push import messages as m
 from xferkit.push.listener import locate
 from xferkit.push.wire import Session, Type, Wire
 from xferkit.registry import Registry
+from xferkit.runtime import address
 from xferkit_plugins import zmq
 
 SECRET = "correct horse battery staple"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import xferkit
-from xferkit.store import directory, ledger, survey
+from xferkit.store.directory import directory, ledger, survey
 
 SIZE = 100
 LONG_AGO = (0, 0)

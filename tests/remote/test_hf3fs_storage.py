@@ -14,7 +14,7 @@ import torch
 import xferkit
 from tests.support import eventually, pattern, poisoned, same
 from xferkit.registry import Registry
-from xferkit.store import survey
+from xferkit.store.directory import survey
 from xferkit_plugins.hf3fs.spread import Spread
 
 MIB = 1 << 20
@@ -305,3 +305,17 @@ def test_a_hung_mount_fails_the_open_by_its_deadline(mount, daemon, monkeypatch)
 def test_the_list_of_plugins_says_that_real_3fs_is_untested():
     info = Registry({}).describe("hf3fs")
     assert "never on real 3FS" in info.summary
+
+
+def test_hf3fs_behind_a_local_directory(mount, tmp_path):
+    values = {"small": pattern([7]), "several parts": pattern([5 << 20], seed=3)}
+    hf3fs, file = {"path": mount / "kv"}, {"path": tmp_path / "local"}
+    with xferkit.Connector(storage="hf3fs", hf3fs=hf3fs) as other_host:
+        other_host.save(values).result()
+    with xferkit.Connector(storage=["file", "hf3fs"], file=file, hf3fs=hf3fs) as connector:
+        for _ in range(2):
+            loaded = connector.load(values).result()
+            assert all(same(loaded[key], value) for key, value in values.items())
+        tiers = connector.stats()["plugins"]
+        assert [tiers[name]["hits"] for name in ("file", "hf3fs")] == [4, 4]
+        assert tiers["hf3fs"]["copied_bytes"] == 0

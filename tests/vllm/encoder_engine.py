@@ -26,7 +26,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu import ec_connector as glue
 
 from tests.support import eventually, pattern, same
-from xferkit.vllm.ec import connector
+from xferkit.vllm.encoder import connector
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ROWS, WIDTH, BLOCK = 64, 576, 16

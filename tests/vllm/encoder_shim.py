@@ -29,7 +29,7 @@ def register():
     from vllm.config import VllmConfig
     from vllm.model_executor.models.idefics3 import Idefics3ForConditionalGeneration
 
-    from xferkit.vllm.ec.connector import XferkitECConnector
+    from xferkit.vllm.encoder.connector import XferkitECConnector
 
     _announce(Idefics3ForConditionalGeneration, "embed_multimodal", ENCODED, once=False)
     for name, method in list(vars(XferkitECConnector).items()):

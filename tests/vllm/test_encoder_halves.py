@@ -16,7 +16,7 @@ from tests.support import eventually
 from tests.vllm.encoder_engine import NBYTES, ROWS, Engine, vllm_config
 from tests.vllm.servers import free_port
 from xferkit import ConfigError, Connector, InputError
-from xferkit.vllm.ec.connector import XferkitECConnector
+from xferkit.vllm.encoder.connector import XferkitECConnector
 
 pytestmark = pytest.mark.vllm
 
@@ -348,7 +348,7 @@ def test_a_consumer_that_cannot_take_a_push_fails_the_request(start, caplog, con
 
 
 def test_a_producer_does_not_start_beside_a_consumer_of_another_model(start, monkeypatch):
-    monkeypatch.setattr("xferkit.vllm.ec.directory._GREETING_SECONDS", 30)
+    monkeypatch.setattr("xferkit.vllm.encoder.directory._GREETING_SECONDS", 30)
     with pytest.raises(ConfigError, match="differs from this instance in: weights"):
         Pair(start, weights_id="another")
 

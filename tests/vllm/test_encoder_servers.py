@@ -21,7 +21,7 @@ from tests.remote.services import loopback_only
 from tests.support import eventually
 from tests.vllm import encoder_shim
 from tests.vllm.servers import Process, free_port, post
-from xferkit.vllm.ec.connector import XferkitECConnector
+from xferkit.vllm.encoder.connector import XferkitECConnector
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 

@@ -15,7 +15,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     plugins = installed_plugins()
     if args.json:
-        print_json([attrs.asdict(one) | {"available": one.problem is None} for one in plugins])
+        shown = attrs.filters.exclude("traits")
+        print_json([attrs.asdict(p, filter=shown) | {"available": not p.problem} for p in plugins])
     else:
         print_table(
             ("name", "hooks", "available", "about"),

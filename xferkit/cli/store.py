@@ -17,12 +17,12 @@ from typing import TypeVar
 import attrs
 
 from xferkit.cli.output import add_json_flag, print_json, print_table
-from xferkit.cli.units import show_size
 from xferkit.errors import InputError, TransferError
 from xferkit.options import parse_size
 from xferkit.store import record
-from xferkit.store.directory import MARKER, Maintenance, check_format
-from xferkit.store.survey import scan
+from xferkit.store.directory.directory import MARKER, Maintenance, check_format
+from xferkit.store.directory.survey import scan
+from xferkit.units import show_size
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from typing import Protocol, runtime_checkable
 
 import attrs
 
-from xferkit.memory import Region, Slot
+from xferkit.regions import Region, Slot
 
 MAX_MESSAGE_BYTES = 1 << 20
 

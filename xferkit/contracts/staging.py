@@ -5,7 +5,8 @@ from typing import Protocol, runtime_checkable
 
 import torch
 
-from xferkit.memory import Piece, Region
+from xferkit.regions import Region
+from xferkit.values import Piece
 
 
 class Fence(Protocol):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
-from xferkit.memory import Region, Slot
+from xferkit.regions import Region, Slot
 
 
 class Storage(Protocol):

@@ -7,9 +7,9 @@ from typing import Any
 import attrs
 
 from xferkit.contracts.push import Revoking
-from xferkit.memory import ALIGNMENT, Slot
-from xferkit.pool import Pool
 from xferkit.push.messages import HOST_CHUNK_BYTES, MAX_CHUNK_BYTES, MAX_POOLS
+from xferkit.regions import ALIGNMENT, Slot
+from xferkit.runtime.pool import Pool
 
 
 @attrs.define(eq=False)

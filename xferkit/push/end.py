@@ -6,7 +6,7 @@ import mmap
 
 from xferkit.contracts import Reporting
 from xferkit.contracts.push import Transport
-from xferkit.memory import Region
+from xferkit.regions import Region
 from xferkit.registry import Registry
 from xferkit.staging import Stager
 

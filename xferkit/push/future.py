@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
 from xferkit.contracts.staging import Fence
-from xferkit.memory import Value
+from xferkit.values import Value
 
 R = TypeVar("R")
 

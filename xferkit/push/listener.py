@@ -10,9 +10,9 @@ import attrs
 
 from xferkit.config import Settings
 from xferkit.errors import ConfigError, Unavailable
-from xferkit.push import address
 from xferkit.push import messages as m
 from xferkit.push.wire import Frame, Session, Type, Wire
+from xferkit.runtime import address
 
 Send = Callable[[bytes], None]
 

@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-from xferkit.memory import DTYPES, MAX_DIMENSIONS
+from xferkit.values import DTYPES, MAX_DIMENSIONS
 
 VERSION = 1
 MAX_ID_BYTES = 1024

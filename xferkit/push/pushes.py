@@ -13,16 +13,16 @@ import torch
 
 from xferkit.contracts import Reporting
 from xferkit.errors import ConfigError, InputError
-from xferkit.memory import Value, as_destination, as_source, dtype_name
 from xferkit.metrics import Metrics
-from xferkit.push import address
 from xferkit.push.end import End
 from xferkit.push.messages import MAX_ID_BYTES, Kind
 from xferkit.push.receiving import Receiving
 from xferkit.push.sender import Transfer
 from xferkit.push.sending import Sending, Ticket
 from xferkit.registry import Registry
+from xferkit.runtime import address
 from xferkit.staging import Stager
+from xferkit.values import Value, as_destination, as_source, dtype_name
 
 
 class Pushes:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import attrs
 
 from xferkit.errors import DeadlineExceeded, InputError, TransferError
-from xferkit.memory import Slot
 from xferkit.push import messages as m
 from xferkit.push.arenas import Arena, Arenas, Grant
 from xferkit.push.machine import Marks, Tombstones, Transitions
+from xferkit.regions import Slot
 
 MAX_ENTRIES = 1 << 16
 # Where the destination is known, chunks pass through a window, which stays in the CPU's cache.

@@ -13,11 +13,8 @@ import torch
 
 from xferkit.contracts.push import Notify, Reservation, Revoking
 from xferkit.errors import InputError, TransferError, XferkitError
-from xferkit.memory import DTYPES, Piece, Slot, Value, aligned, checksum, dtype_name
 from xferkit.metrics import Metrics
-from xferkit.pool import Pool
 from xferkit.push import messages as m
-from xferkit.push.address import Address
 from xferkit.push.arenas import Arena, Arenas
 from xferkit.push.driver import INLINE_BYTES, Driver, join, log, spawn
 from xferkit.push.end import End
@@ -25,8 +22,12 @@ from xferkit.push.future import Guarded, borrowed
 from xferkit.push.listener import Gate, Send, bind, locate
 from xferkit.push.receiver import Entry, Job, Receiver, Want
 from xferkit.push.wire import Wire, batches
+from xferkit.regions import Slot, aligned, checksum
 from xferkit.registry import Registry
+from xferkit.runtime.address import Address
+from xferkit.runtime.pool import Pool
 from xferkit.staging import Stager, wait
+from xferkit.values import DTYPES, Piece, Value, dtype_name
 
 _THREADS = 2
 _CPU_JOB_CHUNKS = 4

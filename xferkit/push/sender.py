@@ -13,9 +13,9 @@ import attrs
 from msgspec.structs import replace
 
 from xferkit.errors import DeadlineExceeded, InputError, TransferError
-from xferkit.memory import aligned
 from xferkit.push import messages as m
 from xferkit.push.machine import Tombstones, Transitions
+from xferkit.regions import aligned
 
 
 class State(enum.IntEnum):

@@ -12,9 +12,7 @@ from typing import Any
 
 from xferkit.contracts.push import Notify, Reservation
 from xferkit.errors import DeadlineExceeded, InputError, TransferError
-from xferkit.memory import Value, as_source, dtype_name
 from xferkit.metrics import Metrics
-from xferkit.push import address
 from xferkit.push import messages as m
 from xferkit.push.driver import INLINE_BYTES, Driver, spawn
 from xferkit.push.end import End
@@ -24,7 +22,9 @@ from xferkit.push.sender import LIVE, Chunk, Line, Outcome, Sender, State, Trans
 from xferkit.push.wire import Wire
 from xferkit.push.writer import Writer
 from xferkit.registry import Registry
+from xferkit.runtime import address
 from xferkit.staging import Stager
+from xferkit.values import Value, as_source, dtype_name
 
 # A receiver that answers keeps its channels and its writer for this many timeouts of idleness.
 _IDLE_TIMEOUTS = 10

@@ -14,13 +14,14 @@ import torch
 
 from xferkit.contracts.push import Extent, Sharing
 from xferkit.errors import InputError
-from xferkit.memory import ALIGNMENT, Piece, Region, Slot, Value, aligned, checksum
 from xferkit.push.driver import join, log, spawn
 from xferkit.push.end import End
 from xferkit.push.future import borrowed
 from xferkit.push.messages import MAX_CHUNK_BYTES
 from xferkit.push.sender import Chunk, Outcome
+from xferkit.regions import ALIGNMENT, Region, Slot, aligned, checksum
 from xferkit.staging import Stager
+from xferkit.values import Piece, Value
 
 # One gathers a batch while the other writes one.
 THREADS = 2

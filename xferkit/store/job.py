@@ -13,13 +13,14 @@ import attrs
 
 from xferkit.contracts.staging import Fence
 from xferkit.contracts.storage import Lending
-from xferkit.memory import ALIGNMENT, Piece, Slot, aligned, rows
 from xferkit.metrics import Metrics
-from xferkit.pool import Pool
+from xferkit.regions import ALIGNMENT, Slot, aligned
+from xferkit.runtime.pool import Pool
+from xferkit.runtime.threads import Threads
 from xferkit.staging import Stager, wait
 from xferkit.store.record import HEADER_BYTES, PART_BYTES
 from xferkit.store.tier import Changes, Tier, TierDown
-from xferkit.workers import Workers
+from xferkit.values import Piece
 
 LANE_THREADS = 4
 # Chunks double from this size: small ones start the copies soon, and large ones cost less to make.
@@ -30,6 +31,10 @@ _MAX_CHUNK_BYTES = 64 << 20
 R = TypeVar("R")
 # A record to move: its size, its key's place in the job, and which part of that value it holds.
 Part = tuple[int, int, int]
+
+
+def rows(kind: Any, *columns: Iterable[Any]) -> list[Any]:
+    return list(map(kind, *columns))
 
 
 class Parts(NamedTuple):
@@ -87,7 +92,7 @@ class Lane:
     """Saves and loads each have their own threads, so that neither queues behind the other."""
 
     def __init__(self, name: str) -> None:
-        self.workers = Workers(name, LANE_THREADS)
+        self.workers = Threads(name, LANE_THREADS)
         self.progressed_at = 0.0
 
 

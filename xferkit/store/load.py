@@ -11,12 +11,13 @@ from operator import neg
 import torch
 
 from xferkit.errors import InputError
-from xferkit.memory import Blocks, Slot, Value, check_fit
+from xferkit.regions import Slot
 from xferkit.store import record
 from xferkit.store.job import Job, Lane, Part, Parts, Shared
 from xferkit.store.record import HEADER_BYTES, MAX_RECORD_BYTES, PART_BYTES, Header, Kind
 from xferkit.store.save import write
 from xferkit.store.tier import Lease, Tier, TierDown, copying_up
+from xferkit.values import Blocks, Value, check_fit
 
 
 class Load(Job[dict[str, Value]]):

@@ -11,7 +11,8 @@ import torch
 from xxhash import xxh3_64_intdigest as checksum
 
 from xferkit.errors import XferkitError
-from xferkit.memory import DTYPES, MAX_DIMENSIONS, Blocks, Slot, Value, dtype_name
+from xferkit.regions import Slot
+from xferkit.values import DTYPES, MAX_DIMENSIONS, Blocks, Value, dtype_name
 
 VERSION = 1
 HEADER_BYTES = 4096

@@ -8,11 +8,12 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from xferkit.contracts.storage import Lending
-from xferkit.memory import Slot, Value
+from xferkit.regions import Slot
 from xferkit.store import record
 from xferkit.store.job import Job, Lane, Part, Parts, Shared
 from xferkit.store.record import HEADER_BYTES, Kind
 from xferkit.store.tier import Lease, Tier, TierDown
+from xferkit.values import Value
 
 # More parts than any save has. The true number takes its place when the plan is complete.
 _UNPLANNED = 1 << 60

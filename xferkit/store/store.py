@@ -8,16 +8,17 @@ from typing import Any, TypeVar
 
 from xferkit.contracts.storage import Allocating, Registering
 from xferkit.errors import InputError
-from xferkit.memory import Blocks, Region, Value, aligned, as_destination, as_source
 from xferkit.metrics import Metrics
-from xferkit.pool import Pool
+from xferkit.regions import Region, aligned
 from xferkit.registry import Registry
+from xferkit.runtime.pool import Pool
 from xferkit.staging import Stager
 from xferkit.store import record
 from xferkit.store.job import LANE_THREADS, Job, Lane, Shared
 from xferkit.store.load import Load
 from xferkit.store.save import Save
 from xferkit.store.tier import Tier, TierDown
+from xferkit.values import Blocks, Value, as_destination, as_source
 
 J = TypeVar("J", bound=Job)
 

@@ -12,10 +12,10 @@ from xferkit.config import Settings
 from xferkit.contracts import Reporting
 from xferkit.contracts.storage import Evicting, Lending, Storage
 from xferkit.errors import DeadlineExceeded, TransferError
-from xferkit.memory import Slot, aligned
 from xferkit.metrics import Metrics
-from xferkit.pool import Pool
-from xferkit.workers import Workers
+from xferkit.regions import Slot, aligned
+from xferkit.runtime.pool import Pool
+from xferkit.runtime.threads import Threads
 
 T = TypeVar("T")
 log = logging.getLogger("xferkit")
@@ -152,7 +152,7 @@ class Tier:
         self.evicting = storage if isinstance(storage, Evicting) else None
         self.lending = storage if isinstance(storage, Lending) else None
         self.timeout = min(settings.tier_timeout, settings.timeout)
-        self.workers = Workers(name, 16)
+        self.workers = Threads(name, 16)
         # While a call is overdue no other starts, so a stuck tier cannot quarantine the whole pool.
         self.overdue: set[Call] = set()
         # The bytes of the pool that each call in flight holds.

@@ -10,7 +10,7 @@ def register() -> None:
 
     for factory, name, module in (
         (KVConnectorFactory, "XferkitConnector", "xferkit.vllm.kv.connector"),
-        (ECConnectorFactory, "XferkitECConnector", "xferkit.vllm.ec.connector"),
+        (ECConnectorFactory, "XferkitECConnector", "xferkit.vllm.encoder.connector"),
     ):
         with contextlib.suppress(ValueError):  # Already registered.
             factory.register_connector(name, module, name)

@@ -11,7 +11,7 @@ import attrs
 import torch
 
 from xferkit.errors import ConfigError
-from xferkit.memory import Blocks, PagedCache
+from xferkit.values import Blocks, PagedCache
 from xferkit.vllm.kv.groups import Group, Kind
 from xferkit.vllm.kv.shards import Heads
 

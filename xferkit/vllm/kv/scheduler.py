@@ -11,18 +11,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xferkit.metrics import Metrics
+from xferkit.runtime.threads import Threads
 from xferkit.vllm import identity
+from xferkit.vllm.handoff import Handoff
 from xferkit.vllm.kv.commands import Commands, End, Expect, RankInfo, Report
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.groups import Group, Kind
-from xferkit.vllm.kv.handoff import Handoff
 from xferkit.vllm.kv.keys import Prefixes
 from xferkit.vllm.kv.stored import Stored
 from xferkit.vllm.kv.track import Hit, Lookup, Phase, Track
 from xferkit.vllm.metrics import Deltas
 from xferkit.vllm.setup import Setup
-from xferkit.workers import Workers
 
 log = logging.getLogger("xferkit")
 
@@ -53,13 +53,13 @@ class Scheduler:
                 index = stack.enter_context(setup.open_index())
                 sources.append(index.stats)
                 # Apart from the lookups, so that a long prefix being marked delays no request.
-                upkeep = Workers("upkeep", 1)
+                upkeep = Threads("upkeep", 1)
                 stack.callback(upkeep.close, timeout=setup.settings.tier_timeout)
                 self._stored = Stored(engine, index, self._metrics, self.events, upkeep.submit)
             if setup.settings.transport:
                 self._handoff = Handoff(vllm_config, setup, engine, self._metrics)
                 stack.callback(self._handoff.close)
-            self._lookups = Workers("lookup", 4)
+            self._lookups = Threads("lookup", 4)
             stack.callback(self._lookups.close, timeout=1)
             self.close = stack.pop_all().close
         self.deltas = Deltas("scheduler", *sources)

@@ -12,8 +12,8 @@ from typing import Any, cast
 import attrs
 import torch
 
-from xferkit.memory import Blocks
 from xferkit.store.save import Save as SaveJob
+from xferkit.values import Blocks
 from xferkit.vllm.kv import shards
 from xferkit.vllm.kv.commands import (
     Chunk,

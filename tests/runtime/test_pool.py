@@ -1,0 +1,42 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import eventually
+from xferkit import DeadlineExceeded, Region
+from xferkit.runtime.pool import Pool
+
+PAGE = 4096
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 5 * PAGE))))
+def test_slots_never_overlap_and_the_whole_pool_comes_back(steps):
+    pool, held = Pool(Region(bytearray(16 * PAGE))), []
+    for take, number in steps:
+        if take and (slot := pool.try_take(number)):
+            assert slot.offset + slot.nbytes <= pool.capacity
+            for other in held:
+                low, high = sorted((slot, other), key=lambda one: one.offset)
+                assert low.offset + max(low.nbytes, 1) <= high.offset
+            held.append(slot)
+        elif held:
+            pool.give(held.pop(number % len(held)))
+    for slot in held:
+        pool.give(slot)
+    assert pool.try_take(pool.capacity)
+
+
+def test_a_full_pool_makes_callers_wait_in_turn_and_by_a_deadline():
+    pool = Pool(Region(bytearray(2 * PAGE)))
+    first = pool.try_take(PAGE)
+    with pytest.raises(DeadlineExceeded, match="pool_size"):
+        pool.take(2 * PAGE, time.monotonic() + 0.01)
+    with ThreadPoolExecutor() as threads:
+        large = threads.submit(pool.take, 2 * PAGE, time.monotonic() + 60)
+        eventually(lambda: pool._waiting)
+        assert pool.try_take(PAGE) is None
+        pool.give(first)
+        assert large.result().nbytes == 2 * PAGE

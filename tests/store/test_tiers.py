@@ -1,0 +1,213 @@
+import contextlib
+
+import pytest
+
+import xferkit
+from tests.store.tiers import far, near
+from tests.support import eventually, pattern, poisoned, same
+
+OLD = {"a": pattern([100], seed=1)}
+NEW = {"a": pattern([100], seed=2)}
+MANY = {"small": pattern([7]), "several parts": pattern([5 << 20], seed=3)}
+
+
+@pytest.fixture
+def connect(tmp_path, monkeypatch):
+    info = tmp_path / "shelves-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: shelves\nVersion: 1\n")
+    points = [f"{name} = tests.store.tiers:{name}" for name in ("near", "far")]
+    (info / "entry_points.txt").write_text("\n".join(["[xferkit]", *points]))
+    monkeypatch.syspath_prepend(tmp_path)
+    near.reset()
+    far.reset()
+    with contextlib.ExitStack() as stack:
+
+        def connect(storage=("near", "far"), tier_rest=0.01, **config):
+            connector = xferkit.Connector(storage=storage, tier_rest=tier_rest, **config)
+            return stack.enter_context(connector)
+
+        yield connect
+
+
+def holds(connector, values):
+    loaded = connector.load(list(values)).result()
+    return loaded.keys() == values.keys() and all(same(loaded[k], values[k]) for k in values)
+
+
+def tier(connector, name):
+    return connector.stats()["plugins"][name]
+
+
+@contextlib.contextmanager
+def hurried(connector, name):
+    """A short deadline for the tier that is meant to miss it, and for no other."""
+    (slow,) = (one for one in connector._store._shared.tiers if one.name == name)
+    usual, slow.timeout = slow.timeout, 1
+    yield
+    slow.timeout = usual
+
+
+def test_a_save_goes_to_every_tier_and_a_load_to_the_fastest(connect):
+    connector = connect()
+    assert all(connector.save(MANY).result().values())
+    assert near.records == far.records and len(far.records) == 4
+    assert holds(connector, MANY)
+    assert far.calls["read"] == 0 < near.calls["read"]
+
+
+def test_a_hit_in_a_slow_tier_is_copied_to_the_faster_ones(connect, tmp_path):
+    connect("far").save(MANY).result()
+    connector = connect(("near", "file", "far"), file={"path": tmp_path / "kv"})
+    assert connector.contains([*MANY, "absent"]) == [True, True, False]
+    assert holds(connector, MANY)
+    assert near.records == far.records
+    assert holds(connect("file", file={"path": tmp_path / "kv"}), MANY)
+    assert (connector.stats()["hits"], connector.stats()["misses"]) == (2, 0)
+
+
+def test_a_damaged_copy_is_mended_from_the_next_tier_and_never_copied_up(connect):
+    connector = connect()
+    connector.save(OLD).result()
+    ((name, sound),) = far.records.items()
+    damaged = sound[:-1] + bytes([sound[-1] ^ 1])
+    near.records[name] = damaged
+    assert holds(connector, OLD)
+    assert near.records[name] == sound
+    near.records, far.records = {}, {name: damaged}
+    assert connector.load(["a"]).result() == {}
+    assert near.records == far.records == {}
+
+
+@pytest.mark.parametrize("name", ["near", "far"])
+def test_a_tier_that_is_down_is_left_alone_and_the_other_serves(connect, name):
+    connector, broken = connect(tier_rest=600), {"near": near, "far": far}[name]
+    broken.down = True
+    for _ in range(3):
+        assert connector.save(OLD).result() == {"a": True}
+        assert connector.contains(["a", "b"]) == [True, False]
+        assert holds(connector, OLD)
+    assert broken.calls.total() == 1
+    assert (tier(connector, name)["up"], tier(connector, name)["failures"]) == (0, 1)
+
+
+def test_with_every_tier_down_all_is_a_miss_until_one_is_back(connect):
+    connector = connect()
+    connector.save(OLD).result()
+    near.down = far.down = True
+    assert connector.load(["a"]).result() == {}
+    assert connector.contains(["a"]) == [False]
+    assert connector.save({"b": NEW["a"]}).result() == {"b": False}
+    far.down = False
+    eventually(lambda: holds(connector, OLD))
+    assert tier(connector, "far")["up"] == 1
+
+
+def test_a_record_that_fails_does_not_rest_its_tier(connect):
+    connector = connect(tier_rest=600)
+    near.full = True
+    assert connector.save(OLD).result() == {"a": True}
+    near.full = False
+    assert holds(connector, OLD)
+    assert near.records == far.records
+
+
+def test_a_slow_tier_is_a_miss_and_its_slots_wait_in_quarantine(connect):
+    connector = connect()
+    connector.save(OLD).result()
+    gate = near.stall("read")
+    into = {"a": poisoned([100])}
+    with hurried(connector, "near"):
+        assert list(connector.load(["a"], into).result()) == ["a"]
+    assert same(into["a"], OLD["a"])
+    assert connector.stats()["quarantined_bytes"] == 8192
+    assert [tier(connector, name)["quarantined_bytes"] for name in ("near", "far")] == [8192, 0]
+    # However long the call is overdue, no other is let in to hang beside it.
+    calls = near.calls.total()
+    gate.wait(0.05)
+    assert connector.save({"b": NEW["a"]}).result() == {"b": True}
+    assert near.calls.total() == calls
+    into["a"].copy_(NEW["a"])
+    gate.set()
+    eventually(lambda: connector.stats()["pool_used_bytes"] == 0)
+    assert same(into["a"], NEW["a"])
+    eventually(lambda: holds(connector, OLD) and tier(connector, "near")["hits"])
+
+
+def test_an_overdue_write_stores_its_own_bytes_whatever_is_saved_meanwhile(connect):
+    connector = connect()
+    gate = far.stall("write")
+    with hurried(connector, "far"):
+        assert connector.save(OLD).result() == {"a": True}
+    connector.save(MANY).result()
+    gate.set()
+    eventually(lambda: connector.stats()["pool_used_bytes"] == 0)
+    assert holds(connect("far"), OLD)
+
+
+def test_a_slow_lookup_is_a_miss(connect):
+    connect("far").save(OLD).result()
+    connector = connect(tier_timeout=0.5)
+    gate = far.stall("contains")
+    assert connector.contains(["a"]) == [False]
+    gate.set()
+    eventually(lambda: connector.contains(["a"]) == [True])
+
+
+@pytest.mark.parametrize("fault", ["down", "full"])
+def test_a_tier_that_missed_a_write_does_not_serve_the_old_value(connect, fault):
+    connector = connect()
+    connector.save(OLD).result()
+    setattr(near, fault, True)
+    assert connector.save(NEW).result() == {"a": True}
+    setattr(near, fault, False)
+    eventually(lambda: tier(connector, "near")["up"])
+    assert holds(connector, NEW)
+    assert near.records == far.records
+
+
+def test_a_tier_that_missed_a_delete_does_not_bring_the_value_back(connect):
+    connector = connect()
+    connector.save(OLD).result()
+    far.down = True
+    with pytest.raises(xferkit.TransferError, match='"far" could not delete'):
+        connector.delete(["a"])
+    far.down = False
+    eventually(lambda: tier(connector, "far")["up"])
+    assert far.records
+    assert connector.contains(["a"]) == [False]
+    assert connector.load(["a"]).result() == {}
+
+
+@pytest.mark.parametrize("change", ["save", "delete"])
+@pytest.mark.parametrize("during", ["read", "write"])
+def test_a_copy_to_a_faster_tier_never_undoes_a_change(connect, change, during):
+    connector = connect()
+    connect("far").save(OLD).result()
+    shelf = far if during == "read" else near
+    gate = shelf.stall(during)
+    load = connector.load(["a"])
+    assert shelf.waiting.wait(30)
+    if change == "save":
+        connector.save(NEW).result()
+    else:
+        connector.delete(["a"])
+    gate.set()
+    load.result()
+    assert holds(connector, NEW) if change == "save" else connector.load(["a"]).result() == {}
+
+
+def test_a_copy_that_a_save_overtook_is_not_served_while_it_is_being_removed(connect):
+    connector = connect()
+    connect("far").save(OLD).result()
+    copying = near.stall("write")
+    load = connector.load(["a"])
+    assert near.waiting.wait(30)
+    connector.save(NEW).result()
+    removing = near.stall("delete")
+    copying.set()
+    assert near.waiting.wait(30)
+    assert near.records != far.records
+    assert holds(connector, NEW)
+    removing.set()
+    load.result()

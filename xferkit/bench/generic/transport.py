@@ -1,0 +1,73 @@
+"""Pushes to another process, beside the transport's own writes of one packed run."""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from xferkit.bench.harness import Case, Setup
+from xferkit.bench.suites import write
+from xferkit.bench.suites._pages import rounded
+from xferkit.bench.suites._pair import Pair
+from xferkit.contracts.push import Extent, Revoking, Transport
+from xferkit.push.messages import HOST_CHUNK_BYTES
+from xferkit.regions import Region, checksum
+from xferkit.registry import Registry
+
+_HOST = "127.0.0.1"
+_TIMEOUT = 60
+
+
+def cases(setup: Setup) -> Iterator[Case]:
+    given = (setup.config, setup.plugin, rounded(setup.size))
+    bare = {f"bare {setup.plugin}": lambda: Pair(_Writer, _Target, *given)}
+    yield from write.against(setup, setup.plugin, bare)
+
+
+class _Target:
+    def __init__(self, config: Mapping[str, Any], name: str, nbytes: int) -> None:
+        self._transport: Transport = Registry(config).open("transport", name)
+        self._region = self._transport.allocate(nbytes)
+
+    def describe(self) -> object:
+        descriptor, token = self._transport.listen(_HOST, _HOST), b""
+        if isinstance(self._transport, Revoking):
+            [token] = self._transport.grant([self._region.slot(0, self._region.nbytes)])
+        return descriptor, token
+
+    def prepare(self) -> None:
+        self._region.tensor.zero_()
+        _settle(self._region)
+
+    def digest(self) -> int:
+        return _digest(self._region)
+
+
+class _Writer:
+    def __init__(self, peer: Any, config: Mapping[str, Any], name: str, nbytes: int) -> None:
+        descriptor, token = peer
+        self._transport: Transport = Registry(config).open("transport", name)
+        region = self._transport.allocate(nbytes)
+        region.tensor.view(torch.int64).random_()
+        self._digest = _digest(region)
+        self._transport.connect(_HOST, descriptor, _TIMEOUT)
+        self._extents = [
+            Extent(region.slot(at, min(HOST_CHUNK_BYTES, nbytes - at)), at, token)
+            for at in range(0, nbytes, HOST_CHUNK_BYTES)
+        ]
+
+    def send(self) -> tuple[float, int]:
+        began = time.perf_counter()
+        for error in filter(None, self._transport.write(self._extents)):
+            raise error
+        return time.perf_counter() - began, self._digest
+
+
+def _settle(region: Region) -> None:
+    if region.tensor.is_cuda:
+        torch.cuda.synchronize(region.device)
+
+
+def _digest(region: Region) -> int:
+    return checksum(region.tensor.cpu().numpy().data)

@@ -1,0 +1,162 @@
+"""What pushes are compared with: NIXL, Mooncake's engine and pyzmq, each used bare."""
+
+import importlib.util
+import os
+import statistics
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+from xferkit.bench.suites._pages import PAGE_BYTES, Pages
+from xferkit.errors import TransferError
+
+SMALL_BYTES = 4096
+SMALL_TURNS = 200
+_NIXL = ("nixl_cu12._api", "nixl_cu13._api", "nixl._api")
+# Half of what Mooncake can have in flight to one peer.
+_MOONCAKE_BATCH = 1024
+
+
+def nixl_module() -> str | None:
+    found = (name for name in _NIXL if importlib.util.find_spec(name.partition(".")[0]))
+    return next(found, None)
+
+
+class _Target:
+    pages: Pages
+
+    def prepare(self) -> None:
+        self.pages.spoil()
+
+    def digest(self) -> int:
+        return self.pages.digest()
+
+
+def _nixl_agent(name: str, pages: Pages, over_tcp: bool) -> Any:
+    os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+    if over_tcp:
+        os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo")
+    api = importlib.import_module(nixl_module() or _NIXL[0])
+    agent = api.nixl_agent(name, api.nixl_agent_config(backends=["UCX"]))
+    agent.register_memory([(pages.region.address, pages.region.nbytes, 0, "")], "DRAM")
+    return agent
+
+
+class NixlTarget(_Target):
+    def __init__(self, size: int, over_tcp: bool) -> None:
+        self.pages = Pages(size, source=False)
+        self._agent = _nixl_agent("target", self.pages, over_tcp)
+
+    def describe(self) -> object:
+        return self._agent.get_agent_metadata(), self.pages.addresses
+
+
+class NixlWriter:
+    """Its descriptor lists are prepared beforehand, as vLLM's connector prepares them."""
+
+    def __init__(self, peer: Any, size: int, over_tcp: bool) -> None:
+        metadata, addresses = peer
+        self._pages = pages = Pages(size, source=True)
+        self._digest = pages.digest()
+        self._agent = agent = _nixl_agent("writer", pages, over_tcp)
+        sides = {"NIXL_INIT_AGENT": pages.addresses, agent.add_remote_agent(metadata): addresses}
+        self._lists = [
+            agent.prep_xfer_dlist(name, [(at, PAGE_BYTES, 0) for at in side.tolist()], "DRAM")
+            for name, side in sides.items()
+        ]
+
+    def send(self) -> tuple[float, int]:
+        agent, (ours, theirs) = self._agent, self._lists
+        indices = np.arange(len(self._pages.numbers), dtype=np.int32)
+        began = time.perf_counter()
+        handle = agent.make_prepped_xfer("WRITE", ours, indices, theirs, indices)
+        state = agent.transfer(handle)
+        while state == "PROC":
+            state = agent.check_xfer_state(handle)
+        seconds = time.perf_counter() - began
+        agent.release_xfer_handle(handle)
+        return seconds, self._digest
+
+
+def _mooncake_engine(pages: Pages, protocol: str, device: str) -> Any:
+    os.environ["MC_FORCE_TCP" if protocol == "tcp" else "MC_FORCE_HCA"] = "1"
+    os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")
+    engine = importlib.import_module("mooncake.engine").TransferEngine()
+    status = engine.initialize("127.0.0.1", "P2PHANDSHAKE", protocol, device)
+    if status or engine.register_memory(pages.region.address, pages.region.nbytes):
+        raise TransferError("Mooncake's engine did not start")
+    return engine
+
+
+class MooncakeTarget(_Target):
+    def __init__(self, size: int, protocol: str, device: str) -> None:
+        self.pages = Pages(size, source=False)
+        self._engine = _mooncake_engine(self.pages, protocol, device)
+
+    def describe(self) -> object:
+        return f"127.0.0.1:{self._engine.get_rpc_port()}", self.pages.addresses.tolist()
+
+
+class MooncakeWriter:
+    def __init__(self, peer: Any, size: int, protocol: str, device: str) -> None:
+        self._name, self._theirs = peer
+        self._pages = Pages(size, source=True)
+        self._digest = self._pages.digest()
+        self._engine = _mooncake_engine(self._pages, protocol, device)
+
+    def send(self) -> tuple[float, int]:
+        ours = self._pages.addresses.tolist()
+        began = time.perf_counter()
+        for at in range(0, len(ours), _MOONCAKE_BATCH):
+            sources, targets = (side[at : at + _MOONCAKE_BATCH] for side in (ours, self._theirs))
+            sizes = [PAGE_BYTES] * len(sources)
+            if self._engine.batch_transfer_sync_write(self._name, sources, targets, sizes):
+                raise TransferError("Mooncake's write failed")
+        return time.perf_counter() - began, self._digest
+
+
+class ZmqAnswerer:
+    def __init__(self, round_trips: int) -> None:
+        zmq = importlib.import_module("zmq")
+        self._socket = zmq.Context.instance().socket(zmq.REP)
+        self._port = self._socket.bind_to_random_port("tcp://127.0.0.1")
+        self._heard = 0
+        threading.Thread(target=self._answer, daemon=True).start()
+
+    def describe(self) -> object:
+        return self._port
+
+    def prepare(self) -> None:
+        self._heard = 0
+
+    def digest(self) -> int:
+        return self._heard
+
+    def _answer(self) -> None:
+        while True:
+            size = len(self._socket.recv())
+            self._heard += size
+            self._socket.send(bytes(64))
+
+
+class ZmqAsker:
+    """Blocking round trips of short messages, one of which carries the payload."""
+
+    def __init__(self, port: int, round_trips: int) -> None:
+        zmq = importlib.import_module("zmq")
+        self._socket = zmq.Context.instance().socket(zmq.REQ)
+        self._socket.connect(f"tcp://127.0.0.1:{port}")
+        self._messages = [bytes(SMALL_BYTES), *[bytes(64)] * (round_trips - 1)]
+
+    def send(self) -> tuple[float, int]:
+        times = []
+        for _ in range(SMALL_TURNS):
+            began = time.perf_counter()
+            for message in self._messages:
+                self._socket.send(message)
+                self._socket.recv()
+            times.append(time.perf_counter() - began)
+        return statistics.median(times), SMALL_TURNS * sum(map(len, self._messages))

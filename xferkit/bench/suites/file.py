@@ -1,0 +1,98 @@
+"""Saves and cold loads of 2 MiB records through `file`, with checksums, beside fio."""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from xferkit.bench.harness import Case, Setup
+from xferkit.connector import Connector
+from xferkit.errors import TransferError, Unavailable
+
+_RECORD = 2 << 20
+
+
+def cases(setup: Setup) -> Iterator[Case]:
+    if not shutil.which("fio"):
+        raise Unavailable("this benchmark compares with fio, which is missing", "Install fio.")
+    count = max(setup.size // _RECORD, 1)
+    source = torch.randint(256, (count, _RECORD), dtype=torch.uint8)
+    target = torch.zeros_like(source)
+    store, raw = setup.scratch / "store", setup.scratch / "fio.data"
+    options = {
+        **setup.config.get("file", {}),
+        "path": store,
+        "capacity": 4 * setup.size + (1 << 30),
+    }
+    turns = itertools.count()
+    keys: list[str] = []
+    with Connector(storage="file", file=options) as connector:
+
+        def save() -> float:
+            connector.delete(keys)
+            turn = next(turns)
+            keys[:] = (f"{turn}/{index}" for index in range(count))
+            os.sync()
+            began = time.perf_counter()
+            saved = connector.save(dict(zip(keys, source, strict=True))).result()
+            seconds = time.perf_counter() - began
+            _require(all(saved.values()), "a save failed")
+            return seconds
+
+        def load() -> float:
+            if not keys:
+                save()
+            _drop_from_page_cache(store)
+            target.zero_()
+            began = time.perf_counter()
+            connector.load(keys, into=dict(zip(keys, target, strict=True))).result()
+            seconds = time.perf_counter() - began
+            _require(torch.equal(source, target), "a load gave other bytes than were saved")
+            return seconds
+
+        def fio_write() -> float:
+            raw.unlink(missing_ok=True)  # New blocks, as a new record gets.
+            os.sync()
+            return _fio(raw, "write", source.nbytes)
+
+        yield Case("save 2 MiB records", source.nbytes, {"xferkit": save, "fio": fio_write})
+        read = {"xferkit": load, "fio": lambda: _fio(raw, "read", source.nbytes)}
+        yield Case("cold load 2 MiB records", source.nbytes, read)
+
+
+def _fio(path: Path, direction: str, nbytes: int) -> float:
+    """One file, io_uring, direct, 16 requests in flight. fio times its own I/O."""
+    command = ["fio", "--name=raw", f"--filename={path.name}", f"--rw={direction}", "--direct=1"]
+    command += [f"--bs={_RECORD}", f"--size={nbytes}", "--ioengine=io_uring", "--iodepth=16"]
+    # Huge pages, as xferkit's pool has: on ordinary ones direct I/O runs at half the speed.
+    env = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    done = subprocess.run(
+        [*command, "--output-format=json"],
+        cwd=path.parent,
+        env=env,
+        capture_output=True,
+        timeout=600,
+    )
+    _require(done.returncode == 0, f"fio failed: {done.stderr.decode(errors='replace')[:300]}")
+    return (
+        nbytes
+        / json.loads(done.stdout[done.stdout.index(b"{") :])["jobs"][0][direction]["bw_bytes"]
+    )
+
+
+def _drop_from_page_cache(store: Path) -> None:
+    os.sync()
+    for path in store.glob("records/*/*"):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise TransferError(problem)

@@ -1,0 +1,118 @@
+"""Checks of pushes: the address to listen on, a loop within this process, and a real peer."""
+
+import errno
+import itertools
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from xferkit.connector import Connector
+from xferkit.doctor.findings import Finding, explain, moved
+from xferkit.doctor.machine import PIECE, compare, sample
+from xferkit.doctor.targets import Target
+from xferkit.errors import DeadlineExceeded, TransferError, Unavailable
+from xferkit.options import fold
+from xferkit.push.listener import locate
+from xferkit.registry import Registry
+from xferkit.runtime.address import Address
+from xferkit.trial import narrow
+
+# Small, so that a live peer's pool has room for its own work.
+_PROBES_IN_FLIGHT = 4
+_PROBE_TURNS = 8
+
+
+def listen(registry: Registry) -> Iterator[Finding]:
+    settings = registry.settings
+    if settings.listen is None:
+        return
+    where = locate(settings)
+    ports = {"listen": where.port, "notify_port": settings.notify_port}
+    if fold(settings.transport) == "tcp":
+        options: Any = registry.options("tcp")
+        ports["tcp.port"] = options.port
+    for (first, port), (second, other) in itertools.combinations(ports.items(), 2):
+        if port == other != 0:
+            raise Unavailable(f"{first} and {second} are both port {port}", "Give each its own.")
+    for key, port in ports.items():
+        with socket.socket(socket.AF_INET6 if ":" in where.host else socket.AF_INET) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                trial.bind((where.host, port))
+            except OSError as error:
+                cause = f"cannot listen on {Address(where.host, port)}: {error.strerror}"
+                if error.errno != errno.EADDRINUSE:
+                    fix = f"Set listen to an address of this host, and {key} to a port above 1023."
+                    raise Unavailable(cause, fix) from None
+                fix = f"Unless this config's own server has it, set {key} to a free port."
+                yield Finding("", "warning", f"{cause}.", fix)
+                return
+    yield Finding("", "ok", f"peers reach it at {Address(where.advertised, where.port)}")
+
+
+def loop(values: Mapping[str, Any]) -> Iterator[Finding]:
+    name = values["transport"]
+    source, target = sample(32)
+    with (
+        Connector(**narrow(values, transport=name, listen="127.0.0.1:0")) as receiver,
+        Connector(**narrow(values, transport=name)) as sender,
+    ):
+        for turn in range(2):  # The first one connects.
+            arrival = receiver.receive(f"doctor-{turn}", into=target)
+            began = time.perf_counter()
+            sender.push(f"doctor-{turn}", source, to=receiver.address).result()
+            arrival.result()
+            seconds = time.perf_counter() - began
+        compare(source, target)
+        yield moved(f"{_path(sender, name)}, within this host", source.nbytes, push=seconds)
+
+
+def peer(target: Target, address: Address) -> Iterator[Finding]:
+    """A vLLM instance's own address is its scheduler's, and its first worker has the next port."""
+    values, name = target.values, target.values["transport"]
+    if target.cache is None:
+        yield _probe(values, name, address)
+        return
+    if target.cache == "ec" and target.role == "consumer":
+        fix = "Run this on the encoder's host with its config, and give this instance as --peer."
+        yield Finding("", "warning", "encoders push to consumers, and do not listen.", fix)
+        return
+    listed = {one.strip().lower() for one in Registry(values).settings.peers}
+    if not listed & {str(address), address.host, f"[{address.host}]"}:
+        found = f"peers does not list {address}, so vLLM would not contact it."
+        yield Finding("", "warning", found, "Add it to peers, spelt as requests will spell it.")
+    if target.cache == "kv":
+        yield attrs.evolve(_probe(values, "tcp", address), check="peer's scheduler")
+    if target.role != "consumer":
+        worker = Address(address.host, address.port + 1)
+        try:
+            yield attrs.evolve(_probe(values, name, worker), check="peer's first worker")
+        except TransferError as error:
+            finding = explain("peer's first worker", error)
+            if target.role == "both" and isinstance(error, DeadlineExceeded):
+                fix = f"Nothing, if that instance only produces. Otherwise: {finding.fix}"
+                finding = attrs.evolve(finding, status="warning", fix=fix)
+            yield finding
+
+
+def _probe(values: Mapping[str, Any], name: str, address: Address) -> Finding:
+    """The peer checks what it is sent, and drops it."""
+    with Connector(**narrow(values, transport=name)) as sender:
+        pushes, to = sender._transport(), str(address)
+        pushes.probe(to).result()
+        began, nbytes = time.perf_counter(), 0
+        for _ in range(_PROBE_TURNS):
+            for future in [pushes.probe(to, PIECE) for _ in range(_PROBES_IN_FLIGHT)]:
+                future.result()
+                nbytes += PIECE
+            if (seconds := time.perf_counter() - began) > 1:
+                break
+        return moved(f"{_path(sender, name)}, to {address}", nbytes, push=seconds)
+
+
+def _path(sender: Connector, name: str) -> str:
+    path = sender.stats()["plugins"][name].get("path", name)
+    return name if path == name else f"{name} over {path}"

@@ -1,0 +1,166 @@
+"""xferkit's end of every copy: regions of memory that it owns, and the slots cut from them.
+
+This module does not import torch until a tensor is asked for, so that a storage plugin starts
+quickly in a helper process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+import operator
+import os
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import xxhash
+
+from xferkit.errors import InputError, Unavailable
+
+if TYPE_CHECKING:
+    import torch
+
+ALIGNMENT = 4096
+_HUGE_PAGE = 2 << 20
+_MADV_COLLAPSE = 25
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def checksum(data: bytes | memoryview) -> int:
+    """XXH3-64 with seed 0: the checksum of every record and every push."""
+    return xxhash.xxh3_64_intdigest(data)
+
+
+class Region:
+    """A run of bytes that slots are cut from: a writable buffer, or a flat uint8 tensor.
+
+    The memory lives as long as the region or any of its slots, so a late thread that still holds
+    a slot can never write into memory that has a new owner.
+
+    If the buffer is a shared mapping of a file, `file` may give `(descriptor, offset)` of its first
+    byte. A helper process can then map it too. The caller keeps the descriptor open.
+    """
+
+    def __init__(
+        self,
+        memory: torch.Tensor | memoryview | mmap.mmap | bytearray,
+        *,
+        file: tuple[int, int] | None = None,
+    ) -> None:
+        self.file = file
+        self._tensor: torch.Tensor | None = None
+        self._view: memoryview | None = None
+        if hasattr(memory, "data_ptr"):
+            self._wrap_tensor(memory)  # type: ignore[arg-type]
+        else:
+            self._view = memoryview(memory).cast("B")
+            self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._view))
+            self.nbytes = self._view.nbytes
+        self.on_host = self._view is not None
+
+    @classmethod
+    def allocate(cls, nbytes: int) -> Region:
+        """Private host memory on huge pages, which double the speed of direct I/O."""
+        try:
+            memory = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise _no_memory(nbytes, error) from None
+        with contextlib.suppress(OSError, AttributeError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        start = -cls(memory).address % _HUGE_PAGE
+        return cls(memoryview(memory)[start : start + nbytes])
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        if self._tensor is None:
+            import torch
+
+            with torch.inference_mode(False):
+                self._tensor = torch.frombuffer(self.view, dtype=torch.uint8)
+        return self._tensor
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensor.device
+
+    @property
+    def view(self) -> memoryview:
+        if self._view is None:
+            raise InputError(f"this region is on {self.device}, so it has no host view")
+        return self._view
+
+    def slot(self, offset: int, nbytes: int) -> Slot:
+        return Slot(self, 0, self.nbytes).cut(offset, nbytes)
+
+    def slots(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[Slot]:
+        """As `slot` for each pair, but faster."""
+        ends = map(operator.add, offsets, sizes)
+        if offsets and (min(offsets) < 0 or min(sizes) < 0 or max(ends) > self.nbytes):
+            return list(map(self.slot, offsets, sizes))
+        # This costs a third of what calling the class does.
+        fields = zip(itertools.repeat(self), offsets, sizes, strict=False)
+        return list(map(tuple.__new__, itertools.repeat(Slot), fields))
+
+    def _wrap_tensor(self, tensor: torch.Tensor) -> None:
+        if str(tensor.dtype) != "torch.uint8" or tensor.dim() != 1 or not tensor.is_contiguous():
+            raise InputError("a Region needs a flat, contiguous uint8 tensor, or a buffer")
+        self._tensor = tensor
+        self._view = tensor.numpy().data if tensor.is_cpu else None
+        self.address, self.nbytes = tensor.data_ptr(), tensor.numel()
+
+
+class SharedRegion(Region):
+    """Host memory that a helper process can map. It has no name, so no crash leaves it behind."""
+
+    def __init__(self, nbytes: int) -> None:
+        fd = os.memfd_create("xferkit-pool")
+        weakref.finalize(self, os.close, fd).atexit = False
+        try:
+            os.ftruncate(fd, nbytes)
+            self._mapping = mmap.mmap(fd, nbytes)
+        except (OSError, OverflowError) as error:
+            raise _no_memory(nbytes, error) from None
+        super().__init__(self._mapping, file=(fd, 0))
+
+    def use_huge_pages(self) -> None:
+        """Takes all of the memory now, on huge pages if the kernel has them. Call it before the
+        memory is pinned or used."""
+        for offset in range(0, self.nbytes, _HUGE_PAGE):
+            self._mapping[offset] = 0  # The kernel collapses only a range that has a page.
+        with contextlib.suppress(OSError):
+            self._mapping.madvise(_MADV_COLLAPSE)
+
+
+class Slot(NamedTuple):
+    """`nbytes` of a region, from `offset`."""
+
+    region: Region
+    offset: int
+    nbytes: int
+
+    @property
+    def address(self) -> int:
+        return self.region.address + self.offset
+
+    @property
+    def view(self) -> memoryview:
+        return self.region.view[self.offset : self.offset + self.nbytes]
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self.region.tensor[self.offset : self.offset + self.nbytes]
+
+    def cut(self, offset: int, nbytes: int) -> Slot:
+        if offset < 0 or nbytes < 0 or offset + nbytes > self.nbytes:
+            raise InputError(f"{nbytes} bytes at {offset} do not fit in {self.nbytes} bytes")
+        return Slot(self.region, self.offset + offset, nbytes)
+
+
+def _no_memory(nbytes: int, error: Exception) -> Unavailable:
+    return Unavailable(f"cannot allocate {nbytes} bytes ({error})", "Lower pool_size.")

@@ -1,0 +1,1 @@
+"""The plumbing that the store, the pushes and the adapters share: one of each."""

@@ -1,0 +1,1 @@
+"""The layout on a file system that `file` and `hf3fs` share."""

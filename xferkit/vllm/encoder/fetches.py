@@ -1,0 +1,101 @@
+"""The scheduler half's inbound work. An item is a hit only once every shard holds it."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+import attrs
+
+from xferkit.vllm.encoder.commands import Command, Fetch, Outcome, Release
+from xferkit.vllm.encoder.instance import Instance
+from xferkit.vllm.encoder.track import Item, State, Track
+
+# A promised item that takes longer has not come yet, so it takes up no memory.
+_LATE_SECONDS = 1.0
+
+
+@attrs.define
+class _Job:
+    track: Track
+    item: Item
+    unheard: int
+    started_at: float
+
+
+class Fetches:
+    def __init__(self, instance: Instance, send: Callable[[Command], None]) -> None:
+        settings, model = instance.settings, instance.vllm_config.model_config
+        self._send = send
+        self._shards = instance.shards
+        self._stored = bool(settings.tiers)
+        self._receives = instance.receives
+        # Shards end their own fetches. This is for one that is never heard from.
+        self._patience = settings.handoff_timeout + 2 * settings.timeout
+        self._numbers = itertools.count()
+        self._jobs: dict[int, _Job] = {}
+        self._users: Counter[str] = Counter()
+        self._rows = 0
+        self._most_rows = settings.pool_size // (model.get_hidden_size() * model.dtype.itemsize)
+
+    def may_find(self, item: Item) -> bool:
+        return item.output is not None and (self._stored or self._receives)
+
+    def is_worth_trying(self, item: Item) -> bool:
+        """Without a store, only what was pushed, or what vLLM has, can be found."""
+        return self.may_find(item) and (self._stored or item.promised or not item.has_media)
+
+    def has_room(self, items: Iterable[Item]) -> bool:
+        """Keeps a long queue from loading all its items at once. One request always fits.
+
+        Late items do not count: their pushes may be waiting for the slots that these would free.
+        """
+        outputs = [item.output for item in items if item.output]
+        more = sum(output.rows for output in outputs if output.key not in self._users)
+        if not more:
+            return True
+        waiting = (self._jobs[number].item for number in self._older_than(_LATE_SECONDS))
+        late = {item.output for item in waiting if item.promised}
+        rows = self._rows - sum(output.rows for output in late if output)
+        return rows <= 0 or rows + more <= self._most_rows
+
+    def start(self, track: Track, item: Item) -> None:
+        assert item.output
+        item.state, item.job = State.FETCHING, next(self._numbers)
+        self._jobs[item.job] = _Job(track, item, self._shards, time.monotonic())
+        self._rows += 0 if item.output.key in self._users else item.output.rows
+        self._users[item.output.key] += 1
+        self._send(Fetch(item.job, item.output, item.transfers, item.promised))
+
+    def release(self, item: Item) -> None:
+        """Gives up the item's pushes too, so a later fetch does not wait for them."""
+        output = item.output
+        if output and self.may_find(item) and (item.job is not None or item.transfers):
+            self._send(Release(item.job, output.key, item.transfers))
+        if output and item.job is not None:
+            self._jobs.pop(item.job, None)
+            self._users[output.key] -= 1
+            if not self._users[output.key]:
+                del self._users[output.key]
+                self._rows -= output.rows
+        item.state, item.job, item.transfers, item.promised = State.IDLE, None, (), False
+
+    def absorb(self, fetched: Sequence[tuple[int, Outcome]]) -> list[tuple[Track, Item, Outcome]]:
+        """Gives the items that cannot be had."""
+        lost: list[tuple[Track, Item, Outcome]] = []
+        overdue = self._older_than(self._patience)
+        for number, outcome in [*fetched, *((number, Outcome.MISSING) for number in overdue)]:
+            if (job := self._jobs.get(number)) is None:
+                continue
+            job.unheard -= 1
+            if outcome is not Outcome.HELD:
+                lost.append((job.track, job.item, outcome))
+                del self._jobs[number]
+            elif not job.unheard:
+                job.item.state = State.HELD
+                del self._jobs[number]
+        return lost
+
+    def _older_than(self, seconds: float) -> list[int]:
+        then = time.monotonic() - seconds
+        return [*itertools.takewhile(lambda job: self._jobs[job].started_at < then, self._jobs)]

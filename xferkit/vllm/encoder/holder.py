@@ -1,0 +1,211 @@
+"""One shard's inbound work: it holds each output once, for as long as any request may want it.
+
+A push waits in the connector's pool, which is bounded and pushes back, until a request fetches it.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+
+import attrs
+import torch
+
+from xferkit.config import Settings
+from xferkit.connector import Connector
+from xferkit.errors import TransferError
+from xferkit.push.machine import Tombstones
+from xferkit.runtime.threads import Threads
+from xferkit.vllm.encoder.commands import Fetch, Outcome, Output, Release
+from xferkit.vllm.encoder.publisher import read_push_id
+
+log = logging.getLogger("xferkit")
+
+_THREADS = 4
+_LONGEST_PAUSE = 0.25  # Between looks for a record that is still being saved.
+
+
+@attrs.define
+class _Entry:
+    """All that is here of one output."""
+
+    push: str | None = None
+    own: torch.Tensor | None = None
+    # The tensor in vLLM's cache, which could be evicted before the request that needs it runs.
+    borrowed: torch.Tensor | None = None
+    reading: Future[torch.Tensor | None] | None = None
+    jobs: set[int] = attrs.Factory(set)
+    # Transfers whose requests have not come and gone yet, and until when they may.
+    unclaimed: dict[str, float] = attrs.Factory(dict)
+
+
+@attrs.define
+class _Search:
+    fetch: Fetch
+    started_at: float
+    # When to ask the store next. None if that is of no more use.
+    look_at: float | None
+    look: Future[torch.Tensor | None] | None = None
+
+
+class Holder:
+    """Used on the step thread, but for `_arrived`. Every method only enqueues or polls."""
+
+    def __init__(
+        self, connector: Connector, settings: Settings, device: torch.device, *, receives: bool
+    ) -> None:
+        self._connector = connector
+        self._settings = settings
+        self._device = device
+        self._readers = Threads("encoder", _THREADS)
+        self._searches: dict[int, _Search] = {}
+        self._lock = threading.Lock()  # Guards the three below. The connector is called without.
+        self._entries: dict[str, _Entry] = {}
+        self._pushed: Tombstones[str, str] = Tombstones()
+        self._claimed: Tombstones[tuple[str, str], bool] = Tombstones()  # Before they came.
+        if receives:
+            self._receiving = connector._transport().receiving
+            self._receiving.watch(self._arrived)
+            for id in self._receiving.arrivals():
+                self._arrived(id)
+
+    def fetch(self, command: Fetch) -> None:
+        now = time.monotonic()
+        self._searches[command.job] = _Search(command, now, now if self._settings.tiers else None)
+        with self._lock:
+            self._entries.setdefault(command.output.key, _Entry()).jobs.add(command.job)
+
+    def value(self, output: Output) -> torch.Tensor:
+        """An output that was reported as held, and has not been released."""
+        with self._lock:
+            entry = self._entries[output.key]
+            value = entry.own if entry.borrowed is None else entry.borrowed
+        assert value is not None
+        return value.to(self._device, non_blocking=True)
+
+    def release(self, command: Release) -> None:
+        with self._lock:
+            entry = self._entries.setdefault(command.key, _Entry())
+            if command.job is not None:
+                self._searches.pop(command.job, None)
+                entry.jobs.discard(command.job)
+            for transfer in command.transfers:
+                entry.unclaimed.pop(transfer, None)
+                if transfer not in self._pushed:
+                    self._claimed.bury((command.key, transfer), True)
+
+    def poll(self, cache: Mapping[str, torch.Tensor]) -> list[tuple[int, Outcome]]:
+        """The fetches that have ended. `cache` is vLLM's."""
+        now, ended = time.monotonic(), []
+        with self._lock:
+            for job, search in list(self._searches.items()):
+                if outcome := self._advance(search, cache, now):
+                    ended.append((job, outcome))
+                    del self._searches[job]
+            spare = self._sweep(now)
+        for id in spare:
+            self._receiving.discard(id)
+        return ended
+
+    def close(self) -> None:
+        self._readers.close(timeout=1)
+        with self._lock:
+            self._entries.clear()
+
+    def _arrived(self, id: str) -> None:
+        key, transfer = read_push_id(id)
+        hold = self._settings.hold_timeout or self._settings.handoff_timeout
+        with self._lock:
+            self._pushed.bury(transfer, key)
+            entry = self._entries.setdefault(key, _Entry())
+            if not self._claimed.pop((key, transfer), False):
+                entry.unclaimed[transfer] = time.monotonic() + hold
+            spare: str | None = id
+            if entry.own is None and (entry.jobs or entry.unclaimed):
+                spare, entry.push = entry.push, id  # The newer copy expires later.
+            if spare == entry.push:
+                spare = None
+        if spare:
+            self._receiving.discard(spare)
+
+    def _advance(
+        self, search: _Search, cache: Mapping[str, torch.Tensor], now: float
+    ) -> Outcome | None:
+        output, transfers = search.fetch.output, search.fetch.transfers
+        entry = self._entries[output.key]
+        _settle(entry, output)
+        if entry.own is None and entry.borrowed is None:
+            cached = cache.get(output.identifier)
+            entry.borrowed = cached if output.fits(cached) else None
+        if entry.own is not None or entry.borrowed is not None:
+            return Outcome.HELD
+        if entry.reading:
+            return None
+        if entry.push:
+            entry.reading, entry.push = self._readers.submit(self._collect, entry.push), None
+            return None
+        pushed = {self._pushed[transfer] for transfer in transfers if transfer in self._pushed}
+        if pushed and output.key not in pushed:
+            return Outcome.FOREIGN
+        if search.look and search.look.exception():
+            search.look_at = None
+        may_come = search.look_at is not None or (transfers and self._settings.transport)
+        waited = now - search.started_at
+        # If its push has come and is not here, it has expired.
+        waits = search.fetch.promised and may_come and not pushed
+        waits = waits and waited < self._settings.handoff_timeout
+        if search.look_at is not None and (now >= search.look_at or not waits):
+            search.look_at = now + min(waited / 4, _LONGEST_PAUSE) if waits else None
+            search.look = entry.reading = self._readers.submit(self._load, output.key, waits)
+            return None
+        return None if waits else Outcome.MISSING
+
+    def _sweep(self, now: float) -> list[str]:
+        """Forgets what nobody wants, and gives the pushes that are to be discarded."""
+        spare, room = [], self._settings.pool_size
+        for key, entry in reversed(list(self._entries.items())):
+            entry.unclaimed = {name: end for name, end in entry.unclaimed.items() if end > now}
+            unwanted = False
+            if not entry.jobs:
+                entry.borrowed = None
+                size = 0 if entry.own is None else entry.own.nbytes
+                unwanted = not entry.unclaimed or size > room
+                room -= 0 if unwanted else size
+            if entry.push and (unwanted or entry.own is not None):
+                spare.append(entry.push)
+                entry.push = None
+            if unwanted:
+                del self._entries[key]
+        return spare
+
+    def _collect(self, id: str) -> torch.Tensor | None:
+        if id not in self._receiving.arrivals():
+            return None
+        return self._pin(self._connector.receive(id).result())
+
+    def _load(self, key: str, early: bool) -> torch.Tensor | None:
+        """A look that may be `early` is not counted as a miss."""
+        if early and not self._connector.contains([key])[0]:
+            return None
+        value = self._connector.load([key]).result().get(key)
+        if value is None and early:
+            raise TransferError("its record is damaged or gone")
+        return None if value is None else self._pin(value)
+
+    def _pin(self, value: object) -> torch.Tensor:
+        """So that the step thread's copy to the GPU does not wait."""
+        assert isinstance(value, torch.Tensor)
+        if self._device.type != "cuda":
+            return value
+        with torch.cuda.device(self._device):
+            return value.pin_memory()
+
+
+def _settle(entry: _Entry, output: Output) -> None:
+    if entry.reading and entry.reading.done():
+        reading, entry.reading = entry.reading, None
+        if error := reading.exception():
+            log.warning("cannot read the encoder output %r: %s", output.identifier[:80], error)
+        elif output.fits(reading.result()):
+            entry.own = reading.result()

@@ -1,0 +1,105 @@
+"""A producer's outbound work. Every method only enqueues."""
+
+import contextlib
+import logging
+import uuid
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import attrs
+import torch
+
+from xferkit.connector import Connector
+from xferkit.errors import InputError, XferkitError
+from xferkit.push.sending import Ticket
+from xferkit.vllm.encoder.commands import Publish
+
+log = logging.getLogger("xferkit")
+
+_UNDELIVERED = "an encoder output was not delivered: %s"
+
+
+def push_id(key: str, transfer: str) -> str:
+    """Fresh for each attempt. It carries the key, so a push can only be taken for what it is."""
+    return f"{uuid.uuid4().hex} {transfer} {key}"
+
+
+def read_push_id(id: str) -> tuple[str, str]:
+    """The key and the transfer id."""
+    transfer, _, key = id.partition(" ")[2].partition(" ")
+    return key, transfer
+
+
+@contextlib.contextmanager
+def _sparing_the_engine() -> Iterator[None]:
+    try:
+        yield
+    except XferkitError as error:
+        log.warning(_UNDELIVERED, error)
+
+
+@attrs.frozen
+class _Waiting:
+    command: Publish
+    ticket: Ticket | None
+
+
+class Publisher:
+    def __init__(self, connector: Connector, *, saves: bool) -> None:
+        self._connector = connector
+        self._saves = saves
+        self._waiting: list[_Waiting] = []
+        self._started: list[Future[Any]] = []
+
+    def add(self, command: Publish) -> None:
+        """Reserves at once, so that the consumer answers while the encoder runs."""
+        output, push, ticket = command.output, command.push, None
+        if push and push.width:
+            id, shape = push_id(output.key, push.transfer), (output.rows, push.width)
+            with contextlib.suppress(XferkitError):  # The push itself will say what is wrong.
+                ticket = self._connector.reserve(id, shape, push.dtype, to=push.to)
+        self._waiting.append(_Waiting(command, ticket))
+
+    def publish(self, cache: Mapping[str, torch.Tensor]) -> None:
+        """Starts on all that `cache` has. A future keeps its tensor, even if vLLM evicts it."""
+        waiting, self._waiting, values = self._waiting, [], {}
+        for one in waiting:
+            output = one.command.output
+            if not output.fits(value := cache.get(output.identifier)):
+                self._waiting.append(one)
+                continue
+            assert value is not None
+            values[output.key] = value
+            with _sparing_the_engine():
+                self._push(one, value)
+        if values and self._saves:
+            with _sparing_the_engine():
+                self._started.append(self._connector.save(values, overwrite=False))
+
+    def withdraw(self, request: str) -> None:
+        for one in self._waiting:
+            if one.ticket and one.command.request == request:
+                one.ticket.cancel()
+        self._waiting = [one for one in self._waiting if one.command.request != request]
+
+    def poll(self) -> bool:
+        """Whether anything is still on its way."""
+        started, self._started = self._started, []
+        for future in started:
+            if not future.done():
+                self._started.append(future)
+            elif not future.cancelled() and future.exception():
+                log.warning(_UNDELIVERED, future.exception())
+        return bool(self._started)
+
+    def _push(self, one: _Waiting, value: torch.Tensor) -> None:
+        if one.ticket:
+            try:
+                self._started.append(one.ticket.send(value))
+                return
+            except InputError:  # This encoder's width or dtype is not the one that was expected.
+                one.ticket.cancel()
+        if push := one.command.push:
+            id = push_id(one.command.output.key, push.transfer)
+            self._started.append(self._connector.push(id, value, to=push.to))

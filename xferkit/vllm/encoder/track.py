@@ -1,0 +1,51 @@
+"""What the scheduler half knows of one request."""
+
+import enum
+from concurrent.futures import Future
+from typing import Any
+
+import attrs
+
+from xferkit.vllm.encoder.commands import Output
+from xferkit.vllm.encoder.directory import Consumer
+from xferkit.vllm.encoder.params import Params
+
+
+class State(enum.Enum):
+    IDLE = enum.auto()
+    FETCHING = enum.auto()
+    HELD = enum.auto()
+    MISSING = enum.auto()
+
+
+@attrs.define(eq=False)
+class Item:
+    """An image, a video or a sound, however often the request repeats it."""
+
+    index: int
+    # The token after its last occurrence.
+    end: int
+    # None if it may not be shared.
+    output: Output | None
+    # False if the request brings only its size, so that it cannot be encoded here.
+    has_media: bool
+    # Whether the request says that a producer has it, and by which transfers it comes.
+    promised: bool
+    transfers: tuple[str, ...]
+    state: State = State.IDLE
+    job: int | None = None
+
+
+@attrs.define(eq=False)
+class Track:
+    request: Any
+    params: Params = attrs.Factory(Params)
+    adapter: Future[str | None] | None = None
+    consumer: Future[Consumer] | None = None
+    items: dict[str, Item] = attrs.Factory(dict)
+    # Tells when a streaming request has been given more items.
+    extent: tuple[int, int] | None = None
+    # The transfer id of each item that is to be pushed, by its identifier.
+    pushes: dict[str, str] = attrs.Factory(dict)
+    published: set[str] = attrs.Factory(set)
+    failed: bool = False

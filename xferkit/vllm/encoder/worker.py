@@ -1,0 +1,102 @@
+"""The worker half: carries out commands on one shard, and reports how they ended."""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+import torch
+
+from xferkit.connector import Connector
+from xferkit.vllm.encoder.commands import (
+    Commands,
+    Fetch,
+    Install,
+    Publish,
+    Release,
+    Report,
+    Withdraw,
+)
+from xferkit.vllm.encoder.holder import Holder
+from xferkit.vllm.encoder.instance import Instance
+from xferkit.vllm.encoder.publisher import Publisher
+from xferkit.vllm.metrics import Deltas
+
+Cache = MutableMapping[str, torch.Tensor]
+
+
+class Worker:
+    def __init__(self, instance: Instance, shard: int | None) -> None:
+        """`shard` is None on a later pipeline stage, which has no encoder."""
+        self._instance = instance
+        self._shard = shard
+        self._connector: Connector | None = None
+        self._holder: Holder | None = None
+        self._publisher: Publisher | None = None
+        self._cache: Cache = {}
+        self._last: Commands | None = None
+        self._busy = False
+        self.deltas = Deltas(f"{shard}", self._stats)
+
+    def start(self) -> None:
+        """Opens pools and ports, so that a plugin that cannot run stops the start."""
+        instance, settings = self._instance, self._instance.settings
+        # Every shard of a producer has the whole output, so the first speaks for all.
+        publishes = instance.produces and self._shard == 0
+        holds = instance.workers_fetch and (instance.receives or bool(settings.tiers))
+        if self._connector or self._shard is None or not (publishes or holds):
+            return
+        sample = torch.empty(1, device=instance.vllm_config.device_config.device)
+        self._connector = connector = instance.open(self._shard if holds else None)
+        if holds:
+            self._holder = Holder(connector, settings, sample.device, receives=instance.receives)
+        if publishes:
+            connector._stager.fences([sample])  # Opens the staging plugin.
+            self._publisher = Publisher(connector, saves=bool(settings.tiers))
+
+    def obey(self, commands: Commands, cache: Cache) -> None:
+        """An instance with both roles comes here twice a step."""
+        self._cache = cache
+        if commands is self._last or not commands.commands:
+            return
+        self._last = commands
+        self.start()
+        for command in commands.commands:
+            match command:
+                case Install(output, None) if self._holder:
+                    cache[output.identifier] = self._holder.value(output)
+                case Install(output, torch.Tensor() as value):
+                    device = self._instance.vllm_config.device_config.device
+                    cache[output.identifier] = value.to(device)
+                case Fetch() if self._holder:
+                    self._holder.fetch(command)
+                case Release() if self._holder:
+                    self._holder.release(command)
+                case Publish() if self._publisher:
+                    self._publisher.add(command)
+                case Withdraw(request) if self._publisher:
+                    self._publisher.withdraw(request)
+        self.publish(cache)
+        self.deltas.mark()
+
+    def publish(self, cache: Cache) -> None:
+        if self._publisher:
+            self._publisher.publish(cache)
+
+    def report(self) -> Report | None:
+        self._last = None
+        fetched = self._holder.poll(self._cache) if self._holder else []
+        was_busy, self._busy = self._busy, bool(self._publisher and self._publisher.poll())
+        # vLLM has taken this step's stats already, so it is kept going for one more.
+        changed = bool(fetched) or (was_busy and not self._busy)
+        if changed:
+            self.deltas.mark()
+        return Report(fetched) if changed or self._busy else None
+
+    def close(self) -> None:
+        if self._connector:
+            self._connector.close()
+        if self._holder:
+            self._holder.close()
+        self._shard = self._holder = self._publisher = None
+
+    def _stats(self) -> dict[str, Any]:
+        return self._connector.stats() if self._connector else {"plugins": {}}
