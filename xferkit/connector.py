@@ -12,10 +12,10 @@ import torch
 
 from xferkit.errors import ConfigError, InputError
 from xferkit.metrics import Metrics
-from xferkit.push.future import in_callback
 from xferkit.push.pushes import Pushes
 from xferkit.push.sending import Ticket
 from xferkit.registry import Registry
+from xferkit.runtime.future import Operation
 from xferkit.staging import Stager
 from xferkit.store.store import Store
 from xferkit.values import Value
@@ -85,7 +85,7 @@ class Connector:
 
     def push(
         self, id: str, value: Value, *, to: str | Sequence[str], request: str | None = None
-    ) -> Future[None]:
+    ) -> Operation[None]:
         """Sends the value to each address. Done when every receiver holds it, checked.
 
         The same id again gives the same future and sends nothing, even after a failure.
@@ -110,7 +110,7 @@ class Connector:
 
     def receive(
         self, id: str, into: Value | None = None, *, timeout: float | None = None
-    ) -> Future[Value]:
+    ) -> Operation[Value]:
         """Collects a push, made before or after this call, into `into` or a new CPU tensor.
 
         Only checked bytes reach `into`, but after a failure or a cancel it may hold some of them.
@@ -134,7 +134,7 @@ class Connector:
         then releases all. May be called twice."""
         if pending := self._close.detach():
             stack, owner = pending[2]
-            _take_down(stack, owner, aside=in_callback())
+            _take_down(stack, owner, aside=False)
 
     def __enter__(self) -> Self:
         return self

@@ -5,7 +5,6 @@ import functools
 import operator
 import secrets
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from xferkit.push.sender import Transfer
 from xferkit.push.sending import Sending, Ticket
 from xferkit.registry import Registry
 from xferkit.runtime import address
+from xferkit.runtime.future import Operation
 from xferkit.staging import Stager
 from xferkit.values import Value, as_destination, as_source, dtype_name
 
@@ -51,7 +51,7 @@ class Pushes:
             raise ConfigError('this connector does not listen. Set listen, such as "127.0.0.1:0".')
         return self._receiving
 
-    def push(self, id: object, value: object, to: object, request: object) -> Future[None]:
+    def push(self, id: object, value: object, to: object, request: object) -> Operation[None]:
         source = as_source(value, name := _id(id))
         transfer = _transfer(name, Kind(dtype_name(source.dtype), tuple(source.shape)), to, request)
         return self._sending.begin(transfer, source).future
@@ -65,7 +65,7 @@ class Pushes:
             raise InputError(f"shape must be a list of whole numbers, not {shape!r:.80}") from None
         return self._sending.begin(_transfer(_id(id), kind, to, request), None)
 
-    def probe(self, to: object, nbytes: int = 4096) -> Future[None]:
+    def probe(self, to: object, nbytes: int = 4096) -> Operation[None]:
         """A push through every plugin, which the receiver checks and drops."""
         value = torch.from_numpy(np.arange(nbytes // 8, dtype=np.int64))
         transfer = _transfer(
@@ -79,7 +79,7 @@ class Pushes:
             raise InputError(f"request must be a str, not a {type(request).__name__}")
         return self._sending.cancel_where(lambda transfer: transfer.request == request)
 
-    def receive(self, id: object, into: object, timeout: object) -> Future[Value]:
+    def receive(self, id: object, into: object, timeout: object) -> Operation[Value]:
         if timeout is None:
             timeout = self._settings.timeout
         if not isinstance(timeout, int | float) or not 0 < timeout <= 1e6:

@@ -7,7 +7,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 
 import torch
 
@@ -18,7 +18,7 @@ from xferkit.push import messages as m
 from xferkit.push.arenas import Arena, Arenas
 from xferkit.push.driver import INLINE_BYTES, Driver, join, log, spawn
 from xferkit.push.end import End
-from xferkit.push.future import Guarded, borrowed
+from xferkit.push.call import Call, borrowed
 from xferkit.push.listener import Gate, Send, bind, locate
 from xferkit.push.receiver import Entry, Job, Receiver, Want
 from xferkit.push.wire import Wire, batches
@@ -26,6 +26,7 @@ from xferkit.regions import Slot, aligned, checksum
 from xferkit.registry import Registry
 from xferkit.runtime.address import Address
 from xferkit.runtime.pool import Pool
+from xferkit.runtime.future import Operation
 from xferkit.staging import Stager, wait
 from xferkit.values import DTYPES, Piece, Value, dtype_name
 
@@ -76,13 +77,13 @@ class Receiving(Driver):
         self._checkers = [spawn("check", self._stand_by) for _ in range(_THREADS)]
         self._start_clock("receive")
 
-    def receive(self, id: str, into: Value | None, timeout: float) -> Future[Value]:
+    def receive(self, id: str, into: Value | None, timeout: float) -> Operation[Value]:
         kind = None if into is None else m.Kind(dtype_name(into.dtype), tuple(into.shape))
         want = Want(id, kind, timeout, time.monotonic())
-        future: Guarded[Value] = Guarded(functools.partial(self._withdraw, want))
-        want.handle = (future, want.progressed_at)
+        call = Call(functools.partial(self._withdraw, want))
+        want.handle = (call, want.progressed_at)
         if into is not None:
-            future.value, future.fences = into, self._stager.fences([into])
+            call.value, call.fences = into, self._stager.fences([into])
             want.on_gpu = into.device.type != "cpu"
         with self as now:
             if self._closed:
@@ -90,7 +91,7 @@ class Receiving(Driver):
             self._table.receive(want, now)
         if timeout < self._period:
             self._alarm.set()
-        return future
+        return call.future
 
     def arrivals(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
         """The dtype and shape of each checked value that no `receive` has asked for."""
@@ -117,7 +118,7 @@ class Receiving(Driver):
     def close(self) -> None:
         with self as now:
             self._closed = True
-            futures = [want.handle[0] for want in self._table.wants.values()]
+            futures = [want.handle[0].future for want in self._table.wants.values()]
             for want in list(self._table.wants.values()):
                 self._table.withdraw(want, CancelledError(), now)
             self._table.shut(now)
@@ -174,11 +175,11 @@ class Receiving(Driver):
     def _take(self) -> Job | None:
         on_gpu = self._table.with_work and _needs_gpu(next(iter(self._table.with_work)))
         job = self._table.take(_GPU_JOB_CHUNKS if on_gpu else _CPU_JOB_CHUNKS)
-        if job and job.want and (future := job.want.handle[0]).value is None:
+        if job and job.want and (call := job.want.handle[0]).value is None:
             # Without the memory, the job's copy fails and says so.
             with contextlib.suppress(RuntimeError):
                 dtype, shape = job.entry.kind
-                future.value = torch.empty(shape, dtype=DTYPES[dtype], device="cpu")
+                call.value = torch.empty(shape, dtype=DTYPES[dtype], device="cpu")
         return job
 
     def _stand_by(self) -> None:
@@ -201,12 +202,12 @@ class Receiving(Driver):
         try:
             if job.want is None:
                 return self._checksums(job.slots) == job.checksums
-            future = job.want.handle[0]
-            wait(future.fences, time.monotonic() + job.want.timeout)
-            with borrowed([future]) as values:
+            call = job.want.handle[0]
+            wait(call.fences, time.monotonic() + job.want.timeout)
+            with borrowed([call]) as values:
                 if not values:  # Or the receive has ended, and nobody will hear this.
                     raise TransferError("there is no memory for a new tensor. Pass into=.")
-                return self._copy_out(job, values[future])
+                return self._copy_out(job, values[call])
         except Exception as error:
             kind = type(error) if isinstance(error, TransferError) else TransferError
             if not isinstance(error, XferkitError):
@@ -250,13 +251,13 @@ class Receiving(Driver):
         return calls
 
     def _settle(self, want: Want) -> Callable[[], None]:
-        future, started_at = want.handle
+        call, started_at = want.handle
         if want.error is None:
             self._times.append(("receive_seconds", time.monotonic() - started_at))
         elif not isinstance(want.error, CancelledError):
             self._counts["failures"] += 1
-        future.decide(None if want.error else future.value, want.error)
-        return future.publish
+        value, call.value, call.fences = call.value, None, ()
+        return functools.partial(call.outcome.decide, None if want.error else value, want.error)
 
     def _tick(self) -> float:
         with self as now:

@@ -7,7 +7,7 @@ import functools
 import random
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from typing import Any
 
 from xferkit.contracts.push import Notify, Reservation
@@ -16,13 +16,14 @@ from xferkit.metrics import Metrics
 from xferkit.push import messages as m
 from xferkit.push.driver import INLINE_BYTES, Driver, spawn
 from xferkit.push.end import End
-from xferkit.push.future import Guarded
+from xferkit.push.call import Call
 from xferkit.push.peer import Incompatible, Peer
 from xferkit.push.sender import LIVE, Chunk, Line, Outcome, Sender, State, Transfer
 from xferkit.push.wire import Wire
 from xferkit.push.writer import Writer
 from xferkit.registry import Registry
 from xferkit.runtime import address
+from xferkit.runtime.future import Operation
 from xferkit.staging import Stager
 from xferkit.values import Value, as_source, dtype_name
 
@@ -36,21 +37,20 @@ class Ticket:
     def __init__(self, sending: Sending, transfer: Transfer) -> None:
         self._sending = sending
         self._transfer = transfer
-        self._future: Guarded[None] = Guarded(functools.partial(sending.withdraw, transfer))
 
     @property
-    def future(self) -> Future[None]:
+    def future(self) -> Operation[None]:
         """The one that `send` gives. A refusal shows in it even before that."""
-        return self._future
+        return self._transfer.handle.future
 
-    def send(self, value: Value) -> Future[None]:
+    def send(self, value: Value) -> Operation[None]:
         """Pushes a value of the reserved shape and dtype. Only the first call's value is read."""
         id = self._transfer.id
         return self._sending.send(self._transfer, as_source(value, id))
 
     def cancel(self) -> bool:
         """As `Future.cancel`."""
-        return self._future.cancel()
+        return self.future.cancel()
 
 
 class Sending(Driver):
@@ -81,7 +81,7 @@ class Sending(Driver):
         self._start_clock("send")
 
     def begin(self, transfer: Transfer, value: Value | None) -> Ticket:
-        transfer.handle = Ticket(self, transfer)
+        transfer.handle = Call(functools.partial(self.withdraw, transfer))
         fences = () if value is None else self._stager.fences([value])
         with self as now:
             if self._closing:
@@ -89,9 +89,9 @@ class Sending(Driver):
             transfer = self._table.begin(transfer, now)
             if value is not None:
                 self._supply(transfer, value, fences, now)
-        return transfer.handle
+        return Ticket(self, transfer)
 
-    def send(self, transfer: Transfer, value: Value) -> Future[None]:
+    def send(self, transfer: Transfer, value: Value) -> Operation[None]:
         if (kind := m.Kind(dtype_name(value.dtype), tuple(value.shape))) != transfer.kind:
             raise InputError(
                 f"id {transfer.id!r:.80} was reserved as {transfer.kind}, but the value is {kind}. "
@@ -112,7 +112,7 @@ class Sending(Driver):
             for transfer in transfers:
                 self._table.cancel(transfer, now)
         for transfer in transfers:
-            transfer.handle.cancel()  # Waits for copies.
+            transfer.handle.future.cancel()  # Waits for copies.
         return [transfer.id for transfer in transfers]
 
     def stats(self) -> tuple[dict[str, int], list[End]]:
@@ -153,7 +153,7 @@ class Sending(Driver):
                 return []
             batch = []
             if not writer.stopped and (first := self._table.next_ready(line, writer.pool)):
-                room = writer.room(first.transfer.handle.future.value)
+                room = writer.room(first.transfer.handle.value)
                 batch = self._table.take(line, writer.pool, room)
             if line.ready:
                 self._table.stirred[line] = None
@@ -172,8 +172,7 @@ class Sending(Driver):
 
     def _supply(self, transfer: Transfer, value: Value, fences: Sequence[Any], now: float) -> None:
         if self._table.supply(transfer, now):
-            future = transfer.handle.future
-            future.value, future.fences = value, fences
+            transfer.handle.value, transfer.handle.fences = value, fences
             if fences:
                 self._unready.append(transfer)
                 self._alarm.set()
@@ -203,7 +202,7 @@ class Sending(Driver):
         """A transfer cannot end while the lock is held, so its value needs no borrowing here."""
         table = self._table
         while shard := table.next_ready(line, writer.pool):
-            value = shard.transfer.handle.future.value
+            value = shard.transfer.handle.value
             if shard.transfer.nbytes > INLINE_BYTES or not writer.can_copy(value):
                 writer.wake()
                 return
@@ -211,9 +210,10 @@ class Sending(Driver):
             table.wrote(chunk, writer.copy(chunk, value), now)
 
     def _settle(self, transfer: Transfer) -> Callable[[], None]:
-        future: Guarded[None] = transfer.handle.future
+        call: Call = transfer.handle
         done = transfer.state is State.DONE
-        future.decide(None, None if done else transfer.error or CancelledError())
+        call.value, call.fences = None, ()
+        error = None if done else transfer.error or CancelledError()
         if done:
             assert transfer.sourced_at is not None
             self._counts["pushes"] += 1
@@ -221,7 +221,7 @@ class Sending(Driver):
             self._times.append(("push_seconds", time.monotonic() - transfer.sourced_at))
         else:
             self._counts["failures" if transfer.error else "cancelled_pushes"] += 1
-        return future.publish
+        return functools.partial(call.outcome.decide, None, error)
 
     def _meet(self, line: Line) -> None:
         peer = self._peers[line.address] = Peer(line, self._settings, self._wire, self._notify)
@@ -322,7 +322,7 @@ class Sending(Driver):
         for transfer in (one for one in transfers if one.state in LIVE):
             assert transfer.sourced_at is not None
             try:
-                if all(fence.query() for fence in transfer.handle.future.fences):
+                if all(fence.query() for fence in transfer.handle.fences):
                     self._table.source_ready(transfer, now)
                     continue
             except Exception as error:

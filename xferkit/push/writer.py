@@ -16,7 +16,7 @@ from xferkit.contracts.push import Extent, Sharing
 from xferkit.errors import InputError
 from xferkit.push.driver import join, log, spawn
 from xferkit.push.end import End
-from xferkit.push.future import borrowed
+from xferkit.push.call import borrowed
 from xferkit.push.messages import MAX_CHUNK_BYTES
 from xferkit.push.sender import Chunk, Outcome
 from xferkit.regions import ALIGNMENT, Region, Slot, aligned, checksum
@@ -160,17 +160,17 @@ class Writer:
     def _gather(self, chunks: Sequence[Chunk], buffer: Slot) -> list[tuple[int, Slot, int]]:
         """`(index, slot, checksum)` for each chunk whose transfer still lends its source."""
         indices, pieces, at = [], [], 0
-        with borrowed({chunk.shard.transfer.handle.future for chunk in chunks}) as values:
+        with borrowed({chunk.shard.transfer.handle for chunk in chunks}) as values:
             for index, chunk in enumerate(chunks):
-                future = chunk.shard.transfer.handle.future
-                if chunk.nbytes and future in values:
+                call = chunk.shard.transfer.handle
+                if chunk.nbytes and call in values:
                     if self._direct:
                         slot = self._direct.slot(chunk.offset, chunk.nbytes)
                     else:
                         slot = buffer.cut(at, chunk.nbytes)
                     at += aligned(chunk.nbytes)
                     indices.append(index)
-                    pieces.append(Piece(values[future], chunk.start, slot))
+                    pieces.append(Piece(values[call], chunk.start, slot))
             if (self._direct or buffer.region).on_host and all(
                 map(self._is_plain, values.values())
             ):
