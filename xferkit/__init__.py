@@ -25,6 +25,7 @@ else:
         "options": "Seconds Size option",
         "push.sending": "Ticket",
         "registry": "installed_plugins open_plugin",
+        "runtime.address": "Address",
         "runtime.backoff": "backoff",
         "runtime.future": "Operation",
         "runtime.threads": "Threads",

@@ -27,6 +27,7 @@ from xferkit.options import Seconds, Size, option
 from xferkit.push.sending import Ticket
 from xferkit.regions import Region, Slot, checksum
 from xferkit.registry import installed_plugins, open_plugin
+from xferkit.runtime.address import Address
 from xferkit.runtime.backoff import backoff
 from xferkit.runtime.future import Operation
 from xferkit.runtime.threads import Threads
@@ -36,6 +37,7 @@ from xferkit.values import Blocks, PagedCache, Piece
 __all__ = [
     "CONTRACT",
     "MAX_MESSAGE_BYTES",
+    "Address",
     "Allocating",
     "Blocks",
     "Channel",

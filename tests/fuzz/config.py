@@ -15,7 +15,7 @@ from xferkit import config
 from xferkit.errors import ConfigError, Unavailable
 from xferkit.options import build, fold
 from xferkit.registry import Registry
-from xferkit.runtime import address
+from xferkit.runtime.address import Address
 
 _registry = Registry({})
 _OPTIONS = {}
@@ -86,7 +86,7 @@ def _accept(table):
     assert type(settings.pool_size) is int and settings.pool_size > 0
     assert math.isfinite(settings.timeout) and settings.timeout > 0
     assert all(isinstance(name, str) for _, name in settings.selected)
-    if settings.listen and (listen := address.parse(settings.listen)):
+    if settings.listen and (listen := Address.parse(settings.listen)):
         assert 0 <= listen.port <= 65535
     for options in (settings, *(build(_OPTIONS[n], t) for n, t in parsed.tables.items())):
         values = attrs.asdict(options)

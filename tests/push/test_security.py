@@ -19,7 +19,7 @@ from xferkit.push import messages as m
 from xferkit.push.listener import locate
 from xferkit.push.wire import Session, Type, Wire
 from xferkit.registry import Registry
-from xferkit.runtime import address
+from xferkit.runtime.address import Address
 from xferkit_plugins import zmq
 
 SECRET = "correct horse battery staple"
@@ -32,7 +32,7 @@ class Caller:
     def __init__(self, stack, rx, secret):
         self.wire = Wire(secret)
         self.replies = queue.SimpleQueue()
-        where, welcome = address.parse(rx.address), rx._transport().receiving._gate.welcome
+        where, welcome = Address.parse(rx.address), rx._transport().receiving._gate.welcome
         plugins = [open_plugin(key, "zmq") for key in ("reservation", "notify")]
         for plugin in plugins:
             stack.callback(plugin.close)
@@ -168,7 +168,7 @@ def test_garbage_is_counted_and_the_receiver_keeps_serving(tx, rx, call):
 def test_an_oversized_message_ends_its_connection_before_it_is_read(tx, rx):
     greeting = b"\xff" + bytes(8) + b"\x7f\x03\x00NULL".ljust(55, b"\0")
     ready = b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
-    with socket.create_connection(address.parse(rx.address), PATIENCE) as stream:
+    with socket.create_connection(Address.parse(rx.address), PATIENCE) as stream:
         stream.sendall(greeting + b"\x04%c%s" % (len(ready), ready))
         stream.sendall(b"\x02" + struct.pack("!Q", MAX_MESSAGE_BYTES + 1))
         stream.settimeout(10)  # Less than ZeroMQ's own patience with a greeting.

@@ -14,7 +14,7 @@ from xferkit.doctor.targets import Target
 from xferkit.errors import ConfigError, InputError, Unavailable
 from xferkit.push.listener import locate
 from xferkit.registry import Registry
-from xferkit.runtime import address
+from xferkit.runtime.address import Address
 
 # A check makes several calls, each of which may take `--timeout`.
 _TIMEOUTS_PER_CHECK = 12
@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    peer = None if args.peer is None else address.parse(args.peer)
+    peer = None if args.peer is None else Address.parse(args.peer)
     if args.peer is not None and not (peer and peer.port):
         raise InputError(f'--peer must be HOST:PORT, like "10.0.0.2:7400", not {args.peer!r:.80}.')
     if not 0 < args.timeout <= 3600:
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(
-    target: Target, registry: Registry, peer: address.Address | None, timeout: float
+    target: Target, registry: Registry, peer: Address | None, timeout: float
 ) -> Iterator[Finding]:
     settings = registry.settings
     uses = ", ".join(f"{key} {name}" for key, name in settings.selected)

@@ -13,6 +13,7 @@ from xferkit.errors import ConfigError, Unavailable
 from xferkit.push import messages as m
 from xferkit.push.wire import Frame, Session, Type, Wire
 from xferkit.runtime import address
+from xferkit.runtime.address import Address
 
 Send = Callable[[bytes], None]
 
@@ -31,7 +32,7 @@ class Where:
 def locate(settings: Settings) -> Where:
     assert settings.listen is not None
     text = settings.listen.strip()
-    listen = address.parse(f"127.0.0.1{text}" if text.startswith(":") else text)
+    listen = Address.parse(f"127.0.0.1{text}" if text.startswith(":") else text)
     if listen is None:
         raise ConfigError(
             f'listen must be HOST:PORT, like "127.0.0.1:7400" or "[::1]:0", not {text!r:.80}.'
@@ -49,7 +50,7 @@ def locate(settings: Settings) -> Where:
     advertised = socket.gethostname() if ip.is_unspecified else listen.host
     if settings.advertise is not None:
         advertised = settings.advertise.strip().strip("[]")
-        if not address.parse(str(address.Address(advertised, 0))):
+        if not Address.parse(str(Address(advertised, 0))):
             raise ConfigError(f"advertise must be a host with no port, not {advertised!r:.80}.")
     return Where(host, listen.port, advertised)
 
@@ -59,7 +60,7 @@ def bind(listen: Callable[[], int], key: str, host: str, port: int) -> int:
         return listen()
     except OSError as error:
         raise Unavailable(
-            f"cannot listen on {address.Address(host, port)}: {error.strerror or error}",
+            f"cannot listen on {Address(host, port)}: {error.strerror or error}",
             f"Set {key} to a free port of this host, or to port 0, which picks one.",
         ) from None
 

@@ -19,7 +19,7 @@ from xferkit.push.receiving import Receiving
 from xferkit.push.sender import Transfer
 from xferkit.push.sending import Sending, Ticket
 from xferkit.registry import Registry
-from xferkit.runtime import address
+from xferkit.runtime.address import Address
 from xferkit.runtime.future import Operation
 from xferkit.staging import Stager
 from xferkit.values import Value, as_destination, as_source, dtype_name
@@ -134,7 +134,7 @@ def _transfer(id: str, kind: Kind, to: object, request: object) -> Transfer:
 
 @functools.lru_cache(maxsize=1024)
 def _canonical(text: str) -> str | None:
-    parsed = address.parse(text)
+    parsed = Address.parse(text)
     return str(parsed) if parsed and parsed.port else None
 
 

@@ -16,17 +16,17 @@ from xferkit.errors import InputError, TransferError, XferkitError
 from xferkit.metrics import Metrics
 from xferkit.push import messages as m
 from xferkit.push.arenas import Arena, Arenas
+from xferkit.push.call import Call, borrowed
 from xferkit.push.driver import INLINE_BYTES, Driver, join, log, spawn
 from xferkit.push.end import End
-from xferkit.push.call import Call, borrowed
 from xferkit.push.listener import Gate, Send, bind, locate
 from xferkit.push.receiver import Entry, Job, Receiver, Want
 from xferkit.push.wire import Wire, batches
 from xferkit.regions import Slot, aligned, checksum
 from xferkit.registry import Registry
 from xferkit.runtime.address import Address
-from xferkit.runtime.pool import Pool
 from xferkit.runtime.future import Operation
+from xferkit.runtime.pool import Pool
 from xferkit.staging import Stager, wait
 from xferkit.values import DTYPES, Piece, Value, dtype_name
 

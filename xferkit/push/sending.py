@@ -14,15 +14,16 @@ from xferkit.contracts.push import Notify, Reservation
 from xferkit.errors import DeadlineExceeded, InputError, TransferError
 from xferkit.metrics import Metrics
 from xferkit.push import messages as m
+from xferkit.push.call import Call
 from xferkit.push.driver import INLINE_BYTES, Driver, spawn
 from xferkit.push.end import End
-from xferkit.push.call import Call
 from xferkit.push.peer import Incompatible, Peer
 from xferkit.push.sender import LIVE, Chunk, Line, Outcome, Sender, State, Transfer
 from xferkit.push.wire import Wire
 from xferkit.push.writer import Writer
 from xferkit.registry import Registry
 from xferkit.runtime import address
+from xferkit.runtime.address import Address
 from xferkit.runtime.future import Operation
 from xferkit.staging import Stager
 from xferkit.values import Value, as_source, dtype_name
@@ -225,14 +226,14 @@ class Sending(Driver):
 
     def _meet(self, line: Line) -> None:
         peer = self._peers[line.address] = Peer(line, self._settings, self._wire, self._notify)
-        where = address.parse(line.address)
+        where = Address.parse(line.address)
         assert where
         if address.is_numeric(where.host):
             self._connect(peer, where)
         else:
             spawn("resolve", self._look_up, peer, where)
 
-    def _look_up(self, peer: Peer, where: address.Address) -> None:
+    def _look_up(self, peer: Peer, where: Address) -> None:
         try:
             found, problem = where._replace(host=address.resolve(where.host)), None
         except OSError as error:
@@ -245,7 +246,7 @@ class Sending(Driver):
             else:
                 self._connect(peer, found)
 
-    def _connect(self, peer: Peer, where: address.Address) -> None:
+    def _connect(self, peer: Peer, where: Address) -> None:
         try:
             peer.connect(self._reservation, *where, functools.partial(self._on_reply, peer))
             peer.greet(time.monotonic())

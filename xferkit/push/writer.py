@@ -14,9 +14,9 @@ import torch
 
 from xferkit.contracts.push import Extent, Sharing
 from xferkit.errors import InputError
+from xferkit.push.call import borrowed
 from xferkit.push.driver import join, log, spawn
 from xferkit.push.end import End
-from xferkit.push.call import borrowed
 from xferkit.push.messages import MAX_CHUNK_BYTES
 from xferkit.push.sender import Chunk, Outcome
 from xferkit.regions import ALIGNMENT, Region, Slot, aligned, checksum

@@ -9,18 +9,25 @@ _ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+(?:%[\w.-]+)?)\]|([\w.-]{1,253})):(\d{1
 
 
 class Address(NamedTuple):
+    """A host and a port. `str` gives it as text, with an IPv6 host in brackets."""
+
     host: str
     port: int
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
-
-def parse(text: str) -> Address | None:
-    match = _ADDRESS.fullmatch(text.strip())
-    if not match or int(match[3]) > 65535 or (match[1] and not is_numeric(match[1])):
-        return None
-    return Address(match[1] or match[2].lower(), int(match[3]))
+    @staticmethod
+    def parse(text: str, *, default_port: int | None = None) -> "Address | None":
+        """None if the text is no address. With `default_port`, a bare host is one too."""
+        text = text.strip()
+        match = _ADDRESS.fullmatch(text)
+        if not match and default_port is not None:
+            match = _ADDRESS.fullmatch(str(Address(text.strip("[]"), default_port)))
+        if not match or int(match[3]) > 65535 or (match[1] and not is_numeric(match[1])):
+            return None
+        ipv6, percent, interface = (match[1] or "").partition("%")
+        return Address((ipv6 or match[2]).lower() + percent + interface, int(match[3]))
 
 
 def is_numeric(host: str) -> bool:

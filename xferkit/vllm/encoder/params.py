@@ -12,7 +12,7 @@ import attrs
 import msgspec
 
 from xferkit.errors import InputError
-from xferkit.runtime import address
+from xferkit.runtime.address import Address
 from xferkit.vllm.encoder.instance import Instance
 
 MAX_ITEMS = 4096
@@ -85,7 +85,7 @@ def _match(entries: Sequence[_Entry], identifiers: Sequence[str]) -> dict[str, l
 def _consumer(text: str, instance: Instance) -> str:
     if not (instance.produces and instance.settings.transport):
         raise InputError("consumer_zmq needs an instance that produces, and has a transport")
-    where = address.parse(text.removeprefix("tcp://"))
+    where = Address.parse(text.removeprefix("tcp://"))
     if where is None or not where.port:
         raise InputError(f'consumer_zmq must be like "tcp://10.0.0.2:14579", not {text!r}')
     if not instance.setup.allows(str(where)):
