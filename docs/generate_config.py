@@ -8,8 +8,8 @@ from importlib.metadata import distribution
 import attrs
 
 from xferkit import Size
-from xferkit.config import Settings
 from xferkit.registry import Registry
+from xferkit.settings import Settings
 from xferkit.units import show_size
 
 INTRODUCTION = """\

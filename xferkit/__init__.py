@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 else:
     # Where each name lives. `_public` says the same to type checkers, and a test compares the two.
     _HOMES = {
+        "config": "Config",
         "connector": "Connector",
         "contracts": "CONTRACT Reporting Traits",
         "contracts.push": "MAX_MESSAGE_BYTES Channel Extent Notify Reservation Revoking Sharing "

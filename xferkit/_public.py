@@ -1,5 +1,6 @@
 """The names that `xferkit` exports, spelt out for type checkers and editors."""
 
+from xferkit.config import Config
 from xferkit.connector import Connector
 from xferkit.contracts import CONTRACT, Reporting, Traits
 from xferkit.contracts.push import (
@@ -41,6 +42,7 @@ __all__ = [
     "Allocating",
     "Blocks",
     "Channel",
+    "Config",
     "ConfigError",
     "Connector",
     "DeadlineExceeded",

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 Size = Annotated[int, "size"]
 Seconds = Annotated[float, "seconds"]
+Role = Literal["port", "directory", "capacity", "donation"]
 
 _MAX_SIZE = 1 << 60
 _MAX_SECONDS = 1_000_000
@@ -26,9 +27,27 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgtp])(i?))?b?
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def option(default: Any = attrs.NOTHING, *, help: str, secret: bool = False) -> Any:
-    """Declares a field of an `Options` class. A secret one is never shown."""
-    return attrs.field(default=default, repr=not secret, metadata={"help": help})
+def option(
+    default: Any = attrs.NOTHING, *, help: str, secret: bool = False, role: Role | None = None
+) -> Any:
+    """Declares a field of an `Options` class. A secret one is never shown.
+
+    `role` tells the core what the option stands for:
+
+    - "port": a port to listen on, where 0 picks one. Each process of an engine gets its own.
+    - "directory": where records are kept. Tools try the plugin in a new directory inside it.
+    - "capacity": the most bytes that are kept. Tools lower it in an area of their own.
+    - "donation": memory that this process gives to a shared store. A process that only looks keys
+      up, or that soon ends, sets it to None.
+    """
+    if role not in (None, *typing.get_args(Role)):
+        raise ValueError(f"no role is named {role!r}. {suggest(str(role), typing.get_args(Role))}")
+    return attrs.field(default=default, repr=not secret, metadata={"help": help, "role": role})
+
+
+def with_role(cls: type, role: Role) -> list[str]:
+    """The names of the options of a class that have this role."""
+    return [field.name for field in attrs.fields(cls) if field.metadata.get("role") == role]
 
 
 def fold(name: object) -> str:
@@ -58,7 +77,9 @@ def build(cls: type[T], table: object, prefix: str = "") -> T:
         if key not in fields:
             raise ConfigError(f"unknown key {prefix + key!r:.80}. {suggest(key, fields)}")
         try:
-            values[key] = _convert(value, hints[key])
+            values[key] = convert(value, hints[key])
+            if fields[key].metadata.get("role") == "port" and not 0 <= (values[key] or 0) <= 65535:
+                raise ValueError("from 0 to 65535")
         except ValueError as expected:
             found = _show(value) if fields[key].repr else "the value given"
             raise ConfigError(f"{prefix}{key} must be {expected}, not {found}.") from None
@@ -114,8 +135,8 @@ def _path(value: object) -> Path:
     raise ValueError("a path")
 
 
-def _convert(value: Any, hint: Any) -> Any:
-    """Raises a ValueError that says what was expected."""
+def convert(value: Any, hint: Any) -> Any:
+    """The value as the type `hint`. Raises a ValueError that says what was expected."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         if value is None and type(None) in arguments:
@@ -124,7 +145,7 @@ def _convert(value: Any, hint: Any) -> Any:
         for argument in arguments:
             try:
                 if argument is not type(None):
-                    return _convert(value, argument)
+                    return convert(value, argument)
             except ValueError as error:
                 expected.append(str(error))
         raise ValueError(" or ".join(expected))
@@ -135,7 +156,7 @@ def _convert(value: Any, hint: Any) -> Any:
         raise ValueError("one of " + ", ".join(f'"{choice}"' for choice in arguments))
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_convert(item, arguments[0]) for item in items)
+        return tuple(convert(item, arguments[0]) for item in items)
     if hint == Size:
         return parse_size(value)
     if hint == Seconds:

@@ -11,11 +11,13 @@ from typing import Any
 import attrs
 import pluggy
 
-from xferkit import config, hookspecs
+from xferkit import hookspecs
+from xferkit.config_file import merge_file
 from xferkit.contracts import CONTRACT, Traits, traits_of
 from xferkit.errors import ConfigError, Unavailable, suggest
 from xferkit.hookspecs import HOOKS
-from xferkit.options import build, fold
+from xferkit.options import Role, build, fold, with_role
+from xferkit.settings import DEFAULT_STAGING, split
 
 
 @attrs.frozen
@@ -43,9 +45,9 @@ class Registry:
             self._entry_points[fold(entry_point.name)].append(entry_point)
         self._manager = pluggy.PluginManager("xferkit")
         self._manager.add_hookspecs(hookspecs)
-        parsed = config.parse(values, self._entry_points)
-        self.settings = parsed.settings
-        self._tables = parsed.tables
+        # The whole config as it was written, with its file merged in.
+        self.values = merge_file(values)
+        self.settings, self._tables = split(self.values, self._entry_points)
 
     @property
     def names(self) -> list[str]:
@@ -56,15 +58,19 @@ class Registry:
         for key, name in self.settings.selected:
             self._factory(key, name)
             self.options(name)
-        used = [name for _, name in self.settings.selected] + [*config.DEFAULT_STAGING.values()]
+        for name in self.unused():
+            keys = " or ".join(self.keys(name))
+            raise ConfigError(
+                f'the config has options for "{name}", but does not use that plugin. '
+                f'Set {keys} to "{name}", or remove them.'
+            )
         for name in self._tables:
-            if name not in map(fold, used):
-                keys = " or ".join(self.keys(name))
-                raise ConfigError(
-                    f'the config has options for "{name}", but does not use that plugin. '
-                    f'Set {keys} to "{name}", or remove them.'
-                )
             self.options(name)
+
+    def unused(self) -> list[str]:
+        """The plugins that the config has options for, but does not select."""
+        used = [name for _, name in self.settings.selected] + [*DEFAULT_STAGING.values()]
+        return [name for name in self._tables if name not in map(fold, used)]
 
     def open(self, key: str, name: str) -> Any:
         """A new object from the plugin `name`, for the hook that the config key `key` selects."""
@@ -81,6 +87,10 @@ class Registry:
 
     def options(self, name: str) -> object:
         return build(self.options_class(name), self.table(name), f"{name}.")
+
+    def options_with_role(self, name: str, role: Role) -> dict[str, Any]:
+        options = self.options(name)
+        return {key: getattr(options, key) for key in with_role(type(options), role)}
 
     def table(self, name: str) -> Any:
         """A plugin's options as they were written. Imports nothing."""
@@ -120,17 +130,17 @@ class Registry:
 
     def _register(self, module: Any, name: str) -> None:
         # A manager of its own first, so that a faulty plugin leaves no trace in the shared one.
-        trial = pluggy.PluginManager("xferkit")
-        trial.add_hookspecs(hookspecs)
+        probe = pluggy.PluginManager("xferkit")
+        probe.add_hookspecs(hookspecs)
         try:
-            trial.register(module, name)
-            trial.check_pending()
+            probe.register(module, name)
+            probe.check_pending()
         except pluggy.PluginValidationError as error:
             raise Unavailable(
                 " ".join(str(error).split()),
                 f"The hooks are {', '.join(HOOKS.values())}, and each takes `options`.",
             ) from None
-        if not trial.get_hookcallers(module):
+        if not probe.get_hookcallers(module):
             raise Unavailable("it implements no hook", "Mark its hooks with @xferkit.hookimpl.")
         if self._manager.is_registered(module):
             raise Unavailable("its module has a second plugin name", "Use one of the two names.")

@@ -9,7 +9,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import attrs
 
@@ -30,17 +30,9 @@ _LANDED, _REFUSED = b"\0", b"\1"
 
 @attrs.frozen(kw_only=True)
 class Options:
-    port: int = option(0, help="The port to take bytes on, for a firewall. 0 picks one.")
-
-    def __attrs_post_init__(self) -> None:
-        if not 0 <= self.port <= 65535:
-            raise ValueError("port must be from 0 to 65535.")
-
-
-@contextlib.contextmanager
-def scratch(options: Options, label: str) -> Iterator[dict[str, int]]:
-    """A trial run must not take the port of a live connector."""
-    yield {"port": 0}
+    port: int = option(
+        0, help="The port to take bytes on, for a firewall. 0 picks one.", role="port"
+    )
 
 
 class _Target:

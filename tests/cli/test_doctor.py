@@ -135,7 +135,11 @@ def test_a_wrong_config_gets_its_cause_and_fix(doctor, config, cause, fix):
             "cannot allocate",
             "--shm-size",
         ),
-        ({"storage": "memory", "memory": {"directory": "absent"}}, "not exist", "memory.directory"),
+        (
+            {"storage": "memory", "memory": {"directory": "absent"}},
+            "absent/xferkit-memory-",
+            "memory.directory",
+        ),
         ({"storage": "hf3fs", "hf3fs": {"path": "."}}, "cannot import hf3fs_fuse", "Install"),
         ({"transport": "mooncake", "mooncake": {"protocol": "tcp"}}, "cannot import", "Install"),
         ({"storage": "outsider", "outsider": {"fault": "full"}}, "out of quota", "free space"),

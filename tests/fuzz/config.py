@@ -11,11 +11,12 @@ import os
 import attrs
 import msgspec
 
-from xferkit import config
+from xferkit.config_file import merge_file, parse_bytes
 from xferkit.errors import ConfigError, Unavailable
 from xferkit.options import build, fold
 from xferkit.registry import Registry
 from xferkit.runtime.address import Address
+from xferkit.settings import Settings, split
 
 _registry = Registry({})
 _OPTIONS = {}
@@ -39,7 +40,7 @@ SEEDS = [
     b'{"file": {"path": "~\\ud800"}}',
     b'{"file": {"path": "/\\ud800"}}',
 ]
-_PLACES = [(None, field.name) for field in attrs.fields(config.Settings)]
+_PLACES = [(None, field.name) for field in attrs.fields(Settings)]
 _PLACES += [(name, field.name) for name, cls in _OPTIONS.items() for field in attrs.fields(cls)]
 _KEYS = sorted({key for _, key in _PLACES} | set(_OPTIONS))
 SEEDS += [bytes([32 + at]) + b"1" for at in range(len(_PLACES))]
@@ -49,7 +50,7 @@ WORDS += map(msgspec.msgpack.encode, _KEYS)
 
 
 def check(data):
-    for read in (config.parse_bytes, _keywords, _lines):
+    for read in (parse_bytes, _keywords, _lines):
         try:
             _accept(read(data))
         except ConfigError as error:
@@ -81,14 +82,13 @@ def _accept(table):
     table = {key: value for key, value in table.items() if fold(key) != "config"}
     if not table:
         return
-    parsed = config.parse(table, _OPTIONS)
-    settings = parsed.settings
+    settings, tables = split(merge_file(table), _OPTIONS)
     assert type(settings.pool_size) is int and settings.pool_size > 0
     assert math.isfinite(settings.timeout) and settings.timeout > 0
     assert all(isinstance(name, str) for _, name in settings.selected)
     if settings.listen and (listen := Address.parse(settings.listen)):
         assert 0 <= listen.port <= 65535
-    for options in (settings, *(build(_OPTIONS[n], t) for n, t in parsed.tables.items())):
+    for options in (settings, *(build(_OPTIONS[n], t) for n, t in tables.items())):
         values = attrs.asdict(options)
         assert build(type(options), values) == options
         for path in (value for value in values.values() if isinstance(value, os.PathLike)):

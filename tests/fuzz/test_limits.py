@@ -1,13 +1,13 @@
 import re
 
-from xferkit import config, options, values
+from xferkit import config_file, options, values
 from xferkit.contracts.push import MAX_MESSAGE_BYTES
 from xferkit.push import listener, machine, messages, receiver, wire
 from xferkit.store import record
 from xferkit.units import show_size
 
 SIZES = [
-    ("A file", config.MAX_FILE_BYTES),
+    ("A file", config_file.MAX_FILE_BYTES),
     ("A size", options._MAX_SIZE),
     ("Size", record.MAX_VALUE_BYTES),
     ("Size", messages.MAX_VALUE_BYTES),

@@ -17,7 +17,7 @@ import attrs
 import torch
 
 from xferkit.cli.output import add_json_flag, print_json, print_table
-from xferkit.config import decode_text
+from xferkit.config_file import decode_text
 from xferkit.connector import Connector
 from xferkit.errors import InputError, TransferError, Unavailable
 

@@ -4,7 +4,7 @@ A *capability* is a further protocol that such an object may follow. A plugin li
 offers in its `Traits`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import attrs
@@ -41,6 +41,11 @@ class Traits:
     capabilities: tuple[type, ...] | None = ()
     # Its storage keeps nothing in the process that others need, so it may run in a helper process.
     helper: bool = False
+    # Its storage is never shared beyond one host.
+    local: bool = False
+    # Given its options, whether it locks the memory that it uses, as RDMA does. `ulimit -l` must
+    # then allow for the pools.
+    locks_memory: Callable[[Any], bool] | None = None
 
     def offers(self, plugin_object: object, capability: type[Any]) -> bool:
         """Whether an object that one of the plugin's hooks returned offers this capability."""

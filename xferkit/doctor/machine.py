@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from xferkit.config import DEFAULT_STAGING
 from xferkit.doctor.findings import Finding, moved
 from xferkit.errors import TransferError
-from xferkit.options import fold
 from xferkit.regions import Region, aligned
 from xferkit.registry import Registry
+from xferkit.settings import DEFAULT_STAGING
 from xferkit.staging import Stager
 from xferkit.trial import narrow
 from xferkit.units import show_size
@@ -67,11 +66,14 @@ def staging(values: Mapping[str, Any]) -> Iterator[Finding]:
 def memlock(registry: Registry) -> Iterator[Finding]:
     """RDMA locks all the memory that it registers."""
     settings = registry.settings
-    uses = [key for key, name in settings.selected if fold(name) == "mooncake"]
-    options: Any = registry.options("mooncake") if uses else None
-    if not options or options.protocol != "rdma":
+    needed = 0
+    for key, name in settings.selected:
+        locks_memory = registry.traits(name).locks_memory
+        if locks_memory and locks_memory(registry.options(name)):
+            donations = registry.options_with_role(name, "donation") if key == "storage" else {}
+            needed += settings.pool_size + sum(filter(None, donations.values()))
+    if not needed:
         return
-    needed = len(uses) * settings.pool_size + (options.segment_size or 0)
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if limit == resource.RLIM_INFINITY or _may_lock_any_amount():
         yield Finding("", "ok", "no limit on locked memory")

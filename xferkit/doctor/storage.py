@@ -1,12 +1,13 @@
 """Checks of a storage tier. Its records go beside a live store, so that none is evicted for them.
 
-Where a plugin has no place beside its store, they are few, have random keys, and are deleted.
+Where a plugin has no scratch area, they are few, have random keys, and are deleted.
 """
 
 import contextlib
 import os
 import secrets
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,120 +15,121 @@ from typing import Any
 
 import attrs
 
+from xferkit.config import Config
 from xferkit.connector import Connector
+from xferkit.contracts import Reporting
 from xferkit.doctor.findings import Finding, Warnings, explain, moved
 from xferkit.doctor.machine import PIECE, compare, sample
 from xferkit.errors import TransferError, Unavailable, XferkitError
-from xferkit.options import fold
 from xferkit.registry import Registry
+from xferkit.scratch import capacity_options, directory_options, nearest_existing
 from xferkit.store.directory.directory import MARKER, check_format
 from xferkit.store.directory.survey import scan
 from xferkit.store.record import MAX_RECORD_BYTES
-from xferkit.trial import folder_at, one_tier
+from xferkit.trial import one_tier
 from xferkit.units import show_size
 
 _PIECES = 16
 _PIECES_IN_A_SHARED_STORE = 4
-_SCRATCH_CAPACITY = 3 * _PIECES * PIECE
-
-
-def tier(values: Mapping[str, Any], name: str) -> Iterator[Finding]:
-    registry = Registry(one_tier(values, name))
-    options: Any = registry.options(name)
-    if fold(name) == "memory":
-        yield from _memory(values, registry, options)
-    elif fold(name) == "mooncake":
-        yield from _mooncake(values, options)
-    elif fold(name) in ("file", "hf3fs"):
-        yield from _directory(values, name, options.path or _default_path(registry, name), options)
-    else:
-        yield from _round_trip(one_tier(values, name), name, _PIECES_IN_A_SHARED_STORE)
-
-
-def _default_path(registry: Registry, name: str) -> Path:
-    with contextlib.closing(registry.open("storage", name)) as plugin:
-        return Path(plugin.stats()["path"])
-
-
-def _directory(values: Mapping[str, Any], name: str, root: Path, options: Any) -> Iterator[Finding]:
-    root = root.absolute()
-    is_store = os.access(root / MARKER, os.R_OK) and check_format(root)
-    with folder_at(root) as scratch:
-        trial = one_tier(values, name, path=scratch, capacity=_SCRATCH_CAPACITY)
-        findings = [*_as_if(root, scratch, _round_trip(trial, name, _PIECES))]
-        total, _, free = shutil.disk_usage(scratch)
-    yield from findings
-    if findings[0].status == "failed":
-        return
-    if is_store:
-        inside = [
-            *root.glob("records/*"),
-            *(root / one for one in ("records", "drafts", "ledgers")),
-        ]
-        if denied := [one for one in inside if one.exists() and not os.access(one, os.W_OK)]:
-            raise Unavailable(
-                f"cannot write to {denied[0]}, which another user made",
-                "Run all the processes of a store as one user, or change its owner.",
-            )
-    if options.capacity < MAX_RECORD_BYTES:
-        raise Unavailable(
-            f"{name}.capacity is {show_size(options.capacity)}, which is less than one record",
-            'Raise it. A bare number is bytes, so give a unit, as in "200GiB".',
-        )
-    # Only a disk that is nearly too small is worth a scan. Some report no size at all.
-    if total and free < options.capacity and (room := free + _stored(root)) < options.capacity:
-        yield Finding(
-            "",
-            "warning",
-            f"{name}.capacity is {show_size(options.capacity)}, but the file system has room for "
-            f"{show_size(room)}. Once it is full, saves fail where they would evict.",
-            f"Lower {name}.capacity, or free some space.",
-        )
-
-
-def _stored(root: Path) -> int:
-    return sum(found.st_size for _, found in scan(root))
-
-
-def _memory(values: Mapping[str, Any], registry: Registry, options: Any) -> Iterator[Finding]:
-    segment = options.directory / f"xferkit-memory-{os.geteuid()}-{options.name}"
-    # A segment outlives its users, so none is made under its real name.
-    changes = {}
-    if live := segment.exists():
-        registry.open("storage", "memory").close()
-        changes = {"capacity": 4 * PIECE}
-    with folder_at(options.directory) as scratch:
-        if not options.directory.is_dir():
-            raise Unavailable(f"{options.directory} does not exist", "Set memory.directory.")
-        trial = one_tier(values, "memory", directory=scratch, **changes)
-        pieces = 1 if live else min(max((options.capacity or 1 << 30) // PIECE // 3, 1), _PIECES)
-        yield from _as_if(options.directory, scratch, _round_trip(trial, "memory", pieces))
-
-
-def _mooncake(values: Mapping[str, Any], options: Any) -> Iterator[Finding]:
-    """It gives the store no memory if it can help it: records of others would be lost with that."""
-    guest = one_tier(values, "mooncake", segment_size=None)
-    try:
-        yield from _round_trip(guest, "mooncake", _PIECES_IN_A_SHARED_STORE)
-    except _NotSaved:
-        if not options.segment_size:
-            raise
-        yield from _round_trip(one_tier(values, "mooncake"), "mooncake", _PIECES_IN_A_SHARED_STORE)
-
-
-def _as_if(real: Path, scratch: Path, findings: Iterator[Finding]) -> Iterator[Finding]:
-    """Names the configured path in place of the scratch one."""
-    try:
-        found = [*findings]
-    except XferkitError as error:
-        found = [explain("", error)]
-    for one in found:
-        text, path = (t and t.replace(str(scratch), str(real)) for t in (one.found, one.path))
-        yield attrs.evolve(one, found=text or "", path=path)
+_PIECES_WHEN_SHORT_OF_ROOM = 2
+# A scratch area holds both turns of a round trip, and has room to spare.
+_CAPACITY_PER_PIECE = 3 * PIECE
 
 
 class _NotSaved(Unavailable):
     pass
+
+
+def tier(values: Mapping[str, Any], name: str) -> Iterator[Finding]:
+    registry = Registry(one_tier(values, name))
+    keys = directory_options(registry, name)
+    if keys and not hasattr(registry.module(name), "scratch"):
+        yield from _in_a_directory(registry, name, keys[0])
+    else:
+        yield from _in_a_shared_store(registry, name)
+
+
+def _in_a_shared_store(registry: Registry, name: str) -> Iterator[Finding]:
+    """It gives the store no memory if it can help it: records of others would be lost with that."""
+    pieces, donations = _PIECES_IN_A_SHARED_STORE, registry.options_with_role(name, "donation")
+    with Config(**registry.values).scratch(name, pieces * _CAPACITY_PER_PIECE) as area:
+        member = one_tier(registry.values, name, **area.options)
+        try:
+            yield from _round_trip(one_tier(member, name, **dict.fromkeys(donations)), name, pieces)
+        except _NotSaved:
+            if not any(donations.values()):
+                raise
+            yield from _round_trip(member, name, pieces)
+
+
+def _in_a_directory(registry: Registry, name: str, key: str) -> Iterator[Finding]:
+    root = Path(getattr(registry.options(name), key) or _default_path(registry, name)).absolute()
+    if os.access(root / MARKER, os.R_OK):
+        check_format(root)
+    total, _, free = shutil.disk_usage(nearest_existing(root))
+    roomy = not total or free > 2 * _PIECES * _CAPACITY_PER_PIECE  # Some report no size at all.
+    pieces = _PIECES if roomy else _PIECES_WHEN_SHORT_OF_ROOM
+    config = Config(**one_tier(registry.values, name, **{key: root}))
+    capacities = {
+        one: getattr(registry.options(name), one) for one in capacity_options(registry, name)
+    }
+    with config.scratch(name, pieces * _CAPACITY_PER_PIECE) as area:
+        # If the real directory is missing, the plugin must show that it can make one.
+        scratch = Path(area.options[key], "" if root.exists() else "new")
+        trial = one_tier(config, name, **{**area.options, key: scratch})
+        try:
+            findings = [*_round_trip(trial, name, pieces)]
+            made = os.listdir(scratch)
+            if MARKER not in made:
+                # Opening an existing store shows whether the options fit it. Otherwise a new one
+                # of the configured size is made, since a plugin may take all of its room at once.
+                exists = made and all((root / one).exists() for one in made)
+                shutil.rmtree(scratch)
+                scratch.mkdir()
+                whole = config if exists else one_tier(trial, name, **capacities)
+                Registry(whole).open("storage", name).close()
+        except XferkitError as error:
+            findings, made = [explain("", error)], []
+    for finding in findings:
+        text, path = (
+            t and t.replace(str(scratch), str(root)) for t in (finding.found, finding.path)
+        )
+        yield attrs.evolve(finding, found=text or "", path=path)
+    if MARKER in made:
+        _check_owner(root)
+        for option, capacity in capacities.items():
+            yield from _check_capacity(root, f"{name}.{option}", capacity, free if total else None)
+
+
+def _default_path(registry: Registry, name: str) -> str:
+    with contextlib.closing(registry.open("storage", name)) as plugin:
+        stats = plugin.stats() if registry.traits(name).offers(plugin, Reporting) else {}
+    return str(stats.get("path", tempfile.gettempdir()))
+
+
+def _check_owner(root: Path) -> None:
+    for folder in (*root.glob("records/*"), root / "records", root / "drafts", root / "ledgers"):
+        if folder.exists() and not os.access(folder, os.W_OK):
+            raise Unavailable(
+                f"cannot write to {folder}, which another user made",
+                "Run all the processes of a store as one user, or change its owner.",
+            )
+
+
+def _check_capacity(root: Path, key: str, capacity: int, free: int | None) -> Iterator[Finding]:
+    if capacity < MAX_RECORD_BYTES:
+        raise Unavailable(
+            f"{key} is {show_size(capacity)}, which is less than one record",
+            'Raise it. A bare number is bytes, so give a unit, as in "200GiB".',
+        )
+    # Only a disk that is nearly too small is worth a scan.
+    if free is None or free >= capacity:
+        return
+    if (room := free + sum(found.st_size for _, found in scan(root))) < capacity:
+        found = (
+            f"{key} is {show_size(capacity)}, but the file system has room for {show_size(room)}."
+        )
+        yield Finding("", "warning", found, f"Lower {key}, or free some space.")
 
 
 def _round_trip(values: Mapping[str, Any], name: str, pieces: int) -> Iterator[Finding]:

@@ -8,11 +8,11 @@ from typing import Any
 
 import attrs
 
-from xferkit import config
-from xferkit.config import Settings
+from xferkit.config_file import merge_file, parse_bytes, read_file
 from xferkit.errors import ConfigError, suggest
 from xferkit.options import fold
 from xferkit.registry import Registry
+from xferkit.settings import Settings
 
 _CONNECTORS = {"kv": "XferkitConnector", "ec": "XferkitECConnector"}
 _ROLES = ("producer", "consumer", "both")
@@ -33,9 +33,9 @@ class Target:
 def read(source: str) -> list[Target]:
     """`source` is a file's path, or JSON text."""
     if source.lstrip().startswith("{"):
-        table = config.parse_bytes(os.fsencode(source))
+        table = parse_bytes(os.fsencode(source))
     else:
-        table = config.read_file(Path(source))
+        table = read_file(Path(source))
     for cache, name in _CONNECTORS.items():
         if any(key.startswith((f"{cache}_connector", f"{cache}_role")) for key in table):
             if found := _in_vllm(table, cache, f"{cache}: "):
@@ -43,7 +43,7 @@ def read(source: str) -> list[Target]:
             raise ConfigError(
                 f'this transfer config does not use xferkit. Set {cache}_connector to "{name}".'
             )
-    return [Target("", config.merge_file(table))]
+    return [Target("", merge_file(table))]
 
 
 def check_role(target: Target, settings: Settings) -> None:
@@ -88,7 +88,7 @@ def _in_vllm(table: Mapping[str, Any], cache: str, label: str) -> list[Target]:
             raise ConfigError(f"{key!r} is not a key of vLLM's. Move it into {extra_key}.")
         if difflib.get_close_matches(key, [extra_key], cutoff=0.8):
             raise ConfigError(f'unknown key {key!r:.80}. Did you mean "{extra_key}"?')
-    values = config.merge_file(extra)
+    values = merge_file(extra)
     if cache == "ec" and role != "ec_producer" and values.get("transport"):
         host = str(table.get("ec_ip", _EC_IP))
         host = f"[{host}]" if ":" in host else host

@@ -14,7 +14,6 @@ from xferkit.doctor.findings import Finding, explain, moved
 from xferkit.doctor.machine import PIECE, compare, sample
 from xferkit.doctor.targets import Target
 from xferkit.errors import DeadlineExceeded, TransferError, Unavailable
-from xferkit.options import fold
 from xferkit.push.listener import locate
 from xferkit.registry import Registry
 from xferkit.runtime.address import Address
@@ -31,9 +30,9 @@ def listen(registry: Registry) -> Iterator[Finding]:
         return
     where = locate(settings)
     ports = {"listen": where.port, "notify_port": settings.notify_port}
-    if fold(settings.transport) == "tcp":
-        options: Any = registry.options("tcp")
-        ports["tcp.port"] = options.port
+    for _, name in settings.selected:
+        for key, port in registry.options_with_role(name, "port").items():
+            ports[f"{name}.{key}"] = port or 0
     for (first, port), (second, other) in itertools.combinations(ports.items(), 2):
         if port == other != 0:
             raise Unavailable(f"{first} and {second} are both port {port}", "Give each its own.")

@@ -34,8 +34,12 @@ _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 @attrs.frozen(kw_only=True)
 class Options:
-    path: Path | None = option(None, help="The store's directory. ~/.cache/xferkit/store if unset.")
-    capacity: Size = option(10 << 30, help="The most that all processes together keep there.")
+    path: Path | None = option(
+        None, help="The store's directory. ~/.cache/xferkit/store if unset.", role="directory"
+    )
+    capacity: Size = option(
+        10 << 30, help="The most that all processes together keep there.", role="capacity"
+    )
     threads: int = option(16, help="How many reads and writes are in flight at once.")
     direct: bool = option(True, help="Bypass the page cache where the file system allows it.")
 

@@ -34,8 +34,10 @@ _FIX = 'Use storage "file", or set hf3fs.path.'
 
 @attrs.frozen(kw_only=True)
 class Options:
-    path: Path = option(help="The store's directory, on a 3FS mount.")
-    capacity: Size = option(1 << 40, help="The most that all hosts together keep there.")
+    path: Path = option(help="The store's directory, on a 3FS mount.", role="directory")
+    capacity: Size = option(
+        1 << 40, help="The most that all hosts together keep there.", role="capacity"
+    )
     rings: int = option(4, help="How many rings read, and how many write.")
     entries: int = option(32, help="How many records a ring has in flight at once.")
     threads: int = option(32, help="How many metadata calls are in flight at once.")

@@ -11,19 +11,26 @@ from xferkit import Size, option
 from xferkit_plugins.memory import segment
 from xferkit_plugins.memory.storage import MemoryStorage
 
-CONTRACT = 1
+CONTRACT = 2
+TRAITS = xferkit.Traits(
+    capabilities=(xferkit.Evicting, xferkit.Lending, xferkit.Reporting), local=True
+)
 
 
 @attrs.frozen(kw_only=True)
 class Options:
     name: str = option("default", help="Processes of one user that give one name share a tier.")
     capacity: Size | None = option(
-        None, help="The tier's size, its index included. If unset: the size it has, or else 1GiB."
+        None,
+        help="The tier's size, its index included. If unset: the size it has, or else 1GiB.",
+        role="capacity",
     )
     numa_node: int | None = option(
         None, help="Where a new tier's memory goes. If unset: the GPU's node."
     )
-    directory: Path = option(Path("/dev/shm"), help="The tmpfs that holds the tier's segment.")
+    directory: Path = option(
+        Path("/dev/shm"), help="The tmpfs that holds the tier's segment.", role="directory"
+    )
 
     def __attrs_post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,128}", self.name):

@@ -5,7 +5,10 @@ from xferkit_plugins.mooncake import environment
 from xferkit_plugins.mooncake.options import Options
 from xferkit_plugins.mooncake.transport import MooncakeTransport
 
-CONTRACT = 1
+CONTRACT = 2
+TRAITS = xferkit.Traits(
+    capabilities=(xferkit.Reporting,), locks_memory=lambda options: options.protocol == "rdma"
+)
 
 
 def check() -> None:

@@ -17,5 +17,7 @@ class Options:
     )
     master: str | None = option(None, help="For storage: HOST:PORT of mooncake_master.")
     segment_size: Size | None = option(
-        None, help="For storage: memory that this process gives to the store. None if unset."
+        None,
+        help="For storage: memory that this process gives to the store. None if unset.",
+        role="donation",
     )

@@ -11,6 +11,7 @@ import torch
 
 from xferkit.bench.harness import Case, Contender, Setup, median_time
 from xferkit.bench.limits import Limits
+from xferkit.config import Config
 from xferkit.connector import Connector
 from xferkit.contracts.storage import Allocating, Registering
 from xferkit.errors import TransferError
@@ -18,7 +19,6 @@ from xferkit.options import fold
 from xferkit.regions import Region
 from xferkit.registry import Registry
 from xferkit.trial import one_tier
-from xferkit_conformance.scratch import confine
 
 _RECORD = 2 << 20
 _BATCH = 32
@@ -76,8 +76,8 @@ def _options(setup: Setup) -> Iterator[Mapping[str, Any]]:
     given = dict(setup.config.get(fold(setup.plugin), {}))
     if "path" in attrs.fields_dict(Registry({}).options_class(setup.plugin)):
         given.setdefault("path", setup.scratch)
-    label = f"xferkit-bench-{secrets.token_hex(4)}"
-    with confine(setup.plugin, given, label, 2 * setup.size + 32 * _RECORD) as area:
+    config = Config(**{setup.plugin: given})
+    with config.scratch(setup.plugin, 2 * setup.size + 32 * _RECORD) as area:
         yield area.options
 
 
