@@ -102,3 +102,39 @@ def test_an_unwritable_path_is_named_with_a_fix(tmp_path, path):
     with pytest.raises(Unavailable, match=f'storage "file": cannot write to .*{path}.*Choose a'):
         xferkit.Connector(file={"path": tmp_path / path})
     assert (tmp_path / "a-file").read_text() == "mine"
+
+
+FLEET = {
+    "storage": ["memory", "file"],
+    "file": {"path": "store", "Threads": 2},
+    "transport": "tcp",
+    "listen": "[::1]:7400",
+    "notify_port": 7500,
+    "tcp": {"port": "7600"},
+    "secret": "hunter2",
+}
+
+
+def test_each_process_gets_every_fixed_port_moved_by_its_offset():
+    config = xferkit.Config(**FLEET)
+    own = config.narrow(**config.ports(3))
+    assert (own["listen"], own["notify_port"], own["tcp"]) == ("[::1]:7403", 7503, {"port": 7603})
+    assert config.ports(None) == {"listen": "[::1]:0", "notify_port": 0, "tcp": {"port": 0}}
+    assert dict(config) == FLEET and "hunter2" not in repr(config) + repr(config.settings)
+    with pytest.raises(ConfigError, match=r"tcp\.port must be from 0 to 65535"):
+        xferkit.Config(**FLEET | {"tcp": {"port": 70000}}).validate()
+
+
+def test_a_narrowed_config_keeps_its_tiers_and_drops_the_options_that_go_unused():
+    config = xferkit.Config(**FLEET)
+    assert "file" not in config.narrow(storage="memory")
+    assert not {"tcp", "listen"} & set(config.narrow(transport=None))
+    assert config.narrow(file={"threads": 4})["file"] == {"path": "store", "threads": 4}
+    assert xferkit.Config(transport="tcp").narrow(transport=None).settings.tiers == ()
+
+
+def test_a_process_that_only_looks_keys_up_gives_no_memory_to_a_store():
+    options = {"master": "127.0.0.1:1", "Segment-Size": "4GiB"}
+    config = xferkit.Config(storage="mooncake", transport="tcp", mooncake=options).for_lookups()
+    assert config["mooncake"] == {"master": "127.0.0.1:1", "segment_size": None}
+    assert config.settings.selected == [("storage", "mooncake")]

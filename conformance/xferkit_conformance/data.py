@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from xferkit import Region
-from xferkit_conformance.rule import Failure
+from xferkit_conformance.failures import Failure
 
 KIB = 1 << 10
 MIB = 1 << 20

@@ -16,8 +16,8 @@ from typing import Any
 import attrs
 
 import xferkit
-from xferkit_conformance import process, scratch
-from xferkit_conformance.rule import Raised, Skip
+from xferkit_conformance import process
+from xferkit_conformance.failures import Raised, Skip
 from xferkit_conformance.suites import RULES
 from xferkit_conformance.trial import Setup, Trial
 
@@ -25,8 +25,10 @@ _area = contextlib.ExitStack()
 _trial: Trial | None = None
 
 
-def arrive(environment: Mapping[str, str], path: Sequence[str], cwd: str, log: Path) -> None:
-    """Takes on the runner's surroundings as they are now, not as they were for the template."""
+def adopt_environment(
+    environment: Mapping[str, str], path: Sequence[str], cwd: str, log: Path
+) -> None:
+    """Copies the runner's present environment, which may have changed since the template began."""
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
@@ -47,18 +49,18 @@ def describe(name: str) -> tuple[str, tuple[str, ...], str | None]:
     return found.name, found.hooks, found.problem
 
 
-def enter_area(name: str, options: Mapping[str, Any], label: str, capacity: int) -> scratch.Area:
-    # If the runner is killed, the area goes once the template has ended the rule's processes.
-    process.farewell.push(_area)
-    process.farewell.callback(time.sleep, 0.5)
+def enter_area(name: str, options: Mapping[str, Any], capacity: int) -> object:
+    # If the runner is killed, this waits for the rule's processes to end, and removes the area.
+    process.cleanup.push(_area)
+    process.cleanup.callback(time.sleep, 0.5)
     try:
-        return _area.enter_context(scratch.confine(name, options, label, capacity))
+        return _area.enter_context(xferkit.Config(**{name: options}).scratch(name, capacity))
     except xferkit.Unavailable as error:
         raise Skip(str(error)) from None
 
 
 def leave_area() -> None:
-    process.farewell.pop_all()
+    process.cleanup.pop_all()
     _area.close()
 
 
@@ -67,20 +69,20 @@ def probe(setup: Setup) -> set[str]:
     global _trial
     _trial = Trial(setup)
     try:
-        inner = _trial.open().inner
+        opened = _trial.open()
     except Raised as failure:
         if isinstance(failure.__cause__, xferkit.Unavailable):
             raise Skip(str(failure.__cause__)) from None
         if isinstance(failure.__cause__, xferkit.ConfigError):
             raise failure.__cause__ from None
         raise
-    if isinstance(inner, xferkit.Evicting) and not setup.area.confined:
+    if _trial.offers(opened, xferkit.Evicting) and not setup.area.confined:
         raise Skip(
             "it evicts, and has no scratch area, so the rules could evict a live store's records. "
-            "Give the plugin a `path` option or a scratch() function."
+            'Give the plugin an option with role="directory", or a scratch() function.'
         )
     needed = {rule.needs for rule in RULES.values()}
-    return {one.__name__ for one in needed if one and isinstance(inner, one)}
+    return {one.__name__ for one in needed if one and _trial.offers(opened, one)}
 
 
 def run_rule(name: str, setup: Setup) -> None:
@@ -90,7 +92,7 @@ def run_rule(name: str, setup: Setup) -> None:
     RULES[name].body(_trial)
 
 
-def sweep(setup: Setup) -> None:
+def delete_records(setup: Setup) -> None:
     """Deletes the records of a rule, however it ended."""
     global _trial
     _trial = Trial(attrs.evolve(setup, hooks=("storage",)))
@@ -100,6 +102,6 @@ def sweep(setup: Setup) -> None:
         _trial.connector().delete(keys.read_text(encoding="utf-8").splitlines())
 
 
-def tidy() -> None:
+def close_trial() -> None:
     if _trial:
         _trial.close()

@@ -1,4 +1,4 @@
-"""Finds what grows with use. What a library allocates once, however late, is no leak."""
+"""Finds resources that grow with use. What a library allocates only once is not a leak."""
 
 import contextlib
 import gc
@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from xferkit_conformance.data import MIB
-from xferkit_conformance.rule import expect
+from xferkit_conformance.failures import expect
 from xferkit_conformance.trial import Trial
 
 _SHARED = re.compile(r" (/dev/shm/\S+|/memfd:.*)")

@@ -27,7 +27,7 @@ from typing import Any, NoReturn
 import torch
 
 import xferkit
-from xferkit_conformance.rule import Failure, Skip, explain
+from xferkit_conformance.failures import Failure, Skip, explain
 
 _PR_SET_CHILD_SUBREAPER = 36
 _START = (
@@ -36,8 +36,8 @@ _START = (
 )
 _PATIENCE = 120.0
 
-# These three belong to a process that serves. `farewell` unwinds when its caller has gone.
-farewell = contextlib.ExitStack()
+# These three are used in a process that answers requests. `cleanup` runs when its caller has gone.
+cleanup = contextlib.ExitStack()
 _caller: Connection
 _answering = threading.Lock()
 
@@ -46,7 +46,7 @@ _templates: dict[int, Process] = {}
 _starting = threading.Lock()  # Guards `_templates`.
 
 
-class Silent(Failure):
+class NoAnswer(Failure):
     """A process is alive, and does not answer."""
 
 
@@ -63,7 +63,7 @@ class Process:
             return self.result(timeout)
 
     def start(self, function: Callable[..., Any], *arguments: Any) -> None:
-        with contextlib.suppress(OSError):  # `result` tells of its death.
+        with contextlib.suppress(OSError):  # If it has died, `result` says so.
             self._connection.send((function, arguments))
 
     def result(self, timeout: float) -> Any:
@@ -74,7 +74,7 @@ class Process:
                 if self.state() in "ZX" and not self._connection.poll():
                     raise EOFError
                 if time.monotonic() > deadline:
-                    raise Silent(f"a process gave no answer within {timeout:g} s")
+                    raise NoAnswer(f"a process gave no answer within {timeout:g} s")
             value, error = self._connection.recv()
         except (EOFError, OSError):
             raise Failure(f"a process {self._death()}") from None
@@ -83,7 +83,7 @@ class Process:
         return value
 
     def fork(self, *, group: bool = False) -> Process:
-        """A child of this process. A `group` is killed whole, at the latest when we end."""
+        """A child of this process. A `group` is killed with all that it started."""
         ours, theirs = Pipe()
         with self._lock, theirs:
             self.start(_fork_for_caller, group)
@@ -153,7 +153,7 @@ def serve_as_template(fd: int) -> NoReturn:
     # Orphans come to this process, so `_reap` can wait for the last of a group.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     gc.freeze()
-    farewell.callback(lambda: [_reap(pid) for pid in list(_groups)])
+    cleanup.callback(lambda: [_reap(pid) for pid in list(_groups)])
     _serve(Connection(fd))
 
 
@@ -161,7 +161,7 @@ def _serve(connection: Connection) -> NoReturn:
     global _caller
     _caller = connection
     try:
-        with farewell, contextlib.suppress(EOFError, ConnectionError):
+        with cleanup, contextlib.suppress(EOFError, ConnectionError):
             while True:
                 function, arguments = connection.recv()
                 answer: tuple[Any, Exception | None]
@@ -177,7 +177,7 @@ def _serve(connection: Connection) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        # Not a clean exit, which would wait for a plugin's threads.
+        # A normal exit would wait for the plugin's threads, which may be stuck.
         os._exit(0)
 
 

@@ -14,11 +14,13 @@ from typing import Any
 import attrs
 
 import xferkit
-from xferkit_conformance import jobs, scratch
-from xferkit_conformance.bay import Bay, Subject
+from xferkit_conformance import jobs
+from xferkit_conformance.failures import Failure, Skip
 from xferkit_conformance.report import Report, Result
-from xferkit_conformance.rule import KEYS, Failure, Rule, Skip
+from xferkit_conformance.rule import Rule
+from xferkit_conformance.sandbox import Sandbox, Subject
 from xferkit_conformance.suites import RULES
+from xferkit_conformance.trial import CAPACITY, KEYS, SMALL_CAPACITY
 
 DEFAULT_TIMEOUT = 10.0
 _MAX_PARALLEL = 64
@@ -59,9 +61,11 @@ def run(
         raise xferkit.ConfigError(f"{plugin} must be a table of options.")
     hooks, only = ([one] if isinstance(one, str) else one for one in (hooks, only))
     with contextlib.ExitStack() as stack:
-        bays = [stack.enter_context(contextlib.closing(Bay(timeout))) for _ in range(parallel)]
-        plan = _Plan(Subject(plugin, dict(options or {}), seed, timeout), hooks, only, bays[0])
-        results = _run_all(plan, bays, on_result or (lambda _: None))
+        sandboxes = [
+            stack.enter_context(contextlib.closing(Sandbox(timeout))) for _ in range(parallel)
+        ]
+        plan = _Plan(Subject(plugin, dict(options or {}), seed, timeout), hooks, only, sandboxes[0])
+        results = _run_all(plan, sandboxes, on_result or (lambda _: None))
     outcomes = {result.outcome for result in results}
     complete = "passed" in outcomes and not plan.unavailable.keys() & set(hooks)
     passed = complete and "failed" not in outcomes
@@ -91,9 +95,11 @@ def check(
 class _Plan:
     """The chosen rules, and what opening each of their hooks once has shown."""
 
-    def __init__(self, subject: Subject, hooks: Sequence[str], only: Sequence[str], bay: Bay):
+    def __init__(
+        self, subject: Subject, hooks: Sequence[str], only: Sequence[str], sandbox: Sandbox
+    ):
         rules(*hooks)
-        name, own, problem = _describe(subject.plugin, bay)
+        name, own, problem = _describe(subject.plugin, sandbox)
         for hook in set(hooks) - set(own):
             raise xferkit.InputError(f'"{name}" has no {hook} hook. Choose from: {", ".join(own)}.')
         hooks = hooks or own
@@ -102,7 +108,7 @@ class _Plan:
         self.unavailable: dict[str, str] = {}
         self._capabilities: dict[str, set[str]] = {}
         # A hook that fails to open fails its first rule, and the others are skipped.
-        self._settled: dict[str, Result] = {}
+        self._failed_to_open: dict[str, Result] = {}
         misconfigured = None
         for hook in dict.fromkeys(hooks):
             if not (first := next((rule for rule in self.rules if hook in rule.hooks), None)):
@@ -110,27 +116,27 @@ class _Plan:
             try:
                 if problem:
                     raise Skip(problem)
-                with bay.setup(self.subject, (hook,), scratch.CAPACITY) as setup:
-                    self._capabilities[hook] = bay.isolate(jobs.probe, setup)
+                with sandbox.setup(self.subject, (hook,), CAPACITY) as setup:
+                    self._capabilities[hook] = sandbox.isolate(jobs.probe, setup)
             except xferkit.ConfigError as error:
                 misconfigured, self.unavailable[hook] = error, str(error)
             except Skip as skip:
                 self.unavailable[hook] = str(skip)
             except Failure as failure:
-                self._settled[first.name] = self._failed(first, failure, 0, bay)
-        if misconfigured and not self._capabilities and not self._settled:
+                self._failed_to_open[first.name] = self._failed(first, failure, 0, sandbox)
+        if misconfigured and not self._capabilities and not self._failed_to_open:
             raise misconfigured
 
-    def check(self, rule: Rule, bay: Bay) -> Result:
-        if rule.name in self._settled:
-            return self._settled[rule.name]
+    def check(self, rule: Rule, sandbox: Sandbox) -> Result:
+        if rule.name in self._failed_to_open:
+            return self._failed_to_open[rule.name]
         began = time.monotonic()
         try:
-            self._run(rule, self._usable_hooks(rule), bay)
+            self._run(rule, self._usable_hooks(rule), sandbox)
         except Skip as skip:
             return Result(rule.name, "skipped", str(skip))
         except (Failure, xferkit.ConfigError) as failure:
-            return self._failed(rule, failure, time.monotonic() - began, bay)
+            return self._failed(rule, failure, time.monotonic() - began, sandbox)
         return Result(rule.name, "passed", seconds=time.monotonic() - began)
 
     def _usable_hooks(self, rule: Rule) -> tuple[str, ...]:
@@ -145,35 +151,37 @@ class _Plan:
             raise Skip(f"needs the capability {rule.needs.__name__}")
         return tuple(found)
 
-    def _run(self, rule: Rule, hooks: tuple[str, ...], bay: Bay) -> None:
-        capacity = scratch.SMALL_CAPACITY if rule.fills else scratch.CAPACITY
-        with bay.setup(self.subject, hooks, capacity) as setup:
+    def _run(self, rule: Rule, hooks: tuple[str, ...], sandbox: Sandbox) -> None:
+        capacity = SMALL_CAPACITY if rule.fills else CAPACITY
+        with sandbox.setup(self.subject, hooks, capacity) as setup:
             if rule.fills and not setup.area.capacity:
-                raise Skip("needs a scratch area, and an option named capacity")
+                raise Skip('needs a scratch area, and an option with role="capacity"')
             try:
-                bay.isolate(jobs.run_rule, rule.name, setup)
+                sandbox.isolate(jobs.run_rule, rule.name, setup)
             finally:
                 if "storage" in hooks and {"names", "keys"} & set(os.listdir(setup.folder)):
-                    # The rules for `delete` report one that does not work.
+                    # A `delete` that does not work is reported by the rules for it.
                     with contextlib.suppress(Failure):
-                        bay.isolate(jobs.sweep, setup)
+                        sandbox.isolate(jobs.delete_records, setup)
 
-    def _failed(self, rule: Rule, failure: Exception, seconds: float, bay: Bay) -> Result:
+    def _failed(self, rule: Rule, failure: Exception, seconds: float, sandbox: Sandbox) -> Result:
         subject = self.subject
         command = ["xferkit", "conformance", subject.plugin, "--rule", rule.name]
         command += ["--seed", str(subject.seed)]
         if subject.timeout != DEFAULT_TIMEOUT:
             command += ["--timeout", f"{subject.timeout:g}"]
-        return Result(rule.name, "failed", str(failure), seconds, shlex.join(command), bay.output())
+        return Result(
+            rule.name, "failed", str(failure), seconds, shlex.join(command), sandbox.output()
+        )
 
 
-def _describe(plugin: str, bay: Bay) -> tuple[str, tuple[str, ...], str | None]:
+def _describe(plugin: str, sandbox: Sandbox) -> tuple[str, tuple[str, ...], str | None]:
     try:
-        name, hooks, problem = bay.keep(jobs.describe, plugin)
+        name, hooks, problem = sandbox.run_in_area_process(jobs.describe, plugin)
     except Failure as failure:
         raise xferkit.Unavailable(
             f'plugin "{plugin}" cannot be imported: {failure}',
-            f"Repair or reinstall it.\n{bay.output()}".strip(),
+            f"Repair or reinstall it.\n{sandbox.output()}".strip(),
         ) from None
     if not hooks:
         raise xferkit.Unavailable(f'plugin "{name}": {problem}', "No rule was run.")
@@ -191,28 +199,30 @@ def _choose(plugin: str, hooks: Sequence[str], only: Sequence[str]) -> list[Rule
     return [RULES[name] for name in names if name in chosen]
 
 
-def _run_all(plan: _Plan, bays: list[Bay], on_result: Callable[[Result], None]) -> list[Result]:
-    free: queue.LifoQueue[Bay] = queue.LifoQueue()
-    for bay in reversed(bays):
-        free.put(bay)
+def _run_all(
+    plan: _Plan, sandboxes: list[Sandbox], on_result: Callable[[Result], None]
+) -> list[Result]:
+    free: queue.LifoQueue[Sandbox] = queue.LifoQueue()
+    for sandbox in reversed(sandboxes):
+        free.put(sandbox)
 
-    def check_in_a_bay(rule: Rule) -> Result:
-        bay = free.get()
+    def check_in_a_sandbox(rule: Rule) -> Result:
+        sandbox = free.get()
         try:
-            return plan.check(rule, bay)
+            return plan.check(rule, sandbox)
         finally:
-            free.put(bay)
+            free.put(sandbox)
 
     results = []
-    with ThreadPoolExecutor(len(bays), "conformance") as threads:
+    with ThreadPoolExecutor(len(sandboxes), "conformance") as threads:
         try:
-            for result in threads.map(check_in_a_bay, plan.rules):
+            for result in threads.map(check_in_a_sandbox, plan.rules):
                 results.append(result)
                 on_result(result)
         except BaseException:
             # The threads still clear their scratch areas.
             threads.shutdown(wait=False, cancel_futures=True)
-            for bay in bays:
-                bay.interrupt()
+            for sandbox in sandboxes:
+                sandbox.interrupt()
             raise
     return results

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import random
 import secrets
@@ -19,14 +20,26 @@ import attrs
 import xferkit
 from xferkit_conformance import process
 from xferkit_conformance.data import pattern
-from xferkit_conformance.rule import KEYS, Failure, expect
-from xferkit_conformance.scratch import Area
+from xferkit_conformance.failures import Failure, expect
 from xferkit_conformance.watch import Watchdog, Watched
 
 T = TypeVar("T")
 
-# Opening may import a large library, start a device or compile a kernel.
+# Opening may import a large library, start a device or compile a kernel, so it gets this many
+# timeouts.
 SLOW_START = 6
+# The capacity of a scratch area, and that of one which a rule fills.
+CAPACITY = 128 << 20
+SMALL_CAPACITY = 32 << 20
+
+# Each hook, and the config key that selects a plugin for it.
+KEYS = {
+    "storage": "storage",
+    "staging": "staging",
+    "write": "transport",
+    "reservation": "reservation",
+    "notify": "notify",
+}
 
 
 @attrs.frozen
@@ -35,7 +48,8 @@ class Setup:
 
     plugin: str
     hooks: tuple[str, ...]
-    area: Area
+    # What `xferkit.Config.scratch` gave.
+    area: Any
     seed: int
     timeout: float
     # The suite's own directory for this rule. It holds the lists of names and keys to remove.
@@ -43,7 +57,7 @@ class Setup:
 
 
 class Trial:
-    def __init__(self, setup: Setup, nursery: process.Process | None = None) -> None:
+    def __init__(self, setup: Setup, fork_server: process.Process | None = None) -> None:
         self.setup = setup
         self.hook = setup.hooks[0]
         self.timeout = setup.timeout
@@ -51,9 +65,16 @@ class Trial:
         self.stall = setup.timeout / 10
         self.random = random.Random(setup.seed)
         self.watchdog = Watchdog()
-        self._nursery = nursery
+        self._fork_server = fork_server
         self._peers: list[Peer] = []
         self._opened: list[Watched] = []
+
+    @functools.cached_property
+    def traits(self) -> xferkit.Traits:
+        return xferkit.installed_plugins(self.setup.plugin)[0].traits
+
+    def offers(self, opened: Watched, capability: type) -> bool:
+        return self.traits.offers(opened.inner, capability)
 
     def open(self, hook: str | None = None) -> Watched:
         """A new object from the plugin. It is closed after the rule, unless `forget` is called."""
@@ -84,11 +105,11 @@ class Trial:
 
     def peer(self, make: Callable[..., object], *arguments: Any) -> Peer:
         """`make(trial, *arguments)` in a process of its own."""
-        assert self._nursery, "a peer has no peers"
-        child = self._nursery.fork()
+        assert self._fork_server, "a peer has no peers"
+        child = self._fork_server.fork()
         limit = (SLOW_START + 1) * self.timeout
         self._peers.append(Peer(child, limit))
-        child.call(limit, _become, self.setup, make, arguments)
+        child.call(limit, _start_peer, self.setup, make, arguments)
         return self._peers[-1]
 
     def seed(self) -> int:
@@ -179,7 +200,7 @@ class Peer:
     def dismiss(self) -> None:
         if self._available:
             self.thaw()
-            self._child.call(self._limit, _leave)
+            self._child.call(self._limit, _close_peer)
 
     def _running(self) -> bool:
         with contextlib.suppress(OSError):
@@ -191,16 +212,10 @@ class Peer:
 
 
 def background(function: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Needs no deadline of its own: whatever can block in it is under the watchdog."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="conformance", daemon=True).start()
+    """Calls the function on a new thread. The watchdog limits whatever can block in it."""
+    threads = xferkit.Threads("conformance", 1)
+    future = threads.submit(function, *arguments)
+    threads.close(0)
     return future
 
 
@@ -217,18 +232,18 @@ def together(function: Callable[[T], object], items: Sequence[T]) -> None:
 
 
 # In a peer: its trial, and the object that its caller talks to.
-_self: tuple[Trial, object]
+_peer: tuple[Trial, object]
 
 
-def _become(setup: Setup, make: Callable[..., object], arguments: Sequence[Any]) -> None:
-    global _self
+def _start_peer(setup: Setup, make: Callable[..., object], arguments: Sequence[Any]) -> None:
+    global _peer
     trial = Trial(setup)
-    _self = trial, make(trial, *arguments)
+    _peer = trial, make(trial, *arguments)
 
 
 def _invoke(method: str, arguments: Sequence[Any]) -> Any:
-    return getattr(_self[1], method)(*arguments)
+    return getattr(_peer[1], method)(*arguments)
 
 
-def _leave() -> None:
-    _self[0].close()
+def _close_peer() -> None:
+    _peer[0].close()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from xferkit_conformance import process
-from xferkit_conformance.rule import Failure, Raised, explain, locate
+from xferkit_conformance.failures import Failure, Raised, explain, locate
 
 
 class Watchdog:
@@ -18,7 +18,7 @@ class Watchdog:
     def __init__(self) -> None:
         # What each call in flight is, its thread, its limit and when it began.
         self._calls: dict[object, tuple[str, int, float, float]] = {}
-        threading.Thread(target=self._patrol, name="conformance-watchdog", daemon=True).start()
+        threading.Thread(target=self._watch, name="conformance-watchdog", daemon=True).start()
 
     @contextlib.contextmanager
     def watching(self, what: str, limit: float) -> Iterator[None]:
@@ -33,7 +33,7 @@ class Watchdog:
         finally:
             del self._calls[key]
 
-    def _patrol(self) -> None:
+    def _watch(self) -> None:
         while True:
             time.sleep(0.1)
             for what, thread, limit, began in self._calls.copy().values():

@@ -1,6 +1,13 @@
 """Every rule, in the order in which they run. docs/contracts.md states each under its name."""
 
-from xferkit_conformance.suites import connector, control, staging, storage, storage_extras, write
+from xferkit_conformance.suites import (
+    connector,
+    control,
+    staging,
+    storage,
+    storage_capabilities,
+    write,
+)
 
-_SUITES = (storage.suite, storage_extras.suite, staging.suite, write.suite, *control.suites)
+_SUITES = (storage.suite, storage_capabilities.suite, staging.suite, write.suite, *control.suites)
 RULES = {rule.name: rule for suite in (*_SUITES, connector.suite) for rule in suite.rules}

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import xferkit
-from xferkit_conformance.rule import Skip, expect
+from xferkit_conformance.failures import Skip, expect
 from xferkit_conformance.trial import Trial
 
 HOST = "127.0.0.1"
@@ -16,16 +16,20 @@ GRACE = 0.15
 
 
 def expect_shape(trial: Trial, contract: type, *capabilities: type) -> None:
-    """The object has all of its contract, and all or none of each capability."""
-    opened = trial.open()
+    """The object has all of its contract, and all of each capability that the plugin declares.
+
+    A plugin of contract version 1 declares a capability by having its first method.
+    """
+    opened, declared = trial.open(), trial.traits.capabilities
     for protocol in (contract, *capabilities):
         members = {name: one for name, one in vars(protocol).items() if not name.startswith("_")}
         methods = [name for name, one in members.items() if callable(one)]
-        if protocol is contract or hasattr(opened.inner, methods[0]):
+        claimed = hasattr(opened.inner, methods[0]) if declared is None else protocol in declared
+        if protocol is contract or claimed:
             missing = ", ".join(name for name in members if not hasattr(opened.inner, name))
             kind = type(opened.inner).__name__
             expect(not missing, f"{kind} lacks part of xferkit.{protocol.__name__}: {missing}")
-    if isinstance(opened.inner, xferkit.Reporting):
+    if trial.offers(opened, xferkit.Reporting):
         stats = opened.stats()
         plain = isinstance(stats, Mapping) and all(
             isinstance(key, str) and isinstance(value, str | int | float)

@@ -8,10 +8,17 @@ from typing import Any
 
 from xferkit_conformance import leaks
 from xferkit_conformance.data import KIB, MIB
-from xferkit_conformance.rule import Suite, expect
+from xferkit_conformance.failures import expect
+from xferkit_conformance.rule import Suite
 from xferkit_conformance.suites import streams
 from xferkit_conformance.suites.common import GRACE, spare_port
-from xferkit_conformance.suites.connector_user import Item, Keeper, Pusher, assortment, device_of
+from xferkit_conformance.suites.connector_user import (
+    Item,
+    PushUser,
+    StoreUser,
+    assortment,
+    device_of,
+)
 from xferkit_conformance.trial import Trial, background, together
 
 suite = Suite("connector")
@@ -43,7 +50,7 @@ def _need_gpu(trial: Trial) -> None:
 @suite.rule("store-exact-bytes", hooks=["storage", "staging"])
 def store_exact_bytes(trial: Trial) -> None:
     items = _keyed(trial, assortment(trial))
-    saver, loader = trial.peer(Keeper), Keeper(trial)
+    saver, loader = trial.peer(StoreUser), StoreUser(trial)
     loader.expect(dict.fromkeys(items), "before any save")
     saver.save(items)
     loader.expect(items, "in another process")
@@ -51,7 +58,7 @@ def store_exact_bytes(trial: Trial) -> None:
 
 @suite.rule("store-model", hooks=["storage"])
 def store_model(trial: Trial) -> None:
-    users: list[Any] = [Keeper(trial), trial.peer(Keeper)]
+    users: list[Any] = [StoreUser(trial), trial.peer(StoreUser)]
     chance = trial.random
     held: dict[str, Item | None] = dict.fromkeys(trial.keys(*"abcdef"))
     for step in range(60):
@@ -70,9 +77,9 @@ def store_model(trial: Trial) -> None:
 
 @suite.rule("store-crash", hooks=["storage"])
 def store_crash(trial: Trial) -> None:
-    user, saver = Keeper(trial), trial.peer(Keeper)
+    user, saver = StoreUser(trial), trial.peer(StoreUser)
     (key,), versions = trial.keys("a"), _items(trial, [5 * MIB] * 2)
-    saver.begin("churn", key, versions)
+    saver.begin("rewrite_repeatedly", key, versions)
     trial.eventually(lambda: user.connector.contains([key])[0], "a peer's save never showed")
     for _ in range(3):
         user.expect_one_of(key, versions, "while another process saves")
@@ -88,7 +95,7 @@ def store_no_leaks(trial: Trial) -> None:
     items = _keyed(trial, _items(trial, [100 * KIB]))
 
     def cycle(look: Callable[[], None]) -> None:
-        user = Keeper(trial)
+        user = StoreUser(trial)
         user.save(items)
         user.expect(items, "by a new connector")
         look()
@@ -101,7 +108,7 @@ def store_no_leaks(trial: Trial) -> None:
 @suite.rule("store-gpu", hooks=["storage", "staging"])
 def store_gpu(trial: Trial) -> None:
     _need_gpu(trial)
-    saver, loader = trial.peer(Keeper, "cuda"), Keeper(trial, "cuda")
+    saver, loader = trial.peer(StoreUser, "cuda"), StoreUser(trial, "cuda")
     for late in (False, True):  # Loading a kernel waits for the device, which would hide a race.
         items = _keyed(trial, _items(trial, _ON_GPU))
         saver.save(items, late)
@@ -110,7 +117,7 @@ def store_gpu(trial: Trial) -> None:
 
 @suite.rule("push-exact-bytes", hooks=[*_PUSH, "staging"])
 def push_exact_bytes(trial: Trial) -> None:
-    sender, receiver = trial.peer(Pusher), Pusher(trial)
+    sender, receiver = trial.peer(PushUser), PushUser(trial)
     early = _named(assortment(trial)[:3])
     sender.push(early, receiver.address())
     receiver.expect(early, "after its push had ended")
@@ -120,7 +127,7 @@ def push_exact_bytes(trial: Trial) -> None:
 
 @suite.rule("push-crowd", hooks=_PUSH)
 def push_crowd(trial: Trial) -> None:
-    receiver, senders = Pusher(trial), [trial.peer(Pusher) for _ in range(2)]
+    receiver, senders = PushUser(trial), [trial.peer(PushUser) for _ in range(2)]
     sizes = [trial.random.randint(1, 1 << trial.random.randint(4, 21)) for _ in range(40)]
     steps: list[Callable[[], None]] = []
     everything: dict[str, Item] = {}
@@ -134,18 +141,20 @@ def push_crowd(trial: Trial) -> None:
 @suite.rule("push-receiver-restart", hooks=_PUSH)
 def push_receiver_restart(trial: Trial) -> None:
     port = spare_port()
-    sender, receiver = Pusher(trial, None, 0, 2 * trial.stall), trial.peer(Pusher, None, port)
-    _until_through(trial, sender, receiver, "to a new receiver")
+    sender, receiver = PushUser(trial, None, 0, 2 * trial.stall), trial.peer(PushUser, None, port)
+    _push_until_delivered(trial, sender, receiver, "to a new receiver")
     address = receiver.address()
     receiver.kill()
     expect(not sender.attempt(_named(_items(trial, [MIB])), address), "a dead receiver confirmed")
-    _until_through(trial, sender, trial.peer(Pusher, None, port), "after the receiver restarted")
+    _push_until_delivered(
+        trial, sender, trial.peer(PushUser, None, port), "after the receiver restarted"
+    )
 
 
 @suite.rule("push-sender-stall", hooks=_PUSH)
 def push_sender_stall(trial: Trial) -> None:
-    receiver, stalled = Pusher(trial, None, 0, 2 * trial.stall), trial.peer(Pusher)
-    # Larger than the pool, so the sender is always in the middle of a push.
+    receiver, stalled = PushUser(trial, None, 0, 2 * trial.stall), trial.peer(PushUser)
+    # The value is larger than the pool, so the sender is always in the middle of a push.
     item = Item(12 * MIB, trial.seed())
     stalled.begin("flood", item, receiver.address())
     draining = background(receiver.drain, item)
@@ -154,8 +163,8 @@ def push_sender_stall(trial: Trial) -> None:
     )
     stalled.freeze()
     draining.result()
-    healthy = Pusher(trial)
-    _until_through(trial, healthy, receiver, "beside a frozen sender", stalled.thaw)
+    healthy = PushUser(trial)
+    _push_until_delivered(trial, healthy, receiver, "beside a frozen sender", stalled.thaw)
     stalled.kill()
     trial.eventually(
         lambda: not receiver.connector.stats()["quarantined_bytes"],
@@ -166,7 +175,7 @@ def push_sender_stall(trial: Trial) -> None:
 @suite.rule("push-no-leaks", hooks=_PUSH)
 def push_no_leaks(trial: Trial) -> None:
     def cycle(look: Callable[[], None]) -> None:
-        user, items = Pusher(trial), _named(_items(trial, [100 * KIB]))
+        user, items = PushUser(trial), _named(_items(trial, [100 * KIB]))
         user.push(items, user.address())
         user.expect(items, "by a new connector")
         look()
@@ -179,15 +188,15 @@ def push_no_leaks(trial: Trial) -> None:
 @suite.rule("push-gpu", hooks=["write", "staging"])
 def push_gpu(trial: Trial) -> None:
     _need_gpu(trial)
-    sender, receiver = trial.peer(Pusher, "cuda"), Pusher(trial, "cuda")
+    sender, receiver = trial.peer(PushUser, "cuda"), PushUser(trial, "cuda")
     for late in (False, True):
         items = _named(_items(trial, _ON_GPU))
         sender.push(items, receiver.address(), late)
         receiver.expect(items, "behind a busy stream" if late else "on a GPU", late)
 
 
-def _until_through(
-    trial: Trial, sender: Pusher, receiver: Any, when: str, then: Callable[[], None] | None = None
+def _push_until_delivered(
+    trial: Trial, sender: PushUser, receiver: Any, when: str, then: Callable[[], None] | None = None
 ) -> None:
     """A short timeout may fail a sound push on a busy host. `then` runs while the value is held."""
 

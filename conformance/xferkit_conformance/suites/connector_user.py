@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from xferkit_conformance.data import KIB, MIB, expect_bytes
-from xferkit_conformance.rule import Raised, expect
+from xferkit_conformance.failures import Raised, expect
 from xferkit_conformance.suites import streams
 from xferkit_conformance.suites.common import HOST
 from xferkit_conformance.suites.values import BLOCKS, TENSORS, Sample, Value, flat
@@ -73,7 +73,7 @@ class _User:
             return future.result()
 
 
-class Keeper(_User):
+class StoreUser(_User):
     def __init__(self, trial: Trial, device: str | None = None) -> None:
         config: dict[str, Any] = {"tier_timeout": trial.timeout}
         if "storage" not in trial.setup.hooks:
@@ -107,12 +107,12 @@ class Keeper(_User):
             whole = map(self._packed, items)
             expect(tensor.numpy().tobytes() in whole, f"a load gave a mixture of saves {when}")
 
-    def churn(self, key: str, items: Sequence[Item]) -> None:
+    def rewrite_repeatedly(self, key: str, items: Sequence[Item]) -> None:
         for values in itertools.cycle([self._sources({key: item}) for item in items]):
             self._wait(self.connector.save(values), "a save")
 
 
-class Pusher(_User):
+class PushUser(_User):
     def __init__(
         self, trial: Trial, device: str | None = None, port: int = 0, timeout: float | None = None
     ) -> None:

@@ -10,7 +10,8 @@ import xferkit
 from xferkit import MAX_MESSAGE_BYTES
 from xferkit_conformance import leaks
 from xferkit_conformance.data import KIB, ODD_SIZES
-from xferkit_conformance.rule import Body, Failure, Raised, Suite, expect
+from xferkit_conformance.failures import Failure, Raised, expect
+from xferkit_conformance.rule import Body, Suite
 from xferkit_conformance.suites.common import GRACE, HOST, expect_shape, hold_port, spare_port
 from xferkit_conformance.suites.control_ends import Caller, Listener
 from xferkit_conformance.trial import Peer, Trial, together
@@ -36,7 +37,7 @@ def _numbered(count: int, prefix: object = "") -> list[bytes]:
     return [f"{prefix}:{index}".encode() for index in range(count)]
 
 
-def _insist(trial: Trial, caller: Caller, listener: Any, seen: str) -> list[bytes]:
+def _send_until_delivered(trial: Trial, caller: Caller, listener: Any, seen: str) -> list[bytes]:
     """Repeats a message until it gets through, as the core would. Gives all else that came."""
     came: list[bytes] = []
 
@@ -80,7 +81,9 @@ def oversize(trial: Trial) -> None:
     listener, caller = _pair(trial)
     with contextlib.suppress(Raised):
         caller.send(trial.data(MAX_MESSAGE_BYTES + 1))
-    for message in _insist(trial, caller, listener, "the channel is dead after a large message"):
+    for message in _send_until_delivered(
+        trial, caller, listener, "the channel is dead after a large message"
+    ):
         raise Failure(f"{len(message)} bytes were delivered of a message over the limit")
 
 
@@ -113,17 +116,19 @@ def late_listener(trial: Trial) -> None:
 def restart(trial: Trial) -> None:
     port = spare_port()
     listener, caller = _pair(trial, port)
-    _insist(trial, caller, listener, "no message arrives")
+    _send_until_delivered(trial, caller, listener, "no message arrives")
     listener.kill()
     caller.send(b"again")
-    _insist(trial, caller, trial.peer(Listener, port), "a restarted listener gets no message")
+    _send_until_delivered(
+        trial, caller, trial.peer(Listener, port), "a restarted listener gets no message"
+    )
 
 
 @both("never-blocks")
 def never_blocks(trial: Trial) -> None:
     (frozen, caller), healthy = _pair(trial), Listener(trial)
     port, message = frozen.port(), trial.data(MAX_MESSAGE_BYTES)
-    _insist(trial, caller, frozen, "no message arrives")
+    _send_until_delivered(trial, caller, frozen, "no message arrives")
     frozen.freeze()
     caller.send(*[message] * 32)
     Caller(trial, port, caller.plugin).send(b"new")
@@ -141,7 +146,7 @@ def bad_callers(trial: Trial) -> None:
     doomed.begin("send", *[message] * 16)
     trial.eventually(listener.count, "no message arrives", pause=0.001)
     doomed.freeze()
-    _insist(trial, Caller(trial, port), listener, "a frozen caller holds up another")
+    _send_until_delivered(trial, Caller(trial, port), listener, "a frozen caller holds up another")
     doomed.kill()
     time.sleep(GRACE)
     for found in listener.take():
@@ -151,7 +156,9 @@ def bad_callers(trial: Trial) -> None:
             with contextlib.suppress(OSError):  # It need not listen on TCP.
                 stack.enter_context(socket.create_connection((HOST, port), 1)).sendall(garbage)
         listener.take()
-        _insist(trial, Caller(trial, port), listener, "garbage on its port stops the listener")
+        _send_until_delivered(
+            trial, Caller(trial, port), listener, "garbage on its port stops the listener"
+        )
 
 
 @both("callbacks")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xferkit_conformance.data import expect_bytes
-from xferkit_conformance.rule import Failure, expect
+from xferkit_conformance.failures import Failure, expect
 from xferkit_conformance.suites.common import HOST
 from xferkit_conformance.trial import Trial
 

@@ -12,7 +12,8 @@ import xferkit
 from xferkit import Piece, Region
 from xferkit_conformance import data, leaks
 from xferkit_conformance.data import KIB, MIB, ODD_SIZES, expect_bytes, poison
-from xferkit_conformance.rule import Suite, expect
+from xferkit_conformance.failures import expect
+from xferkit_conformance.rule import Suite
 from xferkit_conformance.suites import streams
 from xferkit_conformance.suites.common import GRACE, expect_shape, one_each
 from xferkit_conformance.suites.values import BLOCKS, TENSORS, Sample, flat, paged, samples
@@ -23,11 +24,11 @@ suite = Suite("staging")
 Cuts = Sequence[tuple[int, int]]
 
 
-class Stage:
+class StagingClient:
     """A plugin's object and a registered region, driven as the core does."""
 
     def __init__(
-        self, trial: Trial, region: Region | None = None, beside: "Stage | None" = None
+        self, trial: Trial, region: Region | None = None, beside: "StagingClient | None" = None
     ) -> None:
         self.staging: Any = beside.staging if beside else trial.open()
         self.device: str = self.staging.device_type
@@ -94,82 +95,82 @@ def opens(trial: Trial) -> None:
 
 @suite.rule("exact-bytes")
 def exact_bytes(trial: Trial) -> None:
-    stage = Stage(trial, Region.allocate(5 * MIB))
-    stage.call("gather", [])
-    stage.call("scatter", [])
+    client = StagingClient(trial, Region.allocate(5 * MIB))
+    client.call("gather", [])
+    client.call("scatter", [])
     for size in ODD_SIZES:
-        stage.round_trip(flat(size, stage.device, 3), trial.seed(), gap=1)
-    for sample in (*samples(TENSORS, stage.device), flat(4 * MIB, stage.device)):
-        stage.round_trip(sample, trial.seed())
+        client.round_trip(flat(size, client.device, 3), trial.seed(), gap=1)
+    for sample in (*samples(TENSORS, client.device), flat(4 * MIB, client.device)):
+        client.round_trip(sample, trial.seed())
 
 
 @suite.rule("blocks")
 def blocks(trial: Trial) -> None:
-    stage = Stage(trial)
-    for sample in samples(BLOCKS, stage.device):
-        stage.round_trip(sample, trial.seed())
+    client = StagingClient(trial)
+    for sample in samples(BLOCKS, client.device):
+        client.round_trip(sample, trial.seed())
 
 
 @suite.rule("bounds")
 def bounds(trial: Trial) -> None:
-    stage = Stage(trial)
-    for sample in samples({**TENSORS, **BLOCKS}, stage.device):
+    client = StagingClient(trial)
+    for sample in samples({**TENSORS, **BLOCKS}, client.device):
         for gap in (0, 7):
-            stage.round_trip(sample, trial.seed(), sample.cuts(trial.random, 8)[::2], gap)
+            client.round_trip(sample, trial.seed(), sample.cuts(trial.random, 8)[::2], gap)
 
 
 @suite.rule("large-batch")
 def large_batch(trial: Trial) -> None:
-    stage = Stage(trial)
-    sample = flat(512 * KIB, stage.device)
-    stage.round_trip(sample, trial.seed(), sample.cuts(trial.random, 2100), 3)
+    client = StagingClient(trial)
+    sample = flat(512 * KIB, client.device)
+    client.round_trip(sample, trial.seed(), sample.cuts(trial.random, 2100), 3)
 
 
 @suite.rule("regions")
 def regions(trial: Trial) -> None:
-    first = Stage(trial)
+    first = StagingClient(trial)
     near = Region(torch.empty(MIB, dtype=torch.uint8, device=first.device))
-    others = [Stage(trial, None, first), Stage(trial, near, first)]
+    others = [StagingClient(trial, None, first), StagingClient(trial, near, first)]
     sample = paged(first.device)
-    for stage in (first, *others):
-        stage.round_trip(sample, trial.seed())
+    for client in (first, *others):
+        client.round_trip(sample, trial.seed())
     first.staging.unregister(first.region)
-    for stage in others:
-        stage.round_trip(sample, trial.seed(), sample.cuts(trial.random, 3), 5)
+    for client in others:
+        client.round_trip(sample, trial.seed(), sample.cuts(trial.random, 3), 5)
 
 
 @suite.rule("landed")
 def landed(trial: Trial) -> None:
     size = 8 * MIB
-    stage = Stage(trial, Region.allocate(size))
-    sample = flat(size, stage.device)
-    pieces = stage.pieces(sample, [(0, size // 2), (size // 2, size)])
+    client = StagingClient(trial, Region.allocate(size))
+    sample = flat(size, client.device)
+    pieces = client.pieces(sample, [(0, size // 2), (size // 2, size)])
     for _ in range(3):
         packed = sample.fill(trial.seed())
-        stage.call("gather", pieces)
-        expect_bytes(bytes(stage.region.view[-64:]), packed[-64:], "a slot's end, after gather()")
+        client.call("gather", pieces)
+        expect_bytes(bytes(client.region.view[-64:]), packed[-64:], "a slot's end, after gather()")
         sample.fill(None)
-        stage.call("scatter", pieces)
-        stage.region.view[-64:] = poison(64)
+        client.call("scatter", pieces)
+        client.region.view[-64:] = poison(64)
         sample.expect(packed, "whose slot was reused as soon as scatter() returned")
     sample.fill(None)
-    stage.hold(poison(size))
+    client.hold(poison(size))
     time.sleep(GRACE)
     sample.expect(poison(size), "wiped after the copies returned")
-    stage.expect(poison(size), "the region, wiped after the copies returned")
+    client.expect(poison(size), "the region, wiped after the copies returned")
 
 
 @suite.rule("threads")
 def threads(trial: Trial) -> None:
-    first = Stage(trial)
+    first = StagingClient(trial)
 
-    def work(job: tuple[Stage, Sample, int]) -> None:
-        stage, sample, seed = job
+    def work(job: tuple[StagingClient, Sample, int]) -> None:
+        client, sample, seed = job
         for turn in range(6):
-            stage.round_trip(sample, seed + turn)
+            client.round_trip(sample, seed + turn)
 
     chosen = samples(BLOCKS, first.device)[:4] + [flat(MIB, first.device) for _ in range(4)]
-    together(work, [(Stage(trial, beside=first), one, trial.seed()) for one in chosen])
+    together(work, [(StagingClient(trial, beside=first), one, trial.seed()) for one in chosen])
 
 
 @suite.rule("fence")
@@ -199,29 +200,29 @@ def fence(trial: Trial) -> None:
 
 @suite.rule("own-stream")
 def own_stream(trial: Trial) -> None:
-    stage = Stage(trial)
-    streams.need_cuda(stage.device)
-    sample = paged(stage.device)
-    stage.round_trip(sample, trial.seed())  # Loading a kernel may wait for the whole device.
+    client = StagingClient(trial)
+    streams.need_cuda(client.device)
+    sample = paged(client.device)
+    client.round_trip(sample, trial.seed())  # Loading a kernel may wait for the whole device.
     for method in ("gather", "scatter"):
         streams.expect_no_wait(
-            lambda _: background(stage.call, method, stage.pieces(sample)).result(),  # noqa: B023
+            lambda _: background(client.call, method, client.pieces(sample)).result(),  # noqa: B023
             f"{method}() waited for an unrelated kernel on the default stream",
         )
 
 
 @suite.rule("checksums", needs=xferkit.Hashing)
 def checksums(trial: Trial) -> None:
-    stage = Stage(trial, Region.allocate(2 * MIB))
+    client = StagingClient(trial, Region.allocate(2 * MIB))
     # XXH3 changes its method at each of these lengths.
     edges = [1, 3, 4, 8, 9, 16, 17, 128, 129, 240, 241, 1024, 1025, 2048, 65536, MIB + 1]
-    cases = [(flat(2 * MIB, stage.device), [(size // 2, size // 2 + size) for size in edges])]
-    cases += [(one, [(0, one.nbytes)]) for one in samples(BLOCKS, stage.device)]
+    cases = [(flat(2 * MIB, client.device), [(size // 2, size // 2 + size) for size in edges])]
+    cases += [(one, [(0, one.nbytes)]) for one in samples(BLOCKS, client.device)]
     for sample, cuts in cases:
-        pieces, packed = stage.pieces(sample, cuts), sample.fill(trial.seed())
-        stage.hold(poison(stage.region.nbytes))
-        found = one_each("gather_hashed", stage.call("gather_hashed", pieces), pieces)
-        stage.expect(stage.image(pieces, packed), "the region, after gather_hashed()")
+        pieces, packed = client.pieces(sample, cuts), sample.fill(trial.seed())
+        client.hold(poison(client.region.nbytes))
+        found = one_each("gather_hashed", client.call("gather_hashed", pieces), pieces)
+        client.expect(client.image(pieces, packed), "the region, after gather_hashed()")
         for piece, digest in zip(pieces, found, strict=True):
             what = f"{piece.slot.nbytes} bytes of {sample.name}"
             expect(digest == xferkit.checksum(piece.slot.view), f"a wrong checksum for {what}")
@@ -229,16 +230,16 @@ def checksums(trial: Trial) -> None:
 
 @suite.rule("checked", needs=xferkit.Hashing)
 def checked(trial: Trial) -> None:
-    stage = Stage(trial)
-    for sample in (flat(512 * KIB, stage.device), paged(stage.device)):
+    client = StagingClient(trial)
+    for sample in (flat(512 * KIB, client.device), paged(client.device)):
         cuts = [(0, 100), (100, 300), (300, 9000), (9000, 20000), (20000, sample.nbytes)]
-        pieces, packed = stage.pieces(sample, cuts), sample.fill(trial.seed())
-        stage.hold(stage.image(pieces, packed))
+        pieces, packed = client.pieces(sample, cuts), sample.fill(trial.seed())
+        client.hold(client.image(pieces, packed))
         digests = [xferkit.checksum(piece.slot.view) for piece in pieces]
         for piece in pieces[1::2]:
             piece.slot.view[-1] ^= 1
         sample.fill(None)
-        found = list(map(bool, stage.call("scatter_checked", pieces, digests)))
+        found = list(map(bool, client.call("scatter_checked", pieces, digests)))
         seen = f"scatter_checked() gave {found} where slots 1 and 3 of 5 have a flipped bit"
         expect(found == [True, False, True, False, True], seen)
         sample.expect(_only(pieces[::2], packed), "after two of its five slots were refused")
@@ -247,34 +248,34 @@ def checked(trial: Trial) -> None:
 @suite.rule("close")
 def close(trial: Trial) -> None:
     trial.open().close()
-    stage = Stage(trial)
-    sample = flat(MIB, stage.device)
-    stage.round_trip(sample, trial.seed())
-    stage.staging.close()
-    stage.staging.close()
-    Stage(trial, stage.region).round_trip(sample, trial.seed())
+    client = StagingClient(trial)
+    sample = flat(MIB, client.device)
+    client.round_trip(sample, trial.seed())
+    client.staging.close()
+    client.staging.close()
+    StagingClient(trial, client.region).round_trip(sample, trial.seed())
 
 
 @suite.rule("no-leaks")
 def no_leaks(trial: Trial) -> None:
-    def use(stage: Stage) -> weakref.ref[Any]:
-        sample = paged(stage.device)
-        stage.round_trip(sample, 0)
+    def use(client: StagingClient) -> weakref.ref[Any]:
+        sample = paged(client.device)
+        client.round_trip(sample, 0)
         assert isinstance(sample.value, xferkit.Blocks)
         return weakref.ref(sample.value.cache)
 
     def cycle(look: Callable[[], None]) -> None:
-        stage = Stage(trial)
-        use(stage)
+        client = StagingClient(trial)
+        use(client)
         look()
-        stage.staging.close()
+        client.staging.close()
 
     def freed() -> bool:
         gc.collect()
         return not cache()
 
     leaks.expect_none_per_cycle(trial, cycle)
-    stage = Stage(trial)
-    cache, sample = use(stage), flat(512 * KIB, stage.device)
-    leaks.expect_none_per_call(trial, lambda: stage.round_trip(sample, 0), 512 * KIB)
+    client = StagingClient(trial)
+    cache, sample = use(client), flat(512 * KIB, client.device)
+    leaks.expect_none_per_call(trial, lambda: client.round_trip(sample, 0), 512 * KIB)
     trial.eventually(freed, "a PagedCache is still referenced after its copies", pause=0.1)

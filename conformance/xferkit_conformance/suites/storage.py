@@ -11,14 +11,15 @@ from typing import Any
 import xferkit
 from xferkit_conformance import leaks
 from xferkit_conformance.data import KIB, MIB, ODD_SIZES, expect_bytes, pattern, poison
-from xferkit_conformance.rule import Raised, Suite, expect
+from xferkit_conformance.failures import Raised, expect
+from xferkit_conformance.rule import Suite
 from xferkit_conformance.suites.common import GRACE, expect_shape, expect_success, one_each
 from xferkit_conformance.suites.storage_client import Client, versions
 from xferkit_conformance.trial import Trial, background, together
 
 suite = Suite("storage")
 
-_CHURN_SIZES = (2 * MIB + 1, MIB + 4099, 2 * MIB + 1)
+_REWRITE_SIZES = (2 * MIB + 1, MIB + 4099, 2 * MIB + 1)
 
 
 def _records(trial: Trial, sizes: Sequence[int]) -> dict[str, bytes]:
@@ -27,7 +28,8 @@ def _records(trial: Trial, sizes: Sequence[int]) -> dict[str, bytes]:
 
 @suite.rule("opens")
 def opens(trial: Trial) -> None:
-    expect_shape(trial, xferkit.Storage, xferkit.Evicting, xferkit.Lending)
+    capabilities = (xferkit.Evicting, xferkit.Lending, xferkit.Allocating, xferkit.Registering)
+    expect_shape(trial, xferkit.Storage, *capabilities)
 
 
 @suite.rule("exact-bytes")
@@ -95,7 +97,7 @@ def batch_failure(trial: Trial) -> None:
         expect(found[index] == sizes[index], f"{what}: read() gave {found[index]!r:.200}")
         expect_bytes(bytes(slots[index].view), records[names[index]], what)
 
-    # A back end on files now runs out of room at record 2. Others notice nothing.
+    # This limit makes record 2 fail in a back end that writes files. It does not affect others.
     records = _records(trial, sizes)
     slots = client.filled(list(records.values()))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -184,7 +186,7 @@ def visible(trial: Trial) -> None:
         for when in ("a write", "a second write"):
             data = trial.data(size)
             client.put({name: data})
-            # The small question goes first, so that it is there at once.
+            # `contains` is quick, so asking it first leaves a late write the least time.
             expect(peer.contains([name])[0], f"another process misses a record just after {when}")
             expect_bytes(peer.get([name], [size])[0], data, f"in another process, after {when}")
         client.delete([name])
@@ -221,11 +223,11 @@ def threads(trial: Trial) -> None:
 
 @suite.rule("atomic")
 def atomic(trial: Trial) -> None:
-    client, whole = Client(trial), versions(_CHURN_SIZES)
+    client, whole = Client(trial), versions(_REWRITE_SIZES)
     (name,) = trial.names(1)
     writers = [trial.peer(Client) for _ in range(2)]
     for writer in writers:
-        writer.begin("churn", [name], _CHURN_SIZES, 24)
+        writer.begin("rewrite_repeatedly", [name], _REWRITE_SIZES, 24)
     done = [background(writer.result) for writer in writers]
     while not all(future.done() for future in done):
         _expect_whole(client, [name], whole, "while two processes overwrite it")
@@ -236,12 +238,12 @@ def atomic(trial: Trial) -> None:
 
 @suite.rule("crash")
 def crash(trial: Trial) -> None:
-    client, whole = Client(trial), versions(_CHURN_SIZES)
+    client, whole = Client(trial), versions(_REWRITE_SIZES)
     kept = _records(trial, [70000])
     client.put(kept)
     for _ in range(5):
         names, writer = trial.names(2), trial.peer(Client)
-        writer.begin("churn", names, _CHURN_SIZES, None)
+        writer.begin("rewrite_repeatedly", names, _REWRITE_SIZES, None)
         trial.eventually(lambda: client.contains(names[:1])[0], "a peer's write never showed")  # noqa: B023
         time.sleep(trial.random.uniform(0, 0.03))
         writer.kill()

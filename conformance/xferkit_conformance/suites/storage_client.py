@@ -8,7 +8,7 @@ from typing import Any, Self
 import xferkit
 from xferkit import Region, Slot
 from xferkit_conformance.data import MIB, expect_bytes, pattern, poison
-from xferkit_conformance.rule import expect
+from xferkit_conformance.failures import expect
 from xferkit_conformance.suites.common import expect_success, one_each
 from xferkit_conformance.trial import Trial
 
@@ -23,9 +23,9 @@ class Client:
     def __init__(self, trial: Trial, *, foreign: bool = False) -> None:
         """With `foreign`, the pool is not the plugin's own, as for any tier but the first."""
         self.storage = trial.open()
-        own = isinstance(self.storage.inner, xferkit.Allocating) and not foreign
+        own = trial.offers(self.storage, xferkit.Allocating) and not foreign
         self.region: Region = self.storage.allocate(POOL) if own else Region.allocate(POOL)
-        if isinstance(self.storage.inner, xferkit.Registering):
+        if trial.offers(self.storage, xferkit.Registering):
             self.storage.register(self.region)
         self._arena = self.region.slot(0, POOL)
 
@@ -97,7 +97,9 @@ class Client:
             expect_bytes(found, records[name], what)
             expect(there == (found is not None), f"{what}: contains() is {there}, unlike read()")
 
-    def churn(self, names: Sequence[str], sizes: Sequence[int], rounds: int | None) -> None:
+    def rewrite_repeatedly(
+        self, names: Sequence[str], sizes: Sequence[int], rounds: int | None
+    ) -> None:
         """Writes `versions(sizes)` in turn, with as little as possible between two writes.
 
         The last name is deleted each time, so that it is always being written anew.

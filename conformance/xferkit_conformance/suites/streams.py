@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from xferkit_conformance.rule import Failure, Skip
+from xferkit_conformance.failures import Failure, Skip
 
 _CYCLES_A_SECOND = 2_000_000_000
 

@@ -11,15 +11,16 @@ import attrs
 import xferkit
 from xferkit_conformance import data, leaks
 from xferkit_conformance.data import KIB, MIB, ODD_SIZES, expect_bytes, poison
-from xferkit_conformance.rule import Failure, Raised, Suite, expect
+from xferkit_conformance.failures import Failure, Raised, expect
+from xferkit_conformance.rule import Suite
 from xferkit_conformance.suites.common import GRACE, expect_shape, expect_success
 from xferkit_conformance.suites.write_ends import (
     REGION,
     Invitation,
-    Stripe,
+    Payload,
     Target,
     Writer,
-    stripes,
+    payloads,
 )
 from xferkit_conformance.trial import Peer, Trial, background, together
 
@@ -31,12 +32,12 @@ def _pair(trial: Trial) -> tuple[Peer, Writer]:
     return target, Writer(trial, target.invite())
 
 
-def _flooded(trial: Trial, target: Target, stripe: Stripe, to: Invitation) -> Peer:
+def _flooded(trial: Trial, target: Target, payload: Payload, to: Invitation) -> Peer:
     """A writer that is almost surely in the middle of a write."""
     writer = trial.peer(Writer, to)
-    writer.begin("flood", stripe)
+    writer.begin("flood", payload)
     trial.eventually(
-        lambda: data.fetch(target.region, stripe.offset, 8) != poison(8), "a write never landed"
+        lambda: data.fetch(target.region, payload.offset, 8) != poison(8), "a write never landed"
     )
     time.sleep(trial.random.uniform(0, 0.02))
     return writer
@@ -60,7 +61,7 @@ def exact_bytes(trial: Trial) -> None:
     target, writer = _pair(trial)
     writer.put([])
     for skew, start, gap in ((0, 0, 0), (1, 4096, 4096), (0, 13, 1)):
-        wanted = stripes(trial, [*ODD_SIZES, 4 * MIB], start, gap)
+        wanted = payloads(trial, [*ODD_SIZES, 4 * MIB], start, gap)
         target.wipe()
         writer.put(wanted, skew)
         target.expect(wanted, "in one batch")
@@ -69,7 +70,7 @@ def exact_bytes(trial: Trial) -> None:
     for one in wanted:
         writer.put([one])
     target.expect(wanted, "one by one")
-    whole = stripes(trial, [REGION])
+    whole = payloads(trial, [REGION])
     writer.put(whole)
     target.expect(whole, "as large as the region")
 
@@ -77,7 +78,7 @@ def exact_bytes(trial: Trial) -> None:
 @suite.rule("large-batch")
 def large_batch(trial: Trial) -> None:
     target, writer = _pair(trial)
-    wanted = stripes(trial, [trial.random.randint(1, 600) for _ in range(3000)], gap=3)
+    wanted = payloads(trial, [trial.random.randint(1, 600) for _ in range(3000)], gap=3)
     trial.random.shuffle(wanted)
     writer.put(wanted, 1)
     target.expect(wanted, "in a batch of 3000")
@@ -86,11 +87,11 @@ def large_batch(trial: Trial) -> None:
 @suite.rule("batch-failure")
 def batch_failure(trial: Trial) -> None:
     target, writer = _pair(trial)
-    sound = stripes(trial, [2 * MIB, 5000, 1, 70000], gap=100)
-    batch = [sound[0], Stripe(REGION, 100, 0), *sound[1:]]
+    sound = payloads(trial, [2 * MIB, 5000, 1, 70000], gap=100)
+    batch = [sound[0], Payload(REGION, 100, 0), *sound[1:]]
     _expect_refused(writer.write(batch), {1: "lies past the region"})
     target.expect(sound, "around an extent that was refused")
-    later = stripes(trial, [3 * MIB])
+    later = payloads(trial, [3 * MIB])
     writer.put(later)
     target.expect(later, "after a batch with a refusal")
 
@@ -100,8 +101,8 @@ def bounds(trial: Trial) -> None:
     target, writer = _pair(trial)
     for offset, nbytes in ((REGION, 1), (REGION - 99, 100), (-1, 2), (-4096, 100), (1 << 62, 8)):
         what = f"has {nbytes} bytes for offset {offset} of a region of {REGION}"
-        _expect_refused(writer.write([Stripe(offset, nbytes, 0)]), {0: what})
-    edges = [*stripes(trial, [1]), *stripes(trial, [10], REGION - 10)]
+        _expect_refused(writer.write([Payload(offset, nbytes, 0)]), {0: what})
+    edges = [*payloads(trial, [1]), *payloads(trial, [10], REGION - 10)]
     writer.put(edges)
     target.expect(edges, "after writes that were refused")
 
@@ -110,12 +111,12 @@ def bounds(trial: Trial) -> None:
 def visible(trial: Trial) -> None:
     target, writer = _pair(trial)
     for size in (100, 4 * MIB) * 2:
-        wanted = stripes(trial, [size])
+        wanted = payloads(trial, [size])
         target.wipe()
         writer.put(wanted)
         target.expect(wanted, "just after success")
-    # A frozen target cannot catch up before it is looked at.
-    address, (small,) = target.host_address(), stripes(trial, [1000])
+    # The target is frozen, so it cannot finish a write that was reported too early.
+    address, (small,) = target.host_address(), payloads(trial, [1000])
     target.freeze()
     writing = background(writer.attempt, [small])
     succeeded = wait([writing], 2 * GRACE).done and writing.result()
@@ -128,7 +129,7 @@ def visible(trial: Trial) -> None:
 @suite.rule("settled")
 def settled(trial: Trial) -> None:
     target, writer = _pair(trial)
-    wanted = stripes(trial, [4 * MIB, 100, 64 * KIB])
+    wanted = payloads(trial, [4 * MIB, 100, 64 * KIB])
     extents = writer.stage(wanted)
     expect_success("write", writer.transport.write(extents), extents)
     target.wipe()
@@ -150,7 +151,7 @@ def writers(trial: Trial) -> None:
     ]
     for _ in range(6):
         sizes = [trial.random.randint(1, share // 4) for _ in range(4)]
-        batches = [stripes(trial, sizes, index * share) for index in range(len(ends))]
+        batches = [payloads(trial, sizes, index * share) for index in range(len(ends))]
         target.wipe()
         together(lambda job: job[0].put(job[1]), list(zip(ends, batches, strict=True)))
         target.expect([one for batch in batches for one in batch], "from three writers at once")
@@ -159,7 +160,7 @@ def writers(trial: Trial) -> None:
 @suite.rule("bad-descriptor")
 def bad_descriptor(trial: Trial) -> None:
     to = Target(trial, 4096).invite()
-    # Zeros, since other garbage could spell the address of somebody else's server.
+    # The garbage is all zeros, because other bytes could spell the address of a real server.
     for size in (0, 1, len(to.descriptor), 64 * KIB):
         writer = Writer(trial, None, 4096)
         try:
@@ -168,13 +169,13 @@ def bad_descriptor(trial: Trial) -> None:
             writer.close()
         else:
             raise Failure(f"connect() accepted a descriptor of {size} zero bytes")
-    Writer(trial, to, 4096).put(stripes(trial, [100]))
+    Writer(trial, to, 4096).put(payloads(trial, [100]))
 
 
 @suite.rule("deadline")
 def deadline(trial: Trial) -> None:
     target = trial.peer(Target)
-    to, wanted = target.invite(), stripes(trial, [REGION])
+    to, wanted = target.invite(), payloads(trial, [REGION])
 
     def impatient() -> Writer | None:
         writer = Writer(trial, None)
@@ -202,7 +203,7 @@ def deadline(trial: Trial) -> None:
 @suite.rule("target-death")
 def target_death(trial: Trial) -> None:
     target, writer = _pair(trial)
-    wanted = stripes(trial, [4 * MIB, 100])
+    wanted = payloads(trial, [4 * MIB, 100])
     writer.put(wanted)
     target.kill()
     writer.attempt(wanted)
@@ -216,7 +217,7 @@ def target_death(trial: Trial) -> None:
 def writer_death(trial: Trial) -> None:
     target = Target(trial)
     to = target.invite()
-    doomed, *wanted = stripes(trial, [6 * MIB, MIB, 100])
+    doomed, *wanted = payloads(trial, [6 * MIB, MIB, 100])
     survivor, victim = Writer(trial, to), _flooded(trial, target, doomed, to)
     victim.freeze()
     survivor.put(wanted[:1])
@@ -228,9 +229,9 @@ def writer_death(trial: Trial) -> None:
 @suite.rule("after-close")
 def after_close(trial: Trial) -> None:
     target, writer = _pair(trial)
-    writer.put(stripes(trial, [100]))
+    writer.put(payloads(trial, [100]))
     target.retire()
-    writer.attempt(stripes(trial, [4 * MIB]))
+    writer.attempt(payloads(trial, [4 * MIB]))
     time.sleep(GRACE)
     target.expect_bystanders_untouched()
 
@@ -238,10 +239,10 @@ def after_close(trial: Trial) -> None:
 @suite.rule("close")
 def close(trial: Trial) -> None:
     target = Target(trial)
-    to, (stripe,) = target.invite(), stripes(trial, [REGION])
-    _flooded(trial, target, stripe, to).freeze()
+    to, (payload,) = target.invite(), payloads(trial, [REGION])
+    _flooded(trial, target, payload, to).freeze()
     used = Writer(trial, to)
-    used.put([stripe])
+    used.put([payload])
     for end in (trial.open(), Writer(trial, None), used, target):
         end.close()
         end.close()
@@ -249,7 +250,7 @@ def close(trial: Trial) -> None:
 
 @suite.rule("no-leaks")
 def no_leaks(trial: Trial) -> None:
-    far, wanted = trial.peer(Target, MIB).invite(), stripes(trial, [512 * KIB, 100])
+    far, wanted = trial.peer(Target, MIB).invite(), payloads(trial, [512 * KIB, 100])
 
     def cycle(look: Callable[[], None]) -> None:
         target = Target(trial, MIB)
@@ -269,7 +270,7 @@ def no_leaks(trial: Trial) -> None:
 def grants(trial: Trial) -> None:
     target = Target(trial)
     writer = Writer(trial, target.invite(whole=False))
-    mine, other, sound = target.grant(stripes(trial, [8192] * 3, 4096))
+    mine, other, sound = target.grant(payloads(trial, [8192] * 3, 4096))
     assert mine.token
     wrong = {
         "has no token": attrs.evolve(mine, token=b""),
@@ -287,7 +288,7 @@ def grants(trial: Trial) -> None:
 def revoke(trial: Trial) -> None:
     target = Target(trial)
     writer = Writer(trial, target.invite(whole=False))
-    ended, kept = target.grant(stripes(trial, [70000] * 2))
+    ended, kept = target.grant(payloads(trial, [70000] * 2))
     writer.put([ended])
     target.transport.revoke([ended.token])
     target.wipe()
@@ -299,13 +300,13 @@ def revoke(trial: Trial) -> None:
 
 @suite.rule("revoke-mid-write", needs=xferkit.Revoking)
 def revoke_mid_write(trial: Trial) -> None:
-    # More than a socket's buffers hold, so a frozen writer leaves its write unfinished.
+    # A write is larger than a socket's buffers, so a frozen writer leaves it unfinished.
     target = Target(trial)
     for _ in range(5):
-        (stripe,) = target.grant(stripes(trial, [REGION]))
-        writer = _flooded(trial, target, stripe, target.invite(whole=False))
+        (payload,) = target.grant(payloads(trial, [REGION]))
+        writer = _flooded(trial, target, payload, target.invite(whole=False))
         writer.freeze()
-        target.transport.revoke([stripe.token])
+        target.transport.revoke([payload.token])
         target.wipe()
         writer.thaw()
         ending = background(writer.result)
@@ -319,7 +320,7 @@ def sharing(trial: Trial) -> None:
     target, writer = _pair(trial)
     shared = writer.transport.target_region()
     expect(shared.nbytes == REGION, f"target_region() has {shared.nbytes} of {REGION} bytes")
-    wanted = [*stripes(trial, ODD_SIZES, 3, 5), *stripes(trial, [10], REGION - 10)]
+    wanted = [*payloads(trial, ODD_SIZES, 3, 5), *payloads(trial, [10], REGION - 10)]
     for one in wanted:
         data.store(shared, one.offset, one.data)
     target.expect(wanted, "stored in target_region()")

@@ -12,7 +12,7 @@ import xferkit
 from xferkit import Extent, Region
 from xferkit_conformance import data
 from xferkit_conformance.data import MIB, POISON, expect_bytes, pattern, poison
-from xferkit_conformance.rule import Raised, expect
+from xferkit_conformance.failures import Raised, expect
 from xferkit_conformance.suites.common import HOST, expect_success, one_each
 from xferkit_conformance.trial import SLOW_START, Trial
 
@@ -20,7 +20,7 @@ REGION = 8 * MIB
 
 
 @attrs.frozen
-class Stripe:
+class Payload:
     """Bytes for a place in the target's region. With no `token`, the invitation's is used."""
 
     offset: int
@@ -39,15 +39,15 @@ class Invitation:
     token: bytes
 
 
-def stripes(trial: Trial, sizes: Sequence[int], start: int = 0, gap: int = 0) -> list[Stripe]:
+def payloads(trial: Trial, sizes: Sequence[int], start: int = 0, gap: int = 0) -> list[Payload]:
     made = []
     for size in sizes:
-        made.append(Stripe(start, size, trial.seed()))
+        made.append(Payload(start, size, trial.seed()))
         start += size + gap
     return made
 
 
-class _End:
+class _Endpoint:
     def __init__(self, trial: Trial, nbytes: int) -> None:
         self.transport = trial.open()
         # These steps may start a device or a library.
@@ -60,7 +60,7 @@ class _End:
         self.transport.close()
 
 
-class Target(_End):
+class Target(_Endpoint):
     def __init__(self, trial: Trial, nbytes: int = REGION) -> None:
         super().__init__(trial, nbytes)
         self._trial = trial
@@ -73,11 +73,11 @@ class Target(_End):
 
     def invite(self, whole: bool = True) -> Invitation:
         """With `whole`, its token is for all of the region."""
-        if whole and not self._token and isinstance(self.transport.inner, xferkit.Revoking):
+        if whole and not self._token and self._trial.offers(self.transport, xferkit.Revoking):
             (self._token,) = self.transport.grant([self.region.slot(0, self.region.nbytes)])
         return Invitation(self._descriptor, self._token)
 
-    def grant(self, wanted: Sequence[Stripe]) -> list[Stripe]:
+    def grant(self, wanted: Sequence[Payload]) -> list[Payload]:
         slots = [self.region.slot(one.offset, one.nbytes) for one in wanted]
         tokens = one_each("grant", self.transport.grant(slots), slots)
         for token in tokens:
@@ -91,8 +91,8 @@ class Target(_End):
     def host_address(self) -> int | None:
         return self.region.address if self.region.on_host else None
 
-    def expect(self, landed: Sequence[Stripe], when: str, spare: Stripe | None = None) -> None:
-        """The region holds these and nothing else, but for anything at all in `spare`."""
+    def expect(self, landed: Sequence[Payload], when: str, spare: Payload | None = None) -> None:
+        """The region holds these and nothing else. The bytes of `spare` are not checked."""
         found = data.fetch(self.region, 0, self.region.nbytes)
         image = bytearray(poison(len(found)))
         for index, one in enumerate(landed):
@@ -124,7 +124,7 @@ class Target(_End):
             expect_bytes(found, poison(len(found)), "memory that was allocated after close()")
 
 
-class Writer(_End):
+class Writer(_Endpoint):
     def __init__(self, trial: Trial, to: Invitation | None, nbytes: int = REGION) -> None:
         super().__init__(trial, nbytes)
         self._token = b""
@@ -135,7 +135,7 @@ class Writer(_End):
         self._starting.connect(HOST, to.descriptor, timeout)
         self._token = to.token
 
-    def stage(self, wanted: Sequence[Stripe], skew: int = 0) -> list[Extent]:
+    def stage(self, wanted: Sequence[Payload], skew: int = 0) -> list[Extent]:
         """The sources lie one after another, with `skew` bytes before each."""
         image, extents = bytearray(), []
         for one in wanted:
@@ -147,21 +147,21 @@ class Writer(_End):
             data.store(self.region, 0, bytes(image))
         return extents
 
-    def write(self, wanted: Sequence[Stripe], skew: int = 0) -> list[Any]:
+    def write(self, wanted: Sequence[Payload], skew: int = 0) -> list[Any]:
         return one_each("write", self.transport.write(self.stage(wanted, skew)), wanted)
 
-    def put(self, wanted: Sequence[Stripe], skew: int = 0) -> None:
+    def put(self, wanted: Sequence[Payload], skew: int = 0) -> None:
         expect_success("write", self.write(wanted, skew), wanted)
 
-    def attempt(self, wanted: Sequence[Stripe]) -> bool:
+    def attempt(self, wanted: Sequence[Payload]) -> bool:
         """Whether all succeeded. It may raise, too."""
         with contextlib.suppress(Raised):
             return not any(self.write(wanted))
         return False
 
-    def flood(self, stripe: Stripe) -> None:
+    def flood(self, payload: Payload) -> None:
         """Writes it again and again, until a write fails."""
-        extents = self.stage([stripe])
+        extents = self.stage([payload])
         with contextlib.suppress(Raised):
             while not any(self.transport.write(extents)):
                 pass

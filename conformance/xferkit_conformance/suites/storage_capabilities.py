@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import xferkit
 from xferkit import Slot
 from xferkit_conformance.data import MIB, expect_bytes
-from xferkit_conformance.rule import Suite, expect
-from xferkit_conformance.scratch import SMALL_CAPACITY
+from xferkit_conformance.failures import expect
+from xferkit_conformance.rule import Suite
 from xferkit_conformance.suites.common import one_each
 from xferkit_conformance.suites.storage_client import POOL, Client
-from xferkit_conformance.trial import Trial
+from xferkit_conformance.trial import SMALL_CAPACITY, Trial
 
 suite = Suite("storage")
 
@@ -138,7 +138,7 @@ def borrow_pins(trial: Trial) -> None:
     other = trial.data(MIB)
     peer.put({overwritten: other})
     peer.delete([deleted])
-    evicting = isinstance(client.storage.inner, xferkit.Evicting)
+    evicting = trial.offers(client.storage, xferkit.Evicting)
     for name in trial.names(_FIT + 8 if evicting else _FIT // 2):
         peer.put({name: other})
     fates = ("overwritten", "deleted", "crowded out")

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 import signal
 import sys
 import tempfile
@@ -14,12 +13,12 @@ from typing import Any
 import attrs
 
 from xferkit_conformance import jobs
-from xferkit_conformance.process import Process, Silent, template
-from xferkit_conformance.rule import Failure
+from xferkit_conformance.failures import Failure
+from xferkit_conformance.process import NoAnswer, Process, template
 from xferkit_conformance.trial import SLOW_START, Setup
 
 _OUTPUT_BYTES = 2000
-_TIDY_SECONDS = 3.0
+_CLOSE_SECONDS = 3.0
 
 
 @attrs.frozen
@@ -32,38 +31,37 @@ class Subject:
     timeout: float
 
 
-class Bay:
-    """Used by one thread at a time, but for `interrupt`."""
+class Sandbox:
+    """One thread uses it at a time, except that any thread may call `interrupt`."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        # The backstop for a hang that keeps the GIL, which the watchdog cannot see.
+        # The watchdog cannot see a hang that keeps the GIL, so a whole job has a limit too.
         self._limit = (SLOW_START + 2) * timeout
         self._folder = tempfile.TemporaryDirectory(prefix="xferkit-conformance-")
         self._log = Path(self._folder.name, "output")
-        # Makes and removes scratch areas, and so outlives the processes that use them.
-        self._keeper: Process | None = None
+        # This process makes and removes scratch areas, so it outlives those that use them.
+        self._area_process: Process | None = None
         self._running: Process | None = None
 
     @contextlib.contextmanager
     def setup(self, subject: Subject, hooks: tuple[str, ...], capacity: int) -> Iterator[Setup]:
         self._log.write_bytes(b"")
-        label = f"xferkit-conformance-{secrets.token_hex(6)}"
-        area = self.keep(jobs.enter_area, subject.plugin, subject.options, label, capacity)
+        area = self.run_in_area_process(jobs.enter_area, subject.plugin, subject.options, capacity)
         try:
             with tempfile.TemporaryDirectory(dir=self._folder.name) as folder:
                 yield Setup(subject.plugin, hooks, area, subject.seed, self._timeout, Path(folder))
         finally:
-            self.keep(jobs.leave_area)
+            self.run_in_area_process(jobs.leave_area)
 
-    def keep(self, job: Callable[..., Any], *arguments: Any) -> Any:
+    def run_in_area_process(self, job: Callable[..., Any], *arguments: Any) -> Any:
         """Runs a job in the process that lasts from rule to rule."""
-        self._keeper = self._keeper or self._start(group=False)
+        self._area_process = self._area_process or self._start(group=False)
         try:
-            # Importing a plugin, or clearing its area, is not what a short timeout is about.
-            return self._keeper.call(max(self._limit, 60), job, *arguments)
+            # Importing a plugin or clearing its area may take longer than a short timeout.
+            return self._area_process.call(max(self._limit, 60), job, *arguments)
         except Failure:
-            self._dismiss_keeper()
+            self._end_area_process()
             raise
 
     def isolate(self, job: Callable[..., Any], *arguments: Any) -> Any:
@@ -71,7 +69,7 @@ class Bay:
         child = self._running = self._start(group=True)
         try:
             return child.call(self._limit, job, *arguments)
-        except Silent:
+        except NoAnswer:
             child.signal(signal.SIGUSR1)  # It prints its stack.
             time.sleep(0.2)
             child.kill()
@@ -81,10 +79,10 @@ class Bay:
             raise
         finally:
             self._running = None
-            # Closing is a courtesy here: the rules that judge it have deadlines of their own.
+            # A slow or failed close is ignored here, because other rules check closing.
             if child.state() not in "ZX":
                 with contextlib.suppress(Failure):
-                    child.call(min(_TIDY_SECONDS, self._timeout), jobs.tidy)
+                    child.call(min(_CLOSE_SECONDS, self._timeout), jobs.close_trial)
             child.kill()
 
     def output(self) -> str:
@@ -98,17 +96,17 @@ class Bay:
             child.signal(signal.SIGKILL)
 
     def close(self) -> None:
-        self._dismiss_keeper()
+        self._end_area_process()
         self._folder.cleanup()
 
-    def _dismiss_keeper(self) -> None:
-        if self._keeper:
-            self._keeper.kill()
-            self._keeper = None
+    def _end_area_process(self) -> None:
+        if self._area_process:
+            self._area_process.kill()
+            self._area_process = None
 
     def _start(self, *, group: bool) -> Process:
         extra = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         path = [*(entry for entry in extra if entry and entry not in sys.path), *sys.path]
         child = template().fork(group=group)
-        child.call(60, jobs.arrive, dict(os.environ), path, os.getcwd(), self._log)
+        child.call(60, jobs.adopt_environment, dict(os.environ), path, os.getcwd(), self._log)
         return child
