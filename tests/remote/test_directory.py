@@ -1,14 +1,19 @@
 """The directory format among several writers and hosts, with no plugin on top."""
 
+import contextlib
 import errno
+import fcntl
 import hashlib
 import os
+import random
 import shutil
+import subprocess
 import threading
 import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import xferkit
 from xferkit.store.directory import directory, ledger, survey
@@ -58,6 +63,14 @@ def put(store, numbers):
 
 def count(root):
     return len(list(survey.scan(root)))
+
+
+@contextlib.contextmanager
+def calls_to(monkeypatch, name):
+    calls, real = [], getattr(os, name)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, name, lambda path, **more: calls.append(path) or real(path, **more))
+        yield calls
 
 
 def die(store):
@@ -121,7 +134,7 @@ def test_a_writer_that_died_while_publishing_cannot_break_the_capacity(join, roo
 def test_writes_go_on_while_another_process_lists_the_store(join, root, monkeypatch):
     lister, other = join(16), join(1000)
     put(lister, range(16))
-    real = directory.survey
+    real = survey.Survey.step
 
     def interrupted(*arguments):
         found = real(*arguments)
@@ -129,18 +142,18 @@ def test_writes_go_on_while_another_process_lists_the_store(join, root, monkeypa
         return found
 
     with monkeypatch.context() as patch:
-        patch.setattr(directory, "survey", interrupted)
+        patch.setattr(survey.Survey, "step", interrupted)
         put(lister, [20])
     assert lister.contains(named(range(21))) == [False] * 5 + [True] * 16
 
 
-def test_a_listing_that_takes_too_long_becomes_a_sample(join, root, monkeypatch):
+def test_a_large_store_is_listed_a_sample_at_a_time(join, root, monkeypatch):
     store = join(400)
     put(store, range(400))
     monkeypatch.setattr(survey, "_SAMPLE", 64)
-    monkeypatch.setattr(directory, "_PATIENCE", 0)
-    put(store, [400])
-    assert len(store._candidates) < 16
+    with calls_to(monkeypatch, "lstat") as calls:
+        put(store, [400])
+    assert len(calls) < 80
     kept = store.contains(named(range(401)))
     assert sum(kept) == 400 and all(kept[200:])
 
@@ -234,12 +247,141 @@ def test_a_write_waits_for_room_that_another_has_claimed(join, monkeypatch):
     killer.join()
 
 
-def test_a_frozen_holder_of_the_lock_is_named_and_not_waited_for(join, monkeypatch):
+@contextlib.contextmanager
+def frozen_writer(root):
+    with open(ledger_of(root, 0)) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def test_a_ledger_that_stays_locked_fails_those_records_and_names_the_cause(join, monkeypatch):
     frozen, store = join(8), join(8)
+    put(store, [0])
     monkeypatch.setattr(ledger, "_LOCK_TIMEOUT", 0.01)
     with frozen._account():
-        for blocked in (lambda: put(store, [0]), lambda: put(frozen, [0]), lambda: join(8)):
-            with pytest.raises(xferkit.DeadlineExceeded, match="frozen"):
-                blocked()
-        assert store.contains(named([0])) == [False]
-    put(store, [0])
+        for blocked in (store, frozen, join(8)):
+            errors = blocked.write(named([1, 2]), [SIZE] * 2, fill) + blocked.delete(named([0]))
+            assert [type(error) for error in errors] == [xferkit.DeadlineExceeded] * 3
+            assert all("frozen" in str(error) for error in errors)
+            assert blocked.contains(named([0, 1])) == [True, False]
+    put(blocked, [1])
+
+
+def test_only_the_first_write_waits_long_for_a_frozen_writer(join, root, monkeypatch):
+    store = join(8)
+    monkeypatch.setattr(ledger, "_LOCK_TIMEOUT", 0.01)
+    with frozen_writer(root):
+        assert all(store.write(named([0]), [SIZE], fill))
+        monkeypatch.setattr(ledger, "_LOCK_TIMEOUT", 1e6)
+        assert all(store.write(named([0]), [SIZE], fill))
+
+
+def test_loads_go_on_beside_a_frozen_writer_and_never_ask_for_its_lock(root, monkeypatch):
+    monkeypatch.setattr(ledger, "_host_id", lambda: f"{0:032x}")
+    monkeypatch.setattr(ledger, "_LOCK_TIMEOUT", 0.01)
+    with xferkit.Connector(file={"path": root}, tier_rest=600) as connector:
+        connector.save({"a": torch.ones(4)}).result()
+        with frozen_writer(root):
+            assert connector.save({"b": torch.ones(4)}).result() == {"b": False}
+            assert list(connector.load(["a", "b"]).result()) == ["a"]
+    with contextlib.closing(xferkit.open_plugin("storage", "file", {"path": root})) as storage:
+        names = [name for name, _ in survey.scan(root)]
+        monkeypatch.delattr(fcntl, "flock")
+        storage.touch(names)
+        assert storage.contains(names) == [True]
+        assert storage.read(names, [xferkit.Region.allocate(8192).slot(0, 8192)]) == [4112]
+        monkeypatch.undo()
+
+
+def test_a_far_lower_capacity_is_reached_by_a_bounded_part_in_each_write(join, root, monkeypatch):
+    monkeypatch.setattr(survey, "_SAMPLE", 128)
+    monkeypatch.setattr(directory, "_TURN", 16)
+    monkeypatch.setattr(directory, "_CATCH_UP", 16)
+    put(join(1000), range(1000))
+    store, number = join(100), 1000
+    while (before := count(root)) > 100:
+        with calls_to(monkeypatch, "lstat") as calls:
+            put(store, [number])
+        assert before - 32 < count(root) < before and len(calls) < 400
+        number += 1
+    assert count(root) == 100 and all(store.contains(named(range(990, number))))
+
+
+def test_the_order_in_a_large_store_is_exact_once_all_of_it_was_listed(join, monkeypatch):
+    monkeypatch.setattr(survey, "_SAMPLE", 64)
+    store = join(400)
+    for number in range(0, 600, 4):
+        put(store, range(number, number + 4))
+    assert store.contains(named(range(600))) == [False] * 200 + [True] * 400
+
+
+def test_a_damaged_ledger_of_a_large_store_costs_a_sample(join, root, monkeypatch):
+    store = join(1000)
+    put(store, range(1000))
+    monkeypatch.setattr(survey, "_SAMPLE", 400)
+    monkeypatch.setattr(survey, "_random", random.Random(0))
+    ledger_of(root, 0).write_bytes(b"damaged")
+    with calls_to(monkeypatch, "lstat") as calls:
+        put(join(2000), [1000])
+    assert len(calls) < 450
+    with store._account() as account:
+        assert 1001 * SIZE <= account.stored < 1300 * SIZE
+
+
+def test_of_two_writes_to_one_name_the_later_stays(join):
+    store, (name,) = join(8), named([0])
+
+    def numbered(drafts):
+        return [Path(path).write_bytes(b"%d" % index) and None for index, path in drafts]
+
+    assert store.write([name, name], [1, 1], numbered) == [None, None]
+    assert Path(store.path(name)).read_bytes() == b"1"
+
+
+def test_a_full_quota_evicts_the_oldest_records_and_says_so_once(join, root, caplog):
+    def within_quota(drafts):
+        room = max(20 - count(root), 0)
+        return fill(drafts[:room]) + [OSError(errno.EDQUOT, "quota")] * len(drafts[room:])
+
+    store = join(1000)
+    for number in range(0, 60, 3):
+        assert store.write(named(range(number, number + 3)), [SIZE] * 3, within_quota) == [None] * 3
+    assert all(store.contains(named(range(48, 60)))) and count(root) <= 20
+    assert len(store.take_evicted()) == 60 - count(root)
+    assert caplog.text.count("Lower the capacity") == 1
+
+
+def test_a_disk_that_stays_full_whatever_is_evicted_does_not_drain_the_store(join, root):
+    def refuse(drafts):
+        return [OSError(errno.ENOSPC, "full")] * len(drafts)
+
+    store = join(1000)
+    put(store, range(40))
+    for number in range(40, 80):
+        assert store.write(named([number]), [SIZE], refuse)[0].errno == errno.ENOSPC
+    assert store.contains(named(range(40))) == [False] * 20 + [True] * 20
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("rebooted", [False, True])
+@pytest.mark.parametrize("limit", ["size=256k", "nr_inodes=64"])
+def test_a_full_disk_evicts(join, root, limit, rebooted):
+    def on_disk(drafts):
+        return [directory._attempt(lambda d=draft: fill([d])[0]) for draft in drafts]
+
+    root.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", limit, "tmpfs", root], check=True)
+    try:
+        store = join(1000)
+        put(store, range(20))
+        with contextlib.suppress(OSError):
+            for number in range(1000):
+                (root / f"someone else's {number}").write_bytes(b"x")
+        assert number < 999
+        if rebooted:
+            store = join(1000, host=1)
+        for number in range(20, 220, 2):
+            assert store.write(named([number, number + 1]), [SIZE] * 2, on_disk) == [None] * 2
+        assert all(store.contains(named(range(212, 220))))
+    finally:
+        subprocess.run(["umount", "--lazy", root], check=True)

@@ -26,6 +26,8 @@ from xferkit.errors import DeadlineExceeded
 from xferkit.store.directory.survey import Spread
 
 _LOCK_TIMEOUT = 5.0
+# Once a wait has run out, the holder is taken to be frozen, and saves do not queue up behind it.
+_LOCK_TIMEOUT_WHILE_FROZEN = 0.05
 _OTHER_HOSTS_TTL = 1.0
 # Every host reads the ledger of every other, so among many hosts each reads less often.
 _TTL_PER_HOST = 0.1
@@ -68,6 +70,7 @@ class Ledger:
         self._others: dict[str, _Other] = {}
         self._good_until = 0.0
         self._inherited = 0
+        self._frozen = False
 
     @property
     def has_company(self) -> bool:
@@ -102,12 +105,13 @@ class Ledger:
         other = self._others.get(host)
         return time.time() - other.written_at if other else math.inf
 
-    def settle(self, account: Account, counted: int, churn_before: int) -> None:
+    def settle(self, account: Account, counted: int, margin: int, churn_before: int) -> None:
         """Corrects the total by a count of the records, which began at that `churn`."""
-        doubt = max(self.churn(account) - churn_before, 0)
+        doubt = margin + max(self.churn(account) - churn_before, 0)
         error = self.stored(account) - counted
-        if account.doubtful or abs(error) > doubt:
+        if abs(error) > doubt:
             account.stored += doubt - error
+        account.doubtful = False
 
     def inherit(self, account: Account) -> None:
         """Takes over the ledgers of long-gone kernels. Every reboot leaves one."""
@@ -151,20 +155,24 @@ class Ledger:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
         path = self._path(self.host)
-        deadline, pause = time.monotonic() + _LOCK_TIMEOUT, 50e-6
+        timeout = _LOCK_TIMEOUT_WHILE_FROZEN if self._frozen else _LOCK_TIMEOUT
+        deadline, pause = time.monotonic() + timeout, 50e-6
         with contextlib.ExitStack() as stack:
-            if not self._turn.acquire(timeout=_LOCK_TIMEOUT):
+            if not self._turn.acquire(timeout=timeout):
+                self._frozen = True
                 raise _held(path)
             stack.callback(self._turn.release)
             fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             stack.callback(os.close, fd)
             while not try_lock(fd):
                 if time.monotonic() > deadline:
+                    self._frozen = True
                     raise _held(path)
                 time.sleep(pause)
                 pause = min(pause * 1.5, 2e-3)
             # Closing alone would leave the lock with a child that was forked meanwhile.
             stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)
+            self._frozen = False
             yield fd
 
 

@@ -1,11 +1,10 @@
-"""Lists the records of a store directory, and finds the least recently used. Takes no lock."""
+"""Lists the records of a store directory, a bounded step at a time. Takes no lock."""
 
-import heapq
+import math
 import os
 import random
 import re
 import stat
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,42 +12,77 @@ from typing import Any, NamedTuple
 # A `map` that gives a list, and may overlap its calls.
 Spread = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
-# A store of fewer records is always listed whole.
+# How many records one step looks at. A smaller store is listed whole in one step.
 _SAMPLE = 4096
-_SHARD = re.compile(r"[0-9a-f]{2}")
+_FOLDER = re.compile(r"[0-9a-f]{2}")
 _RECORD = re.compile(r"[0-9a-f]{64}\.xfk")
+# Processes that a user has seeded alike must still start in different folders.
+_random = random.SystemRandom()
 
 
-class Survey(NamedTuple):
-    # Time of last use, name and size, with the oldest record last.
-    oldest: list[tuple[int, str, int]]
-    # None after a sample.
-    total: int | None
+class Record(NamedTuple):
+    used_at: int
+    name: str
+    size: int
 
 
-def survey(root: Path, spread: Spread, patience: float, most: int) -> Survey:
-    """The `most` oldest records. If listing all takes over `patience` seconds, gives the oldest
-    eighth of the shards listed by then: names are hashes, so each shard is a fair sample."""
-    shards = _shards(root)
-    random.SystemRandom().shuffle(shards)
-    deadline = time.monotonic() + patience
-    total = count = 0
+class Survey:
+    """One pass over a store's folders, in random order. Names are hashes, so the records that it
+    has seen at any point are a fair sample."""
 
-    def ages() -> Iterator[tuple[int, str, int]]:
-        nonlocal total, count
-        while shards and (count < _SAMPLE or time.monotonic() < deadline):
-            for name, found in _scan_shard(root, shards.pop(), spread):
-                total, count = total + found.st_size, count + 1
-                yield found.st_mtime_ns, name, found.st_size
+    def __init__(self, root: Path, spread: Spread) -> None:
+        self._records = f"{root}/records"
+        self._spread = spread
+        self._unlisted = listing(self._records, _FOLDER)
+        _random.shuffle(self._unlisted)
+        self._folders = len(self._unlisted)
+        self._waiting: list[str] = []  # Names that were listed, and are yet to be looked at.
+        self.steps = self._seen = self._bytes = self._squares = 0
 
-    oldest = heapq.nsmallest(most, ages())
-    return Survey(oldest[: count // 8][::-1], None) if shards else Survey(oldest[::-1], total)
+    @property
+    def done(self) -> bool:
+        return not (self._unlisted or self._waiting)
+
+    def step(self) -> list[Record]:
+        at_once = 1
+        while self._unlisted and len(self._waiting) < _SAMPLE:
+            folders, self._unlisted = self._unlisted[:at_once], self._unlisted[at_once:]
+            for names in self._spread(self._list, folders):
+                self._waiting += names
+            at_once *= 2
+        names, self._waiting = self._waiting[:_SAMPLE], self._waiting[_SAMPLE:]
+        records = list(filter(None, self._spread(self._look_at, names)))
+        self.steps += 1
+        self._seen += len(records)
+        self._bytes += sum(record.size for record in records)
+        self._squares += sum(record.size**2 for record in records)
+        return records
+
+    def size(self) -> tuple[int, int]:
+        """The bytes in the store, and by how much that may be wrong: three standard deviations of
+        the sample, or 0 once the pass is done."""
+        if self.done or not self._seen:
+            return self._bytes, 0
+        listed = 1 - len(self._unlisted) / self._folders
+        scale = (self._seen + len(self._waiting)) / self._seen / listed
+        return round(self._bytes * scale), round(3 * math.sqrt(self._squares) * scale)
+
+    def _list(self, folder: str) -> list[str]:
+        files = listing(f"{self._records}/{folder}", _RECORD)
+        # Some file systems list in the order of creation, and a part of that is no fair sample.
+        return sorted(file[:64] for file in files if file.startswith(folder))
+
+    def _look_at(self, name: str) -> Record | None:
+        found = status(f"{self._records}/{name[:2]}/{name}.xfk")
+        return found and Record(found.st_mtime_ns, name, found.st_size)
 
 
 def scan(root: Path) -> Iterator[tuple[str, os.stat_result]]:
     """Every record's name and status. Anything else in the directory is not ours."""
-    for shard in _shards(root):
-        yield from _scan_shard(root, shard, in_turn)
+    for folder in sorted(listing(root / "records", _FOLDER)):
+        for file in listing(root / "records" / folder, _RECORD):
+            if file.startswith(folder) and (found := status(f"{root}/records/{folder}/{file}")):
+                yield file[:64], found
 
 
 def in_turn(action: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -69,14 +103,3 @@ def listing(folder: Path | str, pattern: re.Pattern[str]) -> list[str]:
         return list(filter(pattern.fullmatch, os.listdir(folder)))
     except (FileNotFoundError, NotADirectoryError):
         return []
-
-
-def _shards(root: Path) -> list[str]:
-    return sorted(listing(root / "records", _SHARD))
-
-
-def _scan_shard(root: Path, shard: str, spread: Spread) -> list[tuple[str, os.stat_result]]:
-    folder = f"{root}/records/{shard}"
-    files = [file for file in listing(folder, _RECORD) if file.startswith(shard)]
-    statuses = spread(lambda file: status(f"{folder}/{file}"), files)
-    return [(file[:64], found) for file, found in zip(files, statuses, strict=True) if found]
