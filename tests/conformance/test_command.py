@@ -158,7 +158,9 @@ def test_records_are_deleted_from_a_store_with_no_scratch_area(make_plugin, tmp_
 
 
 def test_a_store_that_evicts_is_not_touched_without_a_scratch_area(make_plugin, tmp_path):
-    make_plugin("lru", unconfined(tmp_path / "live") + "Storage.touch = Storage.take_evicted = id")
+    evicts = "Storage.touch = Storage.take_evicted = id; "
+    evicts += "TRAITS = xferkit.Traits(capabilities=(xferkit.Evicting,))"
+    make_plugin("lru", unconfined(tmp_path / "live") + evicts)
     report = conformance.run("lru")
     assert not report.passed and "could evict a live store" in report.unavailable["storage"]
 
@@ -210,3 +212,12 @@ def test_check_passes_fails_and_skips_as_a_test_does(faulty, make_plugin):
     make_plugin("idle", "def check(): raise xferkit.Unavailable('no tape', 'Buy one.')")
     with pytest.raises(AssertionError, match="no tape"):
         conformance.check("idle", "storage.opens")
+
+
+def test_the_suite_goes_by_what_a_plugin_declares(make_plugin):
+    make_plugin("chance", "Storage.register = Storage.allocate = lambda *_: 1 / 0")
+    report = conformance.run("chance", only=["storage.opens", "storage.absent", "storage.allocate"])
+    assert [one.outcome for one in report.results] == ["passed", "passed", "skipped"]
+    make_plugin("boaster", "TRAITS = xferkit.Traits(capabilities=(xferkit.Evicting,))")
+    (result,) = conformance.run("boaster", only=["storage.opens"]).results
+    assert "lacks part of xferkit.Evicting: touch, take_evicted" in result.seen

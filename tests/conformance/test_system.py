@@ -9,7 +9,7 @@ import pytest
 
 import xferkit
 import xferkit_conformance as conformance
-from tests.conformance import install
+from tests import installing
 from tests.conformance.outcomes import assert_conforms
 from tests.support import eventually, pattern, same
 
@@ -52,7 +52,7 @@ class Redis:
 @pytest.fixture
 def server(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("redis")
-    install.pip_install(monkeypatch, EXAMPLES / "xferkit-valkey", folder / "site")
+    installing.pip_install(monkeypatch, EXAMPLES / "xferkit-valkey", folder / "site")
     server = Redis(folder)
     yield server
     server.client.close()
@@ -82,7 +82,7 @@ def test_the_valkey_example_misses_while_its_server_is_down_and_then_recovers(se
 
 
 def test_the_nixl_example_conforms(tmp_path, monkeypatch):
-    install.pip_install(monkeypatch, EXAMPLES / "xferkit-nixl", tmp_path / "site")
+    installing.pip_install(monkeypatch, EXAMPLES / "xferkit-nixl", tmp_path / "site")
     monkeypatch.setenv("UCX_TLS", "tcp")
     assert_conforms(run_on_loopback("nixl"))
 

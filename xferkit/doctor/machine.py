@@ -42,7 +42,7 @@ def compare(source: torch.Tensor, target: torch.Tensor) -> None:
 def staging(values: Mapping[str, Any]) -> Iterator[Finding]:
     registry = Registry(narrow(values))
     source, target = sample(16)
-    # A whole pool, since whether it can be pinned depends on its size.
+    # The region is as large as a pool, because pinning may fail only at that size.
     region = Region.allocate(max(aligned(registry.settings.pool_size), source.nbytes))
     slots = [region.slot(row * PIECE, PIECE) for row in range(len(source))]
     outward, inward = (

@@ -59,7 +59,7 @@ def loop(values: Mapping[str, Any]) -> Iterator[Finding]:
         Connector(**narrow(values, transport=name, listen="127.0.0.1:0")) as receiver,
         Connector(**narrow(values, transport=name)) as sender,
     ):
-        for turn in range(2):  # The first one connects.
+        for turn in range(2):  # The first turn also connects, so only the second is timed.
             arrival = receiver.receive(f"doctor-{turn}", into=target)
             began = time.perf_counter()
             sender.push(f"doctor-{turn}", source, to=receiver.address).result()

@@ -12,7 +12,7 @@ from nixl_cu12 import _bindings as nixl
 import xferkit
 from xferkit import Extent, Region, TransferError
 
-CONTRACT = 1
+CONTRACT = 2
 
 # A descriptor is the region's address and size, and then the agent's own metadata.
 _HEADER = struct.Struct("!QQ")

@@ -10,7 +10,9 @@ import redis
 import xferkit
 from xferkit import Seconds, Slot, option
 
-CONTRACT = 1
+CONTRACT = 2
+# The server keeps all of its state, so it may run in a helper process.
+TRAITS = xferkit.Traits(helper=True)
 
 
 @attrs.frozen(kw_only=True)

@@ -6,7 +6,7 @@ import torch
 import xferkit
 from tests.conformance.broken import breaks
 from xferkit import Blocks, Piece
-from xferkit.cli.new_plugin.templates.staging import Staging
+from xferkit.scaffold.templates.staging import Staging
 
 
 class Hashing(Staging):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from tests.conformance.broken import breaks
 from xferkit import Region
-from xferkit.cli.new_plugin.templates.storage import Options, Storage
+from xferkit.scaffold.templates.storage import Options, Storage
 
 __all__ = ["Options"]
 

@@ -5,7 +5,7 @@ import time
 
 from tests.conformance.broken import breaks
 from xferkit import Extent, TransferError
-from xferkit.cli.new_plugin.templates.write import Transport
+from xferkit.scaffold.templates.write import Transport
 from xferkit_plugins import tcp
 
 

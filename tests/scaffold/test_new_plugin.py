@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import xferkit_conformance as conformance
-from tests.conformance import install
+from tests import installing
 from tests.conformance.outcomes import assert_conforms
 
 
@@ -15,7 +15,7 @@ def generate(cli, tmp_path, monkeypatch):
     def make(name, *flags):
         status, out, _ = cli("new-plugin", name, *flags, "--json")
         assert status == 0 and all((tmp_path / one).is_file() for one in json.loads(out)["files"])
-        install.install_project(monkeypatch, tmp_path / name, tmp_path / "site")
+        installing.install_project(monkeypatch, tmp_path / name, tmp_path / "site")
         return tmp_path / name
 
     return make
@@ -64,7 +64,7 @@ def test_real_vllm_selects_a_new_plugin_by_name_and_gets_a_hit(cli, tmp_path, mo
     from tests.vllm.servers import BLOCK, Server, kv_config, prompt, tiny_model
 
     assert cli("new-plugin", "mystore")[0] == 0
-    install.pip_install(monkeypatch, tmp_path / "mystore", tmp_path / "site")
+    installing.pip_install(monkeypatch, tmp_path / "mystore", tmp_path / "site")
     assert cli("conformance", "mystore", "--rule", "*exact-bytes")[0] == 0
 
     config = kv_config(storage="mystore", mystore={"path": str(tmp_path / "store")})

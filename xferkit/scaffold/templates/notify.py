@@ -6,7 +6,7 @@ import xferkit
 
 from .link import Link
 
-CONTRACT = 1
+CONTRACT = 2
 
 
 class Notify:

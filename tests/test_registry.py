@@ -1,12 +1,15 @@
-"""A third party's plugin that cannot be used says why, and breaks no other."""
+"""Finding plugins, and what they declare. One that cannot be used says why, and breaks no other."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
 import xferkit
-from tests.conformance import install
+from tests import installing
 from tests.support import pattern
+from xferkit.cli import main
 
 REASONS = {
     "import a_missing_library": "No module named 'a_missing_library'",
@@ -42,7 +45,7 @@ def test_it_is_listed_with_the_reason_and_the_others_work(make_plugin, cli, sour
 
 def test_two_packages_with_one_name_are_both_named(make_plugin, tmp_path):
     make_plugin("twin")
-    install.advertise(tmp_path / "site", "rival", {"twin": "xferkit_plugins.file"})
+    installing.advertise(tmp_path / "site", "rival", {"twin": "xferkit_plugins.file"})
     (found,) = xferkit.installed_plugins("twin")
     assert "xferkit-twin" in found.problem and "rival" in found.problem
 
@@ -53,3 +56,43 @@ def test_a_plugin_that_the_config_does_not_name_is_never_imported(make_plugin, t
     assert not (tmp_path / "imported").exists()
     xferkit.installed_plugins("idle")
     assert (tmp_path / "imported").exists()
+
+
+def test_plugins_lists_hooks_and_why_one_cannot_run(capsys):
+    assert main(["plugins", "--json"]) == 0
+    plugins = {one["name"]: one for one in json.loads(capsys.readouterr().out)}
+    assert (plugins["file"]["hooks"], plugins["file"]["available"]) == (["storage"], True)
+    assert sorted(plugins["zmq"]["hooks"]) == ["notify", "reservation"]
+    assert plugins["hf3fs"]["available"] or "hf3fs_fuse" in plugins["hf3fs"]["problem"]
+
+
+def test_a_connector_imports_only_the_plugins_that_it_uses(tmp_path):
+    code = (
+        "import sys, torch, xferkit; xferkit.Connector().save({'a': torch.ones(1)}).result();"
+        "print(*sorted(name for name in sys.modules if name.startswith('xferkit_plugins.')))"
+    )
+    found = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=200)
+    assert {name.split(".")[1] for name in found.split()} == {"file", "host"}
+
+
+REGISTERS = "Storage.register = lambda self, region: (self.path / 'registered').touch()\n"
+
+
+@pytest.mark.parametrize(
+    ("declaration", "called"),
+    [
+        pytest.param("TRAITS = xferkit.Traits()", False, marks=pytest.mark.xfail),
+        pytest.param("del TRAITS", False, marks=pytest.mark.xfail),
+        ("TRAITS = xferkit.Traits(capabilities=(xferkit.Registering,))", True),
+        ("del TRAITS; CONTRACT = 1", True),
+        ("del TRAITS, CONTRACT", True),
+        ("del TRAITS; CONTRACT = xferkit.CONTRACT", True),
+    ],
+)
+def test_a_method_named_register_counts_only_if_declared_or_in_version_1(
+    make_plugin, tmp_path, declaration, called
+):
+    make_plugin("mine", REGISTERS + declaration)
+    with xferkit.Connector(storage="mine", mine={"path": tmp_path / "store"}) as connector:
+        assert connector.save({"a": pattern((9,))}).result() == {"a": True}
+    assert (tmp_path / "store/registered").exists() == called

@@ -330,3 +330,21 @@ def test_a_sound_mooncake_set_up_says_that_it_runs_over_tcp(doctor):
         status, checks = doctor(config | SMALL)
     assert status == 0, checks
     assert all("tcp" in speeds(checks)[f"{key} mooncake"][0] for key in ("storage", "transport"))
+
+
+def test_a_third_party_that_declares_its_directory_is_tried_beside_its_store(
+    doctor, make_plugin, tmp_path
+):
+    make_plugin("mine", "Storage.delete = lambda self, names: [None] * len(names)")
+    (tmp_path / "live").mkdir()
+    status, checks = doctor({"storage": "mine", "mine": {"path": "live"}} | SMALL)
+    assert status == 0 and "storage mine" in speeds(checks)
+    assert not list((tmp_path / "live").iterdir())
+
+
+def test_a_capacity_that_differs_from_a_live_memory_tiers_is_named(doctor, tmp_path):
+    def config(capacity):
+        return {"storage": "memory", "memory": {"directory": ".", "capacity": capacity}} | SMALL
+
+    with xferkit.Connector(**config("16MiB")):
+        assert names(doctor(config("32MiB")), 1, "has 16777216 bytes", "one capacity")

@@ -11,7 +11,9 @@ import attrs
 import xferkit
 from xferkit import Slot
 
-CONTRACT = 1
+CONTRACT = 2
+# List here each capability that you add, such as `xferkit.Evicting`.
+TRAITS = xferkit.Traits(capabilities=(), helper=True)
 
 T = TypeVar("T")
 
@@ -19,7 +21,7 @@ T = TypeVar("T")
 @attrs.frozen(kw_only=True)
 class Options:
     path: Path | None = xferkit.option(
-        None, help="The directory. ~/.cache/xferkit/@NAME@ if unset."
+        None, help="The directory. ~/.cache/xferkit/@NAME@ if unset.", role="directory"
     )
 
 
@@ -70,7 +72,7 @@ class Storage:
 
 
 def _each(action: Callable[..., T], *columns: Sequence[Any]) -> list[T | Exception]:
-    """An exception that is returned fails one record. One that is raised rests the whole plugin."""
+    """An exception that is returned fails one record. Raising one says the back end is down."""
     results: list[T | Exception] = []
     for row in zip(*columns, strict=True):
         try:

@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestClient as Client
 from aiohttp.test_utils import TestServer as Server
 
 from xferkit.cli import main
-from xferkit.cli.proxy import Proxy
+from xferkit.proxy.server import Proxy
 
 WHERE = {"remote_host": "127.0.0.1", "remote_port": 7400}
 BODY = {"prompt": "hello", "max_tokens": 50, "stream": True, "stream_options": {}}

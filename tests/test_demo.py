@@ -9,7 +9,7 @@ import pytest
 
 from xferkit.cli import main
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).parents[1]
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"]
 
 
@@ -51,23 +51,6 @@ def test_the_demo_names_what_is_wrong_with_a_prompt(model, tmp_path, capsys, tex
         (tmp_path / "prompt.txt").write_text(text)
     assert main(["demo", str(tmp_path / "prompt.txt"), "--model", model]) == 2
     assert message in capsys.readouterr().err
-
-
-def test_plugins_lists_hooks_and_why_one_cannot_run(capsys):
-    assert main(["plugins", "--json"]) == 0
-    plugins = {one["name"]: one for one in json.loads(capsys.readouterr().out)}
-    assert (plugins["file"]["hooks"], plugins["file"]["available"]) == (["storage"], True)
-    assert sorted(plugins["zmq"]["hooks"]) == ["notify", "reservation"]
-    assert plugins["hf3fs"]["available"] or "hf3fs_fuse" in plugins["hf3fs"]["problem"]
-
-
-def test_a_connector_imports_only_the_plugins_that_it_uses(tmp_path):
-    code = (
-        "import sys, torch, xferkit; xferkit.Connector().save({'a': torch.ones(1)}).result();"
-        "print(*sorted(name for name in sys.modules if name.startswith('xferkit_plugins.')))"
-    )
-    found = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=200)
-    assert {name.split(".")[1] for name in found.split()} == {"file", "host"}
 
 
 @pytest.mark.system

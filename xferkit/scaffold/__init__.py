@@ -1,6 +1,5 @@
-"""`xferkit new-plugin`"""
+"""Writes the package of a new plugin, from a template that passes the conformance suite."""
 
-import argparse
 import importlib.util
 import re
 import shutil
@@ -10,39 +9,23 @@ from pathlib import Path
 
 import attrs
 
-from xferkit.cli.output import add_json_flag, print_json
-from xferkit.config import Settings
 from xferkit.errors import InputError
 from xferkit.hookspecs import HOOKS
 from xferkit.options import fold
+from xferkit.settings import Settings
 
 # Each hook, and the config key that selects a plugin for it.
-_KEYS = {hook.removeprefix("xferkit_"): key for key, hook in HOOKS.items()}
+KEYS = {hook.removeprefix("xferkit_"): key for key, hook in HOOKS.items()}
 _NAME = re.compile(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", re.ASCII | re.IGNORECASE)
 _MAX_NAME = 64
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", help="the plugin's name, and the folder to write")
-    parser.add_argument(
-        "--hook", choices=sorted(_KEYS), default="storage", help="what it does (default: storage)"
-    )
-    add_json_flag(parser)
-
-
-def run(args: argparse.Namespace) -> int:
-    name, folder = args.name, Path(args.name)
+def write_plugin(name: str, hook: str) -> list[str]:
+    """Makes the folder `name` in the current directory, and gives the paths of its files."""
     _check_name(name)
-    files = _files(name, args.hook)
-    _write(folder, files)
-    if args.json:
-        print_json({"name": name, "hook": args.hook, "files": [f"{name}/{one}" for one in files]})
-    else:
-        print(
-            f"Wrote a working {args.hook} plugin:", *(f"  {name}/{one}" for one in files), sep="\n"
-        )
-        print(f"Next:\n  pip install --editable ./{name}\n  xferkit conformance {name}")
-    return 0
+    files = _files(name, hook)
+    _write(Path(name), files)
+    return list(files)
 
 
 def _check_name(name: str) -> None:
@@ -70,7 +53,7 @@ def _files(name: str, hook: str) -> dict[str, str]:
     }
     if hook in ("reservation", "notify"):
         sources[f"{module}/link.py"] = "link.py"
-    words = {"NAME": name, "MODULE": module, "HOOK": hook, "KEY": _KEYS[hook]}
+    words = {"NAME": name, "MODULE": module, "HOOK": hook, "KEY": KEYS[hook]}
     templates = resources.files(__name__) / "templates"
     return {
         path: re.sub(r"@([A-Z]+)@", lambda m: words[m[1]], (templates / source).read_text("utf-8"))

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 import xferkit
 from xferkit import Extent, Region, TransferError
 
-CONTRACT = 1
+CONTRACT = 2
+# List here each capability that you add, such as `xferkit.Revoking`.
+TRAITS = xferkit.Traits(capabilities=())
 
 
 class Transport:

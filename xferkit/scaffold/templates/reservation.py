@@ -4,7 +4,7 @@ import xferkit
 
 from .link import Link
 
-CONTRACT = 1
+CONTRACT = 2
 
 
 @xferkit.hookimpl

@@ -7,7 +7,9 @@ import torch
 import xferkit
 from xferkit import Piece, Region
 
-CONTRACT = 1
+CONTRACT = 2
+# List here each capability that you add, such as `xferkit.Hashing`.
+TRAITS = xferkit.Traits(capabilities=())
 
 
 class Staging:

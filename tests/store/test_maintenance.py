@@ -12,9 +12,8 @@ import torch
 import xferkit
 from tests.support import pattern, same
 from xferkit.cli import main
-from xferkit.cli import store as command
 from xferkit.regions import checksum
-from xferkit.store import record
+from xferkit.store import maintenance, record
 
 LLAMA, QWEN = "llama-" + "a" * 16, "qwen2-" + "b" * 16
 KEYS = [f"kv/{LLAMA}/0", f"kv/{LLAMA}/1", f"kv/{QWEN}/0", f"{QWEN}/encoder/0", "any/old/key"]
@@ -129,14 +128,14 @@ def test_verify_finds_each_kind_of_damage_and_repair_removes_only_that(root, ser
 def test_repair_spares_a_record_that_was_replaced_after_its_check(root, server, run, monkeypatch):
     for key in KEYS[:3]:
         flip(path_of(root, key), 5000)
-    maintain = command._maintain
+    maintain = maintenance._maintain
 
     def after_the_check(root):
         server.save({KEYS[0]: VALUE}).result()
         make_newer(path_of(root, KEYS[1]))
         return maintain(root)
 
-    monkeypatch.setattr(command, "_maintain", after_the_check)
+    monkeypatch.setattr(maintenance, "_maintain", after_the_check)
     status, report = run("verify", "--repair")
     assert (status, report["removed"], report["newer"]) == (0, 1, 1)
     assert [path_of(root, key).exists() for key in KEYS[:3]] == [True, True, False]

@@ -1,0 +1,212 @@
+"""Inspects, verifies and trims a store directory, while servers may be using it."""
+
+import bisect
+import contextlib
+import itertools
+import os
+import re
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import attrs
+
+from xferkit.errors import InputError, TransferError
+from xferkit.runtime.threads import Threads
+from xferkit.store import record
+from xferkit.store.directory.directory import MARKER, Maintenance, check_format
+from xferkit.store.directory.survey import scan
+from xferkit.units import show_size
+
+T = TypeVar("T")
+
+# vLLM's keys start with a kind of cache and a model's label, in either order.
+_LABEL = re.compile(r".*-[0-9a-f]{16}")
+_AGES = {"under an hour": 3600, "under a day": 86400, "under a week": 7 * 86400}
+_THREADS = 8
+_BATCH = 256
+# Seconds between two removals. Servers poll the store's lock more often, so they get their turn.
+_PAUSE = 0.003
+
+
+@attrs.define
+class Tally:
+    records: int = 0
+    bytes: int = 0
+
+    def add(self, found: os.stat_result) -> None:
+        self.records += 1
+        self.bytes += found.st_size
+
+    def __str__(self) -> str:
+        return f"{self.records:,} records, {show_size(self.bytes)}"
+
+
+@attrs.frozen
+class Finding:
+    name: str
+    path: str
+    # "damaged", "removed", "unreadable" or "newer".
+    state: str
+    problem: str
+
+
+@contextlib.contextmanager
+def store_at(root: Path) -> Iterator[None]:
+    """Checks that `root` is a store, and explains the errors of its file system."""
+    try:
+        if not root.is_dir() or not check_format(root):
+            raise InputError(
+                f"{root} is not a store: it has no {MARKER}. Pass the path from the config, "
+                "such as file.path."
+            )
+        yield
+    except OSError as error:
+        kind = InputError if isinstance(error, PermissionError) else TransferError
+        raise kind(
+            f"cannot use {error.filename or root}: {error.strerror or error}. "
+            "Check the mount, and run this as the user that owns the store."
+        ) from None
+
+
+def usage(root: Path) -> tuple[Tally, dict[str, Tally], dict[str, Tally]]:
+    """The whole store, each model with the largest first, and each time since last use."""
+    total, now = Tally(), time.time()
+    models: dict[str, Tally] = defaultdict(Tally)
+    ages = {age: Tally() for age in (*_AGES, "a week or more")}
+    for found, model in _each(root, _model):
+        age = bisect.bisect([*_AGES.values()], now - found.st_mtime)
+        for tally in (total, models[model], [*ages.values()][age]):
+            tally.add(found)
+    return total, dict(sorted(models.items(), key=lambda item: -item[1].bytes)), ages
+
+
+def verify(root: Path, *, repair: bool) -> tuple[Tally, list[Finding]]:
+    """What was checked, and each record that is not sound."""
+    total, findings = Tally(), []
+    for found, finding in _each(root, _examine):
+        total.add(found)
+        if finding:
+            findings.append(finding)
+    if repair and any(one.state == "damaged" for one in findings):
+        with _maintain(root) as directory:
+            findings = [*filter(None, (_repair(directory, one) for one in findings))]
+    return total, findings
+
+
+def trim(root: Path, size: int) -> tuple[Tally, Tally]:
+    """Evicts down to `size` bytes, and gives what the store held before and after."""
+    before = _count(root)
+    with _maintain(root) as directory:
+        directory.trim(size)
+    return before, _count(root)
+
+
+def _count(root: Path) -> Tally:
+    tally = Tally()
+    for _, found in scan(root):
+        tally.add(found)
+    return tally
+
+
+@contextlib.contextmanager
+def _maintain(root: Path) -> Iterator[Maintenance]:
+    owner = (root / MARKER).stat()
+    with contextlib.ExitStack() as stack:
+        # Under sudo, a ledger that belonged to root would lock the servers out.
+        if os.geteuid() == 0 and owner.st_uid != 0:
+            stack.callback(os.setegid, os.getegid())
+            os.setegid(owner.st_gid)
+            stack.callback(os.seteuid, 0)
+            os.seteuid(owner.st_uid)
+        yield stack.enter_context(contextlib.closing(Maintenance(root)))
+
+
+def _each(root: Path, look: Callable[[str, str], T]) -> Iterator[tuple[os.stat_result, T]]:
+    """`look(path, name)` for each record that is still there."""
+
+    def attempt(listed: tuple[str, os.stat_result]) -> tuple[os.stat_result, T] | None:
+        name, found = listed
+        try:
+            return found, look(f"{root}/records/{name[:2]}/{name}.xfk", name)
+        except FileNotFoundError:
+            return None
+
+    records = scan(root)
+    with contextlib.ExitStack() as stack:
+        threads = Threads("maintenance", _THREADS)
+        stack.callback(threads.close, 0)
+        while batch := list(itertools.islice(records, _BATCH)):
+            yield from filter(None, threads.map(attempt, batch))
+
+
+def _read(path: str, most: int) -> tuple[bytes, int]:
+    """The start of a record, and its size. An open file stays whole even if it is replaced."""
+    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        found = os.fstat(fd)
+        if not stat.S_ISREG(found.st_mode):
+            raise FileNotFoundError(path)
+        with open(fd, "rb", closefd=False) as file:
+            data = file.read(min(most, found.st_size))
+        # A pass over a whole store must not push the servers' files out of the page cache.
+        with contextlib.suppress(OSError, AttributeError):
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        return data, found.st_size
+    finally:
+        os.close(fd)
+
+
+def _model(path: str, name: str) -> str:
+    try:
+        data, size = _read(path, record.HEADER_BYTES)
+        key = record.read_header(data, name, size).key
+    except FileNotFoundError:
+        raise
+    except record.NewerRecord:
+        return "(newer format)"
+    except (record.BadRecord, OSError):
+        return "(damaged or unreadable)"
+    if len(parts := key.decode(errors="replace").split("/")) > 2:
+        for label, kind in (parts[:2], parts[1::-1]):
+            if _LABEL.fullmatch(label):
+                return f"{label} ({kind})"
+    return "(other keys)"
+
+
+def _examine(path: str, name: str) -> Finding | None:
+    try:
+        data, size = _read(path, record.MAX_RECORD_BYTES)
+        record.read_header(data, name, size)  # Catches a file that is longer than any record.
+        record.verify(data, name)
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        return Finding(name, path, "unreadable", error.strerror or str(error))
+    except record.BadRecord as error:
+        state = "newer" if isinstance(error, record.NewerRecord) else "damaged"
+        return Finding(name, path, state, str(error))
+    return None
+
+
+def _repair(directory: Maintenance, finding: Finding) -> Finding | None:
+    """A server may have saved the key again since it was checked, so it is checked once more."""
+    if finding.state != "damaged":
+        return finding
+    now: Finding | None = None
+
+    def still_damaged() -> bool:
+        nonlocal now
+        with contextlib.suppress(FileNotFoundError):
+            now = _examine(finding.path, finding.name)
+        return now is not None and now.state == "damaged"
+
+    time.sleep(_PAUSE)
+    try:
+        removed = directory.delete_if(finding.name, still_damaged)
+    except OSError as error:
+        return attrs.evolve(finding, problem=f"{finding.problem}; not removed: {error.strerror}")
+    return attrs.evolve(finding, state="removed") if removed else now
