@@ -1,4 +1,4 @@
-"""Storage on 3FS and on Mooncake Store is checked in tests/remote, beside its servers."""
+"""Storage on 3FS and on Mooncake Store is checked in tests/plugins, beside its servers."""
 
 import pytest
 

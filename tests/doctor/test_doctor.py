@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import xferkit
-from tests.remote import services
+from tests import services
 from tests.support import eventually, pattern, same
 from xferkit.cli import main
 from xferkit.doctor import machine

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.remote.services import loopback_only
+from tests.services import loopback_only
 from tests.support import eventually
 from tests.vllm.servers import (
     BLOCK,

@@ -17,7 +17,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase
 
-from tests.remote.services import loopback_only
+from tests.services import loopback_only
 from tests.support import eventually
 from tests.vllm import encoder_shim
 from tests.vllm.servers import Process, free_port, post

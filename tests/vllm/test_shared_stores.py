@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.remote import services
+from tests import services
 from tests.support import eventually
 from tests.vllm.servers import BLOCK, kv_config, prompt, tiny_model
 

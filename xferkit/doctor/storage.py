@@ -23,8 +23,7 @@ from xferkit.doctor.machine import PIECE, compare, sample
 from xferkit.errors import TransferError, Unavailable, XferkitError
 from xferkit.registry import Registry
 from xferkit.scratch import capacity_options, directory_options, nearest_existing
-from xferkit.store.directory.directory import MARKER, check_format
-from xferkit.store.directory.survey import scan
+from xferkit.store.directory.layout import MARKER, check_format, scan
 from xferkit.store.record import MAX_RECORD_BYTES
 from xferkit.trial import one_tier
 from xferkit.units import show_size

@@ -17,8 +17,8 @@ import attrs
 from xferkit.errors import InputError, TransferError
 from xferkit.runtime.threads import Threads
 from xferkit.store import record
-from xferkit.store.directory.directory import MARKER, Maintenance, check_format
-from xferkit.store.directory.survey import scan
+from xferkit.store.directory.layout import MARKER, check_format, scan
+from xferkit.store.directory.maintenance import Maintenance
 from xferkit.units import show_size
 
 T = TypeVar("T")

@@ -7,7 +7,8 @@ from xferkit_plugins.hf3fs.storage import Hf3fsStorage, Options
 
 __all__ = ["Hf3fsClient"]
 
-CONTRACT = 1
+CONTRACT = 2
+TRAITS = xferkit.Traits(capabilities=(xferkit.Allocating, xferkit.Evicting, xferkit.Reporting))
 
 
 def check() -> None:

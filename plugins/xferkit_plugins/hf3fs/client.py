@@ -16,8 +16,8 @@ from typing import Any, Self
 import torch
 
 from xferkit import DeadlineExceeded, Fence, InputError, Unavailable
-from xferkit_plugins.hf3fs.lane import Lane, poll
-from xferkit_plugins.hf3fs.mount import Mount, within
+from xferkit_plugins.hf3fs.direction import Direction
+from xferkit_plugins.hf3fs.mount import Mount, poll, within
 
 _MAX_ENTRIES = 1 << 16
 
@@ -49,6 +49,7 @@ class Hf3fsClient:
         self._timeout = timeout
         stack = within(timeout, f"open {self.path}", self._open, contextlib.ExitStack.close)
         self._close = weakref.finalize(self, stack.close)
+        self._close.atexit = False  # An overdue request must not keep the process from ending.
 
     def batch_read(self, offsets: Sequence[int], tensors: Sequence[torch.Tensor]) -> list[int]:
         """Fills each tensor from its offset. On a GPU, that is after the work on the current
@@ -112,13 +113,13 @@ class Hf3fsClient:
 
     def _open(self) -> contextlib.ExitStack:
         mount = Mount(self.path, "Choose a path under one.")
-        lanes: list[Lane] = []
+        directions: list[Direction] = []
         fds: list[int] = []
         with contextlib.ExitStack() as stack:
-            stack.callback(_release, mount, lanes, fds)
+            stack.callback(_release, mount, directions, fds)
             try:
                 for reading in (True, False):
-                    lanes.append(Lane(mount, self.bytes_per_page, self.entries, reading))
+                    directions.append(Direction(mount, self.bytes_per_page, self.entries, reading))
                 fds.append(mount.register(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)))
                 _grow(mount, fds[0], self.size, time.monotonic() + self._timeout)
             except OSError as error:
@@ -126,7 +127,7 @@ class Hf3fsClient:
                     f"cannot open {self.path} for ring I/O ({error.strerror or error})",
                     "Check that its directory exists, and that this user may write there.",
                 ) from None
-            (self._reads, self._writes), self._fd = lanes, fds[0]
+            (self._reads, self._writes), self._fd = directions, fds[0]
             return stack.pop_all()
 
     def _check_open(self) -> None:
@@ -156,7 +157,11 @@ class Hf3fsClient:
         return checked
 
     def _transfer(
-        self, lane: Lane, offsets: list[int], tensors: Sequence[torch.Tensor], deadline: float
+        self,
+        direction: Direction,
+        offsets: list[int],
+        tensors: Sequence[torch.Tensor],
+        deadline: float,
     ) -> list[int]:
         results = [0] * len(tensors)
         waiting = []
@@ -169,28 +174,29 @@ class Hf3fsClient:
                 results[index] = -errno.ETIMEDOUT
                 waiting.append(index)
         # More than one turn is needed only while pages are in quarantine or with other threads.
-        while waiting and (pages := lane.take(len(waiting), deadline)):
+        while waiting and (pages := direction.take(len(waiting), deadline)):
             turn, waiting = waiting[: len(pages)], waiting[len(pages) :]
-            moved = lane.move(self._fd, pages, [(offsets[i], tensors[i]) for i in turn], deadline)
+            moved = direction.move(
+                self._fd, pages, [(offsets[i], tensors[i]) for i in turn], deadline
+            )
             for index, result in zip(turn, moved, strict=True):
                 results[index] = result
         return results
 
 
-def _release(mount: Mount, lanes: list[Lane], fds: list[int]) -> None:
+def _release(mount: Mount, directions: list[Direction], fds: list[int]) -> None:
     """The file must stay registered while a request is in flight, however long that is."""
 
     def finish() -> None:
-        for lane in lanes:
-            lane.ring.join(time.monotonic() + threading.TIMEOUT_MAX / 2)
-            lane.release()
+        for direction in directions:
+            direction.ring.close(threading.TIMEOUT_MAX / 2)
+            direction.release()
         for fd in fds:
             mount.close(fd)
 
-    for lane in lanes:
-        lane.ring.close()
-    # At the interpreter's exit no thread can start, and the kernel releases everything.
-    with contextlib.suppress(DeadlineExceeded, RuntimeError):
+    for direction in directions:
+        direction.ring.close(0)
+    with contextlib.suppress(DeadlineExceeded):
         within(2.0, "close", finish)
 
 

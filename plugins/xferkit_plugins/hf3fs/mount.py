@@ -2,13 +2,12 @@
 
 import importlib
 import os
-import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from xferkit import DeadlineExceeded, Unavailable
+from xferkit import DeadlineExceeded, Threads, Unavailable, backoff
 
 T = TypeVar("T")
 
@@ -51,7 +50,7 @@ class Mount:
         return fd
 
     def close(self, fd: int) -> None:
-        """In this order, or the next file to get this number would be taken for the old one."""
+        """Deregisters first, or the next file with this number would be taken for this one."""
         try:
             self.io.deregister_fd(fd)
         finally:
@@ -62,15 +61,9 @@ def within(
     timeout: float, what: str, action: Callable[[], T], undo: Callable[[T], object] | None = None
 ) -> T:
     """Runs `action` on a thread that can be abandoned. `undo` gets a result that comes too late."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(action())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="xferkit-hf3fs-call", daemon=True).start()
+    thread = Threads("hf3fs-call", 1)
+    future = thread.submit(action)
+    thread.close(timeout=0)
     try:
         future.exception(timeout)
     except BaseException as error:
@@ -82,3 +75,8 @@ def within(
             f"3FS did not {what} within {timeout:g} s. Check hf3fs_fuse_main and the cluster."
         ) from None
     return future.result()
+
+
+def poll(condition: Callable[[], bool], deadline: float, problem: str) -> None:
+    if not any(condition() for _ in backoff(deadline - time.monotonic(), longest=1e-3)):
+        raise DeadlineExceeded(f"{problem} in time. Raise timeout.")

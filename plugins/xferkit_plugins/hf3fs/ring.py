@@ -1,16 +1,14 @@
 """One I/O ring, and the one thread that may touch it."""
 
 import errno
-import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from xferkit import Unavailable
+from xferkit import Threads, Unavailable
 from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import Mount
 
@@ -58,96 +56,75 @@ class _Step(NamedTuple):
 
 
 class Ring:
-    """`witness` is any memory that was registered before the ring was made."""
+    """`canary` is any memory that was registered before the ring was made. The daemon has ended if
+    it no longer knows that memory."""
 
-    def __init__(self, mount: Mount, entries: int, witness: Buffer, *, reading: bool) -> None:
-        self.requests = 0
-        self.retries = 0
+    def __init__(self, mount: Mount, entries: int, canary: Buffer, *, reading: bool) -> None:
+        self.requests = self.retries = 0
         # Whether the daemon has ended. Then every batch fails at once.
         self.lost = False
         self._reading = reading
         self._entries = entries
-        self._batches: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # Keeps a batch from being queued behind the end.
         self._closed = False
-        # The thread's own. A token is the userdata of a request in flight.
         self._backlog: deque[_Step] = deque()
+        # Only the thread uses the three below. A key is the userdata of a request in flight.
         self._flying: dict[object, _Step] = {}
-        made: Future[None] = Future()
-        self._thread = threading.Thread(
-            target=self._run, args=(mount, witness, made), name="xferkit-hf3fs-ring", daemon=True
+        self._canary = canary
+        self._thread = Threads("hf3fs-ring", 1)
+        # With any depth but 0, a partial batch can wait for ever.
+        made = self._thread.submit(
+            lambda: mount.io.make_ioring(mount.point, entries, for_read=reading, io_depth=0)
         )
-        self._thread.start()
         if error := made.exception():
-            self._thread.join()
+            self._thread.close(timeout=1)
             raise Unavailable(
                 f"cannot make an I/O ring on {mount.point} ({error})",
                 "Check that hf3fs_fuse_main is running, and shares /dev/shm with this process.",
             ) from None
+        self._ring = made.result()
 
     @property
     def load(self) -> int:
-        return len(self._flying) + len(self._backlog) + self._batches.qsize()
+        return len(self._flying) + len(self._backlog)
 
     def start(self, buffer: Buffer, requests: Sequence[Request]) -> Batch:
         batch = Batch(buffer, requests)
         with self._lock:
             if requests and not self._closed:
-                self._batches.put(batch)
+                self.requests += len(requests)
+                self._backlog.extend([_Step(batch, number) for number in range(len(requests))])
+                self._thread.submit(self._drain)
                 return batch
         batch.results = [-errno.ECANCELED] * len(requests)
         batch.done.set()
         return batch
 
-    def close(self) -> None:
+    def close(self, timeout: float) -> None:
         """The thread stays until what is in flight has ended, since nothing else would learn it."""
         with self._lock:
-            if not self._closed:
-                self._closed = True
-                self._batches.put(None)
+            self._closed = True
+            self._thread.submit(self._destroy)
+        self._thread.close(timeout)
 
-    def join(self, deadline: float) -> None:
-        self._thread.join(max(deadline - time.monotonic(), 0))
+    def _destroy(self) -> None:
+        del self._ring, self._canary
 
-    def _run(self, mount: Mount, witness: Buffer, made: Future[None]) -> None:
-        try:
-            # With any other depth, a partial batch can wait for ever.
-            ring = mount.io.make_ioring(
-                mount.point, self._entries, for_read=self._reading, io_depth=0
-            )
-        except Exception as error:
-            made.set_exception(error)
-            return
-        made.set_result(None)
-        while self._admit(block=True):
-            self._drain(ring, witness)
-
-    def _admit(self, *, block: bool) -> bool:
-        batch = self._batches.get(block)
-        if batch is None:
-            self._batches.put(None)
-            return False
-        self.requests += len(batch.requests)
-        self._backlog.extend(_Step(batch, number) for number in range(len(batch.requests)))
-        return True
-
-    def _drain(self, ring: Any, witness: Buffer) -> None:
+    def _drain(self) -> None:
         heard_at = time.monotonic()
         while self._backlog or self._flying:
-            self._prepare(ring)
-            if self._reap(ring):
+            self._prepare()
+            if self._reap():
                 heard_at = time.monotonic()
             elif time.monotonic() - heard_at > _SUSPECT_AFTER:
-                if witness.is_lost():
+                if self._canary.is_lost():
                     # A dead daemon completes nothing, and touches nothing.
                     self.lost = True
                     self._backlog.extend(self._flying.values())
                     self._flying.clear()
                 heard_at = time.monotonic()
-            while not self._batches.empty() and self._admit(block=False):
-                pass
 
-    def _prepare(self, ring: Any) -> None:
+    def _prepare(self) -> None:
         before = len(self._flying)
         while self._backlog and len(self._flying) < self._entries:
             batch, number, moved, _ = step = self._backlog.popleft()
@@ -159,7 +136,7 @@ class Ring:
             # The binding leaks the userdata of a refused request, so it must hold nothing.
             token = object()
             try:
-                ring.prepare(piece, self._reading, fd, position + moved, token)
+                self._ring.prepare(piece, self._reading, fd, position + moved, token)
             except BlockingIOError:
                 self._backlog.appendleft(step)
                 break
@@ -168,16 +145,16 @@ class Ring:
             else:
                 self._flying[token] = step
         if len(self._flying) > before:
-            ring.submit()
+            self._ring.submit()
 
-    def _reap(self, ring: Any) -> bool:
+    def _reap(self) -> bool:
         if not self._flying:
             if self._backlog:
                 time.sleep(_POLL.total_seconds())
             return False
-        # One wake-up for all, unless a request is waiting for room.
+        # The thread wakes once for all, unless a request is waiting for room.
         wanted = 1 if self._backlog else len(self._flying)
-        completions = ring.wait(max_results=self._entries, min_results=wanted, timeout=_POLL)
+        completions = self._ring.wait(max_results=self._entries, min_results=wanted, timeout=_POLL)
         for completion in completions:
             self._advance(self._flying.pop(completion.userdata), completion.result)
         return bool(completions)

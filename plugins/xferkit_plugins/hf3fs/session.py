@@ -7,13 +7,12 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from xferkit import Slot, TransferError
 from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import Mount
 from xferkit_plugins.hf3fs.ring import Request, Ring
-from xferkit_plugins.hf3fs.spread import Spread
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -34,21 +33,23 @@ Outcome = int | Exception | None
 class Session:
     """Moves whole files to and from slots."""
 
-    def __init__(self, mount: Mount, rings: int, entries: int, spread: Spread) -> None:
+    def __init__(
+        self, mount: Mount, rings: int, entries: int, map_calls: Callable[..., list[Any]]
+    ) -> None:
         self.pool: Buffer | None = None
         self.rings: list[Ring] = []
         self.copied_bytes = 0
         self.mount = mount
         self._entries = entries
-        self._spread = spread
+        self._map = map_calls
         self._turn = itertools.count()
         # For each direction: a buffer for slots outside the pool, and the lock of its one user.
         self._bounces: dict[bool, Buffer] = {}
         self._bouncing = {True: threading.Lock(), False: threading.Lock()}
-        witness = Buffer(mount, 4096)
+        canary = Buffer(mount, 4096)
         try:
             for reading in [True] * rings + [False] * rings:
-                self.rings.append(Ring(mount, entries, witness, reading=reading))
+                self.rings.append(Ring(mount, entries, canary, reading=reading))
         except BaseException:
             self.close()
             raise
@@ -59,26 +60,26 @@ class Session:
         return any(ring.lost for ring in self.rings)
 
     def move(self, files: Sequence[tuple[str, Slot]], *, reading: bool) -> list[Outcome]:
-        """Reads or creates each file. In turns, since every open file costs two descriptors."""
+        """Reads or creates each file, some at a time, since each takes two descriptors."""
         outcomes: list[Outcome] = []
         for at in range(0, len(files), self._entries):
-            outcomes += self._turn_of(files[at : at + self._entries], reading)
+            outcomes += self._move_some(files[at : at + self._entries], reading)
         return outcomes
 
     def close(self) -> None:
         for ring in self.rings:
-            ring.close()
+            ring.close(timeout=0)
         self.pool = None
         self._bounces.clear()
 
-    def _turn_of(self, files: Sequence[tuple[str, Slot]], reading: bool) -> list[Outcome]:
-        opened = self._spread(_or_error(self._open if reading else self._create), files)
+    def _move_some(self, files: Sequence[tuple[str, Slot]], reading: bool) -> list[Outcome]:
+        opened = self._map(_or_error(self._open if reading else self._create), files)
         ready = [one for one in opened if isinstance(one, _File)]
         try:
             results = self._transfer(ready, reading) if ready else []
         finally:
             # Closing is what makes the length of a written file final.
-            errors = self._spread(_or_error(self.mount.close), [one.fd for one in ready])
+            errors = self._map(_or_error(self.mount.close), [one.fd for one in ready])
         moved = (
             _outcome(result, file.nbytes, reading) if reading or not error else error
             for file, result, error in zip(ready, results, errors, strict=True)
@@ -98,7 +99,7 @@ class Session:
             return None
         with contextlib.ExitStack() as stack:
             stack.callback(os.close, fd)
-            # No round trip: the lookup has just brought the attributes.
+            # This needs no round trip, since the lookup has just brought the attributes.
             found = os.fstat(fd)
             if not stat.S_ISREG(found.st_mode):
                 return None

@@ -1,6 +1,7 @@
 """The storage plugin: the directory format of `file`, with its bytes moved by rings."""
 
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -18,6 +19,7 @@ from xferkit import (
     Seconds,
     Size,
     Slot,
+    Threads,
     TransferError,
     Unavailable,
     option,
@@ -25,11 +27,12 @@ from xferkit import (
 from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import Mount, within
 from xferkit_plugins.hf3fs.session import Outcome, Session
-from xferkit_plugins.hf3fs.spread import Spread
 
 log = logging.getLogger("xferkit.hf3fs")
 
 _FIX = 'Use storage "file", or set hf3fs.path.'
+# A call that the kernel answers from its cache takes far less than this.
+_ROUND_TRIP = 200e-6
 
 
 @attrs.frozen(kw_only=True)
@@ -49,7 +52,7 @@ class Options:
                 raise ConfigError(f"hf3fs.{name} must be from 1 to {most}, not {value}.")
 
 
-class _Open(NamedTuple):
+class _Connection(NamedTuple):
     session: Session
     directory: RecordDirectory
 
@@ -61,13 +64,14 @@ class _Open(NamedTuple):
 class Hf3fsStorage:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._spread = Spread(options.threads)
+        self._threads = Threads("hf3fs-metadata", options.threads)
+        self._map = functools.partial(self._threads.map, if_slower_than=_ROUND_TRIP)
         self._reopening = threading.Lock()
         self._closed = False
         try:
-            self._now = within(options.open_timeout, "answer", self._open, _Open.close)
+            self._connection = within(options.open_timeout, "answer", self._open, _Connection.close)
         except BaseException as error:
-            self._spread.close(time.monotonic())
+            self._threads.close(timeout=0)
             if isinstance(error, DeadlineExceeded):
                 raise Unavailable(
                     f"{options.path} did not open within {options.open_timeout:g} s",
@@ -76,7 +80,7 @@ class Hf3fsStorage:
             raise
 
     def allocate(self, nbytes: int) -> Region:
-        session = self._now.session
+        session = self._connection.session
         pool = session.pool = within(
             self._options.open_timeout, "register the pool", lambda: Buffer(session.mount, nbytes)
         )
@@ -105,10 +109,10 @@ class Hf3fsStorage:
         self._current().directory.touch(names)
 
     def take_evicted(self) -> list[str]:
-        return self._now.directory.take_evicted()
+        return self._connection.directory.take_evicted()
 
     def stats(self) -> dict[str, str | int]:
-        session, directory = self._now
+        session, directory = self._connection
         return {
             "path": str(directory.root),
             "ring_requests": sum(ring.requests for ring in session.rings),
@@ -121,38 +125,35 @@ class Hf3fsStorage:
             return
         self._closed = True
         deadline = time.monotonic() + 1
-        try:
-            with contextlib.suppress(DeadlineExceeded):
-                within(1, "close", self._now.close)
-        except RuntimeError:  # At the interpreter's exit no thread can start.
-            self._now.close()
-        self._spread.close(deadline)
-        for ring in self._now.session.rings:
-            ring.join(deadline)
+        with contextlib.suppress(DeadlineExceeded):
+            within(1, "close", self._connection.close)
+        self._threads.close(max(deadline - time.monotonic(), 0))
+        for ring in self._connection.session.rings:
+            ring.close(max(deadline - time.monotonic(), 0))
 
-    def _open(self) -> _Open:
+    def _open(self) -> _Connection:
         options = self._options
-        session = Session(Mount(options.path, _FIX), options.rings, options.entries, self._spread)
+        session = Session(Mount(options.path, _FIX), options.rings, options.entries, self._map)
         try:
-            directory = RecordDirectory(options.path, options.capacity, spread=self._spread)
+            directory = RecordDirectory(options.path, options.capacity, spread=self._map)
         except BaseException:
             session.close()
             raise
-        return _Open(session, directory)
+        return _Connection(session, directory)
 
-    def _current(self) -> _Open:
+    def _current(self) -> _Connection:
         """Rings, registrations and locks all end with the daemon, so a new one needs them anew."""
         if self._closed:
             raise TransferError("it is closed")
         with self._reopening:
-            if self._now.session.lost:
-                old, self._now = self._now, self._open()
+            if self._connection.session.lost:
+                old, self._connection = self._connection, self._open()
                 with contextlib.suppress(OSError):
                     old.close()
                 if self._closed:
-                    self._now.close()
+                    self._connection.close()
                 log.warning(
                     'storage "hf3fs": the 3FS daemon was restarted. Records now pass through a '
                     "copy on the host, which is slower. Restart this process to end that."
                 )
-            return self._now
+            return self._connection

@@ -6,7 +6,7 @@ import socket
 import struct
 from typing import Any
 
-from xferkit import Region, Unavailable
+from xferkit import Address, Region, Unavailable
 from xferkit_plugins.mooncake import environment
 from xferkit_plugins.mooncake.options import Options
 
@@ -30,8 +30,8 @@ class Engine:
                 "Its log on stderr says why. For RDMA, check mooncake.device and `ulimit -l`.",
             )
         self._port = self.native.get_rpc_port()
-        self.name = f"{written}:{self._port}"
-        # The batch form, because only that releases the GIL while pages are pinned.
+        self.name = str(Address(ip, self._port))
+        # Only the batch form releases the GIL while pages are pinned.
         if status := self.native.batch_register_memory([region.address], [region.nbytes]):
             self.close()
             raise Unavailable(
@@ -68,7 +68,7 @@ def _check_family(ip: str) -> None:
 
 
 def _hurry_listener(port: int) -> bool:
-    """Through libc, since wrapping a descriptor in a `socket` can change its mode."""
+    """Uses libc, since wrapping a descriptor in a `socket` can change its mode."""
     libc = ctypes.CDLL(None)
     for fd in map(int, os.listdir("/proc/self/fd")):
         name, size = ctypes.create_string_buffer(128), ctypes.c_uint(128)

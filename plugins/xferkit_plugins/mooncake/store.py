@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from xferkit import Region, Slot, TransferError, checksum
+from xferkit import Region, Slot, TransferError, backoff, checksum
 from xferkit_plugins.mooncake.options import Options
 from xferkit_plugins.mooncake.store_client import StoreClient
 
@@ -31,7 +31,7 @@ _GIVES_UP_AFTER = 59.0
 # How long a write waits for another of the same record, before it takes that one for dead.
 _RIVAL_WAIT = 2.0
 # The master evicts in the background once it has refused a write.
-_ROOM_PAUSES = (0.02, 0.05, 0.1)
+_ROOM_WAIT = 0.2
 
 _NO_ROOM, _TOO_SMALL, _BEING_WRITTEN, _ABSENT, _LEASED = -200, -600, -703, -704, -706
 _LEASE_EXPIRED, _TRANSFER_FAILED = -707, -800
@@ -175,17 +175,14 @@ class MooncakeStorage:
         """Removes each record and its seal. Gives 0, `_LEASED` if that needs force, or an error."""
         codes = [0] * len(keys)
         todo = list(range(len(keys)))
-        deadline, pause = time.monotonic() + _RIVAL_WAIT, 0.001
-        while True:
+        for _ in backoff(_RIVAL_WAIT, first=0.001, longest=0.05):
             both = _answered(store.batch_remove([keys[i] for i in todo] + _seal_keys(keys, todo)))
             for i, *pair in zip(todo, both[: len(todo)], both[len(todo) :], strict=True):
                 problems = set(pair) - {0, _ABSENT}
                 codes[i] = _BEING_WRITTEN if _BEING_WRITTEN in pair else min(problems, default=0)
-            todo = [i for i in todo if codes[i] == _BEING_WRITTEN]
-            if not todo or time.monotonic() > deadline:
-                return [_LEASED if code == _BEING_WRITTEN else code for code in codes]
-            time.sleep(pause)
-            pause = min(pause * 2, 0.05)
+            if not (todo := [i for i in todo if codes[i] == _BEING_WRITTEN]):
+                break
+        return [_LEASED if code == _BEING_WRITTEN else code for code in codes]
 
     def _force_out(
         self, store: Any, keys: list[str], which: list[int], seals: list[Slot], codes: list[int]
@@ -210,8 +207,8 @@ class MooncakeStorage:
         seals: list[Slot],
         codes: list[int],
     ) -> None:
-        """In one batch, so that a rival cannot replace just one of the two without failing us."""
-        for attempt in range(5):
+        """A seal and its record go in one batch, so a rival that replaces either fails it."""
+        for _ in backoff(_RIVAL_WAIT, first=0.005, longest=0.08):
             both = _put(
                 store.batch_upsert_from,
                 _seal_keys(keys, which) + [keys[i] for i in which],
@@ -222,7 +219,6 @@ class MooncakeStorage:
             which = [i for i in which if codes[i] not in (0, _NO_ROOM, _TRANSFER_FAILED)]
             if not which:
                 return
-            time.sleep(0.005 * 2**attempt)
 
 
 def _keys(names: Sequence[str]) -> list[str]:
@@ -255,15 +251,13 @@ def _move(call: Callable[..., list[int]], keys: list[str], slots: Sequence[Slot]
 
 
 def _put(call: Callable[..., list[int]], keys: list[str], slots: Sequence[Slot]) -> list[int]:
-    codes = _move(call, keys, slots)
-    for pause in _ROOM_PAUSES:
-        if not (refused := [i for i, code in enumerate(codes) if code == _NO_ROOM]):
+    codes = dict(enumerate(_move(call, keys, slots)))
+    for _ in backoff(_ROOM_WAIT, first=0.02, longest=0.1):
+        if not (refused := [i for i, code in codes.items() if code == _NO_ROOM]):
             break
-        time.sleep(pause)
         again = _move(call, [keys[i] for i in refused], [slots[i] for i in refused])
-        for i, code in zip(refused, again, strict=True):
-            codes[i] = code
-    return codes
+        codes.update(zip(refused, again, strict=True))
+    return list(codes.values())
 
 
 def _error(code: int) -> Exception | None:

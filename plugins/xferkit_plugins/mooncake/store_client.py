@@ -4,9 +4,8 @@ import os
 import socket
 import threading
 from collections.abc import Iterable
-from urllib.parse import urlsplit
 
-from xferkit import ConfigError, Region, TransferError, Unavailable
+from xferkit import Address, ConfigError, Region, TransferError, Unavailable
 from xferkit_plugins.mooncake import environment
 from xferkit_plugins.mooncake.options import Options
 
@@ -23,12 +22,12 @@ class StoreClient:
     """Enter it around every call on `store`: closing under a call would crash the process."""
 
     def __init__(self, options: Options) -> None:
-        host, port = _parse(options.master)
+        master = _parse(options.master)
         module = environment.load("store")
         environment.check_path(options)
         if not hasattr(module.MooncakeDistributedStore, "batch_upsert_from"):
             raise Unavailable("this Mooncake cannot replace a record", "Upgrade it to 0.3.13.")
-        own_address = _reach(host, port)
+        own_address = _reach(master)
         self.store = module.MooncakeDistributedStore()
         self.retired = False
         self.closed = threading.Event()
@@ -45,7 +44,7 @@ class StoreClient:
                 local_buffer_size=0,
                 protocol=options.protocol,
                 rdma_devices=options.device if options.protocol == "rdma" else "",
-                master_server_addr=options.master,
+                master_server_addr=str(master),
             )
         if code:
             self.store.close()
@@ -95,27 +94,23 @@ class StoreClient:
             self.closed.set()
 
 
-def _parse(master: str | None) -> tuple[str, int]:
+def _parse(master: str | None) -> Address:
     if master is None:
         raise ConfigError(
             "mooncake.master is not set. Start mooncake_master, and give its HOST:PORT."
         )
-    try:
-        parts = urlsplit(f"//{master}")
-        if parts.hostname and parts.port and parts.netloc == master and parts.username is None:
-            return parts.hostname, parts.port
-    except ValueError:
-        pass
+    if (address := Address.parse(master)) and address.port:
+        return address
     raise ConfigError(f"mooncake.master must be HOST:PORT, not {master!r:.80}.")
 
 
-def _reach(host: str, port: int) -> str:
+def _reach(master: Address) -> str:
     """This host's address on the route to the master."""
     try:
-        with socket.create_connection((host, port), _CONNECT_TIMEOUT) as connection:
+        with socket.create_connection(master, _CONNECT_TIMEOUT) as connection:
             return connection.getsockname()[0]
     except (OSError, UnicodeError) as error:
         raise Unavailable(
-            f"cannot reach mooncake_master at {host}:{port} ({error})",
-            f"Start it with `mooncake_master --rpc_port={port}`, or correct mooncake.master.",
+            f"cannot reach mooncake_master at {master} ({error})",
+            f"Start it with `mooncake_master --rpc_port={master.port}`, or fix mooncake.master.",
         ) from None

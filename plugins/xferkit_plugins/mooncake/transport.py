@@ -7,15 +7,22 @@ a stale cache, and closing the object is what finally stops a late write.
 import ipaddress
 import os
 import socket
-import threading
-import time
 from collections import deque
 from collections.abc import Sequence
 
 import msgspec
 import torch
 
-from xferkit import DeadlineExceeded, Extent, Region, TransferError, Unavailable
+from xferkit import (
+    Address,
+    DeadlineExceeded,
+    Extent,
+    Region,
+    Threads,
+    TransferError,
+    Unavailable,
+    backoff,
+)
 from xferkit_plugins.mooncake import environment
 from xferkit_plugins.mooncake.engine import Engine
 from xferkit_plugins.mooncake.options import Options
@@ -81,7 +88,7 @@ class MooncakeTransport:
         assert self._region
         try:
             target = msgspec.json.decode(descriptor, type=_Target)
-            theirs = ipaddress.ip_address(target.name.rpartition(":")[0].strip("[]"))
+            theirs = ipaddress.ip_address((Address.parse(target.name) or Address("", 0)).host)
         except (msgspec.DecodeError, ValueError):
             raise TransferError('its descriptor is not one of transport "mooncake".') from None
         if target.protocol != self._options.protocol:
@@ -134,14 +141,15 @@ class MooncakeTransport:
         self._region = None
 
     def _await(self, batch: int) -> None:
-        """Mooncake's own waits spin a core."""
+        """Polls, because Mooncake's own waits spin a core. Batch 0 is one that was refused."""
         assert self._engine and self._target
-        began = time.monotonic()
-        while batch and (status := self._engine.native.transfer_check_status(batch)) == _UNDER_WAY:
-            if (waited := time.monotonic() - began) > self._timeout:
-                raise DeadlineExceeded(f"its engine at {self._target.name} has stalled.")
-            time.sleep(min(waited / 4, 0.005))
-        if not batch or status != _LANDED:
+        for _ in backoff(self._timeout, longest=0.005):
+            status = self._engine.native.transfer_check_status(batch) if batch else -1
+            if status != _UNDER_WAY:
+                break
+        else:
+            raise DeadlineExceeded(f"its engine at {self._target.name} has stalled.")
+        if status != _LANDED:
             raise TransferError(
                 f"Mooncake's write to {self._target.name} failed. Check that the peer is alive; "
                 "Mooncake's log on stderr has more."
@@ -162,12 +170,7 @@ def _own_address(peer: str) -> str:
 
 def _first_contact(engine: Engine, name: str, timeout: float) -> bool:
     """An empty batch fetches the peer's segment. If the peer is stalled, that takes a minute."""
-    statuses: list[int] = []
-
-    def contact() -> None:
-        statuses.append(engine.native.batch_transfer_sync_write(name, [], [], []))
-
-    thread = threading.Thread(target=contact, name="xferkit-mooncake", daemon=True)
-    thread.start()
-    thread.join(timeout)
-    return statuses == [0]
+    thread = Threads("mooncake", 1)
+    status = thread.submit(lambda: engine.native.batch_transfer_sync_write(name, [], [], []))
+    thread.close(timeout)
+    return status.done() and status.result() == 0

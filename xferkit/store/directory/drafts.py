@@ -6,13 +6,12 @@ import os
 import re
 import threading
 import time
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 from xferkit.errors import TransferError
+from xferkit.store.directory.layout import listing
 from xferkit.store.directory.ledger import Account, Ledger, try_lock
-from xferkit.store.directory.survey import listing
 
 _WRITER = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}")
 _DRAFT = re.compile(r"[0-9]+\.draft")
@@ -22,9 +21,8 @@ _FOREIGN_AGE = 3600
 
 class Drafts:
     def __init__(self, parent: Path, ledger: Ledger) -> None:
-        self.writer = f"{ledger.host}-{uuid.uuid4().hex}"
         self._parent = parent
-        self._folder = parent / self.writer
+        self._folder = parent / ledger.writer
         self._ledger = ledger
         self._serial = itertools.count()
         self._lock = threading.Lock()  # Guards the two below.
@@ -40,10 +38,10 @@ class Drafts:
         return f"{self._folder}/{next(self._serial)}.draft"
 
     def create(self) -> None:
-        """Under the ledger's lock, or the folder could be buried before its own lock is taken."""
+        """Needs the ledger's lock, or another process could reap the folder before it is locked."""
         with self._lock:
             if not self.exist():
-                self._let_go()
+                self._unlock()
                 self._folder.mkdir()
                 # The kernel drops this lock when the process dies, however it dies.
                 self._alive = os.open(self._folder, os.O_RDONLY)
@@ -52,20 +50,20 @@ class Drafts:
     def writers(self) -> list[str]:
         return listing(self._parent, _WRITER)
 
-    def bury(self, account: Account, writers: Iterable[str]) -> bool:
-        """Clears up after those that died on this host. Says whether the account is now too high:
-        a writer may have published any part of its claim."""
+    def reap(self, account: Account, writers: Iterable[str]) -> bool:
+        """Clears up after those that died on this host. Says whether the account may now be too
+        high, since a writer may have published any part of its claim."""
         before = account.stored
-        for writer in filter(_WRITER.fullmatch, writers):
-            local = writer.startswith(self._ledger.host) and writer != self.writer
+        for writer in list(filter(_WRITER.fullmatch, writers)):
+            local = writer.startswith(self._ledger.host) and writer != self._ledger.writer
             if local and not _is_locked(self._parent / writer):
                 _clear(self._parent / writer)
                 account.change(account.claims.pop(writer, 0))
         return account.stored > before
 
-    def sweep(self, writers: Iterable[str]) -> None:
+    def sweep(self) -> None:
         """Clears up after hosts that have gone quiet. One that wakes makes its folders anew."""
-        for writer in writers:
+        for writer in self.writers():
             host = writer[:32]
             if host != self._ledger.host and self._ledger.idle_for(host) > _FOREIGN_AGE:
                 _clear(self._parent / writer, written_before=time.time() - _FOREIGN_AGE)
@@ -75,9 +73,9 @@ class Drafts:
             self._closed = True
             if self._alive is not None:
                 _clear(self._folder)
-            self._let_go()
+            self._unlock()
 
-    def _let_go(self) -> None:
+    def _unlock(self) -> None:
         fd, self._alive = self._alive, None
         if fd is not None:
             os.close(fd)

@@ -23,7 +23,13 @@ from typing import NamedTuple
 import msgspec
 
 from xferkit.errors import DeadlineExceeded
-from xferkit.store.directory.survey import Spread
+from xferkit.runtime.backoff import backoff
+from xferkit.store.directory.layout import Map, attempt, is_full
+
+# The most records to publish or remove in one turn on the lock, and the pause between two turns.
+# Other processes poll the lock a little more often than that.
+TURN = 256
+PAUSE = 0.003
 
 _LOCK_TIMEOUT = 5.0
 # Once a wait has run out, the holder is taken to be frozen, and saves do not queue up behind it.
@@ -60,13 +66,17 @@ class _Other(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, folder: Path, spread: Spread) -> None:
+    def __init__(self, folder: Path, map_calls: Map, on_network: bool) -> None:
         self.host = _host_id()
+        self.writer = f"{self.host}-{uuid.uuid4().hex}"
+        # The bytes of each batch that this writer has in drafts. A transaction books their sum.
+        self.claims: dict[object, int] = {}
         self._folder = folder
-        self._spread = spread
+        self._map = map_calls
+        self._on_network = on_network
         # The file lock would do, but it is polled, and this one wakes the next thread at once.
-        self._turn = threading.Lock()
-        self._looking = threading.Lock()  # Guards changes to the two below.
+        self._thread_lock = threading.Lock()
+        self._reading = threading.Lock()  # Guards changes to the two below.
         self._others: dict[str, _Other] = {}
         self._good_until = 0.0
         self._inherited = 0
@@ -74,26 +84,43 @@ class Ledger:
 
     @property
     def has_company(self) -> bool:
-        return bool(self._others)
+        return self._on_network and bool(self._others)
 
     @contextlib.contextmanager
-    def transaction(self, *, fresh: bool = False) -> Iterator[Account]:
+    def transaction(self, *, fresh: bool = False, removing: bool = False) -> Iterator[Account]:
         """This host's account, locked against all its threads and processes. Unless `fresh`, other
-        hosts are seen as of a second ago, or ten among 100 hosts."""
-        self._look(fresh)
-        with self._locked() as fd:
+        hosts are seen as of a second ago, or ten among 100 hosts.
+
+        `removing` must work on a disk that is too full for a new ledger. What it frees is then not
+        booked, which errs on the safe side."""
+        self._read_others(fresh)
+        with contextlib.ExitStack() as stack:
+            fd = attempt(stack.enter_context, self._locked())
+            if isinstance(fd, OSError):
+                if not (removing and is_full(fd)):
+                    raise fd
+                yield Account()
+                return
             before = os.pread(fd, _MAX_BYTES, 0)
             account = _decode(before) or Account()
             if account.inherited != self._inherited:
-                self._look(True)
+                self._read_others(True)
                 self._inherited = account.inherited
             try:
                 yield account
             finally:
+                account.claims.pop(self.writer, None)
+                if claimed := sum(self.claims.values()):
+                    account.claims[self.writer] = claimed
                 # Padded and written in place, so that it needs no new block on a full disk.
                 after = msgspec.json.encode(account).ljust(max(len(before), 4096))
-                if after != before:
-                    os.pwrite(fd, after, 0)
+                error = attempt(os.pwrite, fd, after, 0) if after != before else None
+                if isinstance(error, OSError) and not (removing and is_full(error)):
+                    raise error
+
+    def used(self, account: Account) -> int:
+        claims = account.claims | {self.writer: sum(self.claims.values())}
+        return self.stored(account) + sum(claims.values())
 
     def stored(self, account: Account) -> int:
         return account.stored + sum(other.stored for other in self._others.values())
@@ -124,18 +151,18 @@ class Ledger:
                 account.churn += other.churn
                 account.inherited += 1
         if gone:
-            self._look(True)
+            self._read_others(True)
 
     def _path(self, host: str) -> Path:
         return self._folder / f"{host}.ledger"
 
-    def _look(self, fresh: bool) -> None:
-        with self._looking:
+    def _read_others(self, fresh: bool) -> None:
+        with self._reading:
             if not fresh and time.monotonic() < self._good_until:
                 return
             names = filter(_NAME.fullmatch, os.listdir(self._folder))
             hosts = [name[:32] for name in names if name[:32] != self.host]
-            read = zip(hosts, self._spread(self._read, hosts), strict=True)
+            read = zip(hosts, self._map(self._read, hosts), strict=True)
             self._others = {host: other for host, other in read if other}
             self._good_until = time.monotonic() + max(_OTHER_HOSTS_TTL, _TTL_PER_HOST * len(hosts))
 
@@ -156,23 +183,21 @@ class Ledger:
     def _locked(self) -> Iterator[int]:
         path = self._path(self.host)
         timeout = _LOCK_TIMEOUT_WHILE_FROZEN if self._frozen else _LOCK_TIMEOUT
-        deadline, pause = time.monotonic() + timeout, 50e-6
+        deadline = time.monotonic() + timeout
         with contextlib.ExitStack() as stack:
-            if not self._turn.acquire(timeout=timeout):
-                self._frozen = True
-                raise _held(path)
-            stack.callback(self._turn.release)
-            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            stack.callback(os.close, fd)
-            while not try_lock(fd):
-                if time.monotonic() > deadline:
-                    self._frozen = True
-                    raise _held(path)
-                time.sleep(pause)
-                pause = min(pause * 1.5, 2e-3)
+            if locked := self._thread_lock.acquire(timeout=timeout):
+                stack.callback(self._thread_lock.release)
+                fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+                stack.callback(os.close, fd)
+                locked = any(try_lock(fd) for _ in backoff(deadline - time.monotonic()))
+            self._frozen = not locked
+            if not locked:
+                raise DeadlineExceeded(
+                    f"{path} has been locked for {_LOCK_TIMEOUT:g} s. If a process that uses this "
+                    "store is frozen, resume or end it."
+                )
             # Closing alone would leave the lock with a child that was forked meanwhile.
             stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)
-            self._frozen = False
             yield fd
 
 
@@ -182,13 +207,6 @@ def try_lock(fd: int) -> bool:
     except BlockingIOError:
         return False
     return True
-
-
-def _held(path: Path) -> DeadlineExceeded:
-    return DeadlineExceeded(
-        f"{path} has been locked for {_LOCK_TIMEOUT:g} s. If a process that uses this store is "
-        "frozen, resume or end it."
-    )
 
 
 def _host_id() -> str:

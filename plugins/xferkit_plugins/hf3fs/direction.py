@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from xferkit import DeadlineExceeded, InputError, Unavailable
+from xferkit import InputError, Unavailable
 from xferkit_plugins.hf3fs.buffer import Buffer
-from xferkit_plugins.hf3fs.mount import Mount
+from xferkit_plugins.hf3fs.mount import Mount, poll
 from xferkit_plugins.hf3fs.ring import Batch, Request, Ring
 
 _ALIGNMENT = 4096
@@ -26,8 +26,8 @@ class _Held(NamedTuple):
     span: tuple[int, int] | None = None
 
 
-class Lane:
-    """A page is known by its offset in the buffer."""
+class Direction:
+    """Tensors pass through pages of one buffer. A page is known by its offset there."""
 
     def __init__(self, mount: Mount, page_bytes: int, entries: int, reading: bool) -> None:
         stride = math.ceil(page_bytes / _ALIGNMENT) * _ALIGNMENT
@@ -81,7 +81,7 @@ class Lane:
                 self._changed.notify_all()
 
     def release(self) -> None:
-        """Once the ring's thread has ended."""
+        """Call it only when the ring's thread has ended."""
         with self._changed:
             if self._buffer and self._pinned:
                 torch.cuda.cudart().cudaHostUnregister(self._buffer.region.address)
@@ -151,12 +151,3 @@ class Lane:
 
 def _settled(batch: Batch, index: int) -> Callable[[], bool]:
     return lambda: batch.results[index] is not None
-
-
-def poll(condition: Callable[[], bool], deadline: float, problem: str) -> None:
-    pause = 20e-6
-    while not condition():
-        if time.monotonic() > deadline:
-            raise DeadlineExceeded(f"{problem} in time. Raise timeout.")
-        time.sleep(pause)
-        pause = min(pause * 1.5, 1e-3)

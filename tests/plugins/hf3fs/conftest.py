@@ -1,11 +1,10 @@
-import contextlib
 import os
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.remote import services
+from tests import services
 
 REAL_3FS = os.environ.get("XFERKIT_TEST_3FS_DIR")
 
@@ -26,9 +25,3 @@ def mount(request, tmp_path):
     else:
         request.getfixturevalue("daemon").reset(seed=request.node.name)
         yield services.make_mount(tmp_path / "3fs")
-
-
-@pytest.fixture
-def master():
-    with services.loopback_only(), contextlib.closing(services.Master()) as master:
-        yield master

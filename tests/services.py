@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -12,8 +14,9 @@ import sysconfig
 from pathlib import Path
 
 from tests.support import eventually
+from xferkit.cli import main
 
-STANDINS = Path(__file__).parents[1] / "standins"
+STANDINS = Path(__file__).parent / "standins"
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
 _standin_modules = {}
@@ -131,3 +134,14 @@ def listens(process, port):
     assert process.poll() is None, f"{process.args[0]} has ended"
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def first_block(page, language):
+    """The first example in that language on a page of the manual."""
+    text = (Path(__file__).parents[1] / "docs" / page).read_text()
+    return re.search(rf"```{language}\n(.*?)```", text, re.S)[1]
+
+
+def benchmark_cases(capsys, *arguments):
+    assert main(["bench", *map(str, arguments), "--size=4MiB", "--rounds=1", "--json"]) == 0
+    return {figure["case"] for figure in json.loads(capsys.readouterr().out)}

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import xferkit
-from xferkit.store.directory import directory, ledger, survey
+from xferkit.store.directory import layout, ledger, room, survey
 
 SIZE = 100
 LONG_AGO = (0, 0)
@@ -36,7 +36,7 @@ def join(root, monkeypatch):
 
     def join(records, host=0, *, remote=False):
         monkeypatch.setattr(ledger, "_host_id", lambda: f"{host:032x}")
-        spread = survey.in_turn if remote else None
+        spread = (lambda action, items: [*map(action, items)]) if remote else None
         opened.append(xferkit.RecordDirectory(root, records * SIZE, spread=spread))
         return opened[-1]
 
@@ -62,7 +62,7 @@ def put(store, numbers):
 
 
 def count(root):
-    return len(list(survey.scan(root)))
+    return len(list(layout.scan(root)))
 
 
 @contextlib.contextmanager
@@ -75,7 +75,7 @@ def calls_to(monkeypatch, name):
 
 def die(store):
     """Leaves what a kill would leave."""
-    store._drafts._let_go()
+    store._drafts._unlock()
 
 
 def ledger_of(root, host):
@@ -101,7 +101,7 @@ def test_a_host_among_others_evicts_only_its_share_of_an_excess(join, root):
 
 
 def test_a_lowered_capacity_holds_from_the_first_write(join, root, monkeypatch):
-    monkeypatch.setattr(directory, "_TURN", 4)
+    monkeypatch.setattr(room, "TURN", 4)
     put(join(100), range(100))
     store = join(10)
     put(store, [100])
@@ -121,7 +121,7 @@ def test_a_ledger_that_is_read_in_mid_write_counts_as_before(join, root):
 def test_a_writer_that_died_while_publishing_cannot_break_the_capacity(join, root):
     dead, store = join(16), join(16)
     put(store, range(14))
-    dead._claim("batch", 2 * SIZE)
+    dead._room.claim("batch", 2 * SIZE, dead.capacity)
     fill([(0, published := dead._drafts.new()), (1, dead._drafts.new())])
     dead._publish(published, *named([99]))
     die(dead)
@@ -170,7 +170,7 @@ def test_a_store_in_use_survives_the_removal_of_any_part(join, root, lost):
     for number in range(8, 20):
         put(store, [number])
         assert count(root) <= 8
-    assert count(root) == 8 and directory.check_format(root)
+    assert count(root) == 8 and layout.check_format(root)
     assert root.stat().st_mode & 0o077 == 0
 
 
@@ -220,8 +220,8 @@ def test_the_ledger_and_drafts_of_an_earlier_boot_are_cleared_up_in_time(join, r
     join(10, host=2)
     assert not os.path.exists(os.path.dirname(draft)) and not ledger_of(root, 1).exists()
     # Its view of the other ledgers is old, and must not count the inherited bytes twice.
-    with running._account() as account:
-        assert running._used(account) == 10 * SIZE
+    with running._ledger.transaction() as account:
+        assert running._ledger.used(account) == 10 * SIZE
 
 
 def test_a_host_that_was_taken_for_gone_writes_again(join, root):
@@ -235,12 +235,12 @@ def test_a_host_that_was_taken_for_gone_writes_again(join, root):
 
 def test_a_write_waits_for_room_that_another_has_claimed(join, monkeypatch):
     first, second = join(1), join(1)
-    first._claim("batch", SIZE)
+    first._room.claim("batch", SIZE, first.capacity)
     with monkeypatch.context() as patch:
-        patch.setattr(directory, "_ROOM_WAIT", 0.01)
+        patch.setattr(room, "_ROOM_WAIT", 0.01)
         (error,) = second.write(named([0]), [SIZE], fill)
         assert "writes in flight" in str(error)
-    monkeypatch.setattr(directory, "_ROOM_WAIT", 60)
+    monkeypatch.setattr(room, "_ROOM_WAIT", 60)
     killer = threading.Timer(0.02, die, [first])
     killer.start()
     put(second, [0])
@@ -258,7 +258,7 @@ def test_a_ledger_that_stays_locked_fails_those_records_and_names_the_cause(join
     frozen, store = join(8), join(8)
     put(store, [0])
     monkeypatch.setattr(ledger, "_LOCK_TIMEOUT", 0.01)
-    with frozen._account():
+    with frozen._ledger.transaction():
         for blocked in (store, frozen, join(8)):
             errors = blocked.write(named([1, 2]), [SIZE] * 2, fill) + blocked.delete(named([0]))
             assert [type(error) for error in errors] == [xferkit.DeadlineExceeded] * 3
@@ -285,7 +285,7 @@ def test_loads_go_on_beside_a_frozen_writer_and_never_ask_for_its_lock(root, mon
             assert connector.save({"b": torch.ones(4)}).result() == {"b": False}
             assert list(connector.load(["a", "b"]).result()) == ["a"]
     with contextlib.closing(xferkit.open_plugin("storage", "file", {"path": root})) as storage:
-        names = [name for name, _ in survey.scan(root)]
+        names = [name for name, _ in layout.scan(root)]
         monkeypatch.delattr(fcntl, "flock")
         storage.touch(names)
         assert storage.contains(names) == [True]
@@ -295,8 +295,8 @@ def test_loads_go_on_beside_a_frozen_writer_and_never_ask_for_its_lock(root, mon
 
 def test_a_far_lower_capacity_is_reached_by_a_bounded_part_in_each_write(join, root, monkeypatch):
     monkeypatch.setattr(survey, "_SAMPLE", 128)
-    monkeypatch.setattr(directory, "_TURN", 16)
-    monkeypatch.setattr(directory, "_CATCH_UP", 16)
+    monkeypatch.setattr(room, "TURN", 16)
+    monkeypatch.setattr(room, "_CATCH_UP", 16)
     put(join(1000), range(1000))
     store, number = join(100), 1000
     while (before := count(root)) > 100:
@@ -324,7 +324,7 @@ def test_a_damaged_ledger_of_a_large_store_costs_a_sample(join, root, monkeypatc
     with calls_to(monkeypatch, "lstat") as calls:
         put(join(2000), [1000])
     assert len(calls) < 450
-    with store._account() as account:
+    with store._ledger.transaction() as account:
         assert 1001 * SIZE <= account.stored < 1300 * SIZE
 
 
@@ -340,8 +340,8 @@ def test_of_two_writes_to_one_name_the_later_stays(join):
 
 def test_a_full_quota_evicts_the_oldest_records_and_says_so_once(join, root, caplog):
     def within_quota(drafts):
-        room = max(20 - count(root), 0)
-        return fill(drafts[:room]) + [OSError(errno.EDQUOT, "quota")] * len(drafts[room:])
+        free = max(20 - count(root), 0)
+        return fill(drafts[:free]) + [OSError(errno.EDQUOT, "quota")] * len(drafts[free:])
 
     store = join(1000)
     for number in range(0, 60, 3):
@@ -367,7 +367,7 @@ def test_a_disk_that_stays_full_whatever_is_evicted_does_not_drain_the_store(joi
 @pytest.mark.parametrize("limit", ["size=256k", "nr_inodes=64"])
 def test_a_full_disk_evicts(join, root, limit, rebooted):
     def on_disk(drafts):
-        return [directory._attempt(lambda d=draft: fill([d])[0]) for draft in drafts]
+        return [layout.attempt(lambda d=draft: fill([d])[0]) for draft in drafts]
 
     root.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", limit, "tmpfs", root], check=True)

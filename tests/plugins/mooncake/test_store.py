@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import xferkit
-from tests.remote.services import free_port
+from tests.services import free_port
 from tests.support import eventually, pattern, poisoned, raw, same
 from xferkit_plugins.mooncake import store, store_client
 

@@ -15,7 +15,6 @@ import xferkit
 from tests.support import eventually, pattern, poisoned, same
 from xferkit.registry import Registry
 from xferkit.store.directory import survey
-from xferkit_plugins.hf3fs.spread import Spread
 
 MIB = 1 << 20
 VALUES = {
@@ -208,8 +207,8 @@ def age(mount):
 def test_metadata_calls_are_as_few_as_the_docs_say_and_off_the_callers_thread(mount, monkeypatch):
     values, large = small(20), {"capacity": "100TiB"}
     with connect(mount, large) as writer, connect(mount, large) as reader:
-        for shard in range(256):
-            (mount / f"kv/records/{shard:02x}").mkdir()
+        for folder in range(256):
+            (mount / f"kv/records/{folder:02x}").mkdir()
 
         def calls_per_record(action):
             with metadata_calls(monkeypatch) as calls:
@@ -238,22 +237,6 @@ def test_slow_metadata_calls_overlap(mount, monkeypatch):
             connector.delete(list(values))
         threads = collections.Counter(name for name, _ in calls)
     assert min(threads[name] for name in ("open", "lstat", "rename", "unlink", "utime")) > 3
-
-
-def test_spread_keeps_the_order_and_raises_only_when_all_calls_have_ended():
-    ended = []
-
-    def call(number):
-        time.sleep(0.002)
-        ended.append(number)
-        return 1 / (number - 15)
-
-    spread = Spread(4)
-    assert spread(call, range(10)) == [1 / (n - 15) for n in range(10)]
-    with pytest.raises(ZeroDivisionError):
-        spread(call, range(10, 30))
-    assert sorted(ended) == list(range(30))
-    spread.close(time.monotonic() + 30)
 
 
 def test_a_large_store_is_opened_and_evicted_without_a_full_scan(mount, monkeypatch):

@@ -1,0 +1,106 @@
+"""What lies where in a store directory. Whatever does not fit these patterns is not ours."""
+
+import errno
+import json
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from xferkit.errors import ConfigError
+
+T = TypeVar("T")
+# A `map` that gives a list, and may overlap its calls.
+Map = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+
+VERSION = 1
+MARKER = "xferkit-store.json"
+FOLDER = re.compile(r"[0-9a-f]{2}")
+_RECORD = re.compile(r"[0-9a-f]{64}\.xfk")
+
+
+def record_path(root: Path | str, name: str) -> str:
+    return f"{root}/records/{name[:2]}/{name}.xfk"
+
+
+def names_in(root: Path, folder: str) -> list[str]:
+    """Sorted, so that any part of them is a fair sample, whatever order the file system keeps."""
+    files = listing(f"{root}/records/{folder}", _RECORD)
+    return sorted(file[:64] for file in files if file.startswith(folder))
+
+
+def scan(root: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """Every record's name and status."""
+    for folder in sorted(listing(root / "records", FOLDER)):
+        for name in names_in(root, folder):
+            if found := status(record_path(root, name)):
+                yield name, found
+
+
+def check_format(root: Path) -> bool:
+    """Whether `root` is a store already. Raises, and changes nothing, if it is not ours to open."""
+    try:
+        with open(root / MARKER, "rb") as file:
+            version = json.loads(file.read(4096))["format"]
+    except FileNotFoundError:
+        return False
+    except (ValueError, KeyError, TypeError, RecursionError):
+        version = None
+    if type(version) is not int:
+        raise ConfigError(f"{root / MARKER} is damaged. Restore it, or choose another path.")
+    if version != VERSION:
+        raise ConfigError(
+            f"{root} has store format {version}, and this xferkit reads format {VERSION}. "
+            "Upgrade xferkit, or choose another path. The directory was not changed."
+        )
+    return True
+
+
+def mark_as_store(root: Path, draft: str) -> None:
+    with open(draft, "w") as file:
+        print(json.dumps({"format": VERSION}), file=file, flush=True)
+        # An empty marker after a power cut would lock everyone out.
+        os.fsync(file.fileno())
+    os.rename(draft, root / MARKER)
+
+
+def status(path: str) -> os.stat_result | None:
+    """None unless it is a plain file."""
+    try:
+        found = os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return found if stat.S_ISREG(found.st_mode) else None
+
+
+def listing(folder: Path | str, pattern: re.Pattern[str]) -> list[str]:
+    try:
+        return list(filter(pattern.fullmatch, os.listdir(folder)))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def remove(path: str, last_used_at: int | None = None) -> int | None:
+    """Gives the bytes that it freed, or None if the record is absent or has been used since."""
+    found = status(path)
+    if found is None or last_used_at not in (None, found.st_mtime_ns):
+        return None
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        return None
+    return found.st_size
+
+
+def attempt(action: Callable[..., T], *arguments: object) -> T | OSError:
+    try:
+        return action(*arguments)
+    except OSError as error:
+        return error
+
+
+def is_full(outcome: object) -> bool:
+    """Whether this is the error of a file system that is out of blocks, inodes or quota."""
+    return isinstance(outcome, OSError) and outcome.errno in (errno.ENOSPC, errno.EDQUOT)
