@@ -9,7 +9,7 @@ import attrs
 
 from xferkit import Size
 from xferkit.registry import Registry
-from xferkit.settings import Settings
+from xferkit.settings import Settings, Tier
 from xferkit.units import show_size
 
 INTRODUCTION = """\
@@ -17,23 +17,34 @@ INTRODUCTION = """\
 
 <!-- Written by docs/generate_config.py. Change the options, then run it again. -->
 
-One config serves as Python keywords, as vLLM's `*_connector_extra_config`, and as a TOML or JSON
-file. A plugin's options stand under its name.
+One config serves as Python keywords, as vLLM's `*_connector_extra_config`, and as a YAML, TOML or
+JSON file. A plugin's options stand under its name.
 
-```toml
-storage = ["memory", "file"]
-
-[file]
-path = "/data/kv"
-capacity = "200GiB"
+```yaml
+storage:
+  - memory
+  - {plugin: file, name: nvme, options: {path: /nvme/kv, capacity: 2TiB}}
+  - {plugin: file, name: shared, read_only: true, optional: true, options: {path: /nfs/kv}}
+memory: {capacity: "${KV_MEMORY}"}
 ```
 
 - The key `config` names a file, and keys beside it take precedence over that file's.
+- A file's first line tells its language, whatever its name. It may be UTF-8, UTF-16 or UTF-32, with
+  any line endings.
 - Sizes are bytes, or text: `"200GiB"` is binary and `"1.5 GB"` decimal. Times are seconds.
 - Keys, plugin names and units may have any letter case, and `-` is `_`.
-- A file may be UTF-8 or UTF-16, with any line endings.
-- An unknown key is an error, and so are options for a plugin that the config does not use.\
-"""
+- An unknown key is an error, and so are options for a plugin that the config does not use.
+
+| To | Write | Notes |
+|---|---|---|
+| Read the environment | `${NAME}` in any text | It can give a number or a size too. An unset variable is an error, and a final newline is dropped. In YAML's `{...}` and `[...]` it needs quotes. |
+| Keep `${` as it is | `$${` | `$NAME` and `$(NAME)` are refused with a hint, unless a path of that name exists. |
+| Keep the secret out of the config | `secret_file`, or `secret: ${NAME}` | The file is read as a connector starts, less the blank space around its text. |
+| Use one plugin for several tiers | A table in `storage` with a `name` | Options under the plugin's own name are the defaults of all its tiers. |
+
+`xferkit.Config(**keywords)` reads a config without opening anything. An engine's adapter derives each
+process's connector from it: see `help(xferkit.Config)`.\
+"""  # noqa: E501
 
 
 def table(title: str, options: type) -> Iterator[str]:
@@ -42,7 +53,7 @@ def table(title: str, options: type) -> Iterator[str]:
     for field in attrs.fields(options):
         if field.default is attrs.NOTHING:
             default = "required"
-        elif field.default in (None, (), ""):
+        elif field.default in (None, (), "") or isinstance(field.default, attrs.Factory):
             default = "unset"
         elif hints[field.name] == Size:
             default = f'`"{show_size(field.default).replace(".0 ", "")}"`'
@@ -54,6 +65,7 @@ def table(title: str, options: type) -> Iterator[str]:
 def page() -> Iterator[str]:
     yield INTRODUCTION
     yield from table("The connector", Settings)
+    yield from table("A tier in `storage`", Tier)
     for name in sorted(distribution("xferkit").entry_points.select(group="xferkit").names):
         if attrs.fields(options := Registry({}).options_class(name)):
             yield from table(f"`{name}`", options)

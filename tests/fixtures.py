@@ -11,7 +11,11 @@ from tests.conformance import broken
 from xferkit.cli import main
 
 # What a plugin's source starts with, to be a sound one that the rest can change.
-SOUND = "from xferkit.scaffold.templates.storage import *\n"
+SOUND = """
+from xferkit.scaffold.templates.storage import *
+class Storage(Storage): "A class of its own, so that a change reaches no other test."
+xferkit_storage = xferkit.hookimpl(lambda options: Storage(options))
+"""
 
 
 @pytest.fixture

@@ -10,18 +10,20 @@ from xferkit.options import parse_size
 
 TOML = 'storage = "file"\npool_size = "16MiB"\n\n[file]\npath = "STORE"\ncapacity = "1.5 gb"\n'
 JSON = json.dumps({"pool_size": "16MiB", "file": {"path": "STORE"}}, indent=2)
+YAML = "# A comment.\nstorage: [file]\npool_size: 16MiB\nfile:\n  path: STORE\n  direct: no\n"
 SAVED_AS = {
     "clean": str.encode,
     "with a BOM": lambda text: codecs.BOM_UTF8 + text.encode(),
     "with CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "as UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "with CR": lambda text: text.replace("\n", "\r").encode(),
     "in capitals": lambda text: text.upper().encode(),
     "with hyphens": lambda text: text.replace("pool_size", "Pool-Size").encode(),
 }
 
 
 @pytest.mark.parametrize("how", SAVED_AS)
-@pytest.mark.parametrize("text", [TOML, JSON], ids=["toml", "json"])
+@pytest.mark.parametrize("text", [TOML, JSON, YAML], ids=["toml", "json", "yaml"])
 def test_a_config_file_reads_alike_however_it_was_saved(tmp_path, monkeypatch, text, how):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "config").write_bytes(SAVED_AS[how](text))
@@ -49,7 +51,14 @@ def test_with_no_config_the_store_is_in_the_users_cache(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("200GiB", 200 << 30), ("1.5 gb", 1_500_000_000), ("4K", 4000), (" 7 B ", 7), (1e9, 10**9)],
+    [
+        ("200GiB", 200 << 30),
+        ("1.5\xa0gb", 1_500_000_000),
+        ("1.5 gb", 1_500_000_000),
+        ("4K", 4000),
+        (" 7 B ", 7),
+        (1e9, 10**9),
+    ],
 )
 def test_sizes_are_binary_with_an_i_and_decimal_without(text, size):
     assert parse_size(text) == size
@@ -72,6 +81,26 @@ def test_sizes_are_binary_with_an_i_and_decimal_without(text, size):
         ({"Timeout": 1, "timeout": 2}, "given twice"),
         ({"config": "/no/such/file"}, "cannot read the config file"),
         ({"secret": 12345}, "must be text, not the value given"),
+        ({"secret": "${UNSET_HERE}"}, "secret needs the environment variable UNSET_HERE"),
+        ({"secret": "${HOME:-x}"}, "A default is not supported"),
+        ({"secret": "$SECRET"}, r"secret seems to name .* Write it as \${NAME}"),
+        ({"file": {"path": "$DIR/kv"}}, "file.path seems to name an environment variable"),
+        ({"transport": "tcp", "listen": "$(POD_IP):7400"}, "listen seems to name"),
+        ({"secret_file": "/no/such/file"}, "cannot read secret_file.*mounted"),
+        ({"secret_file": "/dev/null"}, "secret_file /dev/null is empty"),
+        ({"secret_file": "/dev/zero"}, "larger than the limit"),
+        ({"secret_file": "/dev/null", "secret": "s"}, "both secret and secret_file"),
+        ({"storage": [{"plugin": "file"}, "file"]}, "give each its own name"),
+        ({"storage": [{"file": {"path": "x"}}]}, "has no plugin. Write it like"),
+        ({"storage": [{"plugin": "file", "path": "x"}]}, 'options go under "options"'),
+        ({"storage": [{"plugin": "file", "readonly": True}]}, 'Did you mean "read_only"'),
+        ({"storage": [{"plugin": "fiel", "name": "a"}]}, 'Did you mean "file"'),
+        ({"storage": [{"plugin": "file", "name": "a b"}]}, "cannot name a tier"),
+        ({"storage": [{"plugin": "file", "name": "all"}]}, "already means something else"),
+        ({"storage": ["memory", {"plugin": "file", "name": "Memory"}]}, "twice|already means"),
+        ({"storage": [{"plugin": "file", "name": "a"}], "a": {}}, "names a tier. Move its"),
+        ({"storage": [{"plugin": "file", "name": "a", "options": {"threads": "x"}}]}, "a.threads"),
+        ({"storage": [["file"]]}, "must list names of plugins"),
     ],
 )
 def test_a_bad_config_names_its_cause(config, message):
@@ -87,8 +116,14 @@ def test_a_bad_config_names_its_cause(config, message):
         (b'{"a": ' + b"[" * 100_000, "not valid JSON"),
         (b"# caf\xe9", "byte 5 is not valid text"),
         (b" " * (2 << 20), "larger than the limit"),
+        (b"file:\n\tpath: x", "not valid YAML.*line 2.*Indent with spaces"),
+        (b"file: {}\nfile: {}", "'file' is given twice .at line 2"),
+        (b"secret: *hunter2", r"not valid YAML: found undefined alias \(at line 1"),
+        (b"a: !!python/object/apply:os.getpid []", "not valid YAML"),
+        (b"a: &a [*a, *a]", "more than 100000"),
+        (b"just words", "it has no keys"),
     ],
-    ids=["toml", "json", "deep", "latin-1", "huge"],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
 def test_a_bad_config_file_is_named_with_its_fault(tmp_path, data, message):
     (tmp_path / "bad").write_bytes(data)
@@ -138,3 +173,56 @@ def test_a_process_that_only_looks_keys_up_gives_no_memory_to_a_store():
     config = xferkit.Config(storage="mooncake", transport="tcp", mooncake=options).for_lookups()
     assert config["mooncake"] == {"master": "127.0.0.1:1", "segment_size": None}
     assert config.settings.selected == [("storage", "mooncake")]
+
+
+def test_text_is_read_from_the_environment_exactly_once(tmp_path, monkeypatch):
+    for name, value in {"DIR": str(tmp_path), "SIZE": "16MiB\n", "ODD": "${DIR}"}.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "c").write_text("pool_size: ${SIZE}\nfile:\n  path: ${DIR}/$${a}/${ODD}\n")
+    config = xferkit.Config(config="${DIR}/c", secret="${ODD}", peers=["${SIZE}"]).narrow(timeout=5)
+    assert (config.settings.secret, config.settings.peers) == ("${DIR}", ("16MiB",))
+    with xferkit.Connector(**config) as connector:
+        assert connector.stats()["pool_bytes"] == 16 << 20
+        assert connector.stats()["plugins"]["file"]["path"] == f"{tmp_path}/${{a}}/${{DIR}}"
+
+
+def test_a_store_in_a_folder_that_is_really_named_like_a_variable_still_opens(tmp_path):
+    (tmp_path / "$DIR/kv").mkdir(parents=True)
+    xferkit.Connector(file={"path": f"{tmp_path}/$DIR/kv"}).close()
+
+
+@pytest.mark.parametrize("saved", [b"hunter2\n", b"hunter2\r\n", "hunter2".encode("utf-16")])
+def test_a_peer_with_the_secret_in_a_file_pairs_with_one_that_has_it_as_text(tmp_path, saved):
+    (tmp_path / "secret").write_bytes(saved)
+    both = {"transport": "tcp", "pool_size": "8MiB"}
+    with (
+        xferkit.Connector(**both, secret_file=tmp_path / "secret", listen=":0") as receiver,
+        xferkit.Connector(**both, secret="hunter2") as sender,
+    ):
+        sender.push("a", torch.ones(1), to=receiver.address).result()
+        assert receiver.receive("a").result().item() == 1
+
+
+def test_one_plugin_serves_several_tiers_each_with_its_own_options_and_figures(tmp_path):
+    (tmp_path / "c.yaml").write_text(f"""
+storage:
+  - {{plugin: file, name: fast, options: {{path: {tmp_path}/fast}}}}
+  - plugin: file
+    name: Slow
+    options:
+      path: {tmp_path}/slow
+file:
+  direct: false
+  path: {tmp_path}/unused
+peers:
+host:
+""")
+    config = xferkit.Config(config=tmp_path / "c.yaml")
+    with xferkit.Connector(**config) as connector:
+        assert connector.save({"a": torch.ones(1)}).result() == {"a": True}
+        tiers = connector.stats()["plugins"]
+    assert (tiers["fast"]["path"], tiers["Slow"]["io"]) == (f"{tmp_path}/fast", "buffered")
+    assert not (tmp_path / "unused").exists()
+    with xferkit.Connector(**config.narrow(storage="slow", slow={"threads": 1})) as slow:
+        assert slow.load(["a"]).result()["a"].item() == 1
+        assert slow.stats()["plugins"]["Slow"]["path"] == f"{tmp_path}/slow"

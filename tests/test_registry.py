@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -96,3 +97,18 @@ def test_a_method_named_register_counts_only_if_declared_or_in_version_1(
     with xferkit.Connector(storage="mine", mine={"path": tmp_path / "store"}) as connector:
         assert connector.save({"a": pattern((9,))}).result() == {"a": True}
     assert (tmp_path / "store/registered").exists() == called
+
+
+def test_a_users_plugin_wins_over_a_shipped_one_of_its_name(make_plugin, tmp_path, caplog):
+    make_plugin("hf3fs")
+    for _ in range(2):
+        with xferkit.Connector(storage="hf3fs", hf3fs={"path": tmp_path / "own"}) as connector:
+            assert connector.save({"a": pattern((9,))}).result() == {"a": True}
+    assert len(list((tmp_path / "own").iterdir())) == 1
+    assert caplog.text.count("is made_hf3fs, in place of the one that xferkit ships") == 1
+
+
+def test_version_prints_the_installed_release(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"xferkit {version('xferkit')}\n"

@@ -4,11 +4,13 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import attrs
+
 from xferkit import scratch
 from xferkit.config_file import merge_file, overlay
-from xferkit.options import fold
+from xferkit.options import as_table, fold, fold_keys
 from xferkit.registry import Registry
-from xferkit.settings import DEFAULT_STAGING, Settings
+from xferkit.settings import DEFAULT_STAGING, Settings, Tier
 
 __all__ = ["DEFAULT_STAGING", "Config", "Settings", "merge_file"]
 
@@ -31,9 +33,15 @@ class Config(Mapping[str, Any]):
     def narrow(self, /, **changes: Any) -> "Config":
         """The config with these keys changed, less the options of plugins that then go unused.
 
-        A plugin's options are changed one by one. The tiers stay unless `storage` is given.
+        Options are changed one by one, under the name of a plugin or a tier. The tiers stay unless
+        `storage` is given, in which the name of a present tier stands for that tier.
         """
-        values = overlay({**self, "storage": self.settings.tiers}, changes)
+        changes = fold_keys(changes.items())
+        items = changes.get("storage", self.settings.tiers)
+        if items is not None:
+            items = items if isinstance(items, list | tuple) else [items]
+            changes["storage"] = [self._changed_tier(item, changes) for item in items]
+        values = overlay(self, changes)
         if not values.get("transport"):
             values.pop("listen", None)
         for name in Registry(values).unused():
@@ -72,11 +80,21 @@ class Config(Mapping[str, Any]):
         return self.narrow(**changes)
 
     def scratch(self, name: str, capacity: int) -> contextlib.AbstractContextManager[scratch.Area]:
-        """An area in which to try a plugin, clear of the records and ports of running servers.
+        """An area in which to try a tier or a plugin, apart from what running servers use.
 
         It is removed when the context ends. The plugin keeps at most `capacity` bytes in it.
         """
         return scratch.confine(self._registry, name, capacity)
+
+    def _changed_tier(self, item: Any, changes: dict[str, Any]) -> Any:
+        """An item for `storage`. If a tier has options of its own, its changes move into them."""
+        tier = self.settings.tier(item) if isinstance(item, str) else None
+        if tier is None or tier == Tier(plugin=tier.plugin, name=tier.plugin):
+            return item
+        name = fold(tier.name)
+        own = changes.get(name) if name == fold(tier.plugin) else changes.pop(name, None)
+        options = {**tier.options, **as_table(own, f"{name}.")}
+        return attrs.asdict(tier, recurse=False) | {"options": options}
 
     def __getitem__(self, key: str) -> Any:
         return self._registry.values[fold(key)]

@@ -3,15 +3,21 @@
 import io
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from xferkit.errors import ConfigError
-from xferkit.options import fold_keys
+from xferkit.options import expand, fold_keys
 
 MAX_FILE_BYTES = 1 << 20
+
+# A comment like JavaScript's gets JSON's error too, which points at it.
+_JSON_START = re.compile(r'\s*(\{\s*["}/]|/[/*])')
+# A table's header, or a key and an equals sign.
+_TOML_LINE = re.compile(r"""\[|[\w."' \t-]+=""")
 
 
 def merge_file(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,8 +26,8 @@ def merge_file(values: Mapping[str, Any]) -> dict[str, Any]:
     if (path := table.pop("config", None)) is None:
         return table
     if not isinstance(path, str | os.PathLike):
-        raise ConfigError("config must be the path of a TOML or JSON file.")
-    return overlay(read_file(Path(path)), table)
+        raise ConfigError("config must be the path of a YAML, TOML or JSON file.")
+    return overlay(read_file(Path(expand(path, "config"))), table)
 
 
 def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,29 +42,60 @@ def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
 
 def read_file(path: Path) -> dict[str, Any]:
     try:
-        with open(os.path.expanduser(path), "rb") as file:
-            return parse_bytes(file.read(MAX_FILE_BYTES + 1))
+        return parse_bytes(_read(path))
     except OSError as error:
         raise ConfigError(f"cannot read the config file {path}: {error.strerror}.") from None
     except ValueError as error:
         raise ConfigError(f"config file {path}: {error}") from None
 
 
-def parse_bytes(data: bytes) -> dict[str, Any]:
-    """Reads TOML or JSON, told apart by content, as any editor saves it."""
-    if len(data) > MAX_FILE_BYTES:
-        raise ConfigError(f"it is larger than the limit of {MAX_FILE_BYTES} bytes.")
-    text = decode_text(data)
-    is_json = text.lstrip().startswith("{")
+def read_secret(path: Path) -> str:
+    """The text of a file, less the blank space around it."""
     try:
-        table = json.loads(text, object_pairs_hook=fold_keys) if is_json else tomllib.loads(text)
+        secret = decode_text(_read(path)).strip()
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read secret_file {path}: {error.strerror}. Check that it is mounted, and that "
+            "this user may read it."
+        ) from None
+    except ValueError as error:
+        raise ConfigError(f"secret_file {path}: {error}") from None
+    if not secret:
+        raise ConfigError(f"secret_file {path} is empty. Write a long random text into it.")
+    return secret
+
+
+def _read(path: Path) -> bytes:
+    with open(os.path.expanduser(path), "rb") as file:
+        return file.read(MAX_FILE_BYTES + 1)
+
+
+def parse_bytes(data: bytes) -> dict[str, Any]:
+    """Reads YAML, TOML or JSON. The first line tells which, since a mounted file has any name."""
+    text = decode_text(data)
+    lines = (line.strip() for line in text.splitlines())
+    first = next((line for line in lines if line and not line.startswith("#")), "")
+    language = "JSON" if _JSON_START.match(text) else "TOML" if _TOML_LINE.match(first) else "YAML"
+    try:
+        if language == "JSON":
+            table = json.loads(text, object_pairs_hook=fold_keys)
+        elif language == "TOML":
+            table = tomllib.loads(text)
+        else:
+            from xferkit.yaml_text import load  # Most processes never need PyYAML.
+
+            table = load(text)
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"it is not valid {'JSON' if is_json else 'TOML'}: {error}") from None
-    return fold_keys(table.items())
+        raise ConfigError(f"it is not valid {language}: {error}") from None
+    if not isinstance(table, Mapping | None):
+        raise ConfigError('it has no keys. Write lines like "storage: file", or TOML, or JSON.')
+    return fold_keys((table or {}).items())
 
 
 def decode_text(data: bytes) -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and with any line ending."""
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError(f"it is larger than the limit of {MAX_FILE_BYTES} bytes. Shorten it.")
     try:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:

@@ -44,8 +44,12 @@ def xferkit_notify(options: Any) -> Notify:
 
 
 @hookspec(firstresult=True)
-def xferkit_storage(options: Any) -> Storage:
-    """Finds, reads, writes and deletes records by name."""
+def xferkit_storage(options: Any, read_only: bool) -> Storage:
+    """Finds, reads, writes and deletes records by name.
+
+    A plugin may leave `read_only` out. If that is true, the core only looks records up and reads
+    them, and the plugin should change nothing as it opens, since it may have no right to.
+    """
 
 
 @hookspec(firstresult=True)

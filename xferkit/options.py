@@ -1,6 +1,7 @@
 """Turns what people write into an attrs class of options, by the class's annotations."""
 
 import contextlib
+import datetime
 import math
 import os
 import re
@@ -24,6 +25,13 @@ Role = Literal["port", "directory", "capacity", "donation"]
 _MAX_SIZE = 1 << 60
 _MAX_SECONDS = 1_000_000
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgtp])(i?))?b?", re.ASCII)
+_REFERENCE = re.compile(r"\$\$\{|\$\{(?:(\w+)\})?", re.ASCII)
+# What shells and Kubernetes take for a variable: $NAME or $(NAME), as a part of a path or address.
+_OTHER_REFERENCE = re.compile(
+    r"(?:^|[/:])\$\(?(?:[A-Z_][A-Z0-9_]*\)?(?:$|[/:@])|[a-z_]\w*\)?/)", re.ASCII
+)
+# What YAML and TOML make of some text that has no quotes.
+_UNQUOTED = (int, float, datetime.date)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -64,25 +72,74 @@ def fold_keys(items: Iterable[tuple[Any, Any]], prefix: str = "") -> dict[str, A
     return table
 
 
-def build(cls: type[T], table: object, prefix: str = "") -> T:
-    """An instance of `cls` from a table. `prefix` is what stands before its keys in errors."""
-    if not isinstance(table, Mapping):
+def as_table(table: object, prefix: str) -> dict[str, Any]:
+    """A table with folded keys. None is an empty one, as YAML gives when all is commented out."""
+    if not isinstance(table, Mapping | None):
         raise ConfigError(
             f"{prefix.rstrip('.')} must be a table of options, not a {type(table).__name__}."
         )
+    return fold_keys((table or {}).items(), prefix)
+
+
+def expand(value: Any, key: str) -> Any:
+    """Replaces each ${NAME} in the texts of a value. No error shows the value, which may be secret.
+
+    A config is kept and passed on as it was written, so each text is expanded only once.
+    """
+
+    def replace(reference: re.Match[str]) -> str:
+        if reference[0] == "$${":
+            return "${"
+        if not (name := reference[1]):
+            raise ConfigError(
+                f'{key} has a "${{" that does not start ${{NAME}}. A default is not supported. '
+                'For those two characters themselves, write "$${".'
+            )
+        if name not in os.environ:
+            raise ConfigError(
+                f"{key} needs the environment variable {name:.80}, which is not set. "
+                "Set it for this process, or write the value itself."
+            )
+        # A Kubernetes secret that was made with `echo` ends in a newline.
+        return os.environ[name].rstrip("\r\n")
+
+    if type(value) in (list, tuple):
+        return type(value)(expand(item, key) for item in value)
+    if type(value) is dict:
+        return {name: expand(item, key) for name, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    if _OTHER_REFERENCE.search(value) and not os.path.exists(os.path.expanduser(value)):
+        raise ConfigError(
+            f"{key} seems to name an environment variable without braces. Write it as ${{NAME}}."
+        )
+    return _REFERENCE.sub(replace, value)
+
+
+def build(cls: type[T], table: object, prefix: str = "") -> T:
+    """An instance of `cls` from a table. `prefix` is what stands before its keys in errors."""
     fields = attrs.fields_dict(typing.cast(Any, cls))
     hints = typing.get_type_hints(cls, include_extras=True)
-    values = fold_keys(table.items(), prefix)
+    values = as_table(table, prefix)
     for key, value in values.items():
         if key not in fields:
             raise ConfigError(f"unknown key {prefix + key!r:.80}. {suggest(key, fields)}")
         try:
-            values[key] = convert(value, hints[key])
+            expanded = expand(value, prefix + key)
+        except RecursionError:
+            raise ConfigError(f"{prefix}{key} is nested too deeply.") from None
+        try:
+            values[key] = convert(expanded, hints[key])
             if fields[key].metadata.get("role") == "port" and not 0 <= (values[key] or 0) <= 65535:
                 raise ValueError("from 0 to 65535")
         except ValueError as expected:
             found = _show(value) if fields[key].repr else "the value given"
-            raise ConfigError(f"{prefix}{key} must be {expected}, not {found}.") from None
+            quote = (
+                " Put it in quotes."
+                if isinstance(value, _UNQUOTED) and str(expected) == "text"
+                else ""
+            )
+            raise ConfigError(f"{prefix}{key} must be {expected}, not {found}.{quote}") from None
     for key, field in fields.items():
         if key not in values and field.default is attrs.NOTHING:
             raise ConfigError(f"{prefix}{key} is not set. {field.metadata.get('help', '')}")
@@ -98,7 +155,7 @@ def parse_size(value: object) -> int:
     """Bytes from a number, or from text such as "200GiB" (binary) or "1.5 gb" (decimal)."""
     size = 0
     if isinstance(value, str):
-        if match := _SIZE.fullmatch(value.strip().lower()):
+        if match := _SIZE.fullmatch(" ".join(value.lower().split())):
             number, prefix, binary = match.groups()
             power = " kmgtp".index(prefix or " ")
             size = int(Fraction(number) * (1024 if binary else 1000) ** power)
@@ -155,7 +212,7 @@ def convert(value: Any, hint: Any) -> Any:
                 return choice
         raise ValueError("one of " + ", ".join(f'"{choice}"' for choice in arguments))
     if origin is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
+        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         return tuple(convert(item, arguments[0]) for item in items)
     if hint == Size:
         return parse_size(value)

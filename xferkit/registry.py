@@ -1,6 +1,8 @@
 """Finds plugins by name, imports those that are asked for, and calls their hooks."""
 
 import contextlib
+import functools
+import logging
 import sys
 import typing
 from collections import defaultdict
@@ -16,8 +18,10 @@ from xferkit.config_file import merge_file
 from xferkit.contracts import CONTRACT, Traits, traits_of
 from xferkit.errors import ConfigError, Unavailable, suggest
 from xferkit.hookspecs import HOOKS
-from xferkit.options import Role, build, fold, with_role
+from xferkit.options import Role, as_table, build, fold, with_role
 from xferkit.settings import DEFAULT_STAGING, split
+
+log = logging.getLogger("xferkit")
 
 
 @attrs.frozen
@@ -37,7 +41,10 @@ class PluginInfo:
 
 
 class Registry:
-    """One connector's plugins, and the config that selects them."""
+    """One connector's plugins, and the config that selects them.
+
+    Wherever a method takes the `name` of a plugin, the name of one of the config's tiers does too.
+    """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._entry_points: dict[str, list[EntryPoint]] = defaultdict(list)
@@ -64,12 +71,13 @@ class Registry:
                 f'the config has options for "{name}", but does not use that plugin. '
                 f'Set {keys} to "{name}", or remove them.'
             )
-        for name in self._tables:
+        for name in self._tables.keys() & DEFAULT_STAGING.values():
             self.options(name)
 
     def unused(self) -> list[str]:
         """The plugins that the config has options for, but does not select."""
-        used = [name for _, name in self.settings.selected] + [*DEFAULT_STAGING.values()]
+        used = [self.plugin_of(name) for _, name in self.settings.selected]
+        used += DEFAULT_STAGING.values()
         return [name for name in self._tables if name not in map(fold, used)]
 
     def open(self, key: str, name: str) -> Any:
@@ -77,7 +85,18 @@ class Registry:
         factory, options = self._factory(key, name), self.options(name)
         with _blame(f'{key} "{name}"'):
             _check(self.module(name))
-            return factory(options=options)
+            tier = self.settings.tier(name)
+            return factory(options=options, read_only=bool(tier and tier.read_only))
+
+    def plugin_of(self, name: str) -> str:
+        tier = self.settings.tier(name)
+        return tier.plugin if tier else name
+
+    def tier_config(self, name: str) -> dict[str, Any]:
+        """A whole config with this tier alone, from which another process can open it."""
+        tier = self.settings.tier(name)
+        assert tier
+        return {"storage": [attrs.asdict(tier, recurse=False) | {"options": self.table(name)}]}
 
     def traits(self, name: str) -> Traits:
         return traits_of(self.module(name))
@@ -92,9 +111,13 @@ class Registry:
         options = self.options(name)
         return {key: getattr(options, key) for key in with_role(type(options), role)}
 
-    def table(self, name: str) -> Any:
-        """A plugin's options as they were written. Imports nothing."""
-        return self._tables.get(fold(name), {})
+    def table(self, name: str) -> dict[str, Any]:
+        """The options as they were written, with a tier's own over its plugin's."""
+        plugin, tier = self.plugin_of(name), self.settings.tier(name)
+        return {
+            **as_table(self._tables.get(fold(plugin)), f"{plugin}."),
+            **(tier.options if tier else {}),
+        }
 
     def keys(self, name: str) -> list[str]:
         """The config keys under which a plugin can be selected."""
@@ -102,12 +125,15 @@ class Registry:
         return [key for key, hook in HOOKS.items() if hook in hooks]
 
     def module(self, name: str) -> Any:
+        name = self.plugin_of(name)
         if (module := self._manager.get_plugin(fold(name))) is not None:
             return module
         found = self._entry_points.get(fold(name))
         if not found:
             raise ConfigError(f"no plugin is named {name!r:.80}. {suggest(fold(name), self.names)}")
         with _blame(f'plugin "{name}"'):
+            if len(found) > 1:
+                found = _without_the_shipped(found)
             if len(found) > 1:
                 owners = " and ".join(one.dist.name if one.dist else one.value for one in found)
                 raise Unavailable(f"{owners} both provide it", "Uninstall one of them.")
@@ -147,6 +173,7 @@ class Registry:
         self._manager.register(module, name)
 
     def _factory(self, key: str, name: str) -> pluggy.HookCaller:
+        name = self.plugin_of(name)
         if fold(name) not in self._entry_points:
             raise ConfigError(
                 f"{key}: no plugin is named {name!r:.80}. {suggest(fold(name), self.names)}"
@@ -173,6 +200,22 @@ def open_plugin(key: str, name: str, options: Mapping[str, Any] | None = None) -
     if key not in HOOKS:
         raise ConfigError(f"{key!r:.80} selects no hook. {suggest(key, HOOKS)}")
     return Registry({name: options} if options else {}).open(key, name)
+
+
+def _without_the_shipped(found: list[EntryPoint]) -> list[EntryPoint]:
+    """A user's plugin keeps its name when a later xferkit ships one of the same name."""
+    theirs = [one for one in found if not one.dist or one.dist.name != "xferkit"]
+    if len(theirs) == 1:
+        _warn_once(
+            f'plugin "{theirs[0].name}" is {theirs[0].value}, in place of the one that '
+            "xferkit ships. Uninstall that package to get xferkit's."
+        )
+    return theirs or found
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _import(entry_point: EntryPoint) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from xferkit.errors import ConfigError
-from xferkit.options import convert, fold_keys, with_role
+from xferkit.options import convert, expand, with_role
 from xferkit.registry import Registry
 
 
@@ -30,13 +30,11 @@ class Area:
 def confine(registry: Registry, name: str, capacity: int) -> Iterator[Area]:
     """Runs the plugin's own `scratch` function if it has one, and else moves its directories."""
     module, options_class = registry.module(name), registry.options_class(name)
-    if not isinstance(table := registry.table(name), Mapping):
-        raise ConfigError(f"{name} must be a table of options.")
-    options = fold_keys(table.items())
+    options = registry.table(name)
     label = f"xferkit-scratch-{secrets.token_hex(6)}"
     with contextlib.ExitStack() as stack:
         if hasattr(module, "scratch"):
-            changes = dict(stack.enter_context(module.scratch(dict(options), label)))
+            changes = dict(stack.enter_context(module.scratch(expand(options, name), label)))
         else:
             changes = {
                 key: str(stack.enter_context(_directory(f"{name}.{key}", options.get(key), label)))
@@ -52,7 +50,7 @@ def directory_options(registry: Registry, name: str) -> list[str]:
     options_class = registry.options_class(name)
     if registry.traits(name).capabilities is not None:
         return with_role(options_class, "directory")
-    given, hints = fold_keys(registry.table(name).items()), typing.get_type_hints(options_class)
+    given, hints = expand(registry.table(name), name), typing.get_type_hints(options_class)
     found = []
     for key, field in attrs.fields_dict(options_class).items():
         value = given.get(key, field.default)
@@ -80,8 +78,9 @@ def nearest_existing(path: Path) -> Path:
 @contextlib.contextmanager
 def _directory(key: str, configured: object, label: str) -> Iterator[Path]:
     """A new directory on the file system of the configured one, which need not exist yet."""
+    given = tempfile.gettempdir() if configured is None else expand(configured, key)
     try:
-        path = convert(tempfile.gettempdir() if configured is None else configured, Path).absolute()
+        path = convert(given, Path).absolute()
     except ValueError as expected:
         raise ConfigError(f"{key} must be {expected}, not {configured!r:.80}.") from None
     try:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
+
 from xferkit.config import Config
 
 
@@ -14,5 +16,9 @@ def narrow(values: Mapping[str, Any], **changes: Any) -> dict[str, Any]:
 
 
 def one_tier(values: Mapping[str, Any], name: str, /, **options: Any) -> dict[str, Any]:
-    """The config with one tier, and some of that tier's options changed."""
-    return narrow(values, **{"storage": name, name: options})
+    """The config with one tier, which is not optional, and some of that tier's options changed."""
+    config = Config(**values).narrow(**{"storage": name, name: options})
+    tier = config.settings.tier(name)
+    if tier and tier.optional:
+        return narrow(config, storage=attrs.asdict(tier, recurse=False) | {"optional": False})
+    return narrow(config, storage=name)

@@ -18,6 +18,8 @@ class Result:
     # For a failure: the command that runs this rule alone, and the end of what the plugin printed.
     repeat: str = ""
     output: str = ""
+    # For a failure: what else may explain it.
+    hint: str = ""
 
     def __str__(self) -> str:
         lines = [f"{self.rule} {self.outcome}" + (f": {self.seen}" if self.seen else "")]
@@ -25,6 +27,8 @@ class Result:
             lines += ["  output:", *(f"    {line}" for line in self.output.splitlines())]
         if self.repeat:
             lines.append(f"  repeat: {self.repeat}")
+        if self.hint:
+            lines.append(f"  hint: {self.hint}")
         return "\n".join(lines)
 
 

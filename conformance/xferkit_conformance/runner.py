@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import os
 import queue
+import re
 import shlex
 import time
 import unittest
@@ -23,7 +24,9 @@ from xferkit_conformance.suites import RULES
 from xferkit_conformance.trial import CAPACITY, KEYS, SMALL_CAPACITY
 
 DEFAULT_TIMEOUT = 10.0
+_MAX_TIMEOUT = 3600
 _MAX_PARALLEL = 64
+_RAN_OUT_OF_TIME = re.compile(r"(within|waited) [\d.]+ s\b|timed out")
 
 
 def rules(*hooks: str) -> list[str]:
@@ -55,8 +58,10 @@ def run(
     parallel = min(len(os.sched_getaffinity(0)), 4) if parallel is None else parallel
     if not 0 < parallel <= _MAX_PARALLEL:
         raise xferkit.InputError(f"parallel must be from 1 to {_MAX_PARALLEL}, not {parallel}.")
-    if not 0 < timeout <= 3600:
-        raise xferkit.InputError(f"timeout must be above 0 and up to 3600 seconds, not {timeout}.")
+    if not 0 < timeout <= _MAX_TIMEOUT:
+        raise xferkit.InputError(
+            f"timeout must be above 0 and up to {_MAX_TIMEOUT} seconds, not {timeout}."
+        )
     if not isinstance(options, Mapping | None):
         raise xferkit.ConfigError(f"{plugin} must be a table of options.")
     hooks, only = ([one] if isinstance(one, str) else one for one in (hooks, only))
@@ -170,9 +175,11 @@ class _Plan:
         command += ["--seed", str(subject.seed)]
         if subject.timeout != DEFAULT_TIMEOUT:
             command += ["--timeout", f"{subject.timeout:g}"]
-        return Result(
-            rule.name, "failed", str(failure), seconds, shlex.join(command), sandbox.output()
-        )
+        seen, output, hint = str(failure), sandbox.output(), ""
+        if _RAN_OUT_OF_TIME.search(f"{seen}\n{output}"):
+            longer = min(6 * subject.timeout, _MAX_TIMEOUT)
+            hint = f"if the back end is only slow, add --timeout {longer:g}, or --parallel 1"
+        return Result(rule.name, "failed", seen, seconds, shlex.join(command), output, hint)
 
 
 def _describe(plugin: str, sandbox: Sandbox) -> tuple[str, tuple[str, ...], str | None]:

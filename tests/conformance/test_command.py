@@ -64,6 +64,7 @@ def test_a_hang_or_a_crash_fails_its_rule_and_the_run_goes_on(make_plugin, fault
     rules = ["storage.absent", "storage.true-size"]
     first, second = conformance.run("dies", only=rules, timeout=3, parallel=1).results
     assert first.outcome == "failed" and seen in first.seen
+    assert ("--timeout 18" in str(first)) == ("within" in seen)
     assert second.outcome == "passed"
 
 
@@ -221,3 +222,28 @@ def test_the_suite_goes_by_what_a_plugin_declares(make_plugin):
     make_plugin("boaster", "TRAITS = xferkit.Traits(capabilities=(xferkit.Evicting,))")
     (result,) = conformance.run("boaster", only=["storage.opens"]).results
     assert "lacks part of xferkit.Evicting: touch, take_evicted" in result.seen
+
+
+def test_it_takes_the_config_that_doctor_takes_and_shows_its_progress(make_plugin, cli, tmp_path):
+    make_plugin(
+        "mine",
+        """
+        def contains(self, names):
+            (self.path.parent / "was-here").touch()
+            return [False] * len(names)
+        Storage.contains = contains
+        """,
+    )
+    tiers = [{"plugin": "mine", "name": name, "options": {"path": name}} for name in "ab"]
+    tiers.append({"plugin": "file", "read_only": True})
+    config = {"kv_connector": "XferkitConnector", "kv_role": "kv_both"}
+    (tmp_path / "c").write_text(
+        json.dumps(config | {"kv_connector_extra_config": {"storage": tiers}})
+    )
+    (tmp_path / "b").mkdir()
+    status, out, err = cli("conformance", "b", "--config", "c", *rule_flags("*.absent", "*.delete"))
+    assert status == 1 and os.listdir(tmp_path / "b") == ["was-here"]
+    assert "1. storage.absent passed" in err and "2. storage.delete failed" in err
+    assert "repeat: xferkit conformance b --rule storage.delete" in out
+    assert "Name one of: a, b" in cli("conformance", "mine", "--config", "c")[2]
+    assert "is read-only" in cli("conformance", "file", "--config", "c")[2]

@@ -348,3 +348,23 @@ def test_a_capacity_that_differs_from_a_live_memory_tiers_is_named(doctor, tmp_p
 
     with xferkit.Connector(**config("16MiB")):
         assert names(doctor(config("32MiB")), 1, "has 16777216 bytes", "one capacity")
+
+
+def test_a_read_only_tier_is_not_written_and_an_optional_one_only_warns(doctor, make_plugin):
+    make_plugin(
+        "mine",
+        """
+        Storage.write = lambda *_: 1 / 0
+        @xferkit.hookimpl
+        def xferkit_storage(options, read_only):
+            assert read_only
+            return Storage(options)
+        """,
+    )
+    shared = {"plugin": "mine", "name": "shared", "read_only": True, "options": {"path": "store"}}
+    spare = {"plugin": "file", "name": "spare", "optional": True, "options": {"path": "/proc/kv"}}
+    result = doctor({"storage": [shared, spare]} | SMALL)
+    assert names(result, 0, "The tier is optional", "Set spare.path")
+    assert (
+        "read-only" in next(one for one in result[1] if one["check"] == "storage shared")["found"]
+    )

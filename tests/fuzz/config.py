@@ -35,6 +35,7 @@ SEEDS = [
     *map(msgspec.msgpack.encode, _TABLES),
     b'storage = "file"\r\ntimeout = 1_0\n[file]\ncapacity = "200GiB" # Half.\ndirect = false\n',
     'transport = "tcp"\nlisten = "localhost:7400"\ntier_rest = 1979-05-27\n'.encode("utf-16"),
+    b"storage:\n- &a {plugin: file, options: {path: '$${A}'}}\n- {<<: *a, name: b}",
     b"a = " + b"[" * 2000,
     b'{"timeout": NaN, "Timeout": 1e999}',
     b'{"file": {"path": "~\\ud800"}}',
@@ -78,8 +79,8 @@ def _lines(data):
 
 
 def _accept(table):
-    # That key opens another file, and the fuzzer must not wander through this machine's.
-    table = {key: value for key, value in table.items() if fold(key) != "config"}
+    # These keys open another file, and the fuzzer must not wander through this machine's.
+    table = {k: value for k, value in table.items() if fold(k) not in ("config", "secret_file")}
     if not table:
         return
     settings, tables = split(merge_file(table), _OPTIONS)
@@ -90,6 +91,8 @@ def _accept(table):
         assert 0 <= listen.port <= 65535
     for options in (settings, *(build(_OPTIONS[n], t) for n, t in tables.items())):
         values = attrs.asdict(options)
-        assert build(type(options), values) == options
+        if "$" not in repr(values):  # Text is expanded only once.
+            again = split(values, ())[0] if options is settings else build(type(options), values)
+            assert again == options
         for path in (value for value in values.values() if isinstance(value, os.PathLike)):
             assert b"\0" not in os.fsencode(path)

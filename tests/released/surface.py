@@ -28,7 +28,9 @@ def surface():
             found |= _describe(f"{module.__name__}.{name}", getattr(module, name))
     found |= _describe("an item of xferkit.installed_plugins()", PluginInfo, made_by_users=False)
     for key, hook in hookspecs.HOOKS.items():
-        found |= _describe(f"hook {hook}, selected by {key}", getattr(hookspecs, hook))
+        # pluggy passes a plugin only the arguments that it takes, so new ones break nobody.
+        arguments = list(inspect.signature(getattr(hookspecs, hook)).parameters)
+        found[f"hook {hook}, selected by {key}"] = {"arguments": arguments}
     for name in cli.COMMANDS:
         parser = argparse.ArgumentParser()
         importlib.import_module(f"xferkit.cli.{name.replace('-', '_')}").configure(parser)

@@ -8,6 +8,7 @@ import importlib
 import logging
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from xferkit.errors import ConfigError, InputError, Unavailable, XferkitError
 
@@ -30,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Move LLM tensors between GPUs, processes, hosts and storage.",
         epilog="Exit status: 0 fine, 1 a check failed, 2 bad usage or config.",
     )
+    parser.add_argument("--version", action="version", version=f"xferkit {version('xferkit')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")

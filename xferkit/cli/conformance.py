@@ -1,22 +1,30 @@
 """`xferkit conformance`"""
 
 import argparse
+import contextlib
+import itertools
 import shlex
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import attrs
+from rich.console import Console
 
 import xferkit_conformance
 from xferkit.cli.output import add_json_flag, print_json, print_table
+from xferkit.doctor.targets import find_plugin
 from xferkit.errors import InputError
-from xferkit.registry import Registry
 from xferkit_conformance import Report, Result
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", help="an installed plugin")
-    parser.add_argument("--config", metavar="FILE", help="a config with the plugin's options")
+    parser.add_argument("name", metavar="NAME", help="an installed plugin, or a tier of the config")
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="a config with the plugin's options, in any form that `doctor` takes",
+    )
     parser.add_argument(
         "--hook",
         action="append",
@@ -45,23 +53,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    options = Registry({"config": args.config}).table(args.name)
+    plugin, options = find_plugin(args.config, args.name)
     if args.junit:
         _write(args.junit, "")  # So that a bad path shows now, and no older report is left.
-    report = xferkit_conformance.run(
-        args.name,
-        options,
-        hooks=args.hook,
-        only=args.rule,
-        seed=args.seed,
-        timeout=args.timeout,
-        parallel=args.parallel,
-        on_result=_show_progress if sys.stderr.isatty() else None,
-    )
-    if sys.stderr.isatty():
-        print(file=sys.stderr)
+    with _progress() as on_result:
+        report = xferkit_conformance.run(
+            plugin,
+            options,
+            hooks=args.hook,
+            only=args.rule,
+            seed=args.seed,
+            timeout=args.timeout,
+            parallel=args.parallel,
+            on_result=on_result,
+        )
     if args.config:
-        report = _with_config(report, args.config)
+        report = _with_config(report, args.name, args.config)
     if args.junit:
         _write(args.junit, report.junit())
     if args.json:
@@ -73,15 +80,34 @@ def run(args: argparse.Namespace) -> int:
     return 0 if report.passed else 1
 
 
-def _show_progress(result: Result) -> None:
-    mark = {"passed": ".", "failed": "F", "skipped": "s"}[result.outcome]
-    print(mark, end="", file=sys.stderr, flush=True)
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[Result], None]]:
+    """Tells of each rule on standard error: in one line on a terminal, and a line each in a log."""
+    console, numbers = Console(stderr=True), itertools.count(1)
+    with (
+        console.status("Opening the plugin")
+        if console.is_terminal
+        else contextlib.nullcontext() as status
+    ):
+
+        def show(result: Result) -> None:
+            line = f"{next(numbers)}. {result.rule} {result.outcome} ({result.seconds:.1f} s)"
+            status.update(line) if status else print(line, file=sys.stderr, flush=True)
+
+        yield show
 
 
-def _with_config(report: Report, path: str) -> Report:
-    flag = f" --config {shlex.quote(path)}"
-    results = (attrs.evolve(one, repeat=one.repeat and one.repeat + flag) for one in report.results)
-    return attrs.evolve(report, results=tuple(results))
+def _with_config(report: Report, name: str, source: str) -> Report:
+    """Makes each command that repeats a failure name the same tier and config."""
+
+    def repeat(result: Result) -> str:
+        words = shlex.split(result.repeat)
+        # JSON text is not shown again, since it may hold a password.
+        config = "CONFIG" if source.lstrip().startswith("{") else source
+        return result.repeat and shlex.join([*words[:2], name, *words[3:], "--config", config])
+
+    results = tuple(attrs.evolve(one, repeat=repeat(one)) for one in report.results)
+    return attrs.evolve(report, results=results)
 
 
 def _row(result: Result) -> tuple[str, ...]:

@@ -11,10 +11,8 @@ import attrs
 
 from xferkit import demo
 from xferkit.cli.output import add_json_flag, print_json, print_table
-from xferkit.config_file import decode_text
+from xferkit.config_file import MAX_FILE_BYTES, decode_text
 from xferkit.errors import InputError
-
-_MAX_PROMPT_BYTES = 1 << 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,10 +38,7 @@ def run(args: argparse.Namespace) -> int:
 def _read_prompt(path: Path) -> str:
     try:
         with open(path, "rb") as file:
-            data = file.read(_MAX_PROMPT_BYTES + 1)
-        if len(data) > _MAX_PROMPT_BYTES:
-            raise ValueError(f"it is larger than {_MAX_PROMPT_BYTES} bytes. Shorten it.")
-        return decode_text(data)
+            return decode_text(file.read(MAX_FILE_BYTES + 1))
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the prompt {path}: {error}") from None
 

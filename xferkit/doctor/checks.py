@@ -62,7 +62,12 @@ def _check(
     yield from check("staging", machine.staging(values))
     yield from check("memlock", machine.memlock(registry))
     for name in settings.tiers:
-        yield from check(f"storage {name}", storage.tier(values, name))
+        tier = settings.tier(name)
+        for finding in check(f"storage {name}", storage.tier(values, name)):
+            if tier and tier.optional and finding.status == "failed":
+                found = f"{finding.found} The tier is optional, so a server starts without it."
+                finding = attrs.evolve(finding, status="warning", found=found)
+            yield finding
     if settings.transport:
         yield from check("listen", transport.listen(registry))
         yield from check(f"transport {settings.transport}", transport.loop(values))

@@ -42,10 +42,20 @@ class _NotSaved(Unavailable):
 def tier(values: Mapping[str, Any], name: str) -> Iterator[Finding]:
     registry = Registry(one_tier(values, name))
     keys = directory_options(registry, name)
-    if keys and not hasattr(registry.module(name), "scratch"):
+    if (configured := registry.settings.tier(name)) and configured.read_only:
+        yield _look_up(registry, name)
+    elif keys and not hasattr(registry.module(name), "scratch"):
         yield from _in_a_directory(registry, name, keys[0])
     else:
         yield from _in_a_shared_store(registry, name)
+
+
+def _look_up(registry: Registry, name: str) -> Finding:
+    with contextlib.closing(registry.open("storage", name)) as plugin:
+        plugin.contains([secrets.token_hex(32)])
+    return Finding(
+        "", "ok", "it opens and answers a lookup. It is read-only, so no bytes were moved"
+    )
 
 
 def _in_a_shared_store(registry: Registry, name: str) -> Iterator[Finding]:

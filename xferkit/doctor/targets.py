@@ -46,6 +46,30 @@ def read(source: str) -> list[Target]:
     return [Target("", merge_file(table))]
 
 
+def find_plugin(source: str | None, name: str) -> tuple[str, Mapping[str, Any]]:
+    """The plugin and the options that the name of a tier or of a plugin stands for in a config."""
+    for target in read(source) if source else ():
+        registry = Registry(target.values)
+        serving = [
+            one for one in registry.settings.tiers if fold(registry.plugin_of(one)) == fold(name)
+        ]
+        if not registry.settings.tier(name) and len(serving) > 1:
+            raise ConfigError(f'"{name}" serves several tiers. Name one of: {", ".join(serving)}.')
+        tier = registry.settings.tier(name) or (
+            registry.settings.tier(serving[0]) if serving else None
+        )
+        if tier and tier.read_only:
+            raise ConfigError(
+                f'the tier "{tier.name}" is read-only, and the rules must write. Use the config of '
+                "an instance that writes to it."
+            )
+        if tier and registry.settings.storage is not None:
+            return tier.plugin, registry.table(tier.name)
+        if options := registry.table(name):
+            return name, options
+    return name, {}
+
+
 def check_role(target: Target, settings: Settings) -> None:
     """What the vLLM connectors would refuse at start-up, whatever the model."""
     if not settings.transport:
