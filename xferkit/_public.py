@@ -13,8 +13,16 @@ from xferkit.contracts.push import (
     Sharing,
     Transport,
 )
-from xferkit.contracts.staging import Fence, Hashing, Staging
-from xferkit.contracts.storage import Allocating, Evicting, Lending, Registering, Storage
+from xferkit.contracts.staging import Copy, Fence, Hashing, Queueing, Staging
+from xferkit.contracts.storage import (
+    Allocating,
+    Bounded,
+    Evicting,
+    Immediate,
+    Lending,
+    Registering,
+    Storage,
+)
 from xferkit.errors import (
     ConfigError,
     DeadlineExceeded,
@@ -33,7 +41,7 @@ from xferkit.runtime.backoff import backoff
 from xferkit.runtime.future import Operation
 from xferkit.runtime.threads import Threads
 from xferkit.store.directory.directory import RecordDirectory
-from xferkit.values import Blocks, PagedCache, Piece
+from xferkit.values import Blocks, PagedCache, Piece, Pieces
 
 __all__ = [
     "CONTRACT",
@@ -41,21 +49,26 @@ __all__ = [
     "Address",
     "Allocating",
     "Blocks",
+    "Bounded",
     "Channel",
     "Config",
     "ConfigError",
     "Connector",
+    "Copy",
     "DeadlineExceeded",
     "Evicting",
     "Extent",
     "Fence",
     "Hashing",
+    "Immediate",
     "InputError",
     "Lending",
     "Notify",
     "Operation",
     "PagedCache",
     "Piece",
+    "Pieces",
+    "Queueing",
     "RecordDirectory",
     "Region",
     "Registering",

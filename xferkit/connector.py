@@ -1,11 +1,11 @@
 """Assembles plugins by name, and takes them down again."""
 
+import concurrent.futures.thread  # noqa: F401  # See the end of this module.
 import contextlib
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, Self
 
 import torch
@@ -16,9 +16,11 @@ from xferkit.push.pushes import Pushes
 from xferkit.push.sending import Ticket
 from xferkit.registry import Registry
 from xferkit.runtime.future import Operation
+from xferkit.runtime.interrupts import uninterrupted
 from xferkit.staging import Stager
+from xferkit.store.record import encode_key, name_of
 from xferkit.store.store import Store
-from xferkit.values import Value
+from xferkit.values import Value, as_source
 
 
 class Connector:
@@ -31,6 +33,7 @@ class Connector:
     def __init__(self, **config: Any) -> None:
         registry = Registry(config)
         registry.validate()
+        self._pid = os.getpid()
         self._metrics = Metrics()
         self._store: Store | None = None
         self._pushes: Pushes | None = None
@@ -43,11 +46,12 @@ class Connector:
                 self._pushes = Pushes(registry, stager, self._metrics)
                 stack.callback(self._pushes.close)
             # Also runs when the connector is dropped unclosed, and at exit.
-            self._close = weakref.finalize(self, _abandon, stack.pop_all(), os.getpid())
+            self._close = weakref.finalize(self, _abandon, stack.pop_all(), self._pid)
+        _open_connectors.add(self)
 
     def save(
         self, values: Mapping[str, Value], *, overwrite: bool = True
-    ) -> Future[dict[str, bool]]:
+    ) -> Operation[dict[str, bool]]:
         """Stores each value under its key. The result says which were stored.
 
         Earlier keys outlive later ones in a full store, so list a prefix from its head. Without
@@ -61,7 +65,7 @@ class Connector:
         into: Mapping[str, Value] | None = None,
         *,
         on_layer: Callable[[int], None] | None = None,
-    ) -> Future[dict[str, Value]]:
+    ) -> Operation[dict[str, Value]]:
         """Loads each key into its destination, or into a new CPU tensor. A miss is left out.
 
         A miss leaves its destination unchanged, unless the value is over 4 MiB: then its sound
@@ -72,11 +76,43 @@ class Connector:
 
     def contains(self, keys: Iterable[str]) -> list[bool]:
         """Whether each key is stored. A hint: only a load checks the bytes. Waits for storage."""
-        return self._storage().contains(keys)
+        return [tier is not None for tier in self.locate(keys).result()]
+
+    def locate(self, keys: Iterable[str]) -> Operation[list[str | None]]:
+        """As `contains`, but it does not wait, and names the fastest tier that has each key."""
+        return self._storage().locate(keys)
+
+    def touch(self, sizes: Mapping[str, int]) -> Operation[None]:
+        """Marks keys as just used, the first as the newest. Give each with its value's `nbytes`."""
+        return self._storage().touch(sizes)
 
     def delete(self, keys: Iterable[str]) -> None:
         """Removes each key from every tier. Waits for storage."""
-        self._storage().delete(keys)
+        self._storage().delete(keys).result()
+
+    def take_evicted(self) -> list[str]:
+        """What this connector has evicted from any tier since the last call, as `record_name`s."""
+        return self._storage().take_evicted()
+
+    @staticmethod
+    def record_name(key: str) -> str:
+        """The name that storage knows a key by."""
+        return name_of(encode_key(key))
+
+    def prepare(self, values: Iterable[Value]) -> None:
+        """Does now what the first copy of values like these would do: pins memory, takes buffers on
+        the device and compiles kernels. It reads and writes no value."""
+        self._check_open()
+        checked = [as_source(value, "a value to prepare for") for value in values]
+        if self._store:
+            self._store.prepare(checked)
+        self._stager.prepare(checked)
+
+    def poll(self) -> None:
+        """Moves saves and loads on from this thread, for about a millisecond at most. It is never
+        needed, but a caller that does so before it looks at its futures finds them done sooner."""
+        if self._store and self._pid == os.getpid():
+            self._store.poll()
 
     @property
     def address(self) -> str:
@@ -119,6 +155,10 @@ class Connector:
 
     def stats(self) -> dict[str, Any]:
         """Counters, gauges and histograms, with each plugin's own under "plugins"."""
+        self._check_process()
+        return uninterrupted(self._collect_stats)
+
+    def _collect_stats(self) -> dict[str, Any]:
         if self._pushes:
             self._pushes.tally()
         stats = self._metrics.snapshot()
@@ -157,6 +197,14 @@ class Connector:
     def _check_open(self) -> None:
         if not self._close.alive:
             raise InputError("this connector is closed. Make a new one.")
+        self._check_process()
+
+    def _check_process(self) -> None:
+        if self._pid != os.getpid():
+            raise InputError(
+                "this connector belongs to the process that this one was forked from. Make a new "
+                "one here."
+            )
 
 
 def _abandon(stack: contextlib.ExitStack, owner: int) -> None:
@@ -172,3 +220,16 @@ def _take_down(stack: contextlib.ExitStack, owner: int, *, aside: bool) -> None:
         threading.Thread(target=stack.close, name="xferkit-close", daemon=False).start()
     else:
         stack.close()
+
+
+def _finish_saves() -> None:
+    for connector in list(_open_connectors):
+        if connector._store and connector._close.alive and connector._pid == os.getpid():
+            connector._store.drain()
+
+
+_open_connectors: weakref.WeakSet[Connector] = weakref.WeakSet()
+# Exit handlers are too late for the last saves: thread pools that a plugin may use have shut down,
+# and a child of `multiprocessing` runs none. These hooks run first, the latest before the pools'.
+with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.
+    threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]

@@ -1,7 +1,6 @@
 """Counters and latency histograms, for the connector as a whole and for each plugin."""
 
 import bisect
-import copy
 import threading
 from collections import defaultdict
 from typing import Any
@@ -24,6 +23,8 @@ COUNTERS = {
     "bad_messages": "Control messages that were garbage, replayed, stale or without the secret.",
     "retirements": "Pools that were replaced to get quarantined memory back.",
     "recomputes": "vLLM requests that were computed because their load failed.",
+    "declined_loads": "vLLM requests that were computed because loading would have been slower.",
+    "skipped_writes": "Records that a slower tier never got, because it fell too far behind.",
     "rejections": "vLLM requests that were failed for their transfer parameters.",
     "bytes_loaded": "Bytes of hits.",
     "bytes_saved": "Bytes stored.",
@@ -71,5 +72,12 @@ class Metrics:
 
     def snapshot(self) -> dict[str, Any]:
         with self._lock:
-            tables = copy.deepcopy(dict(self._tables))
+            tables = {
+                plugin: {name: _copy(figure) for name, figure in table.items()}
+                for plugin, table in self._tables.items()
+            }
         return {**tables.pop(None, {}), "plugins": tables}
+
+
+def _copy(figure: Any) -> Any:
+    return figure | {"counts": figure["counts"][:]} if isinstance(figure, dict) else figure

@@ -6,13 +6,11 @@ quickly in a helper process.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import itertools
 import mmap
 import operator
 import os
-import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,6 +24,12 @@ if TYPE_CHECKING:
 ALIGNMENT = 4096
 _HUGE_PAGE = 2 << 20
 _MADV_COLLAPSE = 25
+_MAP_FIXED = 0x10
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def aligned(nbytes: int) -> int:
@@ -66,15 +70,29 @@ class Region:
 
     @classmethod
     def allocate(cls, nbytes: int) -> Region:
-        """Private host memory on huge pages, which double the speed of direct I/O."""
-        try:
-            memory = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        except (OSError, OverflowError) as error:
-            raise _no_memory(nbytes, error) from None
-        with contextlib.suppress(OSError, AttributeError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        start = -cls(memory).address % _HUGE_PAGE
-        return cls(memoryview(memory)[start : start + nbytes])
+        """Private host memory on huge pages, which direct I/O needs for its full speed."""
+        region = cls(_on_huge_page_boundary(nbytes))
+        _libc.madvise(region.address, nbytes, mmap.MADV_HUGEPAGE)
+        return region
+
+    @classmethod
+    def map(cls, fd: int, nbytes: int, offset: int = 0) -> Region:
+        """Part of a file on tmpfs, shared with all who map it. The caller keeps `fd` open."""
+        region = cls(_on_huge_page_boundary(nbytes), file=(fd, offset))
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        if _libc.mmap(region.address, nbytes, access, flags, fd, offset) != region.address:
+            raise _no_memory(nbytes, os.strerror(ctypes.get_errno()))
+        return region
+
+    def use_huge_pages(self, start: int, stop: int) -> None:
+        """For a region from `map`: takes these bytes now, on huge pages if the kernel has them.
+        Their content stays as it is. Memory that is pinned already is left alone."""
+        assert self.file
+        fd, origin = self.file
+        whole = range(start // _HUGE_PAGE * _HUGE_PAGE, stop - _HUGE_PAGE + 1, _HUGE_PAGE)
+        for offset in whole:
+            os.posix_fallocate(fd, origin + offset, 1)  # The kernel collapses no empty range.
+        _libc.madvise(self.address + whole.start, len(whole) * _HUGE_PAGE, _MADV_COLLAPSE)
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -115,28 +133,6 @@ class Region:
         self.address, self.nbytes = tensor.data_ptr(), tensor.numel()
 
 
-class SharedRegion(Region):
-    """Host memory that a helper process can map. It has no name, so no crash leaves it behind."""
-
-    def __init__(self, nbytes: int) -> None:
-        fd = os.memfd_create("xferkit-pool")
-        weakref.finalize(self, os.close, fd).atexit = False
-        try:
-            os.ftruncate(fd, nbytes)
-            self._mapping = mmap.mmap(fd, nbytes)
-        except (OSError, OverflowError) as error:
-            raise _no_memory(nbytes, error) from None
-        super().__init__(self._mapping, file=(fd, 0))
-
-    def use_huge_pages(self) -> None:
-        """Takes all of the memory now, on huge pages if the kernel has them. Call it before the
-        memory is pinned or used."""
-        for offset in range(0, self.nbytes, _HUGE_PAGE):
-            self._mapping[offset] = 0  # The kernel collapses only a range that has a page.
-        with contextlib.suppress(OSError):
-            self._mapping.madvise(_MADV_COLLAPSE)
-
-
 class Slot(NamedTuple):
     """`nbytes` of a region, from `offset`."""
 
@@ -162,5 +158,14 @@ class Slot(NamedTuple):
         return Slot(self.region, self.offset + offset, nbytes)
 
 
-def _no_memory(nbytes: int, error: Exception) -> Unavailable:
-    return Unavailable(f"cannot allocate {nbytes} bytes ({error})", "Lower pool_size.")
+def _on_huge_page_boundary(nbytes: int) -> memoryview:
+    try:
+        memory = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise _no_memory(nbytes, error) from None
+    start = -Region(memory).address % _HUGE_PAGE
+    return memoryview(memory)[start : start + nbytes]
+
+
+def _no_memory(nbytes: int, cause: object) -> Unavailable:
+    return Unavailable(f"cannot allocate {nbytes} bytes ({cause})", "Lower pool_size.")

@@ -87,6 +87,9 @@ class Settings:
     )
     tier_timeout: Seconds = option(10.0, help="How long one call to a storage plugin may take.")
     tier_rest: Seconds = option(5.0, help="How long a tier that failed is left alone.")
+    helpers: bool = option(
+        True, help="Whether storage plugins that allow it run in helper processes, or on threads."
+    )
     peers: tuple[str, ...] = option(
         (), help="For vLLM: the instances that this one may contact, as HOST:PORT or HOST."
     )

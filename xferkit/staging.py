@@ -10,10 +10,11 @@ import torch
 
 from xferkit.config import DEFAULT_STAGING
 from xferkit.contracts import Reporting
-from xferkit.contracts.staging import Fence, Hashing, Staging
+from xferkit.contracts.staging import Fence, Hashing, Queueing, Staging
 from xferkit.errors import ConfigError, DeadlineExceeded, InputError
 from xferkit.regions import Region, Slot, checksum
 from xferkit.registry import Registry
+from xferkit.runtime.backoff import backoff
 from xferkit.values import Piece, Value
 
 
@@ -23,9 +24,10 @@ class Stager:
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._lock = threading.Lock()  # Guards changes to the four below.
+        self._lock = threading.Lock()  # Guards changes to the five below.
         self._plugins: dict[str, Staging] = {}
         self._hashing: dict[str, Hashing] = {}
+        self._queueing: dict[str, Queueing] = {}
         self._reporting: dict[str, Reporting] = {}
         self._regions: list[Region] = []
         try:
@@ -49,9 +51,21 @@ class Stager:
 
     def fences(self, values: Iterable[Value]) -> list[Fence]:
         """Marks the caller's streams. Call it on the caller's thread, and `wait` before a copy."""
-        devices = {value.device for value in values}
+        return self.fences_on({value.device for value in values})
+
+    def fences_on(self, devices: Iterable[torch.device]) -> list[Fence]:
         marks = (self._plugin(device.type).fence(device) for device in devices)
         return [mark for mark in marks if mark is not None]
+
+    def queueing(self, device: torch.device) -> Queueing | None:
+        """The device's plugin, if it runs copies with no thread of ours."""
+        self._plugin(device.type)
+        return self._queueing.get(device.type)
+
+    def prepare(self, values: Sequence[Value]) -> None:
+        for device in {value.device for value in values}:
+            if queueing := self.queueing(device):
+                queueing.prepare([value for value in values if value.device == device])
 
     def gather(self, pieces: Sequence[Piece]) -> list[int]:
         """Fills the slots, and gives their checksums."""
@@ -134,7 +148,7 @@ class Stager:
         return self._plugins[device_type]
 
     def _open(self, name: str) -> None:
-        plugin: Staging = self._registry.open("staging", name)
+        plugin = self._registry.open("staging", name)
         try:
             if plugin.device_type in self._plugins:
                 raise ConfigError(f"staging lists two plugins for {plugin.device_type}. Keep one.")
@@ -143,29 +157,32 @@ class Stager:
         except BaseException:
             plugin.close()
             raise
-        if isinstance(plugin, Hashing):
+        traits = self._registry.traits(name)
+        if traits.offers(plugin, Hashing):
             self._hashing[plugin.device_type] = plugin
-        if isinstance(plugin, Reporting):
+        if traits.offers(plugin, Queueing):
+            self._queueing[plugin.device_type] = plugin
+        if traits.offers(plugin, Reporting):
             self._reporting[name] = plugin
         self._plugins[plugin.device_type] = plugin
 
 
 def wait(fences: Iterable[Fence], deadline: float) -> None:
     """Polls, because a device's own wait has no deadline."""
-    pause = 20e-6
     for fence in fences:
-        while not fence.query():
-            if time.monotonic() > deadline:
-                raise DeadlineExceeded(
-                    "the work queued on the caller's stream did not end in time. Raise timeout."
-                )
-            time.sleep(pause)
-            pause = min(pause * 1.5, 1e-3)
+        if not any(fence.query() for _ in backoff(deadline - time.monotonic(), longest=1e-3)):
+            raise late_fence()
+
+
+def late_fence() -> DeadlineExceeded:
+    return DeadlineExceeded(
+        "the work queued on the caller's stream did not end in time. Raise timeout."
+    )
 
 
 def _within_reach(piece: Piece, *, fill: bool) -> Piece:
     """The piece itself, or for a CPU value and a slot on a GPU, a stand-in on the host."""
-    if piece.slot.region.device.type == "cpu" or piece.value.device.type != "cpu":
+    if piece.slot.region.on_host or piece.value.device.type != "cpu":
         return piece
     nbytes = piece.slot.nbytes
     host = piece.slot.tensor.cpu() if fill else torch.empty(nbytes, dtype=torch.uint8)
@@ -173,5 +190,4 @@ def _within_reach(piece: Piece, *, fill: bool) -> Piece:
 
 
 def _checksum(slot: Slot) -> int:
-    on_host = slot.region.device.type == "cpu"
-    return checksum(slot.view if on_host else slot.tensor.cpu().numpy().data)
+    return checksum(slot.view if slot.region.on_host else slot.tensor.cpu().numpy().data)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,9 @@ import numpy.typing as npt
 import torch
 
 from xferkit.errors import InputError
-from xferkit.regions import Slot
+from xferkit.regions import Region, Slot
+
+Integers = npt.NDArray[np.int64]
 
 MAX_DIMENSIONS = 32
 
@@ -26,6 +29,9 @@ DTYPES: Mapping[str, torch.dtype] = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
 }
+
+
+_ids, _cache = operator.attrgetter("ids"), operator.attrgetter("cache")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -63,6 +69,15 @@ class PagedCache:
         alike = all((one.dtype, one.shape) == (first.dtype, first.shape) for one in self.layers)
         self._dtype = first.dtype if alike else torch.uint8
         self._page_shape = tuple(first.shape[1:]) if alike else None
+        storages = {one.untyped_storage().data_ptr(): one.untyped_storage() for one in self.layers}
+        self._storages, self._addresses = list(storages.values()), list(storages)
+
+    def _check_memory(self) -> None:
+        """Staging remembers where the pages are, so they must not have moved."""
+        if list(map(torch.UntypedStorage.data_ptr, self._storages)) != self._addresses:
+            raise InputError(
+                "the memory of this PagedCache has been freed or moved. Make a new PagedCache."
+            )
 
     def blocks(self, ids: Sequence[int] | npt.NDArray[np.integer] | torch.Tensor) -> Blocks:
         """The blocks with these ids, in this order, to use wherever a tensor goes."""
@@ -108,6 +123,14 @@ class Blocks:
         page = self.cache._page_shape
         return (self.nbytes,) if page is None else (len(self.cache.layers), len(self.ids), *page)
 
+    def split(self, count: int) -> list[Blocks]:
+        """These blocks as values of `count` blocks each. It is far quicker than a call of
+        `PagedCache.blocks` for each."""
+        if count < 1 or len(self.ids) % count:
+            raise InputError(f"{len(self.ids)} blocks cannot be split into values of {count}")
+        cache, device = itertools.repeat(self.cache), itertools.repeat(self.device)
+        return list(map(Blocks, cache, self.ids.reshape(-1, count), device))
+
 
 Value = torch.Tensor | Blocks
 
@@ -147,19 +170,54 @@ class Piece(NamedTuple):
             start, stop = start - size, stop - size
 
 
+@attrs.frozen(eq=False)
+class Pieces:
+    """Pieces of one region, by column: at the speed of a GPU's link there is no time for an object
+    each. Piece `i` is `sizes[i]` bytes of `values[i]` from `starts[i]`, at `offsets[i]`."""
+
+    values: Sequence[Value]
+    starts: Integers
+    region: Region
+    offsets: Integers
+    sizes: Integers
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __iter__(self) -> Iterator[Piece]:
+        slots = self.region.slots(self.offsets.tolist(), self.sizes.tolist())
+        return map(Piece, self.values, self.starts.tolist(), slots)
+
+    def take(self, places: Integers) -> Pieces:
+        values = list(map(self.values.__getitem__, places.tolist()))
+        starts, offsets, sizes = self.starts[places], self.offsets[places], self.sizes[places]
+        return Pieces(values, starts, self.region, offsets, sizes)
+
+
+def check_values(values: Mapping[str, object], *, writable: bool) -> list[Value]:
+    """As `as_source` or `as_destination` for each, but quicker for an engine's many blocks."""
+    given: list[Any] = list(values.values())
+    all_blocks = set(map(type, given)) == {Blocks}
+    if all_blocks and not (writable and max(map(len, map(_ids, given))) > 1):
+        for cache in set(map(_cache, given)):
+            cache._check_memory()
+        return given
+    return list(map(as_destination if writable else as_source, given, values))
+
+
 def as_source(value: object, name: str) -> Value:
     """Checks something that the caller wants read."""
     if isinstance(value, Blocks):
+        value.cache._check_memory()
         return value
-    if isinstance(value, torch.Tensor):
-        value = value.detach().resolve_conj().resolve_neg()
-    return _check_tensor(value, name, writable=False)
+    return _check_tensor(value, name, writable=False).detach().resolve_conj().resolve_neg()
 
 
 def as_destination(value: object, name: str) -> Value:
     """Checks something that the caller wants filled."""
     if not isinstance(value, Blocks):
         return _check_tensor(value, name, writable=True)
+    value.cache._check_memory()
     if len(value.ids) > 1 and len(set(value.ids.tolist())) < len(value.ids):
         raise InputError(f"{name!r:.80} lists a block twice. Give each block once.")
     return value
@@ -180,6 +238,13 @@ def _check_tensor(value: object, name: str, *, writable: bool) -> torch.Tensor:
         problem = f"is a {type(value).__name__}. Pass a torch.Tensor or PagedCache.blocks()."
     elif value.layout != torch.strided or value.is_quantized or value.is_nested or value.is_meta:
         problem = "is sparse, quantised, nested or without data. Pass a dense tensor."
+    elif _is_wrapper(value):
+        problem = (
+            f"is a {type(value).__name__}, which has no bytes of its own. Pass the plain tensor "
+            "that it wraps: for a DTensor, to_local() or full_tensor()."
+        )
+    elif _reach(value) > value.untyped_storage().nbytes():
+        problem = "has had its memory freed or shrunk. Pass it while it holds its data."
     elif value.dim() > MAX_DIMENSIONS:
         problem = f"has {value.dim()} dimensions. The limit is {MAX_DIMENSIONS}."
     elif writable and (value.is_conj() or value.is_neg() or _overlaps_itself(value)):
@@ -187,6 +252,26 @@ def _check_tensor(value: object, name: str, *, writable: bool) -> torch.Tensor:
     else:
         return value
     raise InputError(f"{name!r:.80} {problem}")
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether its elements are something else than the bytes of its storage. That is so for any
+    subclass that intercepts torch's operators, and for the tensors inside `vmap` and its kin."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return True
+    try:
+        return bool(tensor.untyped_storage().nbytes() and not tensor.data_ptr() and tensor.numel())
+    except (RuntimeError, NotImplementedError):
+        return True
+
+
+def _reach(tensor: torch.Tensor) -> int:
+    """How many bytes of its storage it needs."""
+    if not tensor.numel():
+        return 0
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in axes)
+    return int(last + 1) * tensor.element_size()
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:

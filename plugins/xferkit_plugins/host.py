@@ -12,7 +12,7 @@ import torch
 import xferkit
 from xferkit import Blocks, PagedCache, Piece, Region
 
-CONTRACT = 1
+CONTRACT = 2
 
 # The copies are numpy's: it releases the GIL, and unlike torch it starts no thread pool of its own
 # under each of the core's threads.

@@ -16,6 +16,8 @@ import pytest
 import torch
 
 import xferkit
+import xferkit_conformance
+from tests.conformance.outcomes import assert_conforms
 from tests.support import eventually, pattern, poisoned, same
 from xferkit.store import record
 
@@ -36,8 +38,8 @@ def path_of(root, key):
     return root / "records" / name[:2] / f"{name}.xfk"
 
 
-def holding(root, records):
-    return xferkit.Connector(file={"path": root, "capacity": records * RECORD_BYTES})
+def holding(root, records, **config):
+    return xferkit.Connector(file={"path": root, "capacity": records * RECORD_BYTES}, **config)
 
 
 def flip(offset):
@@ -155,15 +157,22 @@ def test_a_full_disk_fails_that_save_alone(root):
         assert connector.stats()["failed_saves"] == 1
 
 
-def test_a_write_that_runs_out_of_space_fails_alone(store, root, monkeypatch):
+@pytest.fixture
+def in_process(root):
+    """A store whose system calls a test can intercept."""
+    with xferkit.Connector(file={"path": root}, helpers=False) as connector:
+        yield connector
+
+
+def test_a_write_that_runs_out_of_space_fails_alone(in_process, root, monkeypatch):
     def pwritev(fd, buffers, offset, real=os.pwritev):
         if b"doomed" in bytes(buffers[0][:4096]):
             raise OSError(errno.ENOSPC, "No space left on device")
         return real(fd, buffers, offset)
 
     monkeypatch.setattr(os, "pwritev", pwritev)
-    assert save(store, "a", "doomed", "b") == {"a": True, "doomed": False, "b": True}
-    assert list(store.load(["a", "doomed", "b"]).result()) == ["a", "b"]
+    assert save(in_process, "a", "doomed", "b") == {"a": True, "doomed": False, "b": True}
+    assert list(in_process.load(["a", "doomed", "b"]).result()) == ["a", "b"]
     assert not list(root.glob("drafts/*/*"))
 
 
@@ -177,7 +186,7 @@ def test_a_file_system_without_direct_io_is_used_buffered_and_says_so(root, capl
 
 
 def write_until(stop, root, records, writer, saves):
-    with holding(root, records) as connector:
+    with holding(root, records, helpers=False) as connector:
         for turn in itertools.takewhile(lambda _: not stop.value, itertools.count()):
             save(connector, f"{writer}/{turn % 40}", f"shared/{turn % 7}")
             saves[writer] += 1
@@ -277,11 +286,15 @@ def test_memory_stays_near_the_pool_size_while_ten_times_as_much_passes(root):
     assert int(subprocess.check_output(command, timeout=200)) < (32 + 24) << 20
 
 
-def test_contains_asks_the_file_system_once_a_key_however_full_the_store(store, monkeypatch):
-    store.save({str(key): torch.zeros(0) for key in range(300)}).result()
+def test_contains_asks_the_file_system_once_a_key_however_full_the_store(in_process, monkeypatch):
+    in_process.save({str(key): torch.zeros(0) for key in range(300)}).result()
     calls = []
     for name in ("stat", "lstat", "open", "access", "listdir", "scandir"):
         real = getattr(os, name)
         monkeypatch.setattr(os, name, lambda *a, r=real, **k: calls.append(r) or r(*a, **k))
-    assert store.contains(["1", "2", "absent"]) == [True, True, False]
+    assert in_process.contains(["1", "2", "absent"]) == [True, True, False]
     assert len(calls) == 3
+
+
+def test_it_conforms_on_tmpfs(shm_path):
+    assert_conforms(xferkit_conformance.run("file", {"path": shm_path}, only=["storage.*"]))

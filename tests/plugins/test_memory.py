@@ -167,13 +167,16 @@ def test_a_process_killed_in_mid_change_leaves_no_lock_and_no_damage(open_tier, 
     assert put(tier, 20, ROOM * index.PAGE)
 
 
-def test_a_stopped_holder_of_the_lock_is_a_miss_and_no_hang(options, monkeypatch):
+def test_a_stopped_holder_of_the_lock_costs_saves_and_no_load(options, monkeypatch):
     monkeypatch.setattr("xferkit_plugins.memory.storage._LOCK_TIMEOUT", 0.05)
+    value = pattern((3000,))
     with xferkit.Connector(storage="memory", memory=options, tier_rest=0.01) as connector:
-        connector.save({"k": torch.ones(3)}).result()
+        connector.save({"k": value}).result()
         with process(stop_halfway, options, "_enter"):
-            assert connector.load(["k"]).result() == {}
-        eventually(lambda: connector.load(["k"]).result())
+            assert connector.save({"other": value}).result() == {"other": False}
+            assert connector.contains(["k", "other"]) == [True, False]
+            assert same(connector.load(["k"]).result()["k"], value)
+        eventually(lambda: connector.save({"other": value}).result()["other"])
 
 
 def test_records_stay_exact_while_writers_are_killed(open_tier, options):

@@ -42,7 +42,7 @@ def tier(connector, name):
 @contextlib.contextmanager
 def hurried(connector, name):
     """A short deadline for the tier that is meant to miss it, and for no other."""
-    (slow,) = (one for one in connector._store._shared.tiers if one.name == name)
+    (slow,) = (one for one in connector._store._tiers.all if one.name == name)
     usual, slow.timeout = slow.timeout, 1
     yield
     slow.timeout = usual

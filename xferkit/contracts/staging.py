@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from xferkit.regions import Region
-from xferkit.values import Piece
+from xferkit.values import Piece, Pieces, Value
 
 
 class Fence(Protocol):
     """A point in the caller's stream. `torch.cuda.Event` is one."""
 
     def query(self) -> bool:
-        """Whether all the work before that point has ended. Never blocks."""
+        """Whether all the work before that point has ended. Never blocks, on any thread."""
 
 
 class Staging(Protocol):
@@ -57,3 +59,31 @@ class Hashing(Protocol):
 
     def scatter_checked(self, pieces: Sequence[Piece], checksums: Sequence[int]) -> Sequence[bool]:
         """As `scatter` for each slot that has its checksum. The others give False, unwritten."""
+
+
+class Copy(Protocol):
+    """A copy that a device is running by itself."""
+
+    def query(self) -> bool:
+        """Whether it has ended. Never blocks, on any thread."""
+
+    def checksums(self) -> npt.NDArray[np.uint64]:
+        """The `xferkit.checksum` of each slot. Called once, after it has ended."""
+
+
+@runtime_checkable
+class Queueing(Protocol):
+    """Staging that hands whole batches to its device, so that no thread has to wait for them.
+
+    Its methods run on any thread, an engine's too, and never wait for the device. One that raises
+    leaves nothing running. A call has up to 512 pieces, all on one device.
+    """
+
+    def prepare(self, values: Sequence[Value]) -> None:
+        """Takes the memory and compiles the kernels that copies of values like these will need."""
+
+    def queue_gather(self, pieces: Pieces) -> Copy:
+        """Starts what `Hashing.gather_hashed` does."""
+
+    def queue_scatter(self, pieces: Pieces, checksums: npt.NDArray[np.uint64]) -> Copy:
+        """Starts what `Hashing.scatter_checked` does."""

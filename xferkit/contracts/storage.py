@@ -52,6 +52,15 @@ class Evicting(Protocol):
 
 
 @runtime_checkable
+class Bounded(Protocol):
+    """Storage of a known size. The core gives it no value that could never fit."""
+
+    @property
+    def capacity(self) -> int:
+        """The most bytes of records that it holds."""
+
+
+@runtime_checkable
 class Registering(Protocol):
     """Storage that must know memory before it can move bytes in it."""
 
@@ -77,7 +86,7 @@ class Lending(Protocol):
 
     @property
     def region(self) -> Region:
-        """The memory that every lent slot lies in."""
+        """The memory that every lent slot lies in. Slower tiers read and write it directly."""
 
     def borrow(self, names: Sequence[str]) -> Sequence[Slot | None]:
         """Each record in place, or None. It is neither changed nor reused until `release`."""
@@ -90,3 +99,16 @@ class Lending(Protocol):
 
     def release(self, slots: Sequence[Slot]) -> None:
         """Ends the loan of borrowed or claimed slots. Unpublished ones become free."""
+
+
+@runtime_checkable
+class Immediate(Protocol):
+    """`Lending` storage that waits for nothing but its own lock. While the core holds that lock it
+    calls all methods but `read` and `write` on the caller's thread, which spares a thread's delay.
+    """
+
+    def try_lock(self) -> bool:
+        """Takes the lock for this thread, if that can be done in well under a millisecond."""
+
+    def unlock(self) -> None:
+        """Follows each `try_lock` that gave True."""

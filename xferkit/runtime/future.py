@@ -24,6 +24,7 @@ R = TypeVar("R")
 log = logging.getLogger("xferkit")
 
 _MAX_CALLBACK_THREADS = 64
+_LOCK_PATIENCE = 0.5
 
 
 class Operation(Future[R]):
@@ -54,7 +55,7 @@ class Operation(Future[R]):
 
     def abandon(self) -> None:
         """As `cancel`, but it never waits. The values are in use until the future is done."""
-        if (withdraw := self._withdraw) and self._pid == os.getpid():
+        if (withdraw := self._withdraw) and self._in_own_process:
             uninterrupted(withdraw)
 
     def cancel(self) -> bool:
@@ -91,16 +92,27 @@ class Operation(Future[R]):
         return error
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        if self._ended or not uninterrupted(self._keep_callback, callback):
+            _call_back(self, [callback])
+
+    def _keep_callback(self, callback: Callable[[Self], object]) -> bool:
+        self._check_process()
         with self._guard:
             if not self._ended:
                 self._callbacks.append(callback)
-                return
-        _call_back(self, [callback])
+            return not self._ended
+
+    def _check_process(self) -> None:
+        if not self._in_own_process:
+            raise InputError("this future belongs to the process that this one was forked from")
+
+    @property
+    def _in_own_process(self) -> bool:
+        return self._pid == os.getpid()
 
     def _wait(self, deadline: float) -> bool:
         while not self._ended:
-            if self._pid != os.getpid():
-                raise InputError("this future belongs to the process that this one was forked from")
+            self._check_process()
             if (left := deadline - time.monotonic()) <= 0:
                 return False
             # In short turns, since a Ctrl-C may keep another waiter from passing the latch on.
@@ -149,20 +161,33 @@ class Outcome:
         with future._guard:
             if future._outcome is None or future._copies or future._ended:
                 return
-            # The base class's state is what `concurrent.futures.wait` and asyncio read.
-            result, error = future._outcome
+            # A Ctrl-C inside `concurrent.futures.wait` can leave this lock held for good.
+            locked = future._condition.acquire(timeout=_LOCK_PATIENCE)
             future._ended = True
-            if isinstance(error, CancelledError):
-                Future.cancel(future)
-                future.set_running_or_notify_cancel()
-            elif error:
-                future.set_exception(error)
-            else:
-                future.set_result(result)
+            if locked:
+                try:
+                    _tell_base_class(future)
+                finally:
+                    future._condition.release()
             callbacks, future._callbacks = future._callbacks, []
+        if not locked:
+            Threads.spawn("future", _tell_base_class, future)
         future._latch.release()
         if callbacks:
             _callback_threads.submit(_call_back, future, callbacks)
+
+
+def _tell_base_class(future: Operation[Any]) -> None:
+    """Its state is what `concurrent.futures.wait` reads."""
+    assert future._outcome
+    result, error = future._outcome
+    if isinstance(error, CancelledError):
+        Future.cancel(future)
+        future.set_running_or_notify_cancel()
+    elif error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)
 
 
 def _call_back(future: Operation[Any], callbacks: list[Callable[[Any], object]]) -> None:

@@ -28,6 +28,15 @@ class Threads:
         self._unfinished = 0
         self._closed = False
 
+    @classmethod
+    def spawn(cls, name: str, function: Callable[..., object], *arguments: Any) -> "Threads":
+        """Runs one long call on a thread that ends with it, and that `close` waits for."""
+        threads = cls(name, 1)
+        thread = threading.Thread(target=function, args=arguments, name=threads._name, daemon=True)
+        thread.start()
+        threads._threads, threads._closed = [thread], True
+        return threads
+
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         """After `close`, the future comes back cancelled."""
         future: Future[T] = Future()

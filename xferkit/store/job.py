@@ -1,235 +1,170 @@
-"""A save or a load in flight: cut into chunks, which a lane's threads run side by side."""
+"""What all work in the store has in common: a future for the caller, and tasks on the loop."""
 
-import contextlib
 import itertools
-import threading
+import math
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, InvalidStateError
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import CancelledError
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
 
-import attrs
+import numpy as np
+import numpy.typing as npt
 
-from xferkit.contracts.staging import Fence
-from xferkit.contracts.storage import Lending
-from xferkit.metrics import Metrics
-from xferkit.regions import ALIGNMENT, Slot, aligned
-from xferkit.runtime.pool import Pool
+from xferkit.contracts.staging import Copy, Fence, Queueing
+from xferkit.runtime.future import Operation, Outcome
 from xferkit.runtime.threads import Threads
-from xferkit.staging import Stager, wait
-from xferkit.store.record import HEADER_BYTES, PART_BYTES
-from xferkit.store.tier import Changes, Tier, TierDown
-from xferkit.values import Piece
-
-LANE_THREADS = 4
-# Chunks double from this size: small ones start the copies soon, and large ones cost less to make.
-_FIRST_CHUNK_BYTES = 16 << 20
-_MAX_CHUNK_BYTES = 64 << 20
-
+from xferkit.staging import late_fence
+from xferkit.store.chunk import Mask, mask_of
+from xferkit.store.loop import Loop, Pending
+from xferkit.store.tiers import Tiers
+from xferkit.values import Pieces, Value
 
 R = TypeVar("R")
-# A record to move: its size, its key's place in the job, and which part of that value it holds.
-Part = tuple[int, int, int]
+T = TypeVar("T")
+Checksums = npt.NDArray[np.uint64]
+
+_ranks = itertools.count()
 
 
-def rows(kind: Any, *columns: Iterable[Any]) -> list[Any]:
-    return list(map(kind, *columns))
+class _Attended(Operation[R]):
+    """The thread that waits for a device's copies turns the loop itself, which spares two changes
+    of thread."""
+
+    def __init__(self, withdraw: Callable[[], object], loop: Loop) -> None:
+        super().__init__(withdraw)
+        self._loop = loop
+
+    def _wait(self, deadline: float) -> bool:
+        if not self._ended and self._in_own_process:
+            self._loop.attend(self.done, deadline)
+        return super()._wait(deadline)
 
 
-class Parts(NamedTuple):
-    """Records by column. At the speed of a GPU's link, there is no time for an object each."""
+class Job(Generic[R]):
+    """Made on the caller's thread. From `start` on, it lives on the loop."""
 
-    sizes: Sequence[int]
-    indices: Sequence[int]
-    numbers: Sequence[int]
-    names: Sequence[str]
-
-    def where(self, keep: Iterable[object]) -> "Parts":
-        if all(keep := list(keep)):
-            return self
-        return Parts._make(list(itertools.compress(column, keep)) for column in self)
-
-    def pieces(self, values: Sequence[Any], records: Sequence[Slot]) -> list[Piece]:
-        """The payloads of these records, which lie in one region."""
-        offsets = [record.offset + HEADER_BYTES for record in records]
-        lengths = [size - HEADER_BYTES for size in self.sizes]
-        slots = rows(
-            Slot, [record.region for record in records[:1]] * len(records), offsets, lengths
+    def __init__(self, tiers: Tiers, values: Sequence[Value] = ()) -> None:
+        self.tiers, self.loop = tiers, tiers.loop
+        self.started_at = time.monotonic()
+        # Earlier jobs are served first, so that they end one by one and not all at the last.
+        self.rank = next(_ranks)
+        devices = set(map(attrgetter("device"), values))
+        tiers.before_pinning(devices)
+        self._fences: Sequence[Fence] = tiers.stager.fences_on(devices)
+        self.queueing: Queueing | None = None
+        if len(devices) == 1:
+            self.queueing = tiers.stager.queueing(devices.pop())
+        self.future: Operation[R] = (
+            _Attended(self._withdraw, self.loop) if self.queueing else Operation(self._withdraw)
         )
-        starts = [number * PART_BYTES for number in self.numbers]
-        return rows(Piece, [values[index] for index in self.indices], starts, slots)
-
-
-@attrs.frozen
-class Shared:
-    """What all jobs of one store use."""
-
-    tiers: Sequence[Tier]
-    pool: Pool
-    stager: Stager
-    metrics: Metrics
-    # The most room that one chunk may take.
-    chunk_bytes: int
-    timeout: float
-    changes: Changes = attrs.Factory(Changes)
+        self.outcome = Outcome(self.future)
+        self._tasks = 0
+        self._all_ended: Pending[None] = Pending()
 
     @property
-    def in_place(self) -> Lending | None:
-        """A lone tier that lends its memory, so that saves are staged straight into it."""
-        return self.tiers[0].lending if len(self.tiers) == 1 else None
+    def stopped(self) -> bool:
+        return self.outcome.decided
 
-    def touch(self, names: Sequence[str]) -> None:
-        for tier in self.tiers:
-            if tier.lending and tier.evicting:  # Another thread would take longer than the call.
-                with contextlib.suppress(TierDown):
-                    tier.ask(tier.evicting.touch, names)
-            else:
-                tier.touch(names)
+    @property
+    def hub_chunk_bytes(self) -> int:
+        """A device takes large chunks. On a CPU each is one thread's work, so they are small."""
+        return self.tiers.gpu_chunk_bytes if self.queueing else self.tiers.hub_chunk_bytes
 
-
-class Lane:
-    """Saves and loads each have their own threads, so that neither queues behind the other."""
-
-    def __init__(self, name: str) -> None:
-        self.workers = Threads(name, LANE_THREADS)
-        self.progressed_at = 0.0
-
-
-class Job(Future[R], Generic[R]):
-    """The future that the caller holds. Once it is done, however it ended, the caller's values are
-    never touched again. So `cancel` succeeds at any time before that, and waits only for the copies
-    under way, never for storage.
-    """
-
-    def __init__(self, shared: Shared, lane: Lane, fences: Sequence[Fence], scale: int = 1) -> None:
-        super().__init__()
-        self.shared = shared
-        self.started_at = time.monotonic()
-        self._lane = lane
-        self._fences = fences
-        self._planning = threading.Lock()  # Guards the queue of parts, which is made lazily.
-        self._parts: deque[Iterator[Part]] = deque()
-        self._spare: Part | None = None
-        self._needs_help = False
-        self._most_bytes = min(scale * _MAX_CHUNK_BYTES, shared.chunk_bytes)
-        self._chunk_bytes = min(scale * _FIRST_CHUNK_BYTES, self._most_bytes)
-        self._changed = threading.Condition()  # Guards the four below.
-        self._chunks = 0
-        self._copies = 0
-        self._stopped = False
-        self._error: BaseException | None = None
-
-    def run(self, chunk: list[Part], deadline: float) -> None:
+    async def run(self) -> R:
         raise NotImplementedError
 
-    def finish(self) -> R:
-        raise NotImplementedError
+    def drop_values(self) -> None:
+        """Lets go of the caller's values, since this job may outlive its future."""
 
-    def release(self) -> None:
-        """Lets go of the caller's values, since the caller may keep the future for long."""
-        raise NotImplementedError
-
-    def add(self, parts: Iterable[Part]) -> None:
-        with self._planning:
-            self._parts.append(iter(parts))
-        self._recruit()
-
-    def cancel(self) -> bool:
-        with self._changed:
-            self._stopped = True
-            self._changed.wait_for(lambda: not self._copies)
-        with self._condition:
-            # Nothing else would wake `concurrent.futures.wait`, and that may be done once only.
-            first = not self.done()
-        cancelled = super().cancel()
-        if cancelled and first:
-            with contextlib.suppress(RuntimeError):
-                self.set_running_or_notify_cancel()
-        return cancelled
-
-    def await_caller(self, deadline: float) -> None:
-        """Waits for the work that the caller had queued on its streams."""
-        wait(self._fences, deadline)
-        self._fences = ()
-
-    def start_next_chunk(self) -> None:
-        """Called before a chunk first waits. Any sooner, the two would only fight for the GIL."""
-        with self._planning:
-            needed, self._needs_help = self._needs_help, False
-        if needed:
-            self._recruit()
-
-    @contextlib.contextmanager
-    def copying(self) -> Iterator[None]:
-        """Encloses every touch of the caller's values."""
-        self.start_next_chunk()
-        with self._changed:
-            if self._stopped:
-                raise CancelledError
-            self._copies += 1
+    async def execute(self) -> None:
         try:
-            yield
-        finally:
-            with self._changed:
-                self._copies -= 1
-                self._changed.notify_all()
-
-    def _recruit(self) -> None:
-        if self._lane.workers.submit(self._step).cancelled():
-            self.cancel()
-
-    def _step(self) -> None:
-        with self._changed:
-            self._chunks += 1
-        try:
-            if chunk := self._next_chunk():
-                since = max(self.started_at, self._lane.progressed_at)
-                self.run(chunk, since + self.shared.timeout)
-                self._lane.progressed_at = time.monotonic()
-                self.start_next_chunk()
+            self.stop(result=await self.run())
         except BaseException as error:
-            with self._changed:
-                self._stopped = True
-                self._error = self._error or error
-        with self._changed:
-            self._chunks -= 1
-            last = not self._chunks and (self._stopped or not self._parts)
-            if last:
-                self._chunks = -(1 << 30)  # No later step can count as the last.
-        if last:
-            self._end()
+            self.stop(error=error)
+        while self._tasks:
+            await self._all_ended
 
-    def _next_chunk(self) -> list[Part]:
-        with self._planning:
-            chunk = [self._spare] if self._spare and not self._stopped else []
-            self._spare = None
-            room = self._chunk_bytes - sum(aligned(part[0]) for part in chunk)
-            self._chunk_bytes = min(2 * self._chunk_bytes, self._most_bytes)
-            while self._parts and not (self._stopped or self._spare):
-                for part in self._parts[0]:
-                    room += -part[0] // ALIGNMENT * ALIGNMENT
-                    if room < 0 and chunk:
-                        self._spare = part
-                        break
-                    chunk.append(part)
-                else:
-                    self._parts.popleft()
-            self._needs_help = self._spare is not None
-        return chunk
+    def stop(self, result: R | None = None, error: BaseException | None = None) -> None:
+        self.outcome.decide(result, error)
+        self.drop_values()
 
-    def _end(self) -> None:
-        result = None
-        if not self._stopped:
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Runs a part of the job beside the others. An error in it ends the job."""
+
+        def ended() -> None:
+            self._tasks -= 1
+            if task.error:
+                self.stop(error=task.error)
+            if not self._tasks:
+                self._all_ended.set()
+
+        if not self._tasks:
+            self._all_ended = Pending()
+        self._tasks += 1
+        task = self.loop.spawn(coroutine)
+        task.then(ended)
+
+    async def join(self) -> None:
+        while self._tasks:
+            await self._all_ended
+        self.check()
+
+    def check(self) -> None:
+        if self.stopped:
+            raise CancelledError
+
+    async def await_caller(self) -> None:
+        """Waits for the work that the caller had queued on its streams."""
+        if self._fences and not await self.loop.until(self._fences_passed, self.tiers.timeout):
+            raise late_fence()
+        self.check()
+
+    async def gather(self, pieces: Pieces) -> list[int]:
+        """Fills the slots, and gives their checksums."""
+        if queueing := self.queueing:
+            return (await self._on_device(lambda: queueing.queue_gather(pieces))).tolist()
+        return await self._on_thread(self.tiers.gathering, self.tiers.stager.gather, pieces)
+
+    async def scatter(self, pieces: Pieces, checksums: Checksums) -> Mask:
+        """Fills the values from those slots that have their checksum, and says which did."""
+        if queueing := self.queueing:
+            return (
+                await self._on_device(lambda: queueing.queue_scatter(pieces, checksums))
+                == checksums
+            )
+        scatter = self.tiers.stager.scatter
+        return mask_of(
+            await self._on_thread(self.tiers.scattering, scatter, pieces, checksums.tolist())
+        )
+
+    def _withdraw(self) -> None:
+        self.loop.post(lambda: self.stop(error=CancelledError()))
+
+    def _fences_passed(self) -> bool:
+        self._fences = [fence for fence in self._fences if not fence.query()]
+        return not self._fences or self.stopped
+
+    async def _on_device(self, queue: Callable[[], Copy]) -> Checksums:
+        if not self.outcome.start_copy():
+            raise CancelledError
+        try:
+            copy = queue()
+            # A queued copy cannot be taken back, so the future must wait for it in any case.
+            await self.loop.until(copy.query, math.inf)
+            return copy.checksums()
+        finally:
+            self.outcome.end_copy()
+
+    async def _on_thread(
+        self, threads: Threads, stage: Callable[..., T], pieces: Pieces, *more: object
+    ) -> T:
+        def copy() -> T:
+            if not self.outcome.start_copy():
+                raise CancelledError
             try:
-                result = self.finish()
-            except BaseException as error:
-                self._error = error
-        self._parts.clear()
-        self._spare = None
-        self.release()
-        with contextlib.suppress(InvalidStateError):
-            if result is not None:
-                self.set_result(result)
-            elif self._error and not isinstance(self._error, CancelledError):
-                self.set_exception(self._error)
+                return stage(list(pieces), *more)
+            finally:
+                self.outcome.end_copy()
+
+        return await self.loop.on_thread(threads, copy)

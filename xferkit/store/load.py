@@ -1,267 +1,369 @@
-"""A load: read each chunk from the fastest tier that has it, check it, and scatter it."""
+"""A load: find each chunk in the fastest tier that has it, check it, and scatter it."""
 
-import bisect
-import contextlib
 import itertools
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from operator import neg
+from operator import attrgetter
+from typing import Any
 
+import numpy as np
 import torch
 
 from xferkit.errors import InputError
-from xferkit.regions import Slot
 from xferkit.store import record
-from xferkit.store.job import Job, Lane, Part, Parts, Shared
-from xferkit.store.record import HEADER_BYTES, MAX_RECORD_BYTES, PART_BYTES, Header, Kind
-from xferkit.store.save import write
-from xferkit.store.tier import Lease, Tier, TierDown, copying_up
-from xferkit.values import Blocks, Value, check_fit
+from xferkit.store.changes import OrderedTier
+from xferkit.store.chunk import Chunk, Mask, mask_of, pick, windows
+from xferkit.store.hub import Hub, HubBusy
+from xferkit.store.job import Checksums, Job
+from xferkit.store.layers import Layers
+from xferkit.store.loop import Pending
+from xferkit.store.record import HEADER_BYTES, MAX_RECORD_BYTES, UNKNOWN, Header, Kind
+from xferkit.store.room import Room
+from xferkit.store.tier import TierDown
+from xferkit.store.tiers import Tiers
+from xferkit.values import Integers, Value, check_fit
+
+_LAYERED_CHUNK_BYTES = 16 << 20
 
 
 class Load(Job[dict[str, Value]]):
-    """Keys are known by their place in `keys`. One with no destination in `into` has no value and
-    no kind until its part 0 arrives."""
+    """Keys are known by their place in `keys`. One with no destination has the value None and the
+    kind `UNKNOWN`, until its first part arrives."""
 
     def __init__(
         self,
-        shared: Shared,
-        lane: Lane,
-        keys: Sequence[str],
-        into: dict[str, Value],
+        tiers: Tiers,
+        keys: list[str],
+        values: list[Any],
+        destinations: Sequence[Value],
         on_layer: Callable[[int], None] | None,
     ) -> None:
-        super().__init__(shared, lane, shared.stager.fences(into.values()))
-        self._keys = keys
-        self._into = into
-        self._on_layer = on_layer
-        self._values = list(map(into.get, keys))
-        self._kinds: dict[int, Kind] = {}
-        self._asked: list[Parts] = []
+        super().__init__(tiers, destinations)
+        self._keys, self._values = keys, values
+        self._all_given = len(destinations) == len(keys)
+        if not self._all_given:
+            self.queueing = None  # The others go to new CPU tensors.
+        self._kinds: list[Kind] = [UNKNOWN] * len(keys)
+        self._layers = Layers(self, values, on_layer) if on_layer else None
+        self._planned: list[Chunk] = []
         self._missed: set[int] = set()
+        # For each value of several records, the save that its first sound record came from.
         self._save_ids: dict[int, int] = {}
+        self._mixed: set[int] = set()
+        self._made: set[int] = set()
         self._misfit: InputError | None = None
-        self._lock = threading.Lock()  # Guards changes to the three below.
-        self._arrived = [0] * len(keys)  # A bit for each part.
-        self._layers_done = 0
-        self._laggard = len(keys) - 1
+        self._served_by: set[OrderedTier] = set()
+        self._all_answered = True
+        self._order_changed = False
 
-    def start(self) -> "Load":
-        self.add(self._plan())
-        return self
-
-    def run(self, chunk: list[Part], deadline: float) -> None:
-        sizes, indices, numbers = zip(*chunk, strict=True)
-        keys = [record.encode_key(self._keys[index]) for index in indices]
-        parts = Parts(sizes, indices, numbers, list(map(record.name_of, keys, numbers)))
-        self._asked.append(parts)
-        with self.shared.changes.watch() as changed:
-            for level, tier in enumerate(self.shared.tiers):
-                if self._missed:
-                    parts = parts.where(index not in self._missed for index in parts.indices)
-                asked = parts.where(map(tier.trusts, parts.names))
-                if asked.names and not tier.resting:
-                    with contextlib.suppress(TierDown):
-                        self._load_from(level, asked, changed, deadline)
-                    places = zip(parts.indices, parts.numbers, strict=True)
-                    parts = parts.where([not self._arrived[i] >> n & 1 for i, n in places])
-                    # Time lost to this tier is not held against the next.
-                    deadline = max(deadline, time.monotonic() + tier.timeout)
-        self._missed.update(parts.indices)
-        if self._on_layer:
-            self._announce_layers(self._on_layer)
-
-    def finish(self) -> dict[str, Value]:
+    async def run(self) -> dict[str, Value]:
+        tiers = self.tiers
+        for chunk in self._plan():
+            await self._start(chunk)
+        # The bytes are on their way, so marking them as used costs this load no time.
+        touches = self._touch()
+        await self.join()
+        if self._order_changed:
+            touches = self._touch()
+        for tier in self._served_by:
+            await touches[tier]
+        await self._remove_torn()
+        self.check()
         if self._misfit:
             raise self._misfit
-        missed = self._missed
-        # The first key is the newest, and within a value the last part.
-        order = (zip(p.indices, map(neg, p.numbers), p.names, strict=True) for p in self._asked)
-        rows = sorted(itertools.chain.from_iterable(order))
-        self.shared.touch([name for index, _, name in rows if index not in missed])
-        pairs = enumerate(zip(self._keys, self._values, strict=True))
-        hits = {key: value for i, (key, value) in pairs if i not in missed and value is not None}
-        self.shared.metrics.count(
-            hits=len(hits),
-            misses=len(missed),
-            bytes_loaded=sum([kind.nbytes for i, kind in self._kinds.items() if i not in missed]),
-        )
-        self.shared.metrics.observe("load_seconds", time.monotonic() - self.started_at)
+        hits = dict(zip(self._keys, self._values, strict=True))
+        for owner in self._missed:
+            del hits[self._keys[owner]]
+        nbytes = sum(kind.nbytes for kind in self._kinds)
+        nbytes -= sum(self._kinds[owner].nbytes for owner in self._missed)
+        tiers.metrics.count(hits=len(hits), misses=len(self._missed), bytes_loaded=nbytes)
+        tiers.metrics.observe("load_seconds", time.monotonic() - self.started_at)
         return hits
 
-    def release(self) -> None:
-        self._into, self._values, self._asked, self._on_layer = {}, [], [], None
+    def drop_values(self) -> None:
+        self._values, self._layers = [], None
 
-    def _plan(self) -> Iterator[Part]:
-        """Part 0 of every key, then part 1 of every key, and so on: blocks pack layer by layer, so
-        the first layers of all of them arrive first."""
-        longer, kind_of = [], record.Kinds().of
-        for index, value in enumerate(self._values):
-            if value is None:
-                yield MAX_RECORD_BYTES, index, 0
-                continue
-            kind = self._kinds[index] = kind_of(value)
-            if kind.parts == 1:
-                yield HEADER_BYTES + kind.nbytes, index, 0
-            else:
-                longer.append((index, kind))
-                yield MAX_RECORD_BYTES, index, 0
-        for number in itertools.count(1):
-            longer = [(i, one) for i, one in longer if number < one.parts and i not in self._missed]
-            if not longer:
-                return
-            for index, kind in longer:
-                yield HEADER_BYTES + kind.part_bytes(number), index, number
-
-    def _load_from(self, level: int, parts: Parts, changed: set[str], deadline: float) -> None:
-        tier, began = self.shared.tiers[level], time.monotonic()
-        if level == 0 and tier.lending:
-            lent = tier.ask(tier.lending.borrow, parts.names)
-            records = list(filter(None, lent))
-            try:
-                tier.observe("read_seconds", began)
-                tier.count(misses=len(lent) - len(records))
-                self._accept(tier, parts.where(lent), records, deadline)
-            finally:
-                tier.release(records)
+    def _plan(self) -> Iterator[Chunk]:
+        chunks = map(self._records_of, windows(range(len(self._keys))))
+        limit = self.hub_chunk_bytes if self.tiers.hub else self.tiers.chunk_bytes
+        if self._layers:
+            # Blocks pack layer by layer, so the first part of every key has the first layers.
+            every = Chunk.join(self._keys, list(chunks))
+            yield from every[np.argsort(every.parts, kind="stable")].cut(
+                min(limit, _LAYERED_CHUNK_BYTES)
+            )
             return
-        self.start_next_chunk()
-        with Lease(self.shared.pool, parts.sizes, deadline) as lease:
-            sizes = tier.start(tier.storage.read, parts.names, lease.slots, lease=lease).result()
+        for chunk in chunks:
+            yield from chunk.cut(limit)
+
+    def _records_of(self, places: range) -> Chunk:
+        self.check()
+        some = slice(places.start, places.stop)
+        if self._all_given:
+            self._kinds[some] = record.kinds_of(self._values[some])
+        else:
+            self._kinds[some] = [
+                UNKNOWN if value is None else record.kind_of(value.dtype, value.shape)
+                for value in self._values[some]
+            ]
+        return Chunk.of_kinds(self._keys, places, self._kinds[some])
+
+    async def _start(self, chunk: Chunk) -> None:
+        self._planned.append(chunk)
+        if hub := self.tiers.hub:
+            await self.tiers.loading.take(chunk.nbytes, self.rank)
+            self.spawn(self._from_hub(hub, chunk))
+        else:
+            self.spawn(self._from_tiers(self.tiers.slow, chunk))
+        await self.loop.pause()
+
+    async def _start_later_parts(self, owner: int) -> None:
+        self._order_changed = True
+        later = Chunk.of_kinds(self._keys, [owner], [self._kinds[owner]])[1:]
+        await self.loop.pause()
+        for chunk in later.cut(self.hub_chunk_bytes if self.tiers.hub else self.tiers.chunk_bytes):
+            await self._start(chunk)
+
+    async def _from_hub(self, hub: Hub, chunk: Chunk) -> None:
+        tiers, began = self.tiers, time.monotonic()
+        loaded, remaining = np.zeros(len(chunk), np.bool_), tiers.slow
+        try:
+            self.check()
+            found, room = await hub.borrow(chunk)
+            with room:
+                hub.tier.observe("read_seconds", began)
+                hub.tier.count(misses=len(chunk) - len(room.slots))
+                offsets, sizes = np.zeros((2, len(chunk)), np.int64)
+                offsets[found], sizes[found] = room.offsets, room.sizes
+                loaded = await self._accept(hub.tier, chunk, found, room, offsets, sizes)
+        except HubBusy:
+            remaining = tiers.all
+        except TierDown:
+            self._all_answered = False
+        finally:
+            tiers.loading.give(chunk.nbytes)
+        for smaller in chunk.where(~loaded).cut(tiers.chunk_bytes):
+            self.spawn(self._from_tiers(remaining, smaller))
+
+    async def _from_tiers(self, asked: Sequence[OrderedTier], chunk: Chunk) -> None:
+        tiers, nbytes = self.tiers, chunk.nbytes
+        await tiers.reading.take(nbytes, self.rank)
+        try:
+            with tiers.watchers.watch(chunk.names) as changed:
+                for tier in asked:
+                    self.check()
+                    if self._missed:
+                        chunk = chunk.where(~np.isin(chunk.owners, list(self._missed)))
+                    loaded = tier.trusts(chunk.names)
+                    try:
+                        if loaded.any():
+                            loaded[loaded] = await self._read(tier, chunk.where(loaded), changed)
+                        chunk = chunk.where(~loaded)
+                    except TierDown:
+                        self._all_answered = False
+        finally:
+            tiers.reading.give(nbytes)
+        self._missed.update(chunk.owners.tolist())
+
+    async def _read(self, tier: OrderedTier, chunk: Chunk, changed: set[str]) -> Mask:
+        """Reads records from one tier, and copies the sound ones to the faster tiers."""
+        room, hub = await self._room_for(tier, chunk)
+        with room:
+            began = time.monotonic()
+            results = await tier.call("read", chunk.names, room.slots, room)
             tier.observe("read_seconds", began)
-            read: list[Slot | None] = [None] * len(sizes)
-            larger = []
-            for at, (slot, size) in enumerate(zip(lease.slots, sizes, strict=True)):
-                if size is None:
-                    tier.count(misses=1)
-                elif isinstance(size, Exception):
-                    tier.report("failures", f"cannot read a record: {size}")
-                elif size <= slot.nbytes:
-                    read[at] = slot if size == slot.nbytes else slot.cut(0, size)
-                elif size <= MAX_RECORD_BYTES:
-                    larger.append(
-                        Parts([size], [parts.indices[at]], [parts.numbers[at]], [parts.names[at]])
-                    )
-                else:
-                    _drop(tier, {parts.names[at]: "it is longer than any record"})
-            hits = self._accept(tier, parts.where(read), list(filter(None, read)), deadline)
-            if level and (names := [name for name in hits if name not in changed]):
-                faster, slots = self.shared.tiers[:level], dict(zip(parts.names, read, strict=True))
-                with copying_up(faster, names, changed):
-                    write(faster, names, list(filter(None, map(slots.get, names))), lease)
-        # Only the whole record can tell a wrong `into` from damage.
-        for one in larger:
-            if one.indices[0] not in self._missed:
-                self._load_from(level, one, changed, deadline)
+            tier.count(misses=results.count(None))
+            if errors := [one for one in results if isinstance(one, Exception)]:
+                self._all_answered = False
+                tier.report("failures", f"cannot read a record: {errors[0]}", len(errors))
+            sizes = np.array(
+                [-1 if isinstance(n, Exception | None) else n for n in results], np.int64
+            )
+            found = (sizes >= 0) & (sizes <= chunk.sizes)
+            loaded = await self._accept(tier, chunk, found, room, room.offsets, sizes)
+            places = np.flatnonzero(loaded & mask_of([name not in changed for name in chunk.names]))
+            if len(places) and tier is not self.tiers.all[0]:
+                await self._copy_up(tier, chunk[places], sizes[places], room, places, hub, changed)
+        # Only the whole record can tell a wrong destination from damage.
+        for place in np.flatnonzero(sizes > chunk.sizes).tolist():
+            larger = chunk[place : place + 1]
+            if sizes[place] > MAX_RECORD_BYTES:
+                await self._drop(tier, {larger.names[0]: "it is longer than any record"})
+            elif int(larger.owners[0]) not in self._missed:
+                larger.sizes = sizes[place : place + 1]
+                loaded[place] = (await self._read(tier, larger, changed))[0]
+        return loaded
 
-    def _accept(
-        self, tier: Tier, parts: Parts, records: Sequence[Slot], deadline: float
-    ) -> Sequence[str]:
-        """Scatters the sound records, and gives their names."""
-        if not records:
-            return ()
-        checksums = self._check_all(parts, records)
-        if checksums is None:
-            each = self._check_each(tier, parts, records)
-            usable = [one is not None for one in each]
-            parts = parts._replace(sizes=[one.nbytes for one in records]).where(usable)
-            records = list(itertools.compress(records, usable))
-            checksums = [one for one in each if one is not None]
-        pieces = parts.pieces(self._values, records)
-        self.await_caller(deadline)
-        with self.copying():
-            verdicts = self.shared.stager.scatter(pieces, checksums)
-        hits = parts.where(verdicts)
-        with self._lock:
-            for index, number in zip(hits.indices, hits.numbers, strict=True):
-                self._arrived[index] |= 1 << number
-        tier.count(hits=len(hits.names), bytes_loaded=sum(hits.sizes))
-        if hits is not parts:
-            damaged = parts.where(not sound for sound in verdicts)
-            _drop(tier, dict.fromkeys(damaged.names, "its payload is damaged"))
-        return hits.names
+    async def _room_for(self, tier: OrderedTier, chunk: Chunk) -> tuple[Room, Hub | None]:
+        """Room in the hub if possible, since the records are then copied up already."""
+        tiers, hub = self.tiers, self.tiers.hub
+        if not tier.readable:
+            raise TierDown(f'storage "{tier.name}" is resting after a failure')
+        if hub and tier is not hub.tier and tiers.reads_into_hub and self._all_given:
+            placed, room = await hub.claim(chunk)
+            if placed.all():
+                return room, hub
+            room.let_go()
+        return await tiers.pool.take(chunk), None
 
-    def _check_all(self, parts: Parts, records: Sequence[Slot]) -> Sequence[int] | None:
-        """The usual case: the checksums, if every record is just what its destination expects."""
-        kinds = list(filter(None, map(self._kinds.get, parts.indices)))
-        if len(kinds) < len(records):
-            return None
-        expected = [HEADER_BYTES + size for size in map(Kind.part_bytes, kinds, parts.numbers)]
-        if not [one.nbytes for one in records] == expected == list(parts.sizes):
-            return None
-        if not (found := record.read_expected(records, parts.names, kinds, parts.numbers)):
-            return None
-        for index, kind, save_id in zip(parts.indices, kinds, found[1], strict=True):
-            if kind.parts > 1 and self._save_ids.setdefault(index, save_id) != save_id:
-                return None
-        return found[0]
+    async def _copy_up(
+        self,
+        source: OrderedTier,
+        chunk: Chunk,
+        sizes: Integers,
+        room: Room,
+        places: Integers,
+        hub: Hub | None,
+        changed: set[str],
+    ) -> None:
+        self._order_changed = True
+        faster = self.tiers.all[bool(hub) : self.tiers.all.index(source)]
+        self._served_by.update(self.tiers.all[: self.tiers.all.index(source)])
+        if hub:
+            with hub.tier.hiding(chunk.names, changed):
+                await hub.publish(chunk, room, places, time.monotonic())
+                await hub.tier.delete([name for name in chunk.names if name in changed])
+        slots = room.region.slots(room.offsets[places].tolist(), sizes.tolist())
 
-    def _check_each(self, tier: Tier, parts: Parts, records: Sequence[Slot]) -> list[int | None]:
-        """The checksum of each record that belongs in its destination."""
-        checksums: list[int | None] = []
-        damaged = {}
-        for slot, _, index, number, name in zip(records, *parts, strict=True):
-            checksums.append(None)
+        async def copy(tier: OrderedTier) -> None:
+            fits = tier.fits(pick(self._kinds, chunk.owners))
+            if fits.any():
+                await tier.copy(
+                    chunk.where(fits).names, list(itertools.compress(slots, fits)), room, changed
+                )
+
+        await self.tiers.each(map(copy, faster))
+
+    async def _accept(
+        self,
+        tier: OrderedTier,
+        chunk: Chunk,
+        found: Mask,
+        room: Room,
+        offsets: Integers,
+        sizes: Integers,
+    ) -> Mask:
+        """Scatters those of the records found that are sound, and says which they were."""
+        self.check()
+        if tier is not self.tiers.all[-1]:
+            # The next tier may hold another save of a value, so its parts come from one tier.
+            found = chunk.whole(found)
+        loaded = np.zeros(len(chunk), np.bool_)
+        if not found.any():
+            return loaded
+        places = np.flatnonzero(found)
+        usable, checksums = await self._check(
+            tier, chunk.where(found), room, offsets[places], sizes[places]
+        )
+        places = places[usable]
+        if not len(places):
+            return loaded
+        records = chunk if len(places) == len(chunk) else chunk[places]
+        records = Chunk(self._keys, records.owners, records.parts, sizes[places], records.names)
+        await self.await_caller()
+        sound = await self.scatter(
+            records.pieces(self._values, room.region, offsets[places]), checksums[usable]
+        )
+        loaded[places] = sound
+        hits = records.where(sound)
+        self._served_by.add(tier)
+        tier.count(hits=len(hits), bytes_loaded=int(hits.sizes.sum()))
+        if self._layers:
+            self._layers.arrived(hits)
+        if len(hits) < len(records):
+            await self._drop(
+                tier, dict.fromkeys(records.where(~sound).names, "its payload is damaged")
+            )
+        return loaded
+
+    async def _check(
+        self, tier: OrderedTier, chunk: Chunk, room: Room, offsets: Integers, sizes: Integers
+    ) -> tuple[Mask, Checksums]:
+        """Which records have the header that their destination expects, and their checksums."""
+        memory, kinds = room.region.view, pick(self._kinds, chunk.owners)
+        if sizes.tolist() == chunk.sizes.tolist() and sizes.min() >= HEADER_BYTES:
+            expected = record.read_expected(memory, offsets, chunk.names, kinds, chunk.parts)
+            if expected and self._lengths_fit(chunk, kinds):
+                usable = np.ones(len(chunk), np.bool_)
+                if max(map(attrgetter("parts"), kinds)) > 1:
+                    pairs = zip(chunk.owners.tolist(), expected[1].tolist(), strict=True)
+                    usable = mask_of([self._same_save(*pair) for pair in pairs])
+                return usable, expected[0]
+        checksums, damaged = np.zeros(len(chunk), np.uint64), {}
+        usable = np.zeros(len(chunk), np.bool_)
+        columns = (chunk.owners, chunk.parts, offsets, sizes)
+        for at, (owner, part, offset, size) in enumerate(
+            zip(*map(np.ndarray.tolist, columns), strict=True)
+        ):
+            name = chunk.names[at]
             try:
-                header = record.read_header(slot.view, name, slot.nbytes)
+                header = record.read_header(memory[offset : offset + size], name, size)
             except record.NewerRecord as error:
+                self._all_answered = False
                 tier.report("failures", f"cannot read record {name}: {error}")
             except record.BadRecord as error:
                 damaged[name] = str(error)
             else:
-                if header.part == number and self._belongs(index, header):
-                    checksums[-1] = header.checksum
-        _drop(tier, damaged)
-        return checksums
+                usable[at] = header.part == part and self._belongs(owner, header)
+                checksums[at] = header.checksum
+        await self._drop(tier, damaged)
+        return usable, checksums
 
-    def _belongs(self, index: int, header: Header) -> bool:
+    def _lengths_fit(self, chunk: Chunk, kinds: Sequence[Kind]) -> bool:
+        """A record that was read anew, because it was longer than expected, is on its own."""
+        return len(chunk) > 1 or chunk.sizes[0] == HEADER_BYTES + kinds[0].part_bytes(
+            int(chunk.parts[0])
+        )
+
+    def _belongs(self, owner: int, header: Header) -> bool:
         """Whether a sound record is a part of the value being loaded."""
-        kind, key, value = header.kind, self._keys[index], self._values[index]
-        if value is None:
-            self._values[index] = torch.empty(kind.shape, dtype=kind.dtype, device="cpu")
-            self._kinds[index], self._save_ids[index] = kind, header.save_id
+        kind = header.kind
+        if self._values[owner] is None:
+            # Whichever thread turns the loop, the caller gets an ordinary tensor.
+            with torch.inference_mode(False):
+                self._values[owner] = torch.empty(kind.shape, dtype=kind.dtype, device="cpu")
+            self._kinds[owner] = kind
+            self._made.add(owner)
             if kind.parts > 1:
-                self.add(
-                    (HEADER_BYTES + kind.part_bytes(number), index, number)
-                    for number in range(1, kind.parts)
-                    if index not in self._missed
-                )
-        elif kind.packed != self._kinds[index].packed:
-            if header.part == 0 and key in self._into:
-                try:
-                    check_fit(value, kind.dtype, kind.shape, key)
-                except InputError as error:
-                    self._misfit = error
-                    self._missed.add(index)
+                self.spawn(self._start_later_parts(owner))
+        elif kind.packed != self._kinds[owner].packed:
+            if header.part or owner in self._made:
+                self._mixed.add(owner)
+                return False
+            try:
+                check_fit(self._values[owner], kind.dtype, kind.shape, self._keys[owner])
+            except InputError as error:
+                self._misfit = error
+                self._missed.add(owner)
             return False
-        return kind.parts == 1 or self._save_ids.setdefault(index, header.save_id) == header.save_id
+        return self._same_save(owner, header.save_id)
 
-    def _announce_layers(self, on_layer: Callable[[int], None]) -> None:
-        with self._lock:
-            # Most calls end at the key that held up the last one, without asking all the others.
-            if self._whole_layers(self._laggard) <= self._layers_done:
-                return
-            counts = list(map(self._whole_layers, range(len(self._keys))))
-            done = min(counts)
-            self._laggard = len(counts) - 1 - counts[::-1].index(done)
-            for layer in range(self._layers_done, done):
-                self._layers_done = layer + 1
-                on_layer(layer)
+    def _same_save(self, owner: int, save_id: int) -> bool:
+        if self._kinds[owner].parts == 1 or self._save_ids.setdefault(owner, save_id) == save_id:
+            return True
+        self._mixed.add(owner)
+        return False
 
-    def _whole_layers(self, index: int) -> int:
-        value, arrived = self._values[index], self._arrived[index]
-        assert isinstance(value, Blocks)
-        parts = (arrived ^ (arrived + 1)).bit_length() - 1  # Up to the first gap.
-        ends, count = value.cache.page_ends, len(value.ids)
-        if not parts or not count:
-            return len(ends) if parts else 0
-        return bisect.bisect_right(ends, parts * PART_BYTES // count)
+    def _touch(self) -> dict[OrderedTier, Pending[None]]:
+        names = Chunk.join(self._keys, self._planned).newest_first()
+        self._order_changed = False
+        return {tier: self.loop.spawn(tier.touch(names)) for tier in self.tiers.all}
 
+    async def _remove_torn(self) -> None:
+        """A value that has lost a part, or mixes two saves, can never load. Once its first record
+        is gone, `contains` says so too, and the next save writes it anew."""
+        torn = self._missed & (
+            self._mixed | (self._save_ids.keys() if self._all_answered else set())
+        )
+        if torn and not self._misfit:
+            heads = record.names_of([self._keys[owner] for owner in torn], [0] * len(torn))
+            with self.tiers.watchers.watch(heads) as being_saved:
+                heads = [name for name in heads if name not in being_saved]
+            await self.tiers.delete(heads)
 
-def _drop(tier: Tier, damaged: dict[str, str]) -> None:
-    """Removes damaged records, so that they are saved anew."""
-    for name, why in damaged.items():
-        tier.report("corrupt", f"dropping record {name}: {why}")
-    if damaged:
-        tier.delete(list(damaged))
+    async def _drop(self, tier: OrderedTier, damaged: dict[str, str]) -> None:
+        """Removes damaged records, so that they are saved anew."""
+        for name, why in damaged.items():
+            tier.report("corrupt", f"dropping record {name}: {why}")
+        if damaged:
+            await tier.delete(list(damaged))

@@ -5,14 +5,16 @@ import math
 import struct
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from xxhash import xxh3_64_intdigest as checksum
 
 from xferkit.errors import XferkitError
-from xferkit.regions import Slot
-from xferkit.values import DTYPES, MAX_DIMENSIONS, Blocks, Value, dtype_name
+from xferkit.values import DTYPES, MAX_DIMENSIONS, Blocks, Integers, dtype_name
 
 VERSION = 1
 HEADER_BYTES = 4096
@@ -27,7 +29,13 @@ _KEY_BYTES = 2048
 # Version, part, payload checksum, save id, name, kind, key length, key, zeros to the end.
 _FIELDS = f"<IIQQ32s{_KIND.size}sQ{_KEY_BYTES}s"
 _BODY = struct.Struct(f"{_FIELDS}{HEADER_BYTES - _SEAL.size - struct.calcsize(_FIELDS)}x")
-_FRONT = struct.Struct(f"<8sQIIQQ32s{_KIND.size}s")  # The seal and the fields before the key.
+# The seal and the fields before the key, for reading many headers at once.
+_FRONT = np.dtype(
+    [
+        *(("magic", "V8"), ("seal", "<u8"), ("version", "<u4"), ("part", "<u4")),
+        *(("checksum", "<u8"), ("save_id", "<u8"), ("name", "V32"), ("kind", f"V{_KIND.size}")),
+    ]
+)
 
 
 class BadRecord(XferkitError):
@@ -46,6 +54,10 @@ class Kind(NamedTuple):
     nbytes: int
     packed: bytes
     parts: int
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.nbytes + self.parts * HEADER_BYTES
 
     def part_bytes(self, part: int) -> int:
         return PART_BYTES if part + 1 < self.parts else self.nbytes - part * PART_BYTES
@@ -69,57 +81,77 @@ def name_of(key: bytes, part: int = 0) -> str:
     return sha256(part.to_bytes(4, "little") + key).hexdigest()
 
 
+def names_of(keys: Iterable[str], parts: Iterable[int]) -> list[str]:
+    """As `name_of` for many, with no Python call for each."""
+    return [
+        sha256(part.to_bytes(4, "little") + key.encode("utf-8", "surrogatepass")).hexdigest()
+        for key, part in zip(keys, parts, strict=True)
+    ]
+
+
+def count_parts(nbytes: int) -> int:
+    return max(-(-nbytes // PART_BYTES), 1)
+
+
 @functools.lru_cache(maxsize=1024)
 def kind_of(dtype: torch.dtype, shape: tuple[int, ...]) -> Kind:
     padding = [0] * (MAX_DIMENSIONS - len(shape))
     packed = _KIND.pack(dtype_name(dtype).encode(), len(shape), *shape, *padding)
     nbytes = math.prod(shape) * dtype.itemsize
-    return Kind(dtype, tuple(shape), nbytes, packed, max(-(-nbytes // PART_BYTES), 1))
+    return Kind(dtype, tuple(shape), nbytes, packed, count_parts(nbytes))
 
 
-class Kinds:
-    """`kind_of` for the values of one job, most of which are blocks of the same kind."""
-
-    def __init__(self) -> None:
-        self._cache: object = None
-        self._count = -1
-        self._kind = kind_of(torch.uint8, ())
-
-    def of(self, value: Value) -> Kind:
-        if not isinstance(value, Blocks):
-            return kind_of(value.dtype, value.shape)
-        if value.cache is not self._cache or len(value.ids) != self._count:
-            self._cache, self._count = value.cache, len(value.ids)
-            self._kind = kind_of(value.dtype, value.shape)
-        return self._kind
+# Stands for the kind of a value that has not been seen yet.
+UNKNOWN = Kind(torch.uint8, (), PART_BYTES, b"", 1)
 
 
-def write_header(record: memoryview, name: str, header: tuple[Kind, int, int, int, bytes]) -> None:
-    """`header` has the fields of a `Header`."""
-    kind, part, payload_checksum, save_id, key = header
-    body = _BODY.pack(
-        VERSION, part, payload_checksum, save_id, bytes.fromhex(name), kind.packed, len(key), key
-    )
-    record[_SEAL.size : HEADER_BYTES] = body
-    _SEAL.pack_into(record, 0, _MAGIC, checksum(body))
+def kinds_of(values: Sequence[Any]) -> list[Kind]:
+    """`kind_of` each value. An engine's are many blocks of one cache, and share one answer."""
+    first = values[0]
+    if set(map(type, values)) == {Blocks}:
+        caches, counts = map(attrgetter("cache"), values), map(len, map(attrgetter("ids"), values))
+        if len(set(caches)) == len(set(counts)) == 1:
+            return [kind_of(first.dtype, first.shape)] * len(values)
+    return [kind_of(value.dtype, value.shape) for value in values]
+
+
+def write_headers(
+    memory: memoryview,
+    save_id: int,
+    rows: Iterable[tuple[int, str, str, Kind, int, int]],
+) -> None:
+    """Each row is a record's offset, name, key, kind, part number and payload checksum."""
+    pack_body, pack_seal, from_hex = _BODY.pack, _SEAL.pack, bytes.fromhex
+    for offset, name, text, kind, part, payload_checksum in rows:
+        key = text.encode("utf-8", "surrogatepass")
+        body = pack_body(
+            VERSION, part, payload_checksum, save_id, from_hex(name), kind.packed, len(key), key
+        )
+        memory[offset : offset + HEADER_BYTES] = pack_seal(_MAGIC, checksum(body)) + body
 
 
 def read_expected(
-    records: Sequence[Slot], names: Sequence[str], kinds: Iterable[Kind], parts: Sequence[int]
-) -> tuple[Sequence[int], Sequence[int]] | None:
-    """The checksums and save ids of records of the right lengths in one region, if each has the
-    sound header of that part of that kind. It takes half as long as `read_header` for each."""
-    view, count = records[0].region.view, len(records)
-    offsets = [record.offset for record in records]
-    sealed = [checksum(view[at + 16 : at + HEADER_BYTES]) for at in offsets]
-    fronts = zip(*[_FRONT.unpack_from(view, at) for at in offsets], strict=True)
-    magics, seals, versions, numbers, checksums, save_ids, digests, packed = map(list, fronts)
+    memory: memoryview,
+    offsets: Integers,
+    names: Sequence[str],
+    kinds: Sequence[Kind],
+    parts: Integers,
+) -> tuple[npt.NDArray[np.uint64], npt.NDArray[np.uint64]] | None:
+    """The checksums and save ids of records, if each has the sound header of that part of that
+    kind. This is the usual case, and it takes a quarter of the time of `read_header` for each."""
+    starts = offsets.tolist()
+    width = _FRONT.itemsize
+    fronts = np.frombuffer(b"".join([memory[at : at + width] for at in starts]), _FRONT)
+    seals = [checksum(memory[at + 16 : at + HEADER_BYTES]) for at in starts]
     sound = (
-        magics.count(_MAGIC) == versions.count(VERSION) == count
-        and (seals, numbers, packed) == (sealed, list(parts), [kind.packed for kind in kinds])
-        and b"".join(digests).hex() == "".join(names)
+        fronts["seal"].tolist() == seals
+        and fronts["magic"].tobytes() == _MAGIC * len(starts)
+        and fronts["version"].tolist() == [VERSION] * len(starts)
+        and fronts["part"].tolist() == parts.tolist()
+        and fronts["name"].tobytes().hex() == "".join(names)
+        and fronts["kind"].tobytes() == b"".join(map(attrgetter("packed"), kinds))
     )
-    return (checksums, save_ids) if sound else None
+    return (fronts["checksum"], fronts["save_id"]) if sound else None
 
 
 def read_header(record: bytes | memoryview, name: str, size: int) -> Header:

@@ -1,199 +1,303 @@
-"""A save: gather each chunk into slots, seal its records, and write them to every tier."""
+"""A save: gather each chunk into the hub or the pool, seal its records, and fill the tiers."""
 
 import contextlib
 import itertools
 import os
-import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Sequence
 
-from xferkit.contracts.storage import Lending
+import numpy as np
+
 from xferkit.regions import Slot
 from xferkit.store import record
-from xferkit.store.job import Job, Lane, Part, Parts, Shared
-from xferkit.store.record import HEADER_BYTES, Kind
-from xferkit.store.tier import Lease, Tier, TierDown
+from xferkit.store.changes import OrderedTier
+from xferkit.store.chunk import MAX_RECORDS, Chunk, Mask, pick, windows
+from xferkit.store.hub import Hub
+from xferkit.store.job import Job
+from xferkit.store.loop import Budget, Pending
+from xferkit.store.record import UNKNOWN, Kind
+from xferkit.store.room import Room
+from xferkit.store.tier import TierDown
+from xferkit.store.tiers import Tiers
 from xferkit.values import Value
 
-# More parts than any save has. The true number takes its place when the plan is complete.
-_UNPLANNED = 1 << 60
+# How long a cancel waits for writes that have begun. One that lands later is removed again.
+_WRITE_GRACE = 1.0
+_MAX_RECORDS_BEHIND = 1 << 16
 
 
 class Save(Job[dict[str, bool]]):
-    def __init__(
-        self, shared: Shared, lane: Lane, values: Mapping[str, Value], overwrite: bool
-    ) -> None:
-        fences = shared.stager.fences(values.values())
-        # A GPU would fill a usual chunk in less time than it takes to claim and publish one.
-        super().__init__(shared, lane, fences, scale=4 if fences and shared.in_place else 1)
-        # Set once the caller's values have been read, which is before they are stored.
-        self.read = threading.Event()
-        self.add_done_callback(lambda _: self.read.set())
-        self._keys, self._values = list(values), list(values.values())
-        self._overwrite = overwrite
+    """Keys are known by their place in `keys`."""
+
+    def __init__(self, tiers: Tiers, keys: list[str], values: list[Value], overwrite: bool) -> None:
+        super().__init__(tiers, values)
+        self._keys, self._values, self._overwrite = keys, values, overwrite
         self._save_id = int.from_bytes(os.urandom(8), "little")
-        # Filled by the plan. Keys are known by their place in `_keys`.
-        self._kinds: dict[int, Kind] = {}
-        self._split: dict[int, list[str]] = {}  # The records of each value that has several.
-        self._skipped: set[int] = set()
-        self._lock = threading.Lock()  # Guards the three below.
-        self._heads: dict[int, str] = {}
-        self._unread = _UNPLANNED
+        self._kinds: list[Kind] = [UNKNOWN] * len(keys)
+        self._planned: list[Chunk] = []
+        self._kept: set[int] = set()  # Stored already.
         self._failed: set[int] = set()
+        self._chunks_of: Counter[int] = Counter()  # For values of several records.
+        self._unread = 1  # Chunks that have not been gathered, and one for the plan.
+        self._writes: set[Pending[None]] = set()
+        self._has_result = False
+        # A cache's saves never wait for each other's slower tiers, only for their own.
+        self._backlog = tiers.backlog if overwrite else Budget(4 * tiers.backlog.limit)
 
-    def start(self) -> "Save":
-        self.add(self._plan())
-        return self
+    async def run(self) -> dict[str, bool]:
+        tiers, hub = self.tiers, self.tiers.hub
+        async for chunk in self._new_chunks():
+            await self.await_caller()
+            self._chunks_of.update(set(chunk.owners[chunk.parts > 0].tolist()))
+            self._unread += 1
+            if hub and tiers.slow:
+                await self._backlog.take(chunk.nbytes, self.rank)
+            await (tiers.saving if hub else tiers.writing).take(chunk.nbytes, self.rank)
+            self.spawn(self._through_hub(hub, chunk) if hub else self._through_pool(chunk))
+            await self.loop.pause()
+        self._count_read()
+        await self.join()
+        every = Chunk.join(self._keys, self._planned)
+        await self._remove_torn(every)
+        await tiers.touch(every.newest_first())
+        return self._result()
 
-    def run(self, chunk: list[Part], deadline: float) -> None:
-        sizes, indices, numbers = zip(*chunk, strict=True)
-        keys = [record.encode_key(self._keys[index]) for index in indices]
-        parts = Parts(sizes, indices, numbers, list(map(record.name_of, keys, numbers)))
-        self.await_caller(deadline)
-        tiers = self.shared.tiers
-        if lending := self.shared.in_place:
-            stored = self._write_in_place(tiers[0], lending, parts)
-        elif all(tier.resting for tier in tiers):
-            self._count_unread(-len(chunk))
-            stored = [False] * len(chunk)
-        else:
-            with Lease(self.shared.pool, sizes, deadline) as lease:
-                self._fill(parts, lease.slots)
-                with self.shared.changes.make(parts.names):
-                    stored = write(tiers, parts.names, lease.slots, lease)
-        with self._lock:
-            self._heads.update(zip(indices, parts.names, strict=True))
-            if not all(stored):
-                self._failed.update(i for i, ok in zip(indices, stored, strict=True) if not ok)
-
-    def finish(self) -> dict[str, bool]:
-        tiers, failed = self.shared.tiers, self._failed
-        # A value larger than a store evicts its own parts, and a part may have failed.
-        split = {i: names for i, names in self._split.items() if i not in self._skipped}
-        if names := [name for own in split.values() for name in own]:
-            present = {
-                n for t in tiers for n, ok in zip(names, t.contains(names), strict=True) if ok
-            }
-            failed.update(index for index, own in split.items() if not present.issuperset(own))
-        if torn := [name for index in failed for name in split.get(index, ())]:
-            with self.shared.changes.make(torn):
-                for tier in tiers:
-                    tier.delete(torn)
-        self._touch(range(len(self._keys)))
-        saved = [kind.nbytes for index, kind in self._kinds.items() if index not in failed]
-        self.shared.metrics.count(
-            saves=len(saved), failed_saves=len(failed), bytes_saved=sum(saved)
-        )
-        self.shared.metrics.observe("save_seconds", time.monotonic() - self.started_at)
-        return dict.fromkeys(self._keys, True) | {self._keys[index]: False for index in failed}
-
-    def release(self) -> None:
+    def drop_values(self) -> None:
         self._values = []
 
-    def _plan(self) -> Iterator[Part]:
-        """Last key first: if the store overflows meanwhile, a prefix keeps its head. And a value's
-        first part last, since that is the one that `contains` looks for."""
-        kind_of, planned = record.Kinds().of, 0
-        if not self._overwrite:
-            self._skip_stored()
-        for index in reversed(range(len(self._keys))):
-            if index in self._skipped:
-                continue
-            kind = self._kinds[index] = kind_of(self._values[index])
-            planned += kind.parts
-            if kind.parts == 1:
-                yield HEADER_BYTES + kind.nbytes, index, 0
-                continue
-            self._name_parts(index, kind)
-            for number in reversed(range(kind.parts)):
-                yield HEADER_BYTES + kind.part_bytes(number), index, number
-        self._count_unread(planned - _UNPLANNED)
+    def _plan(self) -> Iterator[Chunk]:
+        """Last key first: if the store overflows meanwhile, a prefix keeps its head."""
+        for places in windows(range(len(self._keys))[::-1]):
+            self.check()
+            low, high = places[-1], places[0] + 1
+            kinds = self._kinds[low:high] = record.kinds_of(self._values[low:high])
+            # Reversed whole, so that a value's first part, which `contains` looks for, comes last.
+            chunk = Chunk.of_kinds(self._keys, range(low, high), kinds)[::-1]
+            yield chunk.where(self._refuse_oversized(chunk))
 
-    def _skip_stored(self) -> None:
-        heads = [record.name_of(record.encode_key(key)) for key in self._keys]
-        found = zip(*(tier.contains(heads) for tier in self.shared.tiers), strict=True)
-        skipped = [index for index, everywhere in enumerate(found) if all(everywhere)]
-        kind_of = record.Kinds().of
-        for index in skipped:
-            self._name_parts(index, kind_of(self._values[index]))
-        self._heads, self._skipped = dict(enumerate(heads)), set(skipped)
-        if 0 < len(skipped) < len(heads):
-            self._touch(skipped)  # Or a prefix's new tail could evict its head.
+    async def _new_chunks(self) -> AsyncIterator[Chunk]:
+        plan = self._plan() if self._overwrite else iter(await self._skip_stored())
+        for planned in plan:
+            for chunk in planned.cut(
+                self.hub_chunk_bytes if self.tiers.hub else self.tiers.chunk_bytes
+            ):
+                self._planned.append(chunk)
+                yield chunk
 
-    def _name_parts(self, index: int, kind: Kind) -> None:
-        if kind.parts > 1:
-            key = record.encode_key(self._keys[index])
-            self._split[index] = [record.name_of(key, number) for number in range(kind.parts)]
+    async def _skip_stored(self) -> list[Chunk]:
+        """A value counts as stored only if all its records are. Gives the others."""
+        tiers, chunks = self.tiers, []
+        for chunk in self._plan():
+            chunks.append(chunk)
+            if len(chunk.names) >= MAX_RECORDS:
+                await self.loop.pause()
+        every = Chunk.join(self._keys, chunks)
+        asked = [tiers.hub.tier] if tiers.hub else [tier for tier in tiers.all if tier.writable]
+        answers = await tiers.each(tier.contains(every.names) for tier in asked)
+        stored = every.whole(np.all(answers, axis=0) if asked else np.zeros(len(every), np.bool_))
+        if stored.any():
+            kept = every.where(stored)
+            self._planned.append(kept)
+            self._kept.update(kept.owners.tolist())
+            if not stored.all():  # Or a prefix's new tail could evict its head.
+                await tiers.each(tier.touch(kept.newest_first()) for tier in asked)
+            if tiers.hub and tiers.slow:
+                self.spawn(self._write_behind(tiers.hub, kept))
+        return [every.where(~stored)]
 
-    def _touch(self, indices: Iterable[int]) -> None:
-        """A value's first part is marked oldest, so it goes first and `contains` stays true."""
-        heads, split = self._heads, self._split
-        self.shared.touch(
-            [name for i in indices for name in (split[i][::-1] if i in split else (heads[i],))]
+    def _refuse_oversized(self, chunk: Chunk) -> Mask:
+        fits = np.any([self._fits(tier, chunk) for tier in self.tiers.all], axis=0)
+        for owner in set(chunk.owners[~fits].tolist()):
+            self._failed.add(owner)
+            problem = (
+                f"a value of {self._kinds[owner].nbytes} bytes exceeds its capacity. Raise it."
+            )
+            self.tiers.all[-1].report("failures", problem)
+        return fits
+
+    def _fits(self, tier: OrderedTier, chunk: Chunk) -> Mask:
+        return tier.fits(pick(self._kinds, chunk.owners))
+
+    async def _through_hub(self, hub: Hub, chunk: Chunk) -> None:
+        tiers, began = self.tiers, time.monotonic()
+        with contextlib.ExitStack() as stack:
+            if tiers.slow:
+                stack.callback(self._backlog.give, chunk.nbytes)
+                stack.enter_context(tiers.watchers.changing(chunk.names))
+            try:
+                self.check()
+                in_hub = await self._fill_hub(hub, chunk, began)
+            finally:
+                tiers.saving.give(chunk.nbytes)
+            await self._pass_by_hub(hub, chunk.where(~in_hub))
+            self._count_read()
+            if tiers.slow:
+                await self._write_behind(hub, chunk.where(in_hub))
+
+    async def _fill_hub(self, hub: Hub, chunk: Chunk, began: float) -> Mask:
+        in_hub = self._fits(hub.tier, chunk)
+        places = np.flatnonzero(in_hub)
+        in_hub[places], room = await hub.claim(chunk.where(in_hub))
+        with room:
+            if room.slots:
+                placed = chunk.where(in_hub)
+                await self._fill(placed, room)
+                self.check()
+                with self._awaited_by_cancel():
+                    if not await hub.publish(placed, room, np.arange(len(placed)), began):
+                        in_hub[:] = False
+        return in_hub
+
+    async def _pass_by_hub(self, hub: Hub, chunk: Chunk) -> None:
+        """For records that the hub could not take."""
+        if len(chunk) and hub.tier.writable and self._fits(hub.tier, chunk).any():
+            hub.tier.report("failures", "it has no room for a record. Raise its capacity.")
+        if not self.tiers.slow:
+            self._failed.update(chunk.owners.tolist())
+            return
+        for smaller in chunk.cut(self.tiers.chunk_bytes):
+            self._unread += 1
+            await self.tiers.writing.take(smaller.nbytes, self.rank)
+            self.spawn(self._through_pool(smaller))
+
+    async def _through_pool(self, chunk: Chunk) -> None:
+        tiers = self.tiers
+        try:
+            if not any(tier.writable for tier in tiers.slow):
+                self._count_read()
+                self._failed.update(chunk.owners.tolist())
+                return
+            self.check()
+            with await tiers.pool.take(chunk) as room:
+                await self._fill(chunk, room)
+                self._count_read()
+                with tiers.watchers.changing(chunk.names):
+                    written = await tiers.each(
+                        self._write(tier, chunk, room) for tier in tiers.slow
+                    )
+        finally:
+            tiers.writing.give(chunk.nbytes)
+        anywhere = np.any(written, axis=0)
+        self._failed.update(chunk.owners[~anywhere].tolist())
+        if tiers.hub and self._overwrite and anywhere.any():
+            await tiers.hub.tier.delete(chunk.where(anywhere).names)
+        for tier, here in zip(tiers.slow, written, strict=True):
+            self._note_missed(tier, chunk.where(anywhere & ~here))
+
+    async def _write_behind(self, hub: Hub, chunk: Chunk) -> None:
+        """Copies records from the hub to the slower tiers. They are not on loan while they wait
+        their turn, so a slow tier can lose some, but can never clog the hub."""
+        tiers = self.tiers
+        if tiers.records_behind > _MAX_RECORDS_BEHIND and not self._overwrite:
+            tiers.metrics.count(skipped_writes=len(chunk))
+            return
+        tiers.records_behind += len(chunk)
+        try:
+            await tiers.each(self._fill_tier(hub, tier, chunk) for tier in tiers.slow)
+        finally:
+            tiers.records_behind -= len(chunk)
+
+    async def _fill_tier(self, hub: Hub, tier: OrderedTier, chunk: Chunk) -> None:
+        if not self._overwrite and tier.writable:
+            chunk = chunk.where(~chunk.whole(await tier.contains(chunk.names)))
+        await self.tiers.each(
+            self._copy_down(hub, tier, smaller) for smaller in chunk.cut(self.tiers.chunk_bytes)
         )
 
-    def _count_unread(self, change: int) -> None:
-        with self._lock:
-            self._unread += change
-            if not self._unread:
-                self.read.set()
-
-    def _fill(self, parts: Parts, slots: Sequence[Slot]) -> None:
-        pieces = parts.pieces(self._values, slots)
-        with self.copying():
-            checksums = self.shared.stager.gather(pieces)
-        self._count_unread(-len(slots))
-        view = slots[0].region.view
-        for (_, at, _), _, index, number, name, checksum in zip(
-            slots, *parts, checksums, strict=True
-        ):
-            key = record.encode_key(self._keys[index])
-            header = (self._kinds[index], number, checksum, self._save_id, key)
-            record.write_header(view[at:], name, header)
-
-    def _write_in_place(self, tier: Tier, lending: Lending, parts: Parts) -> list[bool]:
-        began = time.monotonic()
-        claimed: Sequence[Slot | None] = [None] * len(parts.names)
-        with contextlib.suppress(TierDown):
-            claimed = tier.ask(lending.claim, parts.sizes)
-            if not all(claimed):
-                tier.report("failures", "it has no room for a record. Raise its capacity.")
-        parts, slots = parts.where(claimed), list(filter(None, claimed))
+    async def _copy_down(self, hub: Hub, tier: OrderedTier, chunk: Chunk) -> None:
+        written = np.zeros(len(chunk), np.bool_)
+        await tier.behind.take(1, self.rank)
         try:
-            self._count_unread(len(slots) - len(claimed))
-            if slots:
-                self._fill(parts, slots)
-                tier.ask(lending.publish, parts.names, slots)
+            if tier.writable and not self.stopped:
+                found, room = await hub.borrow(chunk)
+                with room:
+                    if not found.all():
+                        self.tiers.metrics.count(skipped_writes=int((~found).sum()))
+                    written[found] = await self._write(tier, chunk.where(found), room)
         except TierDown:
-            return [False] * len(claimed)
+            pass
         finally:
-            tier.release(slots)
-        tier.note_writes([(name, True) for name in itertools.filterfalse(tier.trusts, parts.names)])
-        tier.count(bytes_saved=sum(parts.sizes))
-        tier.observe("write_seconds", began)
-        return list(map(bool, claimed))
+            tier.behind.give(1)
+            self._note_missed(tier, chunk.where(~written))
 
+    async def _write(self, tier: OrderedTier, chunk: Chunk, room: Room) -> Mask:
+        stored = self._fits(tier, chunk)
+        if stored.any():
+            some = chunk.where(stored)
+            slots: Sequence[Slot] = list(itertools.compress(room.slots, stored))
+            with self._awaited_by_cancel():
+                stored[stored] = await tier.write(
+                    some.names, slots, room, lambda: self._is_void(some)
+                )
+        return stored
 
-def write(
-    tiers: Sequence[Tier], names: Sequence[str], slots: Sequence[Slot], lease: Lease
-) -> list[bool]:
-    """Writes to all tiers at once. A record counts as stored if any of them took it."""
-    began = time.monotonic()
-    calls = [tier.start(tier.storage.write, names, slots, lease=lease) for tier in tiers]
-    outcomes = []
-    for tier, call in zip(tiers, calls, strict=True):
+    def _is_void(self, chunk: Chunk) -> bool:
+        """Whether the caller has been told that these records were not saved. Without `overwrite`
+        that harms nothing, since the key then stands for one value only."""
+        if not (self._overwrite and self.future.done()):
+            return False
+        return not self._has_result or not self._failed.isdisjoint(chunk.owners.tolist())
+
+    def _note_missed(self, tier: OrderedTier, chunk: Chunk) -> None:
+        if self._overwrite and len(chunk):
+            tier.note(chunk.names, current=False)
+
+    @contextlib.contextmanager
+    def _awaited_by_cancel(self) -> Iterator[None]:
+        """Encloses a write. A cancelled save is done only after it, or after a short grace, so
+        that what the caller does next comes later for other connectors too."""
+        if not self._overwrite:
+            yield
+            return
+        if not self.outcome.start_copy():
+            self.check()
+        ended: Pending[None] = Pending()
+        ended.then(self.outcome.end_copy)
+        self._writes.add(ended)
         try:
-            errors = call.result()
-        except TierDown:
-            outcomes.append([False] * len(names))
-            continue
-        for error in filter(None, errors):
-            tier.report("failures", f"cannot write a record: {error}")
-        outcomes.append([error is None for error in errors])
-        tier.count(bytes_saved=sum(s.nbytes for s, e in zip(slots, errors, strict=True) if not e))
-        tier.observe("write_seconds", began)
-    stored = [any(column) for column in zip(*outcomes, strict=True)]
-    for tier, outcome in zip(tiers, outcomes, strict=True):
-        rows = zip(names, outcome, stored, strict=True)
-        tier.note_writes((name, here) for name, here, anywhere in rows if anywhere)
-    return stored
+            yield
+        finally:
+            self._writes.discard(ended)
+            ended.set()
+
+    def stop(
+        self, result: dict[str, bool] | None = None, error: BaseException | None = None
+    ) -> None:
+        super().stop(result, error)
+        for write in self._writes:
+            self.loop.within(_WRITE_GRACE, write).then(write.set)
+
+    async def _fill(self, chunk: Chunk, room: Room) -> None:
+        self.check()
+        checksums = await self.gather(chunk.pieces(self._values, room.region, room.offsets))
+        keys, kinds = pick(self._keys, chunk.owners), pick(self._kinds, chunk.owners)
+        columns = (room.offsets.tolist(), chunk.names, keys, kinds, chunk.parts.tolist(), checksums)
+        record.write_headers(room.region.view, self._save_id, zip(*columns, strict=True))
+
+    def _count_read(self) -> None:
+        self._unread -= 1
+        if not self._unread:
+            self.drop_values()
+            self.outcome.free_values()
+
+    async def _remove_torn(self, every: Chunk) -> None:
+        """A value of several records is stored whole or not at all."""
+        # One that took several chunks may have evicted its own parts from a small store.
+        if long := [owner for owner, chunks in self._chunks_of.items() if chunks > 1]:
+            records = every.where(np.isin(every.owners, long))
+            found = await self.tiers.each(tier.contains(records.names) for tier in self.tiers.all)
+            self._failed.update(records.owners[~np.any(found, axis=0)].tolist())
+        if torn := [owner for owner in self._failed if owner in self._chunks_of]:
+            await self.tiers.delete(every.where(np.isin(every.owners, torn)).names)
+
+    def _result(self) -> dict[str, bool]:
+        metrics, skipped = self.tiers.metrics, self._failed | self._kept
+        nbytes = sum(kind.nbytes for kind in self._kinds) - sum(
+            self._kinds[i].nbytes for i in skipped
+        )
+        saves = len(self._keys) - len(skipped)
+        metrics.count(saves=saves, failed_saves=len(self._failed), bytes_saved=nbytes)
+        metrics.observe("save_seconds", time.monotonic() - self.started_at)
+        self._has_result = not self.stopped
+        return dict.fromkeys(self._keys, True) | {self._keys[i]: False for i in self._failed}

@@ -13,7 +13,14 @@ from xferkit_plugins.memory.storage import MemoryStorage
 
 CONTRACT = 2
 TRAITS = xferkit.Traits(
-    capabilities=(xferkit.Evicting, xferkit.Lending, xferkit.Reporting), local=True
+    capabilities=(
+        xferkit.Bounded,
+        xferkit.Evicting,
+        xferkit.Immediate,
+        xferkit.Lending,
+        xferkit.Reporting,
+    ),
+    local=True,
 )
 
 

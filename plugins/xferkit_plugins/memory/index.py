@@ -11,7 +11,6 @@ Each use of a record appends its page to the log, and its stamp is that entry's 
 entries that their stamps still point to are the records, the least recently used first.
 """
 
-import itertools
 import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +27,7 @@ BUSY, SEATED, LOG_START, LOG_END, RECORDS, USED_PAGES, CURSOR, NO_HOLE_OF = rang
 
 _STATE_AT = 64
 _TABLE_BYTES_A_PAGE = 8 + NAME.itemsize + 6 * 4 + 1
+_LONGEST_CHAIN = 12
 _TAKEN = b"\1"
 
 Pages = npt.NDArray[np.intp]
@@ -36,7 +36,7 @@ Note = Callable[[Names], None]
 
 
 class Index:
-    """Every method needs the segment's lock."""
+    """Every method but `peek` needs the segment's lock."""
 
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
@@ -55,8 +55,8 @@ class Index:
         self._log = table(np.uint32, 2)
         self._map_at = at
         self._map = table(np.uint8)
-        start = -(-at // PAGE) * PAGE
-        self.data = view[start : start + self.pages * PAGE]
+        self.data_at = -(-at // PAGE) * PAGE
+        self.data = view[self.data_at : self.data_at + self.pages * PAGE]
 
     def find(self, names: Names) -> Pages:
         """Each record's first page, or 0."""
@@ -64,6 +64,14 @@ class Index:
         while np.count_nonzero(others := (self._names[pages] != names) & (pages > 0)):
             pages[others] = self._chain[pages[others]]
         return pages
+
+    def peek(self, names: Names) -> Pages:
+        """As `find`, while another process may be in mid-change. It can miss a record."""
+        pages = self._buckets[self._bucket(names)].astype(np.intp)
+        for _ in range(_LONGEST_CHAIN):
+            others = self._names[pages] != names
+            pages[others] = self._chain[pages[others]]
+        return np.where((self._names[pages] == names) & (self.stamp[pages] > 0), pages, 0)
 
     def touch(self, pages: Pages) -> None:
         """Makes each record in turn the newest."""
@@ -79,15 +87,13 @@ class Index:
 
     def claim(self, sizes: Sequence[int], seat_bit: int, evicted: Note) -> Pages:
         """New extents on loan to that seat, made by eviction if need be. 0 where there is none."""
-        claimed, done = np.zeros(len(sizes), np.intp), 0
-        for size, alike in itertools.groupby(sizes):
-            end = done + len(list(alike))
-            while done < end and len(pages := self._room(-(-size // PAGE), end - done, evicted)):
+        claimed, wanted = np.zeros(len(sizes), np.intp), np.array(sizes)
+        for size in dict.fromkeys(sizes):
+            places = np.flatnonzero(wanted == size)
+            while len(places) and len(pages := self._room(-(-size // PAGE), len(places), evicted)):
                 self.loans[pages] = seat_bit
                 self.size[pages] = size
-                claimed[done : done + len(pages)] = pages
-                done += len(pages)
-            done = end
+                claimed[places[: len(pages)]], places = pages, places[len(pages) :]
         return claimed
 
     def publish(self, pages: Pages, names: Names) -> None:

@@ -13,14 +13,13 @@ import platform
 import stat
 import struct
 import sys
-import time
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
-from xferkit import ConfigError, DeadlineExceeded, Unavailable
+from xferkit import ConfigError, DeadlineExceeded, Region, Threads, Unavailable, backoff
 
 VERSION = 1
 MAX_NODES = 1024
@@ -75,17 +74,22 @@ class Segment:
 
     def lock(self, timeout: float) -> None:
         """Shuts out every other `Segment` of this file."""
-        deadline, pause = time.monotonic() + timeout, 10e-6
-        while _libc.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            if (code := ctypes.get_errno()) not in (errno.EAGAIN, errno.EINTR):
-                raise OSError(code, f"cannot lock {self.path}: {os.strerror(code)}")
-            if time.monotonic() > deadline:
-                raise DeadlineExceeded(
-                    f"another process has kept {self.path} locked for {timeout:g} s. "
-                    "If it is stopped, continue it or end it."
-                )
-            time.sleep(pause)
-            pause = min(pause * 1.5, 2e-3)
+        if not any(self.try_lock() for _ in backoff(timeout, first=10e-6)):
+            raise DeadlineExceeded(
+                f"another process has kept {self.path} locked for {timeout:g} s. "
+                "If it is stopped, continue it or end it."
+            )
+
+    def try_lock(self) -> bool:
+        if not _libc.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return True
+        if (code := ctypes.get_errno()) not in (errno.EAGAIN, errno.EINTR):
+            raise OSError(code, f"cannot lock {self.path}: {os.strerror(code)}")
+        return False
+
+    def fileno(self) -> int:
+        """A helper process that maps this keeps the seat for as long as it may touch a loan."""
+        return self._fd
 
     def unlock(self) -> None:
         _libc.flock(self._fd, fcntl.LOCK_UN)
@@ -139,6 +143,7 @@ class Segment:
                     )
                 if node is None and (near := gpu_node()) is not None:
                     _prefer(memory, near)
+                self._use_huge_pages(size)
                 # All of it now, or a full tmpfs would later kill the process with SIGBUS.
                 os.posix_fallocate(self._fd, 0, size)
         except BaseException as error:
@@ -153,9 +158,22 @@ class Segment:
         os.pwrite(self._fd, HEADER.pack(_MAGIC, VERSION, size), 0)
         return size
 
+    def _use_huge_pages(self, size: int) -> None:
+        """A disk reads into them several times as fast, and they are quicker to pin."""
+        threads, step = Threads("memory", 8), 256 << 20
+        with self._reopened() as file, contextlib.ExitStack() as stack:
+            stack.callback(threads.close, timeout=1)
+            region = Region.map(file.fileno(), size)
+            threads.map(
+                lambda at: region.use_huge_pages(at, min(at + step, size)), range(0, size, step)
+            )
+
+    def _reopened(self) -> IO[bytes]:
+        """For mappings, which would keep the locks of their open file alive."""
+        return open(f"/proc/self/fd/{self._fd}", "r+b", buffering=0)
+
     def _map(self, size: int) -> mmap.mmap:
-        # Opened anew, since a mapping would keep the locks of its file alive.
-        with open(f"/proc/self/fd/{self._fd}", "r+b", buffering=0) as file:
+        with self._reopened() as file:
             memory = mmap.mmap(file.fileno(), size)
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)

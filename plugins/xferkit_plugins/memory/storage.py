@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 import numpy as np
 
@@ -25,6 +26,9 @@ from xferkit_plugins.memory.index import (
 from xferkit_plugins.memory.segment import Segment
 
 _LOCK_TIMEOUT = 5.0
+# Readers need no lock, so they do not wait long for one whose holder may be stopped.
+_READERS_PATIENCE = 0.05
+_SPIN = 200e-6
 _ROLL_CALL_EVERY = 0.2
 _MAX_EVICTED_BYTES = NAME.itemsize << 16
 
@@ -36,25 +40,54 @@ class MemoryStorage:
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
         self._index = Index(segment.memory)
-        self.region = Region(self._index.data)
+        self.region = Region(self._index.data, file=(segment.fileno(), self._index.data_at))
+        self.capacity = self.region.nbytes
         self._lock = threading.Lock()  # Guards the segment's lock, and all that follows.
+        self._holder: int | None = None  # The thread whose `try_lock` has both locks.
         self._seat_bit = 0
         self._loans = np.zeros(self._index.pages + 1, np.int64)  # This object's, on each extent.
+        self._noting = threading.Lock()  # Guards the names below, and is never held for long.
         self._evicted = bytearray()
         self._next_roll_call = 0.0
+        self._closing = threading.Lock()  # Guards changes to the two below.
         self._copies = 0
         self._closed = False
         # Needs no lock. Loans wait here if the segment's lock is not to be had.
         self._returned: deque[Pages] = deque()
 
+    def try_lock(self) -> bool:
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            deadline = time.monotonic() + _SPIN
+            while not self._closed and time.monotonic() < deadline:
+                if self._segment.try_lock():
+                    self._holder = threading.get_ident()
+                    return True
+            return False
+        finally:
+            if self._holder is None:
+                self._lock.release()
+
+    def unlock(self) -> None:
+        self._holder = None
+        self._segment.unlock()
+        self._lock.release()
+
     def contains(self, names: Sequence[str]) -> list[bool]:
         digests = _digests(names)
-        with self._locked() as index:
-            return list((index.find(digests) > 0).tolist())
+        try:
+            with self._locked(_READERS_PATIENCE) as index:
+                return list((index.find(digests) > 0).tolist())
+        except DeadlineExceeded:
+            return list((self._index.peek(digests) > 0).tolist())
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | None]:
         with self._copying():
-            records = self.borrow(names)
+            try:
+                records = self._borrow(names, _READERS_PATIENCE)
+            except DeadlineExceeded:
+                return list(map(self._read_unlocked, names, slots))
             try:
                 for record, slot in zip(records, slots, strict=True):
                     if record and record.nbytes <= slot.nbytes:
@@ -91,17 +124,12 @@ class MemoryStorage:
             index.touch(pages[pages > 0][::-1])
 
     def take_evicted(self) -> list[str]:
-        with self._lock:
+        with self._noting:
             evicted, self._evicted = self._evicted, bytearray()
         return evicted.hex(" ", NAME.itemsize).split()
 
     def borrow(self, names: Sequence[str]) -> list[Slot | None]:
-        digests = _digests(names)
-        with self._locked() as index:
-            bit = np.uint64(self._seat())
-            pages = index.find(digests)
-            index.loans[pages[pages > 0]] |= bit
-            return self._lend(pages)
+        return self._borrow(names, _LOCK_TIMEOUT)
 
     def claim(self, sizes: Sequence[int]) -> list[Slot | None]:
         if min(sizes, default=1) < 1:
@@ -131,7 +159,8 @@ class MemoryStorage:
     def release(self, slots: Sequence[Slot]) -> None:
         if slots and (self._copies or not self._closed):
             self._returned.append(_pages(slots))
-            with self._locked():
+            # If the lock is not to be had, the next call that gets it ends these loans.
+            with contextlib.suppress(DeadlineExceeded), self._locked():
                 pass
 
     def stats(self) -> dict[str, str | int]:
@@ -145,46 +174,79 @@ class MemoryStorage:
 
     def close(self) -> None:
         """Loans that are left end as those of a dead process do."""
-        with self._lock:
+        with self._lock, self._closing:
             self._closed = True
             if not self._copies:
                 self._segment.close()
 
+    def _borrow(self, names: Sequence[str], timeout: float) -> list[Slot | None]:
+        digests = _digests(names)
+        with self._locked(timeout) as index:
+            bit = np.uint64(self._seat())
+            pages = index.find(digests)
+            index.loans[pages[pages > 0]] |= bit
+            return self._lend(pages)
+
+    def _read_unlocked(self, name: str, slot: Slot) -> int | None:
+        """With no loan, the copy counts only if the record was the same before and after it."""
+        index, digest = self._index, _digests([name])
+
+        def look() -> tuple[int, int, int]:
+            page = int(index.peek(digest)[0])
+            return page, int(index.stamp[page]), int(index.size[page])
+
+        for _ in range(3):
+            page, _stamp, size = before = look()
+            if not page:
+                break
+            if size <= slot.nbytes:
+                _copy(slot, self.region.slot((page - 1) * PAGE, size))
+            if look() == before:
+                return size
+        return None
+
     @contextlib.contextmanager
     def _copying(self) -> Iterator[None]:
         """Keeps the seat through a `close`, or a copy could land in someone else's record."""
-        with self._lock:
+        with self._closing:
             self._copies += 1
         try:
             yield
         finally:
-            with self._lock:
+            with self._closing:
                 self._copies -= 1
-                if self._closed and not self._copies:
-                    self._segment.close()
+                last = self._closed and not self._copies
+            if last:
+                self.close()
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[Index]:
-        index = self._index
-        if not self._lock.acquire(timeout=_LOCK_TIMEOUT):
-            raise DeadlineExceeded(f"{self._segment.path} stayed locked for {_LOCK_TIMEOUT:g} s")
+    def _locked(self, timeout: float | None = None) -> Iterator[Index]:
+        index, must_lock = self._index, self._holder != threading.get_ident()
+        if must_lock:
+            self._wait_for_lock(timeout or _LOCK_TIMEOUT)
+        try:
+            if index.state[BUSY]:
+                index.rebuild()
+            # It stays set if this process dies, or is interrupted, halfway through a change.
+            index.state[BUSY] = 1
+            while self._returned:
+                self._end_loans(self._returned.popleft())
+            yield index
+            index.state[BUSY] = 0
+        finally:
+            if must_lock:
+                self.unlock()
+
+    def _wait_for_lock(self, timeout: float) -> None:
+        if not self._lock.acquire(timeout=timeout):
+            raise DeadlineExceeded(f"{self._segment.path} stayed locked for {timeout:g} s")
         try:
             if self._closed and not self._copies:
                 raise TransferError("this memory tier is closed")
-            self._segment.lock(_LOCK_TIMEOUT)
-            try:
-                if index.state[BUSY]:
-                    index.rebuild()
-                # It stays set if this process dies, or is interrupted, halfway through a change.
-                index.state[BUSY] = 1
-                while self._returned:
-                    self._end_loans(self._returned.popleft())
-                yield index
-                index.state[BUSY] = 0
-            finally:
-                self._segment.unlock()
-        finally:
+            self._segment.lock(timeout)
+        except BaseException:
             self._lock.release()
+            raise
 
     def _lend(self, pages: Pages) -> list[Slot | None]:
         found = pages[pages > 0]
@@ -203,8 +265,9 @@ class MemoryStorage:
         self._index.end_loans(ended, self._seat_bit)
 
     def _note_evicted(self, names: Names) -> None:
-        self._evicted += names.tobytes()
-        del self._evicted[:-_MAX_EVICTED_BYTES]
+        with self._noting:
+            self._evicted += names.tobytes()
+            del self._evicted[:-_MAX_EVICTED_BYTES]
 
     def _seat(self) -> int:
         if not self._seat_bit:
@@ -237,7 +300,7 @@ def _digests(names: Sequence[str]) -> Names:
 
 
 def _pages(slots: Sequence[Slot]) -> Pages:
-    return np.array([slot.offset for slot in slots], np.intp) // PAGE + 1
+    return np.array(list(map(itemgetter(1), slots)), np.intp) // PAGE + 1
 
 
 def _copy(target: Slot, source: Slot) -> None:

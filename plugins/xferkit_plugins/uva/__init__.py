@@ -20,14 +20,15 @@ __all__ = [
     "UvaBufferPool",
 ]
 
-CONTRACT = 1
+CONTRACT = 2
+TRAITS = xferkit.Traits(capabilities=(xferkit.Hashing, xferkit.Queueing, xferkit.Reporting))
 
 
 @attrs.frozen(kw_only=True)
 class Options:
-    streams: int = option(4, help="How many batches are in flight at once, each way, on a GPU.")
+    streams: int = option(3, help="How many batches are in flight at once, each way, on a GPU.")
     buffer_size: Size = option(
-        64 << 20, help="The most that a batch holds. Each busy stream keeps this much GPU memory."
+        32 << 20, help="The most that a batch holds. Each stream keeps this much GPU memory."
     )
 
     def __attrs_post_init__(self) -> None:

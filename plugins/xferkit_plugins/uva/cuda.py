@@ -139,11 +139,15 @@ class Gpu:
                 self._streams[name] = stream.value or 0
             return self._streams[name]
 
-    def fence(self) -> torch.cuda.Event:
-        return torch.cuda.current_stream(self.device).record_event()
+    def fence(self) -> "Fence":
+        with self:
+            event = self.event()
+            event.mark(self.current_stream())
+        return Fence(self, event)
 
-    def event(self) -> "Event":
-        return Event(self._quick, self._slow)
+    def event(self, *, sleeps: bool = False) -> "Event":
+        """Waiting for one that `sleeps` takes no CPU time, but wakes later."""
+        return Event(self._quick, self._slow, sleeps)
 
     def drain(self, stream: int) -> None:
         self._slow.cuStreamSynchronize(stream)
@@ -188,10 +192,11 @@ class Gpu:
         self._quick.cuMemcpyAsync(target, source, nbytes, stream)
 
     def upload(self, stream: int, target: int, data: bytes) -> None:
-        """The driver takes its own copy. A small one travels in the stream's commands, so it does
-        not queue behind other streams' DMA."""
-        driver = self._quick if len(data) <= _INLINE_BYTES else self._slow
-        driver.cuMemcpyHtoDAsync_v2(target, data, len(data), stream)
+        """The driver takes its own copy. In small parts, that travels in the stream's commands,
+        so it waits neither for the stream nor for other streams' DMA."""
+        for at in range(0, len(data), _INLINE_BYTES):
+            part = data[at : at + _INLINE_BYTES]
+            self._quick.cuMemcpyHtoDAsync_v2(target + at, part, len(part), stream)
 
     def copy_rows(
         self, stream: int, target: tuple[int, int], source: tuple[int, int], nbytes: int, rows: int
@@ -266,22 +271,37 @@ class Gpu:
 class Event:
     """A point in a stream, which can be moved on again and again."""
 
-    def __init__(self, quick: Any, slow: Any) -> None:
+    def __init__(self, quick: Any, slow: Any, sleeps: bool) -> None:
         self._quick, self._slow = quick, slow
         self._handle = c_void_p()
-        quick.cuEventCreate(byref(self._handle), _BLOCKING_EVENT | _UNTIMED_EVENT)
+        quick.cuEventCreate(byref(self._handle), _BLOCKING_EVENT * sleeps | _UNTIMED_EVENT)
         weakref.finalize(self, _destroy, quick, self._handle).atexit = False
 
     def record(self, stream: int) -> None:
+        """For a stream whose queue may well be full."""
         self._slow.cuEventRecord(self._handle, stream)
+
+    def mark(self, stream: int) -> None:
+        """As `record`, but it keeps the GIL."""
+        self._quick.cuEventRecord(self._handle, stream)
 
     def query(self) -> bool:
         return not self._quick.cuEventQuery(self._handle)
 
-    def wait_for(self, stream: int) -> None:
-        """Sleeps until the stream is idle, where `Gpu.drain` would spin."""
-        self._quick.cuEventRecord(self._handle, stream)
+    def wait(self) -> None:
         self._slow.cuEventSynchronize(self._handle)
+
+
+class Fence:
+    """An event that any thread may poll. A new thread's device is GPU 0, and polling one of
+    torch's events from there can make a context on that GPU."""
+
+    def __init__(self, gpu: Gpu, event: Event) -> None:
+        self._gpu, self._event = gpu, event
+
+    def query(self) -> bool:
+        with self._gpu:
+            return self._event.query()
 
 
 def _destroy(driver: Any, event: c_void_p) -> None:

@@ -1,55 +1,77 @@
-"""The staging object: cuts each call into batches, and deals them to lanes."""
+"""The staging object: queues copies on a GPU's lanes, and hashes tiny pieces on the CPU."""
 
-import bisect
-import itertools
 import operator
-import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 import xferkit
-from xferkit import Fence, Piece, Region, Slot
+from xferkit import Blocks, Fence, Piece, Pieces, Region, Slot
 from xferkit_plugins.uva.cuda import Gpu
-from xferkit_plugins.uva.lane import MAX_PIECES, Batch, Lane
+from xferkit_plugins.uva.lanes import MAX_PIECES, Checksums, Copy, Lanes, lanes_of
+from xferkit_plugins.uva.plan import layout_of
 from xferkit_plugins.uva.tables import SHORT
 
-_LANE_TIMEOUT = 600
 
+class _WithShortPieces:
+    """A copy of which some pieces are too short for the GPU's hash, or are empty."""
 
-class _Lanes:
-    """The lanes of one direction on one GPU. They are made when needed."""
+    def __init__(
+        self,
+        lanes: Lanes,
+        pieces: Pieces,
+        outward: bool,
+        hashed: bool,
+        expected: Checksums | None,
+        awaited: bool,
+    ) -> None:
+        self._gpu, self._pieces = lanes.gpu, pieces
+        self._found = np.zeros(len(pieces), np.uint64)
+        short = np.flatnonzero(pieces.sizes <= SHORT).tolist() if hashed else []
+        self._hashed_last = short if outward else []
+        moved = pieces.sizes > 0
+        if expected is not None:
+            self._hash(short)
+            moved[short] &= self._found[short] == expected[short]
+        self._moved = np.flatnonzero(moved)
+        self._copy: Copy | None = None
+        if len(self._moved):
+            some = None if expected is None else expected[self._moved]
+            self._copy = lanes.queue(
+                pieces.take(self._moved), hashed=hashed, expected=some, awaited=awaited
+            )
 
-    def __init__(self, gpu: Gpu, name: str, limit: int) -> None:
-        self._gpu = gpu
-        self._limit = limit
-        self._changed = threading.Condition()  # Guards the two below.
-        self._idle: list[Lane] = []
-        self._unmade = [(name, number) for number in range(limit)]
+    def query(self) -> bool:
+        return not self._copy or self._copy.query()
 
-    @property
-    def idle(self) -> bool:
-        return len(self._idle) + len(self._unmade) == self._limit
+    def wait(self) -> None:
+        if self._copy:
+            self._copy.wait()
 
-    def take(self, *, wait: bool) -> Lane | None:
-        with self._changed:
-            if wait and not self._changed.wait_for(self._any, _LANE_TIMEOUT):
-                raise xferkit.DeadlineExceeded(
-                    f"copies on {self._gpu.device} have hung. Check the GPU with nvidia-smi."
-                )
-            if not self._idle and self._unmade:
-                self._idle.append(Lane(self._gpu, self._unmade[-1]))
-                self._unmade.pop()
-            return self._idle.pop() if self._idle else None
+    def checksums(self) -> Checksums:
+        if self._copy:
+            long = self._pieces.sizes[self._moved] > SHORT
+            self._found[self._moved[long]] = self._copy.checksums()[long]
+        self._hash(self._hashed_last)
+        return self._found
 
-    def give(self, lane: Lane) -> None:
-        with self._changed:
-            self._idle.append(lane)
-            self._changed.notify()
+    def _hash(self, places: list[int]) -> None:
+        pieces = self._pieces
+        for place in places:
+            slot = pieces.region.slot(int(pieces.offsets[place]), int(pieces.sizes[place]))
+            self._found[place] = xferkit.checksum(self._bytes_of(slot))
 
-    def _any(self) -> bool:
-        return bool(self._idle or self._unmade)
+    def _bytes_of(self, slot: Slot) -> bytes | memoryview:
+        if slot.region.on_host or not slot.nbytes:
+            return slot.view if slot.nbytes else b""
+        copy, gpu = torch.empty(slot.nbytes, dtype=torch.uint8, device="cpu"), self._gpu
+        with gpu:
+            stream = gpu.own_stream("short")
+            gpu.copy(stream, copy.data_ptr(), slot.address, slot.nbytes)
+            gpu.drain(stream)
+        return copy.numpy().data
 
 
 class UvaStaging:
@@ -59,11 +81,11 @@ class UvaStaging:
         self._batch_bytes = batch
         self._home = open_gpu(None)
         self.device_type = self._home.device_type
-        self._lanes: dict[tuple[Gpu, bool], _Lanes] = {}
+        self._lanes: dict[tuple[int | None, bool], Lanes] = {}
         self._pinned: set[Region] = set()
 
     def register(self, region: Region) -> None:
-        if region.device.type == "cpu" and self._home.pin(region.address, region.nbytes):
+        if region.on_host and self._home.pin(region.address, region.nbytes):
             self._pinned.add(region)
 
     def unregister(self, region: Region) -> None:
@@ -73,6 +95,19 @@ class UvaStaging:
 
     def fence(self, device: torch.device) -> Fence:
         return self._open_gpu(device.index).fence()
+
+    def prepare(self, values: Sequence[Blocks | torch.Tensor]) -> None:
+        for value in values:
+            for outward in (True, False):
+                lanes = self._lanes_of(value.device, outward)
+                if value.nbytes:
+                    lanes.compile(layout_of(value.cache if isinstance(value, Blocks) else value))
+
+    def queue_gather(self, pieces: Pieces) -> xferkit.Copy:
+        return self._queue(pieces, outward=True, hashed=True, expected=None, awaited=False)
+
+    def queue_scatter(self, pieces: Pieces, checksums: Checksums) -> xferkit.Copy:
+        return self._queue(pieces, outward=False, hashed=True, expected=checksums, awaited=False)
 
     def gather(self, pieces: Sequence[Piece]) -> None:
         self._move(pieces, outward=True, hashed=False, expected=None)
@@ -84,7 +119,8 @@ class UvaStaging:
         return self._move(pieces, outward=True, hashed=True, expected=None)
 
     def scatter_checked(self, pieces: Sequence[Piece], checksums: Sequence[int]) -> list[bool]:
-        found = self._move(pieces, outward=False, hashed=True, expected=checksums)
+        expected = np.array(checksums, np.uint64)
+        found = self._move(pieces, outward=False, hashed=True, expected=expected)
         return list(map(operator.eq, found, checksums))
 
     def stats(self) -> dict[str, int]:
@@ -95,99 +131,52 @@ class UvaStaging:
             self.unregister(region)
         self._lanes.clear()
 
+    def _lanes_of(self, device: torch.device, outward: bool) -> Lanes:
+        if (lanes := self._lanes.get((device.index, outward))) is None:
+            lanes = lanes_of(
+                self._open_gpu(device.index), outward, self._streams, self._batch_bytes
+            )
+            self._lanes[device.index, outward] = lanes
+        return lanes
+
+    def _queue(
+        self,
+        pieces: Pieces,
+        *,
+        outward: bool,
+        hashed: bool,
+        expected: Checksums | None,
+        awaited: bool,
+    ) -> Copy | _WithShortPieces:
+        lanes = self._lanes_of(pieces.values[0].device, outward)
+        if pieces.sizes.min() > SHORT:
+            return lanes.queue(pieces, hashed=hashed, expected=expected, awaited=awaited)
+        return _WithShortPieces(lanes, pieces, outward, hashed, expected, awaited)
+
     def _move(
-        self, pieces: Sequence[Piece], outward: bool, hashed: bool, expected: Sequence[int] | None
+        self, pieces: Sequence[Piece], outward: bool, hashed: bool, expected: Checksums | None
     ) -> list[int]:
-        """Gives the checksums, if `hashed`."""
-        if not pieces:
-            return []
-        whole = Batch.of(pieces)
-        sizes, devices = whole.lengths, [value.device for value in whole.values]
-        if min(sizes) > SHORT and devices.count(devices[0]) == len(devices):
-            return self._run(whole, outward, hashed, expected)
-        short = [index for index, size in enumerate(sizes) if size <= SHORT and hashed]
-        found, wrong = [0] * len(pieces), set()
-        if expected is not None:
-            for index in short:
-                found[index] = self._checksum_on_cpu(pieces[index].slot)
-            wrong = {index for index in short if found[index] != expected[index]}
-        for device in set(devices):
-            own = [
-                i for i, one in enumerate(devices) if one == device and sizes[i] and i not in wrong
-            ]
-            if not own:
-                continue
-            some = None if expected is None else [expected[i] for i in own]
-            results = self._run(Batch.of([pieces[i] for i in own]), outward, hashed, some)
-            for index, checksum in zip(own, results, strict=True):
-                if sizes[index] > SHORT:
-                    found[index] = checksum
-        if outward:
-            for index in short:
-                found[index] = self._checksum_on_cpu(pieces[index].slot)
-        return found
-
-    def _run(
-        self, whole: Batch, outward: bool, hashed: bool, expected: Sequence[int] | None
-    ) -> list[int]:
-        gpu = self._open_gpu(whole.values[0].device.index)
-        if (lanes := self._lanes.get((gpu, outward))) is None:
-            fresh = _Lanes(gpu, "gather" if outward else "scatter", self._streams)
-            lanes = self._lanes.setdefault((gpu, outward), fresh)
-        found: list[int] = []
-        flying: deque[Lane] = deque()
-        with gpu:
-            try:
-                for some in self._batches(whole, lanes.idle):
-                    # A thread waits for a lane only while it holds none.
-                    while (lane := lanes.take(wait=not flying)) is None:
-                        _land(flying, lanes, found)
-                    flying.append(lane)
-                    if outward:
-                        lane.gather(whole.cut(some), hashed)
-                    else:
-                        lane.scatter(whole.cut(some), None if expected is None else expected[some])
-            finally:
-                _land(flying, lanes, found, all_of_them=True)
-        return found
-
-    def _batches(self, whole: Batch, alone: bool) -> Iterator[slice]:
-        """A long call that is `alone` starts and ends with a small batch: the link idles while the
-        first is made ready, and while the last is checked."""
-        sizes = whole.lengths
-        if not all(region.on_host for region in set(whole.regions)):
-            # A slot on the GPU is worked on in place, and only its block sums take room.
-            sizes = [n if r.on_host else n // 16 for r, n in zip(whole.regions, sizes, strict=True)]
-        ends = [0, *itertools.accumulate(sizes)]
-        small = self._batch_bytes // 8 if ends[-1] > self._batch_bytes and alone else 0
-        first, room = 0, small or self._batch_bytes
-        while first < len(sizes):
-            if (left := ends[-1] - ends[first]) > 2 * small:
-                room = min(room, left - small)
-            stop = bisect.bisect_right(ends, ends[first] + room) - 1
-            stop = min(max(stop, first + 1), first + MAX_PIECES)
-            yield slice(first, stop)
-            first, room = stop, min(4 * room, self._batch_bytes)
-
-    def _checksum_on_cpu(self, slot: Slot) -> int:
-        if slot.region.on_host or not slot.nbytes:
-            return xferkit.checksum(slot.view if slot.nbytes else b"")
-        gpu = self._open_gpu(slot.region.device.index)
-        copy = torch.empty(slot.nbytes, dtype=torch.uint8, device="cpu")
-        with gpu:
-            stream = gpu.own_stream("short")
-            gpu.copy(stream, copy.data_ptr(), slot.address, slot.nbytes)
-            gpu.drain(stream)
-        return xferkit.checksum(copy.numpy().data)
-
-
-def _land(flying: deque[Lane], lanes: _Lanes, found: list[int], all_of_them: bool = False) -> None:
-    """Waits for the oldest batch, or for all. An error in one leaves no other running."""
-    if flying:
-        lane = flying.popleft()
+        """Queues all, and waits. Gives the checksums, if `hashed`."""
+        groups = defaultdict(list)
+        for place, (value, _, slot) in enumerate(pieces):
+            groups[value.device, slot.region].append(place)
+        found, queued = np.zeros(len(pieces), np.uint64), []
         try:
-            found += lane.finish()
+            for (_, region), group in groups.items():
+                for at in range(0, len(group), MAX_PIECES):
+                    places = group[at : at + MAX_PIECES]
+                    values, starts, slots = zip(*map(pieces.__getitem__, places), strict=True)
+                    _, offsets, sizes = zip(*slots, strict=True)
+                    some = Pieces(
+                        values, np.array(starts), region, np.array(offsets), np.array(sizes)
+                    )
+                    sums = None if expected is None else expected[places]
+                    copy = self._queue(
+                        some, outward=outward, hashed=hashed, expected=sums, awaited=True
+                    )
+                    queued.append((places, copy))
         finally:
-            lanes.give(lane)
-            if all_of_them:
-                _land(flying, lanes, found, all_of_them)
+            for places, copy in queued:
+                copy.wait()
+                found[places] = copy.checksums()
+        return list(found.tolist())

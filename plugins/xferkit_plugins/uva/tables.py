@@ -1,6 +1,6 @@
 """What the staging kernels read: int64 tables that describe pieces, values and the hash's keys.
 
-A batch's table holds a row for each piece, then the layouts of their values, then their block ids.
+A copy's table holds a row for each piece, then the layouts of their values, then their block ids.
 
     row:     packed address, length, start, layout index, ids index, number of ids,
              address of its block sums, expected checksum
@@ -14,7 +14,7 @@ A tensor is described as one block of one layer.
 import itertools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import attrs
 import torch
@@ -70,6 +70,13 @@ def describe(layers: Sequence[torch.Tensor]) -> Layout:
         strides = (stride for _, stride in own[:-1])
         alignment = math.gcd(alignment, layer.data_ptr(), block_stride, *strides)
     return Layout(struct.pack(f"{len(words)}q", *words), run, alignment)
+
+
+def common_run(layouts: Sequence[Layout], edges: Iterable[int]) -> int:
+    """How many bytes a kernel may copy as one, for pieces that start and end at these offsets."""
+    run = math.gcd(*(one.run for one in layouts), *edges)
+    alignment = min(one.alignment for one in layouts)
+    return run if run >= 64 and alignment >= 16 else min(run, alignment, 8)
 
 
 def _byte_axes(layer: torch.Tensor) -> list[tuple[int, int]]:

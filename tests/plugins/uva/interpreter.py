@@ -61,7 +61,7 @@ class InterpretedGpu(contextlib.nullcontext):
     def mapped(self, nbytes):
         return (torch.zeros(nbytes + 16, dtype=torch.uint8)[:nbytes],) * 2
 
-    def event(self):
+    def event(self, sleeps=False):
         return _Event(self)
 
     def pin(self, address, nbytes):
@@ -88,8 +88,10 @@ class _Event:
     def record(self, stream):
         self._before = self._gpu.queued[-1] if self._gpu.queued else None
 
+    mark = record
+
     def query(self):
         return self._before not in self._gpu.queued
 
-    def wait_for(self, stream):
+    def wait(self):
         self._gpu.resume()

@@ -171,10 +171,12 @@ class Stored:
             for number, group in enumerate(self._engine.groups)
             for index in range(tokens // group.block_size)
         )
-        self._index._storage().touch(
-            self._key(prefixes, group, index) + suffix
-            for _, group, index in blocks
-            for suffix in record_suffixes(
-                topology, group, shards.get((group, index), topology.shards(group))
-            )
-        )
+        self._index.touch(
+            {
+                self._key(prefixes, group, index) + suffix: 0
+                for _, group, index in blocks
+                for suffix in record_suffixes(
+                    topology, group, shards.get((group, index), topology.shards(group))
+                )
+            }
+        ).result()

@@ -4,15 +4,13 @@ Every method only enqueues or polls.
 """
 
 import logging
-import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, cast
+from typing import Any
 
 import attrs
 import torch
 
-from xferkit.store.save import Save as SaveJob
 from xferkit.values import Blocks
 from xferkit.vllm.kv import shards
 from xferkit.vllm.kv.commands import (
@@ -49,7 +47,7 @@ class _Inbound:
 class _Outbound:
     futures: list[Future[Any]]
     # A save has read its blocks long before they are stored.
-    read: threading.Event | None = None
+    read: Any = None
     reported_read: bool = False
 
 
@@ -137,7 +135,9 @@ class Worker:
             if failed := any(map(_failed, outbound.futures)):
                 _abandon(outbound.futures)
             done = all(future.done() for future in outbound.futures)
-            if not outbound.reported_read and (done or (outbound.read and outbound.read.is_set())):
+            if not outbound.reported_read and (
+                done or (outbound.read and outbound.read.values_free)
+            ):
                 outbound.reported_read = True
                 report.read.append(job)
             if done:
@@ -184,8 +184,8 @@ class Worker:
             if row.group in mine:
                 suffix, layers, heads = mine[row.group]
                 values[row.key + suffix] = self._layout.blocks(layers, heads, [row.block])
-        job = cast(SaveJob, self._connector.save(values, overwrite=command.overwrite))
-        return _Outbound([job], job.read)
+        job = self._connector.save(values, overwrite=command.overwrite)
+        return _Outbound([job], job)
 
     def _send(self, command: Send) -> _Outbound:
         return _Outbound(

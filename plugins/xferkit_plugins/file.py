@@ -7,26 +7,24 @@ import logging
 import mmap
 import os
 import stat
-from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 import attrs
 
 import xferkit
-from xferkit import RecordDirectory, Size, Slot, option
-from xferkit_plugins.file import tmpfs
+from xferkit import RecordDirectory, Size, Slot, Threads, option
 
-CONTRACT = 1
+CONTRACT = 2
+TRAITS = xferkit.Traits(
+    capabilities=(xferkit.Bounded, xferkit.Evicting, xferkit.Reporting), helper=True
+)
 
 T = TypeVar("T")
 log = logging.getLogger("xferkit.file")
 
 _BLOCK = 4096
-# A slot this large may be for a record of unknown size. Beside its read, calls cost little.
-_LONGEST = 4 << 20
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 # Non-blocking, so that a pipe under a record's name cannot hang the open.
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -53,22 +51,19 @@ class FileStorage:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         directory = RecordDirectory(options.path or cache / "xferkit" / "store", options.capacity)
         self._directory = directory
-        self._threads = ThreadPoolExecutor(options.threads, "xferkit-file")
-        self._depth = options.threads
+        self._threads = Threads("file", options.threads)
+        self.capacity = options.capacity
         self._overflow = mmap.mmap(-1, _BLOCK)  # Only ever written.
         self._direct = options.direct and bool(_O_DIRECT)
-        self._on_tmpfs = tmpfs.serves(directory.root)
         self.contains = directory.contains
         self.delete = directory.delete
         self.touch = directory.touch
         self.take_evicted = directory.take_evicted
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
-        paths = list(map(self._directory.path, names))
-        done = tmpfs.read(paths, slots) if self._on_tmpfs else [False] * len(paths)
-        left = [(path, slot) for path, slot, ok in zip(paths, slots, done, strict=True) if not ok]
-        sizes = iter(self._each(self._read, left))
-        return [slot.nbytes if ok else next(sizes) for slot, ok in zip(slots, done, strict=True)]
+        return self._each(
+            self._read, list(zip(map(self._directory.path, names), slots, strict=True))
+        )
 
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
         return self._directory.write(
@@ -81,49 +76,29 @@ class FileStorage:
         return {"io": "direct" if self._direct else "buffered", "path": str(self._directory.root)}
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close(timeout=0)
         self._directory.close()
 
     def _each(
         self, action: Callable[[str, Slot], T], files: Sequence[tuple[str, Slot]]
     ) -> list[T | Exception]:
-        """Threads take files from one queue: a future for each would cost more than its I/O."""
-        results: dict[int, T | Exception] = {}
-        queue = deque(range(len(files)))
+        def attempt(file: tuple[str, Slot]) -> T | Exception:
+            try:
+                return action(*file)
+            except OSError as error:
+                return error
 
-        def work() -> None:
-            for _ in files:
-                try:
-                    index = queue.popleft()
-                except IndexError:
-                    return
-                try:
-                    results[index] = action(*files[index])
-                except OSError as error:
-                    results[index] = error
-
-        helpers = []
-        try:
-            for _ in range(min(len(files), self._depth) - 1):
-                helpers.append(self._threads.submit(work))
-            work()
-        finally:
-            # Even if `close` cut the batch short, no slot is touched after this call.
-            queue.clear()
-            errors = [helper.exception() for helper in helpers if not helper.cancel()]
-        for failure in filter(None, errors):
-            raise failure
-        return [results[index] for index in range(len(files))]
+        return self._threads.map(attempt, files)
 
     def _read(self, path: str, slot: Slot) -> int | None:
-        """A record usually fills its slot, and then three system calls do. Each gives up the GIL,
-        and winning that back takes longer than the call."""
-        if slot.nbytes < _LONGEST and not (slot.address | slot.nbytes) % _BLOCK:
+        """A record usually fills its slot, and then three system calls do."""
+        if not (slot.address | slot.nbytes) % _BLOCK:
             with contextlib.suppress(OSError):
                 fd = os.open(path, _READ | _O_DIRECT if self._direct else _READ)
                 try:
-                    if os.preadv(fd, [slot.view, self._overflow], 0) == slot.nbytes:
-                        return slot.nbytes
+                    size = os.preadv(fd, [slot.view, self._overflow], 0)
+                    if 0 < size <= slot.nbytes:
+                        return size
                 finally:
                     os.close(fd)
         return self._read_any(path, slot)

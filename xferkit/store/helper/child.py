@@ -1,0 +1,118 @@
+"""The helper process. It imports the plugin, and never torch."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import signal
+import socket
+import threading
+from typing import Any
+
+import msgspec
+
+from xferkit.contracts import Reporting
+from xferkit.contracts.storage import Bounded, Evicting, Registering
+from xferkit.errors import ConfigError, DeadlineExceeded, Unavailable
+from xferkit.regions import Region
+from xferkit.registry import Registry
+from xferkit.runtime.threads import Threads
+from xferkit.store.helper.messages import (
+    Call,
+    Failure,
+    Logged,
+    Opened,
+    Reply,
+    Unpacker,
+    pack,
+    printable,
+)
+
+_THREADS = 64
+
+
+class _Helper(logging.Handler):
+    """Serves calls, and hands this process's log to the owner."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__()
+        self._connection = connection
+        self._sending = threading.Lock()
+
+    def open(self, start: dict[str, Any]) -> bool:
+        try:
+            registry = Registry({start["plugin"]: start["options"]})
+            storage = self._storage = registry.open("storage", start["plugin"])
+            traits = registry.traits(start["plugin"])
+            self._evicts = traits.offers(storage, Evicting)
+            self._reports = traits.offers(storage, Reporting)
+            self._regions = [Region.map(*place) for place in start["regions"]]
+            if traits.offers(storage, Registering):
+                for region in self._regions:
+                    storage.register(region)
+            capacity = storage.capacity if traits.offers(storage, Bounded) else None
+        except Exception as error:
+            self._send(Opened(_failure(error)))
+            return False
+        self._send(Opened(None, self._evicts, capacity, self._stats()))
+        return True
+
+    def serve(self) -> None:
+        threads, unpacker = Threads("helper", _THREADS), Unpacker(msgspec.msgpack.Decoder(Call))
+        with contextlib.suppress(ConnectionError):
+            while data := self._connection.recv(1 << 18):
+                for call in unpacker.feed(data):
+                    threads.submit(self._answer, call)
+        self._storage.close()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(Logged(record.name, record.levelno, printable(self.format(record))))
+
+    def _answer(self, call: Call) -> None:
+        arguments: list[Any] = [call.names]
+        try:
+            if call.region >= 0:
+                arguments.append(self._regions[call.region].slots(call.offsets, call.sizes))
+            results = getattr(self._storage, call.method)(*arguments)
+            if results is not None:
+                results = [printable(r) if isinstance(r, Exception) else r for r in results]
+            evicted = list(self._storage.take_evicted()) if self._evicts else []
+            self._send(Reply(call.number, results, None, evicted, self._stats()))
+        except Exception as error:
+            self._send(Reply(call.number, None, _failure(error), [], {}))
+
+    def _stats(self) -> dict[str, Any]:
+        stats = self._storage.stats() if self._reports else {}
+        return {name: printable(v) if isinstance(v, str) else v for name, v in stats.items()}
+
+    def _send(self, message: msgspec.Struct) -> None:
+        data = pack(message)
+        with self._sending, contextlib.suppress(ConnectionError):
+            self._connection.sendall(data)
+
+
+def main(start: dict[str, Any]) -> None:
+    _end_with_owner(start["lifeline"])
+    helper = _Helper(socket.socket(fileno=start["socket"]))
+    logging.basicConfig(handlers=[helper], level=logging.INFO, format="%(message)s")
+    if helper.open(start):
+        helper.serve()
+    os._exit(0)  # A thread may be stuck in the plugin.
+
+
+def _end_with_owner(lifeline: int) -> None:
+    """The kernel sends SIGKILL when the owner's end of the pipe closes. That needs no GIL."""
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    # A service manager signals every process at once, and the owner still has saves to finish.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, Unavailable):
+        return Failure("Unavailable", [printable(error.reason), printable(error.fix)])
+    for kind in (ConfigError, DeadlineExceeded, ConnectionError):
+        if isinstance(error, kind):
+            return Failure(kind.__name__, [printable(error)])
+    return Failure("TransferError", [printable(f"{type(error).__name__}: {error}")])

@@ -1,0 +1,70 @@
+"""What an owner and its helper say to each other: MessagePack, each after its 4-byte length."""
+
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import msgspec
+
+M = TypeVar("M")
+
+
+class Call(msgspec.Struct, array_like=True):
+    number: int
+    method: str
+    names: list[str]
+    # For a read or a write: which of the shared regions the slots lie in, and where.
+    region: int = -1
+    offsets: list[int] = []
+    sizes: list[int] = []
+
+
+class Failure(msgspec.Struct, array_like=True):
+    """An exception. `kind` names one of xferkit's, or is "ConnectionError"."""
+
+    kind: str
+    texts: list[str]
+
+
+class Opened(msgspec.Struct, array_like=True, tag=True):
+    failure: Failure | None = None
+    evicts: bool = False
+    capacity: int | None = None
+    stats: dict[str, str | int | float] = {}
+
+
+class Reply(msgspec.Struct, array_like=True, tag=True):
+    number: int
+    # A text stands for an exception that was returned for that record.
+    results: list[bool | int | str | None] | None
+    failure: Failure | None
+    evicted: list[str]
+    stats: dict[str, str | int | float]
+
+
+class Logged(msgspec.Struct, array_like=True, tag=True):
+    logger: str
+    level: int
+    text: str
+
+
+def pack(message: msgspec.Struct) -> bytes:
+    data = msgspec.msgpack.encode(message)
+    return len(data).to_bytes(4, "little") + data
+
+
+def printable(text: object) -> str:
+    """A path in an error may hold bytes that are no valid text."""
+    return str(text).encode(errors="backslashreplace").decode()
+
+
+class Unpacker(Generic[M]):
+    def __init__(self, decoder: msgspec.msgpack.Decoder[M]) -> None:
+        self._decoder = decoder
+        self._data = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[M]:
+        self._data += data
+        while len(self._data) >= (end := 4 + int.from_bytes(self._data[:4], "little")):
+            message = self._decoder.decode(self._data[4:end])
+            del self._data[:end]
+            yield message

@@ -1,0 +1,76 @@
+"""The jobs that move no bytes: finding keys, marking them as used, and deleting them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from xferkit.store.chunk import MAX_RECORDS, Chunk, pick
+from xferkit.store.job import Job
+from xferkit.store.record import names_of
+from xferkit.store.tier import TierDown
+from xferkit.store.tiers import Tiers
+
+
+class Locate(Job[list[str | None]]):
+    def __init__(self, tiers: Tiers, keys: Sequence[str]) -> None:
+        super().__init__(tiers)
+        self._keys = keys
+
+    async def run(self) -> list[str | None]:
+        """The hub answers at once. The others are asked for the rest, all at the same time."""
+        tiers, names = self.tiers, []
+        for at in range(0, len(self._keys), 2 * MAX_RECORDS):
+            if at:
+                await self.loop.pause()
+            keys = self._keys[at : at + 2 * MAX_RECORDS]
+            names += names_of(keys, [0] * len(keys))
+        levels = np.full(len(names), len(tiers.all))
+        if tiers.hub:
+            levels[await tiers.hub.tier.contains(names)] = 0
+        places = np.flatnonzero(levels == len(tiers.all))
+        absent = pick(names, places)
+        answers = [self.loop.spawn(tier.contains(absent)) for tier in tiers.slow if absent]
+        for level, answer in enumerate(answers, bool(tiers.hub)):
+            found = places[await answer]
+            levels[found] = np.minimum(levels[found], level)
+            if levels.max() < len(tiers.all):
+                break
+        return pick([*(tier.name for tier in tiers.all), None], levels)
+
+
+class Touch(Job[None]):
+    def __init__(self, tiers: Tiers, sizes: Mapping[str, int]) -> None:
+        super().__init__(tiers)
+        self._keys, self._sizes = list(sizes), list(sizes.values())
+
+    async def run(self) -> None:
+        every, chunks = Chunk.of(self._keys, range(len(self._keys)), self._sizes), []
+        for chunk in every.cut(1 << 62):
+            chunks.append(chunk)
+            if len(chunk.names) < len(every):
+                await self.loop.pause()
+        await self.tiers.touch(Chunk.join(self._keys, chunks).newest_first())
+
+
+class Delete(Job[None]):
+    def __init__(self, tiers: Tiers, keys: Sequence[str]) -> None:
+        super().__init__(tiers)
+        self._keys = keys
+
+    async def run(self) -> None:
+        if failed := await self.tiers.delete(await self._all_names()):
+            raise TierDown(f'storage "{failed[0]}" could not delete. See the log, and try again.')
+
+    async def _all_names(self) -> list[str]:
+        """A value's parts are numbered without gaps, so asking for ever more finds the end."""
+        names = names_of(self._keys, [0] * len(self._keys))
+        growing, count = list(self._keys), 1
+        while growing:
+            keys = [key for key in growing for _ in range(count)]
+            asked = names_of(keys, list(range(count, 2 * count)) * len(growing))
+            answers = await self.tiers.each(tier.contains(asked) for tier in self.tiers.all)
+            found = np.any(answers, axis=0)
+            names += pick(asked, np.flatnonzero(found))
+            growing = pick(growing, np.flatnonzero(found.reshape(-1, count).any(axis=1)))
+            count *= 2
+        return names
