@@ -82,8 +82,8 @@ REGISTERS = "Storage.register = lambda self, region: (self.path / 'registered').
 @pytest.mark.parametrize(
     ("declaration", "called"),
     [
-        pytest.param("TRAITS = xferkit.Traits()", False, marks=pytest.mark.xfail),
-        pytest.param("del TRAITS", False, marks=pytest.mark.xfail),
+        ("TRAITS = xferkit.Traits()", False),
+        ("del TRAITS", False),
         ("TRAITS = xferkit.Traits(capabilities=(xferkit.Registering,))", True),
         ("del TRAITS; CONTRACT = 1", True),
         ("del TRAITS, CONTRACT", True),

@@ -7,6 +7,7 @@ import contextlib
 import math
 import struct
 
+import numpy as np
 import torch
 
 from xferkit.regions import Region, checksum
@@ -21,8 +22,8 @@ _REGION = Region.allocate(record.HEADER_BYTES)
 
 def _seed(kind, part):
     data = bytearray(record.HEADER_BYTES)
-    header = record.Header(kind, part, 0, 7, b"kv/model/0")
-    record.write_header(memoryview(data), record.name_of(header.key, part), header)
+    row = (0, record.name_of(b"kv/model/0", part), "kv/model/0", kind, part, 0)
+    record.write_headers(memoryview(data), 7, [row])
     return bytes(data[_BODY : _BODY + _GIVEN]) + bytes(kind.part_bytes(part))
 
 
@@ -61,8 +62,9 @@ def check(data):
     assert len(payload) == min(record.PART_BYTES, kind.nbytes - header.part * record.PART_BYTES)
     assert torch.empty(kind.shape, dtype=kind.dtype, device="meta").nbytes == kind.nbytes
     again = bytearray(whole)
-    record.write_header(memoryview(again), name, header)
-    assert record.verify(again, name) == header
+    row = (0, name, "key", kind, header.part, header.checksum)
+    record.write_headers(memoryview(again), header.save_id, [row])
+    assert record.verify(again, name) == header._replace(key=b"key")
 
     whole[header.save_id % len(whole)] ^= 1 << header.save_id % 8
     _compare_readers(whole, name)
@@ -76,7 +78,9 @@ def _compare_readers(whole, name):
     slot = _REGION.slot(0, record.HEADER_BYTES)
     slot.view[:] = whole[: record.HEADER_BYTES]
     for kind, part in _EXPECTED:
-        if found := record.read_expected([slot], [name], [kind], [part]):
+        if found := record.read_expected(
+            slot.view, np.array([0]), [name], [kind], np.array([part])
+        ):
             header = record.read_header(whole, name, record.HEADER_BYTES + kind.part_bytes(part))
             assert (header.kind, header.part) == (kind, part)
             assert found == ([header.checksum], [header.save_id])

@@ -281,7 +281,7 @@ class Load(Job[dict[str, Value]]):
     ) -> tuple[Mask, Checksums]:
         """Which records have the header that their destination expects, and their checksums."""
         memory, kinds = room.region.view, pick(self._kinds, chunk.owners)
-        if sizes.tolist() == chunk.sizes.tolist() and sizes.min() >= HEADER_BYTES:
+        if self._all_given and sizes.tolist() == chunk.sizes.tolist():
             expected = record.read_expected(memory, offsets, chunk.names, kinds, chunk.parts)
             if expected and self._lengths_fit(chunk, kinds):
                 usable = np.ones(len(chunk), np.bool_)
