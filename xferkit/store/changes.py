@@ -143,7 +143,9 @@ class OrderedTier(Tier):
             del self._copies[token]
 
     async def delete(self, names: Sequence[str]) -> bool:
-        """Gives whether all are gone."""
+        """Gives whether all are gone. A read-only tier is its writers' business, and passes."""
+        if self.read_only:
+            return True
         all_gone = True
         async with self._in_order(names):
             for batch in _batches(names):

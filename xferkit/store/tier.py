@@ -48,6 +48,8 @@ class Tier:
     ) -> None:
         self.name = name
         self.backend = backend
+        configured = settings.tier(name)
+        self.read_only = bool(configured and configured.read_only)
         self.timeout = min(settings.tier_timeout, settings.timeout)
         self._loop = loop
         self._settings = settings
@@ -64,7 +66,7 @@ class Tier:
 
     @property
     def writable(self) -> bool:
-        return not (self._whole or self._changes)
+        return not (self.read_only or self._whole or self._changes)
 
     async def call(
         self,
@@ -118,7 +120,7 @@ class Tier:
     def stats(self) -> dict[str, Any]:
         """For any thread."""
         return {
-            "up": int(self.writable),
+            "up": int(self.readable if self.read_only else self.writable),
             "pool_used_bytes": self._pool_bytes,
             "quarantined_bytes": self._quarantined_bytes,
             **self.backend.stats(),

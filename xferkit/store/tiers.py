@@ -1,13 +1,15 @@
 """Opens a connector's tiers and its pool, and holds what all jobs share."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from xferkit.contracts.storage import Allocating, Registering
+from xferkit.errors import TransferError, Unavailable
 from xferkit.metrics import Metrics
 from xferkit.regions import Region, aligned
 from xferkit.registry import Registry
@@ -19,6 +21,7 @@ from xferkit.store.helper.owner import Helper
 from xferkit.store.hub import Hub
 from xferkit.store.loop import Budget, Loop
 from xferkit.store.record import MAX_RECORD_BYTES
+from xferkit.store.reopening import Reopening
 from xferkit.store.room import PoolRooms, shared_region
 
 T = TypeVar("T")
@@ -47,10 +50,15 @@ class Tiers:
             stack.callback(threads.close, timeout=1)
         self.loop = loop = Loop()
         stack.callback(loop.close)
-        backends, regions = _open_backends(registry, loop, stack)
+        backends, regions, down = _open_backends(registry, loop, stack)
         self.all = [
             OrderedTier(loop, name, one, settings, metrics) for name, one in backends.items()
         ]
+        for tier in self.all:
+            if tier.name in down:
+                tier.fail(
+                    ConnectionError(f"it is optional, and down: {down[tier.name]}"), reading=True
+                )
         first = self.all[0].backend
         self.hub = (
             Hub(loop, self.all[0], first) if isinstance(first, InProcess) and first.lends else None
@@ -105,14 +113,32 @@ class Tiers:
 
 def _open_backends(
     registry: Registry, loop: Loop, stack: contextlib.ExitStack
-) -> tuple[dict[str, Backend], list[Region]]:
-    """Gives each tier's back end, and the memory that they all use: the pool, then any hub's."""
+) -> tuple[dict[str, Backend], list[Region], dict[str, Exception]]:
+    """Gives each tier's back end, the memory that they all use (the pool, then any hub's), and why
+    each optional tier that did not open is down."""
     settings = registry.settings
+    tiers = {name: tier for name in settings.tiers if (tier := settings.tier(name))}
     here: dict[str, InProcess] = {}
+    down: dict[str, Exception] = {}
+
+    @contextlib.contextmanager
+    def unless_optional(name: str) -> Iterator[None]:
+        try:
+            yield
+        except (Unavailable, TransferError, OSError) as error:
+            if not tiers[name].optional:
+                raise
+            down[name] = error
+
+    def make(name: str) -> InProcess:
+        backend = InProcess(loop, name, registry.open("storage", name), registry.traits(name))
+        backend.lends &= not tiers[name].read_only  # Every save goes through the hub.
+        return backend
 
     def open_here(name: str) -> None:
-        here[name] = InProcess(loop, name, registry.open("storage", name), registry.traits(name))
-        stack.callback(here[name].close)
+        with unless_optional(name):
+            here[name] = make(name)
+            stack.callback(here[name].close)
 
     away = [name for name in settings.tiers if settings.helpers and registry.traits(name).helper]
     for name in settings.tiers:
@@ -132,10 +158,15 @@ def _open_backends(
         if one.traits.offers(one.storage, Registering):
             for region in regions[: 1 if one is first else None]:
                 one.storage.register(region)
+    backends: dict[str, Backend] = dict(here)
+    for name in down:
+        backends[name] = Reopening(name, functools.partial(make, name), regions)
+        stack.callback(backends[name].close)
     helpers = {}
     for name in away:
-        helpers[name] = Helper(loop, name, registry.table(name), regions)
+        backends[name] = helpers[name] = Helper(loop, name, registry.tier_config(name), regions)
         stack.callback(helpers[name].close)
-    for helper in helpers.values():
-        helper.wait_until_open()
-    return {name: here.get(name) or helpers[name] for name in settings.tiers}, regions
+    for name, helper in helpers.items():
+        with unless_optional(name):
+            helper.wait_until_open(settings.tier_timeout if tiers[name].optional else None)
+    return {name: backends[name] for name in tiers}, regions, down

@@ -41,9 +41,9 @@ class _Helper(logging.Handler):
 
     def open(self, start: dict[str, Any]) -> bool:
         try:
-            registry = Registry({start["plugin"]: start["options"]})
-            storage = self._storage = registry.open("storage", start["plugin"])
-            traits = registry.traits(start["plugin"])
+            registry = Registry(start["config"])
+            storage = self._storage = registry.open("storage", start["tier"])
+            traits = registry.traits(start["tier"])
             self._evicts = traits.offers(storage, Evicting)
             self._reports = traits.offers(storage, Reporting)
             self._regions = [Region.map(*place) for place in start["regions"]]

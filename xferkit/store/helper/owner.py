@@ -54,8 +54,9 @@ class Helper:
     """A `Backend`. Make it and close it on any thread but the loop's."""
 
     def __init__(
-        self, loop: Loop, plugin: str, options: Mapping[str, Any], regions: Sequence[Region]
+        self, loop: Loop, tier: str, config: Mapping[str, Any], regions: Sequence[Region]
     ) -> None:
+        """`config` is a whole config that has this tier."""
         self.evicts = False
         self.capacity: int | None = None
         self._loop = loop
@@ -63,8 +64,8 @@ class Helper:
         places = [(one.file[0], one.nbytes, one.file[1]) for one in regions if one.file]
         path = [os.path.abspath(folder) for folder in sys.path]
         self._start: dict[str, Any] = {
-            "plugin": plugin,
-            "options": options,
+            "tier": tier,
+            "config": config,
             "regions": places,
             "path": path,
         }
@@ -77,10 +78,12 @@ class Helper:
         self._process = _Process(self._start, self._folder)
         loop.post(lambda: self._listen(self._process))
 
-    def wait_until_open(self) -> None:
-        if not self._opened.wait(_OPEN_TIMEOUT):
+    def wait_until_open(self, timeout: float | None = None) -> None:
+        """If this raises, a later call starts another process, which tries again."""
+        timeout = timeout or _OPEN_TIMEOUT
+        if not self._opened.wait(timeout):
             raise Unavailable(
-                f'storage "{self._start["plugin"]}" did not open within {_OPEN_TIMEOUT:g} s',
+                f'storage "{self._start["tier"]}" did not open within {timeout:g} s',
                 "Check that its file system or server answers.",
             )
         if failure := self._process.failure:
@@ -154,7 +157,7 @@ class Helper:
         await self._loop.until(lambda: process.child.poll() is not None)
         ended = f"its helper process ended with status {process.child.returncode}"
         if not self._opened.is_set():
-            process.failure = _cannot_start(self._start["plugin"], ended)
+            process.failure = _cannot_start(self._start["tier"], ended)
             self._opened.set()
         for result in process.calls.values():
             result.set(error=ConnectionError(str(process.failure or ended)))
@@ -189,7 +192,7 @@ class _Process:
                 stdin.write(json.dumps({**start, **ends}, default=os.fspath).encode())
         except OSError as error:
             self.drop_ends()
-            raise _cannot_start(start["plugin"], error) from None
+            raise _cannot_start(start["tier"], error) from None
         finally:
             theirs.close()
             os.close(lifeline)
@@ -234,9 +237,9 @@ def _exception(failure: Failure) -> Exception:
     return kind(*failure.texts)
 
 
-def _cannot_start(plugin: str, cause: object) -> Unavailable:
+def _cannot_start(tier: str, cause: object) -> Unavailable:
     return Unavailable(
-        f'storage "{plugin}" cannot run in a helper process: {cause}',
+        f'storage "{tier}" cannot run in a helper process: {cause}',
         "See its output on stderr, or set helpers to false.",
     )
 
