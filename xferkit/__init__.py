@@ -24,7 +24,7 @@ else:
         "regions": "Region Slot checksum",
         "values": "Blocks PagedCache Piece Pieces",
         "options": "Seconds Size option",
-        "push.sending": "Ticket",
+        "push.driver.sender": "Ticket",
         "registry": "installed_plugins open_plugin",
         "runtime.address": "Address",
         "runtime.backoff": "backoff",

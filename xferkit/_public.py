@@ -33,7 +33,7 @@ from xferkit.errors import (
 )
 from xferkit.hookspecs import hookimpl
 from xferkit.options import Seconds, Size, option
-from xferkit.push.sending import Ticket
+from xferkit.push.driver.sender import Ticket
 from xferkit.regions import Region, Slot, checksum
 from xferkit.registry import installed_plugins, open_plugin
 from xferkit.runtime.address import Address

@@ -11,7 +11,6 @@ import secrets
 import selectors
 import socket
 import sys
-import threading
 import time
 from collections.abc import Sequence
 
@@ -19,13 +18,14 @@ import numpy as np
 import torch
 
 import xferkit
-from xferkit import Extent, Region, TransferError, Unavailable
+from xferkit import Extent, Region, Threads, TransferError, Unavailable
 
-CONTRACT = 1
+CONTRACT = 2
+TRAITS = xferkit.Traits(capabilities=(xferkit.Reporting, xferkit.Sharing))
 
 # A descriptor is the socket's name, which anyone on the host can list, and then a secret key.
 _NAME_BYTES = _KEY_BYTES = 16
-_MAX_CALLERS = 64
+MAX_STRANGERS = 64
 
 
 def check() -> None:
@@ -33,7 +33,7 @@ def check() -> None:
         raise Unavailable("it needs Linux", 'Use transport "tcp".')
 
 
-class _Doorman:
+class _MemoryServer:
     """Gives the memory to each caller that shows the key."""
 
     def __init__(self, memory: int) -> None:
@@ -46,13 +46,12 @@ class _Doorman:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._server, selectors.EVENT_READ)
         self._callers: list[socket.socket] = []
-        self._thread = threading.Thread(target=self._serve, name="xferkit-shm", daemon=True)
-        self._thread.start()
+        self._thread = Threads.spawn("shm", self._serve)
 
     def close(self) -> None:
         self._closed = True
         self._server.shutdown(socket.SHUT_RDWR)
-        self._thread.join(5)
+        self._thread.close(5)
         self._selector.close()
         for one in (*self._callers, self._server):
             one.close()
@@ -72,12 +71,12 @@ class _Doorman:
         try:
             caller, _ = self._server.accept()
         except OSError:
-            time.sleep(0 if self._closed else 0.05)  # Perhaps out of descriptors.
+            time.sleep(0 if self._closed else 0.05)  # It may be out of descriptors.
             return
         caller.setblocking(False)
         self._callers.append(caller)
         self._selector.register(caller, selectors.EVENT_READ, caller)
-        if len(self._callers) > _MAX_CALLERS:
+        if len(self._callers) > MAX_STRANGERS:
             self._dismiss(self._callers[0])
 
     def _dismiss(self, caller: socket.socket) -> None:
@@ -108,9 +107,9 @@ class ShmTransport:
             ) from None
 
     def listen(self, host: str, advertised: str) -> bytes:
-        doorman = _Doorman(self._memory)
-        self._stack.callback(doorman.close)
-        return doorman.name + doorman.key
+        server = _MemoryServer(self._memory)
+        self._stack.callback(server.close)
+        return server.name + server.key
 
     def connect(self, host: str, descriptor: bytes, timeout: float) -> None:
         if len(descriptor) != _NAME_BYTES + _KEY_BYTES:

@@ -14,17 +14,18 @@ from collections.abc import Sequence
 import attrs
 
 import xferkit
-from xferkit import Extent, Region, Slot, TransferError, Unavailable, option
+from xferkit import Extent, Region, Slot, Threads, TransferError, Unavailable, option
 
-CONTRACT = 1
+CONTRACT = 2
+TRAITS = xferkit.Traits(capabilities=(xferkit.Reporting, xferkit.Revoking))
 
 _KEY_BYTES = 16
 _DESCRIPTOR = struct.Struct(f"!H{_KEY_BYTES}s")
 _COUNT = struct.Struct("!I")
 _HEADER = struct.Struct(f"!{_KEY_BYTES}sQQ")
 _MAX_EXTENTS = 512
-_MAX_STRANGERS = 64
-_GREETING_SECONDS = 10
+MAX_STRANGERS = 64
+KEY_SECONDS = 10
 _LANDED, _REFUSED = b"\0", b"\1"
 
 
@@ -44,8 +45,8 @@ class _Target:
         self._changed = threading.Condition(threading.Lock())  # Guards the four below.
         self._grants: dict[bytes, Slot] = {}
         self._filling: dict[socket.socket, bytes] = {}
-        self._streams: dict[socket.socket, threading.Thread] = {}
-        self._strangers: dict[socket.socket, None] = {}
+        self._streams: dict[socket.socket, Threads] = {}
+        self._strangers: dict[socket.socket, None] = {}  # They have not shown the key yet.
         try:
             family, _, _, _, where = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
             dual = host == "::" and socket.has_dualstack_ipv6()
@@ -57,8 +58,7 @@ class _Target:
             ) from None
         self.port = self._server.getsockname()[1]
         self._closed = False
-        self._acceptor = threading.Thread(target=self._accept, name="xferkit-tcp", daemon=True)
-        self._acceptor.start()
+        self._acceptor = Threads.spawn("tcp", self._accept)
 
     def grant(self, slots: Sequence[Slot]) -> list[bytes]:
         tokens = [secrets.token_bytes(_KEY_BYTES) for _ in slots]
@@ -78,7 +78,7 @@ class _Target:
     def close(self) -> None:
         self._closed = True
         _interrupt(self._server)
-        self._acceptor.join(5)
+        self._acceptor.close(5)
         self._server.close()
         with self._changed:
             self._grants.clear()
@@ -86,29 +86,28 @@ class _Target:
             for stream in self._streams:
                 _interrupt(stream)
         for thread in threads:
-            thread.join(5)
+            thread.close(5)
 
     def _accept(self) -> None:
         while not self._closed:
             try:
-                stream, _ = self._server.accept()
-            except OSError:
-                time.sleep(0 if self._closed else 0.05)  # Perhaps out of descriptors.
-                continue
-            thread = threading.Thread(target=self._serve, args=(stream,), daemon=True)
-            thread.name = "xferkit-tcp"
-            with self._changed:
-                self._streams[stream], self._strangers[stream] = thread, None
-                if len(self._strangers) > _MAX_STRANGERS:
-                    oldest = next(iter(self._strangers))
-                    del self._strangers[oldest]
-                    _interrupt(oldest)
-            thread.start()
+                self._admit(self._server.accept()[0])
+            except (OSError, RuntimeError):
+                time.sleep(0 if self._closed else 0.05)  # It may be out of descriptors or threads.
+
+    def _admit(self, stream: socket.socket) -> None:
+        with self._changed:
+            self._streams[stream] = Threads.spawn("tcp", self._serve, stream)
+            self._strangers[stream] = None
+            if len(self._strangers) > MAX_STRANGERS:
+                oldest = next(iter(self._strangers))
+                del self._strangers[oldest]
+                _interrupt(oldest)
 
     def _serve(self, stream: socket.socket) -> None:
         try:
             _tune(stream)
-            stream.settimeout(_GREETING_SECONDS)
+            stream.settimeout(KEY_SECONDS)
             if not secrets.compare_digest(_read(stream, _KEY_BYTES), self.key):
                 return
             with self._changed:
@@ -213,6 +212,7 @@ class TcpTransport:
         if target:
             target.close()
         if stream:
+            _interrupt(stream)  # To close it would not be enough while a forked child has a copy.
             stream.close()
 
     def _write(self, extents: Sequence[Extent]) -> bytearray:

@@ -12,7 +12,7 @@ from tests import services
 from tests.support import eventually, pattern, same
 from xferkit.cli import main
 from xferkit.doctor import machine
-from xferkit.push import messages, wire
+from xferkit.push.protocol import messages, wire
 
 SMALL = {"pool_size": "16MiB"}
 

@@ -7,17 +7,20 @@ import itertools
 
 import msgspec
 
-from xferkit.config import Settings
-from xferkit.push import messages as m
-from xferkit.push import wire
-from xferkit.push.arenas import Arena, Arenas
-from xferkit.push.listener import Gate
-from xferkit.push.peer import Incompatible, Peer
-from xferkit.push.receiver import Receiver, Want
-from xferkit.push.sender import Outcome, Sender, Transfer
-from xferkit.push.wire import Type, Wire
+from xferkit.push.driver.listener import Gate
+from xferkit.push.driver.peer import Incompatible, Peer
+from xferkit.push.driver.writers import Writers
+from xferkit.push.protocol import messages as m
+from xferkit.push.protocol import wire
+from xferkit.push.protocol.grants import Arena, Arenas
+from xferkit.push.protocol.incoming import Receive
+from xferkit.push.protocol.outgoing import Transfer, WriteResult
+from xferkit.push.protocol.receiver_table import ReceiverTable
+from xferkit.push.protocol.sender_table import SenderTable
+from xferkit.push.protocol.wire import Type, Wire
 from xferkit.regions import Region
 from xferkit.runtime.pool import Pool
+from xferkit.settings import Settings
 
 _NEXT = b"\xc1\xc1"  # Parts the frames of an input. msgpack never uses this byte as a type.
 _WIRE = Wire("secret")
@@ -52,7 +55,7 @@ SEEDS = [
         _replies(m.Granted(1, 1, 1, 0, b"t", 1 << 14, 2, 2)),
         _replies(m.Delivered(1), m.Refused(2, "no"), m.Released(2)),
     ),
-    _seed(  # A grant whose chunk size changes.
+    _seed(  # A grant whose fragment size changes.
         (Type.WELCOME, _WELCOME),
         _replies(m.Granted(1, 1, 1, 0, b"t", 4096, 1, 0)),
         _replies(m.Granted(1, 1, 1, 0, b"t", 1 << 14, 4, 2)),
@@ -81,16 +84,16 @@ def check(data):
         receiving.table.tick(now)
         sending.table.tick(now)
     table = receiving.table
-    assert not table.entries and not table.wants
+    assert not table.incoming and not table.receives
     assert table.arenas.stats()["pool_used_bytes"] == table.arenas.stats()["quarantined_bytes"]
-    assert not sending.table.live and not sending.line.shards
+    assert not sending.table.live and not sending.peer.deliveries
 
 
 class _Receiving:
     def __init__(self):
-        self.table = Receiver(1, Arenas(Arena(1, Pool(_REGION), b"", None)), 4, 4)
-        self.table.receive(Want("a", _KIND, 8, 0), 0)
-        self.table.receive(Want("b", None, 8, 0), 0)
+        self.table = ReceiverTable(1, Arenas(Arena(1, Pool(_REGION), b"", None)), 4, 4)
+        self.table.receive(Receive("a", _KIND, 8, 0), 0)
+        self.table.receive(Receive("b", None, 8, 0), 0)
         self._gate, said = Gate(_WIRE), []
         self._gate.welcome = _WELCOME
         self._gate.admit(_HELLO, said.append)
@@ -101,8 +104,8 @@ class _Receiving:
         reply = None if frame.type == Type.NOTICES else lambda _: None
         for message in self._gate.admit(frame, reply) or ():
             table.on_message(frame.session, message, now)
-        while job := table.take(2):
-            table.finish(job, job.checksums[0] != 1, now)
+        while job := table.checks.take(2):
+            table.on_check(job, job.checksums[0] != 1, now)
         table.tick(now)
         for replies in wire.batches(table.replies.pop(frame.session, [])):
             # Whatever it was told, what it answers must be readable.
@@ -122,30 +125,30 @@ class _Nowhere:
 
 class _Sending:
     def __init__(self):
-        self.table = table = Sender(4, itertools.count(1).__next__)
+        self.table = table = SenderTable(4, itertools.count(1).__next__)
         for id in "ab":
             transfer = table.begin(Transfer(id, _KIND, _KIND.measure(), ("peer:1",)), 0)
             table.supply(transfer, 0)
             table.source_ready(transfer, 0)
-        self.line = table.lines["peer:1"]
-        self._peer = Peer(self.line, _SETTINGS, _WIRE, _Nowhere())
+        self.peer = table.peers["peer:1"]
+        self._peer = Peer(self.peer, Writers(self.peer, 4, None), _SETTINGS, _WIRE, _Nowhere())
 
     def hear(self, frame, now):
-        table, line = self.table, self.line
+        table, peer = self.table, self.peer
         self._peer._nonce = frame.number  # No mutator finds that either.
         try:
             body = self._peer.hear(frame, now)
         except Incompatible:
             body = None
         if isinstance(body, m.Welcome):
-            table.welcomed(line, body.boot, body.lease, now)
+            table.on_welcome(peer, body.boot, body.lease, now)
         elif body:
             for reply in body.replies:
-                table.on_reply(line, reply, now)
-        for pool in list(line.ready):
-            for chunk in table.take(line, pool, 64 << 10):
-                assert 0 <= chunk.start < chunk.start + chunk.nbytes <= _KIND.measure()
-                table.wrote(chunk, Outcome(2), now)
+                table.on_reply(peer, reply, now)
+        for pool in list(peer.ready):
+            for fragment in peer.take_batch(pool, 64 << 10):
+                assert 0 <= fragment.start < fragment.start + fragment.nbytes <= _KIND.measure()
+                table.on_write(fragment, WriteResult(2), now)
         table.tick(now)
 
 

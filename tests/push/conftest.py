@@ -23,7 +23,7 @@ def connect(clock, caplog):
         def open_one(**config):
             defaults = {"transport": "tcp", "timeout": TIMEOUT, "pool_size": 4 * MIB}
             connector = stack.enter_context(Connector(**defaults | config))
-            stack.callback(connector._transport()._sending.cancel_where, lambda _: True)
+            stack.callback(connector._transport()._sender.cancel_where, lambda _: True)
             return connector
 
         yield open_one

@@ -15,7 +15,7 @@ import torch
 
 from tests.support import eventually, pattern, poisoned
 from xferkit import Connector, PagedCache
-from xferkit.push import writer
+from xferkit.push.driver import writer
 
 PROTOCOL = os.environ.get("XFERKIT_TEST_MOONCAKE_PROTOCOL", "tcp")
 # Seconds that only a fault makes a test wait.
@@ -120,7 +120,7 @@ class Party:
         return self._connector.stats()
 
     def descriptor(self):
-        return self._connector._transport().receiving._table.arenas.current.descriptor
+        return self._connector._transport().receiver._table.arenas.current.descriptor
 
     def resources(self):
         return resources()
@@ -163,16 +163,16 @@ class Party:
 
     def await_writers(self):
         """Waits until no write is under way."""
-        sending = self._connector._transport()._sending
+        sender = self._connector._transport()._sender
         if PROTOCOL == "rdma":  # A write to an engine that is gone stalls until its deadline.
             time.sleep(5)
             self.skip()
-        eventually(lambda: not any(line.shards for line in [*sending._table.lines.values()]))
-        eventually(lambda: not sending._ending, PATIENCE)
+        eventually(lambda: not any(peer.deliveries for peer in [*sender._table.peers.values()]))
+        eventually(lambda: not any(writer.stopped for writer in sender._unreleased), PATIENCE)
 
     def awaits_an_answer(self):
         return any(
-            peer.unanswered_since for peer in self._connector._transport()._sending._peers.values()
+            peer._unanswered_since for peer in self._connector._transport()._sender._peers.values()
         )
 
     def freeze_mid_write(self):

@@ -18,7 +18,7 @@ import torch
 
 import xferkit
 from tests.soak import world
-from xferkit.push import machine
+from xferkit.push.protocol import states
 
 TICK = 0.25
 TIMEOUT = 2.0
@@ -59,7 +59,7 @@ def main(number, seed, transport, epoch, pipe):
     try:
         world.enter(number // 2)
         # Tombstones would take hours to reach their real bound, and look like a leak until then.
-        machine.MAX_TOMBSTONES = 128
+        states.MAX_TOMBSTONES = 128
         logging.disable(logging.WARNING)
         logging.root.addHandler(logging.handlers.QueueHandler(_errors))
         threading.excepthook = lambda hook: logging.error("a thread died", exc_info=hook[:3])

@@ -7,6 +7,7 @@ whole or not at all, and a larger one is never delivered. Between live peers the
 and in order, but the core copes with any that are lost, repeated or reordered, and it is the core
 that authenticates them. Callbacks run on the plugin's own thread, with no lock held that `send`,
 `connect` or a channel's `close` needs, for they may call those. They are brief and never raise.
+Anyone may reach a listener, so it should bound what it keeps for all its connections together.
 """
 
 from collections.abc import Callable, Sequence
@@ -82,7 +83,8 @@ class Transport(Protocol):
     An object plays one part. A *target* gets `allocate`, `listen` and `close`, and serves any
     number of writers. A *writer* gets `allocate`, `connect`, many `write`s and `close`, and serves
     one target. A process has many objects at a time, and some get only `close`: so make the
-    factory cheap. Calls on one object come from any thread, but never two at once.
+    factory cheap. Calls on one object come from any thread, but never two at once. The factory
+    runs on the GPU that was current when the connector was made.
 
     No transport has to stop a write. When one may still land, the core *retires* the object at
     either end: it opens a new one with a new region, closes the old one, and never uses that

@@ -9,7 +9,7 @@ from xferkit.doctor import machine, storage, targets, transport
 from xferkit.doctor.findings import Finding, examine, explain
 from xferkit.doctor.targets import Target
 from xferkit.errors import ConfigError, Unavailable
-from xferkit.push.listener import locate
+from xferkit.push.driver.listener import locate
 from xferkit.registry import Registry
 from xferkit.runtime.address import Address
 

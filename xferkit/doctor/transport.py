@@ -14,7 +14,7 @@ from xferkit.doctor.findings import Finding, explain, moved
 from xferkit.doctor.machine import PIECE, compare, sample
 from xferkit.doctor.targets import Target
 from xferkit.errors import DeadlineExceeded, TransferError, Unavailable
-from xferkit.push.listener import locate
+from xferkit.push.driver.listener import locate
 from xferkit.registry import Registry
 from xferkit.runtime.address import Address
 from xferkit.trial import narrow

@@ -13,11 +13,13 @@ import torch
 from xferkit.contracts import Reporting
 from xferkit.errors import ConfigError, InputError
 from xferkit.metrics import Metrics
-from xferkit.push.end import End
-from xferkit.push.messages import MAX_ID_BYTES, Kind
-from xferkit.push.receiving import Receiving
-from xferkit.push.sender import Transfer
-from xferkit.push.sending import Sending, Ticket
+from xferkit.push.driver import greeting
+from xferkit.push.driver.base import Parts
+from xferkit.push.driver.endpoint import Endpoint
+from xferkit.push.driver.receiver import Receiver
+from xferkit.push.driver.sender import Sender, Ticket
+from xferkit.push.protocol.messages import MAX_ID_BYTES, Kind
+from xferkit.push.protocol.outgoing import Transfer
 from xferkit.registry import Registry
 from xferkit.runtime.address import Address
 from xferkit.runtime.future import Operation
@@ -28,33 +30,34 @@ from xferkit.values import Value, as_destination, as_source, dtype_name
 class Pushes:
     def __init__(self, registry: Registry, stager: Stager, metrics: Metrics) -> None:
         self._settings = settings = registry.settings
-        self._receiving: Receiving | None = None
+        self._receiver: Receiver | None = None
         with contextlib.ExitStack() as stack:
-            # It moves nothing. It shows at once whether the transport can run, and by which path.
-            self._idle = End(registry, stager)
-            stack.callback(self._idle.close, doubt=False)
             reservation = registry.open("reservation", settings.reservation)
             stack.callback(reservation.close)
             notify = registry.open("notify", settings.notify)
             stack.callback(notify.close)
-            self._control = [(settings.reservation, reservation), (settings.notify, notify)]
+            self._parts = parts = Parts(registry, stager, metrics, reservation, notify)
+            # It moves nothing. It shows at once whether the transport can run, and by which path.
+            self._idle = Endpoint(parts)
+            stack.callback(self._idle.close, doubt=False)
             if settings.listen is not None:
-                self._receiving = Receiving(registry, stager, metrics, reservation, notify)
-                stack.callback(self._receiving.close)
-            self._sending = Sending(registry, stager, metrics, reservation, notify)
-            stack.callback(self._sending.close)
-            self._stack = stack.pop_all()
+                self._receiver = Receiver(parts)
+                stack.callback(self._receiver.close)
+            self._sender = Sender(parts)
+            stack.callback(self._sender.close)
+            self.drain = self._sender.drain
+            self.close = stack.pop_all().close
 
     @property
-    def receiving(self) -> Receiving:
-        if self._receiving is None:
+    def receiver(self) -> Receiver:
+        if self._receiver is None:
             raise ConfigError('this connector does not listen. Set listen, such as "127.0.0.1:0".')
-        return self._receiving
+        return self._receiver
 
     def push(self, id: object, value: object, to: object, request: object) -> Operation[None]:
         source = as_source(value, name := _id(id))
-        transfer = _transfer(name, Kind(dtype_name(source.dtype), tuple(source.shape)), to, request)
-        return self._sending.begin(transfer, source).future
+        transfer = _transfer(name, Kind.of(source), to, request)
+        return self._sender.begin(transfer, source).future
 
     def reserve(self, id: object, shape: Any, dtype: object, to: object, request: object) -> Ticket:
         if not isinstance(dtype, torch.dtype):
@@ -63,7 +66,7 @@ class Pushes:
             kind = Kind(dtype_name(dtype), tuple(map(operator.index, shape)))
         except TypeError:
             raise InputError(f"shape must be a list of whole numbers, not {shape!r:.80}") from None
-        return self._sending.begin(_transfer(_id(id), kind, to, request), None)
+        return self._sender.begin(_transfer(_id(id), kind, to, request), None)
 
     def probe(self, to: object, nbytes: int = 4096) -> Operation[None]:
         """A push through every plugin, which the receiver checks and drops."""
@@ -72,43 +75,60 @@ class Pushes:
             f"probe-{secrets.token_hex(8)}", Kind("int64", (len(value),)), to, None
         )
         transfer.probe = True
-        return self._sending.begin(transfer, value).future
+        return self._sender.begin(transfer, value).future
 
     def cancel(self, request: object) -> list[str]:
         if not isinstance(request, str):
             raise InputError(f"request must be a str, not a {type(request).__name__}")
-        return self._sending.cancel_where(lambda transfer: transfer.request == request)
+        return self._sender.cancel_where(lambda transfer: transfer.request == request)
 
     def receive(self, id: object, into: object, timeout: object) -> Operation[Value]:
-        if timeout is None:
-            timeout = self._settings.timeout
-        if not isinstance(timeout, int | float) or not 0 < timeout <= 1e6:
-            raise InputError(f"timeout must be above 0 and up to 1000000, not {timeout!r:.80}")
-        destination = None if into is None else as_destination(into, _id(id))
-        return self.receiving.receive(_id(id), destination, timeout)
+        name, destination, kind = _id(id), None, None
+        if into is not None:
+            destination = as_destination(into, name)
+            _measure(name, kind := Kind.of(destination))
+        return self.receiver.receive(name, destination, kind, self._timeout(timeout))
+
+    def discard(self, id: object) -> bool:
+        return self.receiver.discard(_id(id))
+
+    def introduce(self, card: object) -> None:
+        if not isinstance(card, bytes) or len(card) > greeting.MAX_CARD_BYTES:
+            raise InputError(f"a card must be bytes, and up to {greeting.MAX_CARD_BYTES} of them")
+        self.receiver.card = card
+
+    def greet(self, address: object, timeout: object) -> bytes:
+        where = Address.parse(_addresses([address])[0])
+        assert where
+        return greeting.ask(self._parts, self._sender.lookups, where, self._timeout(timeout))
 
     def tally(self) -> None:
         """Brings the metrics up to date."""
-        self._sending.tally()
-        if self._receiving:
-            self._receiving.tally()
+        for driver in filter(None, (self._sender, self._receiver)):
+            driver.tally()
 
     def report(self, stats: dict[str, Any]) -> None:
         """Adds the gauges to a snapshot of the metrics."""
-        own = stats["plugins"].setdefault(self._settings.transport, {})
+        parts, settings = self._parts, self._settings
+        own = stats["plugins"].setdefault(settings.transport, {})
         own.update(self._idle.stats())
-        for gauges, ends in (one.stats() for one in (self._sending, self._receiving) if one):
+        for gauges, endpoints in (one.stats() for one in (self._sender, self._receiver) if one):
             for name, value in gauges.items():
                 stats[name] = stats.get(name, 0) + value
                 own[name] = own.get(name, 0) + value
-            for end in ends:
-                own.update(end.stats())
-        for name, plugin in self._control:
-            if isinstance(plugin, Reporting):
+            for endpoint in endpoints:
+                own.update(endpoint.stats())
+        control: Any = [(settings.reservation, parts.reservation), (settings.notify, parts.notify)]
+        for name, plugin in control:
+            if parts.registry.traits(name).offers(plugin, Reporting):
                 stats["plugins"].setdefault(name, {}).update(plugin.stats())
 
-    def close(self) -> None:
-        self._stack.close()
+    def _timeout(self, timeout: object) -> float:
+        if timeout is None:
+            return self._settings.timeout
+        if not isinstance(timeout, int | float) or not 0 < timeout <= 1e6:
+            raise InputError(f"timeout must be above 0 and up to 1000000, not {timeout!r:.80}")
+        return timeout
 
 
 def _id(id: object) -> str:
@@ -125,11 +145,14 @@ def _id(id: object) -> str:
 def _transfer(id: str, kind: Kind, to: object, request: object) -> Transfer:
     if not isinstance(request, str | None):
         raise InputError(f"request must be a str, not a {type(request).__name__}")
+    return Transfer(id, kind, _measure(id, kind), _addresses(to), request)
+
+
+def _measure(id: str, kind: Kind) -> int:
     try:
-        nbytes = kind.measure()
+        return kind.measure()
     except ValueError as error:
-        raise InputError(f"cannot push {id!r:.80}: {error}.") from None
-    return Transfer(id, kind, nbytes, _addresses(to), request)
+        raise InputError(f"{id!r:.80} cannot be pushed: {error}.") from None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,9 +18,13 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @staticmethod
-    def parse(text: str, *, default_port: int | None = None) -> "Address | None":
-        """None if the text is no address. With `default_port`, a bare host is one too."""
+    def parse(
+        text: str, *, default_host: str = "", default_port: int | None = None
+    ) -> "Address | None":
+        """None if the text is no address. With the defaults, `:PORT` and a bare host are too."""
         text = text.strip()
+        if text.count(":") == 1 and text.startswith(":"):
+            text = default_host + text
         match = _ADDRESS.fullmatch(text)
         if not match and default_port is not None:
             match = _ADDRESS.fullmatch(str(Address(text.strip("[]"), default_port)))

@@ -1,0 +1,42 @@
+"""One call of `push` or `receive`: its future, and the caller's value while it may be touched."""
+
+import contextlib
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import CancelledError
+from typing import Any
+
+from xferkit.contracts.staging import Fence
+from xferkit.runtime.future import Operation, Outcome
+from xferkit.values import Value
+
+
+class Call:
+    def __init__(self, withdraw: Callable[[], object]) -> None:
+        self.future: Operation[Any] = Operation(withdraw)
+        self.outcome = Outcome(self.future)
+        # These change under the driver's lock. The value is None once the table has ended the call.
+        self.value: Value | None = None
+        self.fences: Sequence[Fence] = ()
+        self.started_at = 0.0
+
+
+@contextlib.contextmanager
+def borrowed(calls: Collection[Call]) -> Iterator[dict[Call, Value]]:
+    """Gives the values that may still be touched. Their futures stay pending until it ends."""
+    started = [call for call in calls if call.outcome.start_copy()]
+    values = {call: value for call in started if (value := call.value) is not None}
+    try:
+        yield values
+    finally:
+        values.clear()
+        for call in started:
+            call.outcome.end_copy()
+
+
+def wait_for(calls: Collection[Call], timeout: float) -> None:
+    """Unlike `concurrent.futures.wait`, this holds no lock that a Ctrl-C could leave held."""
+    deadline = time.monotonic() + timeout
+    for call in calls:
+        with contextlib.suppress(TimeoutError, CancelledError):
+            call.future.exception(deadline - time.monotonic())

@@ -1,0 +1,121 @@
+"""A receiver's control ports. Only fresh, authentic messages get past them."""
+
+import ipaddress
+import secrets
+import socket
+from collections import OrderedDict
+from collections.abc import Callable
+
+import attrs
+
+from xferkit.errors import ConfigError, Unavailable
+from xferkit.push.protocol import messages as m
+from xferkit.push.protocol.wire import Frame, Session, Type, Wire
+from xferkit.runtime.address import Address, resolve
+from xferkit.settings import Settings
+
+Send = Callable[[bytes], None]
+
+_MAX_SESSIONS = 4096
+
+
+@attrs.frozen
+class Where:
+    """The numeric host to bind, its port, and the host that peers are told."""
+
+    host: str
+    port: int
+    advertised: str
+
+
+def locate(settings: Settings) -> Where:
+    assert settings.listen is not None
+    text = settings.listen.strip()
+    listen = Address.parse(text, default_host="127.0.0.1")
+    if listen is None:
+        raise ConfigError(
+            f'listen must be HOST:PORT, like "127.0.0.1:7400" or "[::1]:0", not {text!r:.80}.'
+        )
+    try:
+        host = resolve(listen.host)
+    except OSError as error:
+        raise ConfigError(f"listen: cannot resolve {listen.host!r} ({error}).") from None
+    ip = ipaddress.ip_address(host)
+    if not (ip.is_loopback or settings.secret or settings.insecure):
+        raise ConfigError(
+            f'listen = "{text}" lets other hosts push tensors to this process. Set the same secret '
+            "on both sides, or insecure = true on a network that you trust."
+        )
+    advertised = socket.gethostname() if ip.is_unspecified else listen.host
+    if settings.advertise is not None:
+        advertised = settings.advertise.strip().strip("[]")
+        if not Address.parse(str(Address(advertised, 0))):
+            raise ConfigError(f"advertise must be a host with no port, not {advertised!r:.80}.")
+    return Where(host, listen.port, advertised)
+
+
+def bind(listen: Callable[..., int], key: str, at: Address, callback: Callable[..., None]) -> int:
+    """Calls a control plugin's `listen`. `key` is the setting that names the port."""
+    try:
+        return listen(*at, callback)
+    except OSError as error:
+        raise Unavailable(
+            f"cannot listen on {at}: {error.strerror or error}",
+            f"Set {key} to a free port of this host, or to port 0, which picks one.",
+        ) from None
+
+
+@attrs.define
+class _Caller:
+    session: Session
+    reply: Send
+
+
+class Gate:
+    """Used under the receiver's lock."""
+
+    def __init__(self, wire: Wire) -> None:
+        self.welcome: m.Welcome | None = None
+        self._wire = wire
+        # A HELLO can be replayed, so sessions that have sent nothing else are kept apart. A flood
+        # of them cannot push out a real sender's.
+        self._unproven: OrderedDict[int, _Caller] = OrderedDict()
+        self._proven: OrderedDict[int, _Caller] = OrderedDict()
+
+    def admit(self, frame: Frame, reply: Send | None) -> list[m.Request | m.Notice] | None:
+        """The messages of a frame, or None if it is refused. Notices come with no `reply`."""
+        if frame.type == Type.HELLO and reply:
+            return self._welcome(frame, reply)
+        if not frame.authentic or frame.type != (Type.REQUESTS if reply else Type.NOTICES):
+            return None
+        caller = self._proven.get(frame.session) or self._unproven.pop(frame.session, None)
+        if caller is None:
+            if reply:
+                reply(self._wire.pack(Type.STALE, frame.session, 0))
+            return None
+        if not caller.session.accept(frame.number):
+            return None
+        _keep(self._proven, caller)
+        caller.reply = reply or caller.reply
+        return frame.body
+
+    def send(self, session: int, replies: m.Replies) -> None:
+        if caller := self._proven.get(session):
+            caller.reply(caller.session.pack(Type.REPLIES, replies))
+
+    def _welcome(self, frame: Frame, reply: Send) -> list[m.Request | m.Notice] | None:
+        if not frame.authentic:
+            reply(self._wire.pack(Type.REJECT, 0, frame.number))
+            return None
+        if self.welcome:
+            session = Session(self._wire, secrets.randbits(64))
+            _keep(self._unproven, _Caller(session, reply))
+            reply(self._wire.pack(Type.WELCOME, session.id, frame.number, self.welcome))
+        return []
+
+
+def _keep(callers: OrderedDict[int, _Caller], caller: _Caller) -> None:
+    callers[caller.session.id] = caller
+    callers.move_to_end(caller.session.id)
+    if len(callers) > _MAX_SESSIONS:
+        callers.popitem(last=False)

@@ -1,0 +1,126 @@
+"""A sender's ties to one receiver: control channels, the session on them, and writers."""
+
+import secrets
+
+from xferkit.contracts.push import Channel, Notify
+from xferkit.options import fold
+from xferkit.push.driver.writers import Writers
+from xferkit.push.protocol import messages as m
+from xferkit.push.protocol.outgoing import PeerState
+from xferkit.push.protocol.wire import Frame, Session, Type, Wire, batches
+from xferkit.settings import Settings
+
+# A receiver that answers keeps its channels and its writer for this many timeouts of idleness.
+_IDLE_TIMEOUTS = 10
+
+
+class Incompatible(Exception):
+    """The receiver can never take this sender's pushes."""
+
+
+class Peer:
+    """Used under the sender's lock."""
+
+    def __init__(
+        self, state: PeerState, writers: Writers, settings: Settings, wire: Wire, notify: Notify
+    ) -> None:
+        self.state = state
+        self.writers = writers
+        self.host = ""
+        self._settings = settings
+        self._wire = wire
+        self._notify = notify
+        self._requests: Channel | None = None
+        self._notices: Channel | None = None
+        self._session: Session | None = None
+        self._nonce = secrets.randbits(64)
+        self._heard_at = self._used_at = self._hello_at = 0.0
+        self._unanswered_since: float | None = None
+
+    def open(self, host: str, requests: Channel, now: float) -> None:
+        self.host, self._requests = host, requests
+        self._say_hello(now)
+
+    def send(self, now: float) -> None:
+        """Sends the messages that the table has left for this receiver."""
+        state, self._used_at = self.state, now
+        for requests in batches(state.requests):
+            self._ask(requests, now)
+        if self._session and self._notices:
+            for notices in batches(state.notices):
+                self._notices.send(self._session.pack(Type.NOTICES, notices))
+        state.requests.clear()
+        state.notices.clear()
+
+    def hear(self, frame: Frame, now: float) -> m.Welcome | m.Replies | None:
+        """What the frame brings for the table, if anything."""
+        if self._session is None:
+            return self._hear_welcome(frame, now) if frame.number == self._nonce else None
+        if not frame.authentic or frame.session != self._session.id:
+            return None
+        if frame.type == Type.STALE:
+            self._session, self._nonce, self.state.in_session = None, secrets.randbits(64), False
+            self._say_hello(now)
+        elif frame.type == Type.REPLIES and self._session.accept(frame.number):
+            self._heard_at, self._unanswered_since = now, None
+            return frame.body
+        return None
+
+    def keep_up(self, repeat_interval: float, now: float) -> bool:
+        """Repeats what has had no answer. False if the receiver should be forgotten."""
+        state, timeout = self.state, self._settings.timeout
+        if not state.deliveries:
+            silent = not state.in_session or now - (self._unanswered_since or now) > timeout / 2
+            if silent or now - self._used_at > _IDLE_TIMEOUTS * timeout:
+                return False
+            # A writer that maps a dead receiver's pool keeps that memory in use. So an idle
+            # receiver is sent a request for an unknown serial, which it refuses if it is alive.
+            if not self._unanswered_since and now - self._heard_at > timeout / 2:
+                self._ask([m.Renew(0)], now)
+        if not state.in_session and now - self._hello_at >= repeat_interval:
+            self._say_hello(now)
+        return True
+
+    def close(self) -> None:
+        self.writers.close()
+        for channel in filter(None, (self._requests, self._notices)):
+            channel.close()
+        self._requests = self._notices = None
+
+    def _say_hello(self, now: float) -> None:
+        if self._requests:
+            self._hello_at = now
+            self._requests.send(self._wire.pack(Type.HELLO, 0, self._nonce))
+
+    def _ask(self, requests: list[m.Request], now: float) -> None:
+        if self._session and self._requests:
+            self._unanswered_since = self._unanswered_since or now
+            self._requests.send(self._session.pack(Type.REQUESTS, requests))
+
+    def _hear_welcome(self, frame: Frame, now: float) -> m.Welcome | None:
+        if frame.type == Type.REJECT and frame.version != m.VERSION:
+            raise Incompatible(
+                f"speaks protocol version {frame.version}, and this xferkit speaks {m.VERSION}. "
+                "Install the same release on both sides."
+            )
+        if frame.type == Type.REJECT:
+            has = "has another secret, or none" if self._settings.secret else "needs a secret"
+            raise Incompatible(f"{has}. Set the same secret on both sides.")
+        if frame.type != Type.WELCOME or not frame.authentic:
+            return None
+        welcome: m.Welcome = frame.body
+        for key in ("transport", "notify"):
+            ours, theirs = getattr(self._settings, key), getattr(welcome, key)
+            if fold(ours) != fold(theirs):
+                raise Incompatible(
+                    f"uses {key} {theirs!r}, and this connector uses {ours!r}. "
+                    f"Set the same {key} on both sides."
+                )
+        if self._notices:
+            self._notices.close()
+        self._notices = self._notify.connect(self.host, welcome.notify_port)
+        self._session = Session(self._wire, frame.session)
+        self._heard_at, self._unanswered_since = now, None
+        if welcome.boot != self.state.boot:
+            self.writers.kept_pool = None
+        return welcome

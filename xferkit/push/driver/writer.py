@@ -1,0 +1,230 @@
+"""The threads and the memory that carry fragments to one pool of one receiver.
+
+Each writer has its own, so a receiver that stalls holds up nothing that another needs. Its work is
+cut into jobs that end, because an exiting interpreter may refuse new threads. `Threads` then runs
+each job in its caller, and the last pushes still arrive.
+"""
+
+import ctypes
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from xferkit.contracts.push import Extent, Sharing
+from xferkit.errors import InputError
+from xferkit.push.driver.base import INLINE_BYTES, Driver, log
+from xferkit.push.driver.call import borrowed
+from xferkit.push.driver.endpoint import Endpoint
+from xferkit.push.protocol.messages import MAX_FRAGMENT_BYTES
+from xferkit.push.protocol.outgoing import Fragment, PeerState, WriteResult
+from xferkit.push.protocol.sender_table import SenderTable
+from xferkit.regions import ALIGNMENT, Region, Slot, aligned, checksum
+from xferkit.runtime.threads import Threads
+from xferkit.values import Piece, Value
+
+# One gathers a batch while the other writes one.
+_THREADS = 2
+# A CPU's batch should stay in its cache. A GPU's must be worth the fixed cost of starting a copy.
+_CPU_BATCH_BYTES = MAX_FRAGMENT_BYTES
+_GPU_BATCH_BYTES = 64 << 20
+
+_EMPTY = WriteResult(checksum(b""))
+
+
+class Writer:
+    """It is made, and `start_writing` and `close` are called, under the sender's lock."""
+
+    def __init__(
+        self, sender: Driver, table: SenderTable, peer: PeerState, pool: int, to: tuple[str, bytes]
+    ) -> None:
+        self._sender, self._table, self._peer, self._pool = sender, table, peer, pool
+        self._settings = settings = sender.parts.registry.settings
+        share = aligned(settings.pool_size // 16)
+        self._buffer_bytes = min(max(share, _CPU_BATCH_BYTES), _GPU_BATCH_BYTES)
+        self._threads = Threads("write", _THREADS)
+        self.released = threading.Event()
+        self.endpoint: Endpoint | None = None
+        # The receiver's pool, if the transport maps it. Fragments are then gathered straight in.
+        self._mapped: Region | None = None
+        # Once set, it takes no more fragments, and should be closed.
+        self.stopped = False
+        self.in_call_since: float | None = time.monotonic()
+        self._writing = threading.Lock()  # Guards the transport, and the doubt below.
+        self._doubt: str | None = None
+        self._idle_buffers: list[Slot] = []
+        self._holders = 1  # Counts each job, and the sender until it closes this.
+        self._start_job(self._connect, *to)
+
+    def start_writing(self, now: float) -> None:
+        """Copies small values at once, and leaves all else to a job. No transfer can end while the
+        lock is held, so the values need no borrowing here."""
+        while delivery := self._peer.next_ready(self._pool):
+            value = delivery.transfer.call.value
+            small = delivery.transfer.nbytes <= INLINE_BYTES and self._is_plain(value)
+            if not (small and self._mapped and self._mapped.on_host):
+                if self._idle_buffers:
+                    self._start_job(self._write_batches, self._idle_buffers.pop())
+                return
+            fragment = delivery.take_fragment()
+            assert fragment
+            try:
+                slot = self._mapped.slot(fragment.offset, fragment.nbytes)
+                result = WriteResult(_copy(Piece(value, fragment.start, slot)))
+            except InputError as error:
+                result = WriteResult(error=_explain(error))
+            self._table.on_write(fragment, result, now)
+
+    def close(self) -> None:
+        """Its transport is released when its last job has ended."""
+        self.stopped = True
+        self._let_go()
+
+    def join(self, timeout: float) -> None:
+        """Called after `close`. It does not wait for a call that may be stuck in the plugin."""
+        if self.in_call_since is None and self.released.wait(timeout):
+            self._threads.close(timeout)
+
+    def _start_job(self, job: Callable[..., None], *arguments: object) -> None:
+        self._holders += 1
+        self._sender.later(self._threads.submit, self._sender.parts.run, job, *arguments)
+
+    def _let_go(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self._start_job(self._release)
+
+    def _release(self) -> None:
+        endpoint, self.endpoint, self._mapped, self._idle_buffers = self.endpoint, None, None, []
+        try:
+            if endpoint:
+                endpoint.close(doubt=self._doubt is not None)
+        finally:
+            self._threads.close(0)
+            self.released.set()
+
+    def _connect(self, host: str, descriptor: bytes) -> None:
+        problem = None
+        try:
+            self.endpoint = endpoint = Endpoint(self._sender.parts)
+            sharing = endpoint.offering(Sharing)
+            size = ALIGNMENT if sharing else self._buffer_bytes
+            region = endpoint.allocate(_THREADS * size)
+            endpoint.transport.connect(host, descriptor, self._settings.timeout)
+            mapped = sharing.target_region() if sharing else None
+            endpoint.stage_in(mapped or region)
+        except Exception as error:
+            transport = self._settings.transport
+            problem = f'cannot be reached by transport "{transport}": {_explain(error)}'
+        with self._sender as now:
+            self.in_call_since = None
+            if problem and not self.stopped:
+                self.stopped = True
+                granted = (one for one in self._peer.deliveries.values() if one.grant)
+                lost = (one for one in granted if one.grant and one.grant.pool == self._pool)
+                self._table.fail_deliveries(lost, problem, now)
+            elif not self.stopped:
+                self._mapped = mapped
+                self._idle_buffers = [region.slot(n * size, size) for n in range(_THREADS)]
+                self._table.with_work[self._peer] = None
+            self._let_go()
+
+    def _write_batches(self, buffer: Slot) -> None:
+        batch: list[Fragment] = []
+        results: list[WriteResult] = []
+        while True:
+            with self._sender as now:
+                for fragment, result in zip(batch, results, strict=True):
+                    self._table.on_write(fragment, result, now)
+                if not (batch := self._take_batch()):
+                    self._idle_buffers.append(buffer)
+                    self._let_go()
+                    return
+            results = self._carry(batch, buffer)
+
+    def _take_batch(self) -> list[Fragment]:
+        if self.stopped or not (first := self._peer.next_ready(self._pool)):
+            return []
+        room = self._buffer_bytes
+        if first.transfer.call.value.device.type == "cpu":
+            room = _CPU_BATCH_BYTES
+        elif self._mapped:
+            room = _GPU_BATCH_BYTES if self._mapped.on_host else 4 * _GPU_BATCH_BYTES
+        batch = self._peer.take_batch(self._pool, room)
+        self._sender.counts["write_batches"] += 1
+        if self._peer.ready:  # The other thread may take what is left.
+            self._table.with_work[self._peer] = None
+        return batch
+
+    def _carry(self, batch: Sequence[Fragment], buffer: Slot) -> list[WriteResult]:
+        results = [WriteResult() if fragment.nbytes else _EMPTY for fragment in batch]
+        try:
+            gathered = self._gather(batch, buffer)
+        except Exception as error:
+            # A copy that failed on a GPU may not have ended.
+            return [WriteResult(error=_explain(error), doubt=bool(self._mapped))] * len(batch)
+        failures: Sequence[WriteResult | None] = [None] * len(gathered)
+        if gathered and not self._mapped:
+            extents = [Extent(slot, batch[i].offset, batch[i].token) for i, slot, _ in gathered]
+            failures = self._write(extents)
+        for (index, _, digest), failure in zip(gathered, failures, strict=True):
+            results[index] = failure or WriteResult(digest)
+        return results
+
+    def _gather(self, batch: Sequence[Fragment], buffer: Slot) -> list[tuple[int, Slot, int]]:
+        """Gives `(index, slot, checksum)` for each fragment whose transfer has not ended."""
+        indices, pieces, at = [], [], 0
+        with borrowed({fragment.delivery.transfer.call for fragment in batch}) as values:
+            for index, fragment in enumerate(batch):
+                call = fragment.delivery.transfer.call
+                if fragment.nbytes and call in values:
+                    if self._mapped:
+                        slot = self._mapped.slot(fragment.offset, fragment.nbytes)
+                    else:
+                        slot = buffer.cut(at, fragment.nbytes)
+                    at += aligned(fragment.nbytes)
+                    indices.append(index)
+                    pieces.append(Piece(values[call], fragment.start, slot))
+            on_host = (self._mapped or buffer.region).on_host
+            if on_host and all(map(self._is_plain, values.values())):
+                digests = list(map(_copy, pieces))
+            else:
+                digests = self._sender.parts.stager.gather(pieces)
+            slots = [piece.slot for piece in pieces]
+            pieces.clear()  # Nothing may keep a value once its future is done.
+        return list(zip(indices, slots, digests, strict=True))
+
+    def _is_plain(self, value: Value | None) -> bool:
+        """Whether one `memmove` does all that staging would."""
+        packed = isinstance(value, torch.Tensor) and value.is_cpu and value.is_contiguous()
+        return packed and not self._settings.staging
+
+    def _write(self, extents: Sequence[Extent]) -> list[WriteResult | None]:
+        assert self.endpoint
+        with self._writing:
+            if self._doubt is not None:
+                return [WriteResult(error=self._doubt)] * len(extents)
+            self.in_call_since = time.monotonic()
+            try:
+                errors = zip(extents, self.endpoint.transport.write(extents), strict=True)
+                return [WriteResult(error=_explain(one)) if one else None for _, one in errors]
+            except Exception as error:
+                # The transport may still read the buffers, so they are retired with it.
+                self._doubt, self.stopped = _explain(error), True
+                late = isinstance(error, TimeoutError)
+                return [WriteResult(error=self._doubt, doubt=True, timed_out=late)] * len(extents)
+            finally:
+                self.in_call_since = None
+
+
+def _copy(piece: Piece) -> int:
+    assert isinstance(piece.value, torch.Tensor)
+    ctypes.memmove(piece.slot.address, piece.value.data_ptr() + piece.start, piece.slot.nbytes)
+    return checksum(piece.slot.view)
+
+
+def _explain(error: Exception) -> str:
+    """Gives text, because an exception's frames would keep the source alive."""
+    log.debug("a write failed", exc_info=error)
+    return str(error) or type(error).__name__

@@ -1,0 +1,147 @@
+"""What senders and receivers say to each other.
+
+A message travels as its class's name and its fields in order. It may grow by a last field with a
+default, which earlier releases skip. Any other change needs a new `VERSION`.
+
+A *serial* is the sender's random number for one delivery, so that a late message about an id never
+touches a later transfer of that id.
+"""
+
+import enum
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+
+from xferkit.values import DTYPES, MAX_DIMENSIONS, Value, dtype_name
+
+VERSION = 1
+MAX_ID_BYTES = 1024
+MAX_VALUE_BYTES = 1 << 40
+# In host memory a fragment should stay in the cache. On a GPU only the count of them takes time.
+HOST_FRAGMENT_BYTES = 1 << 20
+MAX_FRAGMENT_BYTES = 4 << 20
+MAX_BATCH = 256
+MAX_REASON = 400
+MAX_POOLS = 4
+
+Count = Annotated[int, Meta(ge=0)]
+Name = Annotated[str, Meta(max_length=100)]
+
+
+class Kind(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(value: Value) -> "Kind":
+        return Kind(dtype_name(value.dtype), tuple(value.shape))
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {list(self.shape)}"
+
+    def measure(self) -> int:
+        """Its size in bytes. Raises a ValueError that says why it cannot be pushed."""
+        if self.dtype not in DTYPES:
+            raise ValueError(f"dtype {self.dtype!r:.80} is unknown to this version of torch")
+        if len(self.shape) > MAX_DIMENSIONS or any(size < 0 for size in self.shape):
+            raise ValueError(f"a shape is up to {MAX_DIMENSIONS} sizes, none of them negative")
+        reach = DTYPES[self.dtype].itemsize
+        for size in self.shape:
+            reach *= size or 1
+            if reach > MAX_VALUE_BYTES:
+                raise ValueError(f"its shape exceeds the limit of {MAX_VALUE_BYTES} bytes")
+        return 0 if 0 in self.shape else reach
+
+
+def count_fragments(nbytes: int, fragment_bytes: int) -> int:
+    """An empty value has one empty fragment, so that it too arrives only when it is sent."""
+    return -(-nbytes // fragment_bytes) or 1
+
+
+class Welcome(Struct, array_like=True, frozen=True):
+    boot: Count  # Random for each start of a receiver.
+    lease: Annotated[float, Meta(gt=0, le=1e6)]
+    transport: Name
+    notify: Name
+    notify_port: Annotated[int, Meta(gt=0, le=65535)]
+
+
+class _About(Struct, array_like=True, frozen=True, tag=True, gc=False):
+    serial: Count
+
+
+class Reserve(_About, frozen=True):
+    id: Annotated[str, Meta(max_length=MAX_ID_BYTES)]
+    dtype: Name
+    shape: Annotated[tuple[int, ...], Meta(max_length=MAX_DIMENSIONS)]
+    # A probe is dropped as soon as it has been checked.
+    probe: bool = False
+
+
+class Renew(_About, frozen=True):
+    pass
+
+
+class Cancel(_About, frozen=True):
+    """The transfer is off, but a write is still under way."""
+
+
+class Written(_About, frozen=True):
+    index: Count
+    checksum: Count
+
+
+class Abandoned(_About, frozen=True):
+    """The transfer is off, and no write is under way. In `doubt`, one may land all the same."""
+
+    doubt: bool
+
+
+class Wait(enum.IntEnum):
+    ROOM = 0
+    DESTINATION = 1
+    ID = 2
+
+
+class Queued(_About, frozen=True):
+    awaits: Wait
+    # Grows while the pushes ahead of it move, whoever sent them.
+    progress: Count = 0
+
+
+class Granted(_About, frozen=True):
+    """Fragment `i` goes at `offset + i % window * fragment_bytes`, once `i < checked + window`."""
+
+    boot: Count
+    pool: Count
+    offset: Count
+    token: Annotated[bytes, Meta(max_length=64)]
+    fragment_bytes: Annotated[int, Meta(gt=0, le=MAX_FRAGMENT_BYTES)]
+    window: Annotated[int, Meta(gt=0)]
+    checked: Count
+
+
+class Delivered(_About, frozen=True):
+    pass
+
+
+class Refused(_About, frozen=True):
+    reason: Annotated[str, Meta(max_length=MAX_REASON)]
+
+
+class Released(_About, frozen=True):
+    """Answers `Abandoned`."""
+
+
+Request = Reserve | Renew | Cancel
+Notice = Written | Abandoned
+Reply = Queued | Granted | Delivered | Refused | Released
+
+Requests = Annotated[list[Request], Meta(max_length=MAX_BATCH)]
+Notices = Annotated[list[Notice], Meta(max_length=MAX_BATCH)]
+
+
+class Replies(Struct, array_like=True, frozen=True):
+    replies: Annotated[list[Reply], Meta(max_length=MAX_BATCH)]
+    # The transport's descriptor for each pool that a grant among them lies in.
+    descriptors: Annotated[dict[int, bytes], Meta(max_length=MAX_POOLS)]

@@ -1,0 +1,300 @@
+"""The receiver's half of the protocol. The package's docstring explains how it works."""
+
+import itertools
+from collections import Counter, defaultdict
+
+from xferkit.errors import DeadlineExceeded, InputError, TransferError
+from xferkit.push.protocol import messages as m
+from xferkit.push.protocol.grants import Arenas
+from xferkit.push.protocol.incoming import INCOMING, Check, Incoming, Receive, State
+from xferkit.push.protocol.queues import CheckQueue, RoomQueue
+from xferkit.push.protocol.states import Tombstones
+
+MAX_INCOMING = 1 << 16
+
+_CALLED_OFF = "its sender cancelled it, or failed."
+_EXPIRED = "its sender fell silent, and its lease expired. Check the sender, or raise timeout."
+
+
+class ReceiverTable:
+    def __init__(self, boot: int, arenas: Arenas, lease: float, hold: float) -> None:
+        self.boot = boot
+        self.arenas = arenas
+        self.incoming: dict[int, Incoming] = {}
+        self.receives: dict[str, Receive] = {}
+        self.held: dict[str, Incoming] = {}
+        self.tombstones: Tombstones[int, m.Reply] = Tombstones()
+        # For the driver to take: fragments to check, replies by session, receives that have ended,
+        # ids that are newly held, and amounts to count.
+        self.checks = CheckQueue(arenas.fragment_bytes)
+        self.replies: dict[int, list[m.Reply]] = defaultdict(list)
+        self.decided: list[Receive] = []
+        self.arrived: list[str] = []
+        self.counts: Counter[str] = Counter()
+        self._lease = lease
+        self._hold = hold
+        self._by_id: dict[str, Incoming] = {}
+        self._waiting = RoomQueue(arenas)
+        self._order = itertools.count()
+
+    def on_message(self, session: int, message: m.Request | m.Notice, now: float) -> None:
+        serial = message.serial
+        if push := self.incoming.get(serial):
+            push.session = session
+            if push.state in (State.QUEUED, State.GRANTED):
+                push.deadline = now + self._lease
+        if isinstance(message, m.Cancel | m.Abandoned):
+            self._on_called_off(session, message, now)
+        elif push is None and isinstance(message, m.Reserve) and serial not in self.tombstones:
+            self._on_reserve(session, message, now)
+        elif push is None:
+            unknown = m.Refused(serial, "it has no record of it. Push again under a new id.")
+            self.replies[session].append(self.tombstones.get(serial, unknown))
+        elif not isinstance(message, m.Written):
+            self._reply(push)
+        elif push.state is State.GRANTED:
+            self._on_written(push, message, now)
+        self.admit()
+
+    def receive(self, receive: Receive, now: float) -> None:
+        if receive.id in self.receives:
+            raise InputError(f"another receive waits for {receive.id!r:.80}. Use its future.")
+        self.receives[receive.id] = receive
+        if push := self._by_id.get(receive.id):
+            self._match(push, receive, now)
+            self.admit()
+
+    def destination_ready(self, receive: Receive) -> None:
+        receive.destination_ready = True
+        if push := self._by_id.get(receive.id):
+            self.checks.add(push)
+
+    def withdraw(self, receive: Receive, error: Exception, now: float) -> None:
+        """Ends a receive. Its push stays for another receive, unless it was being streamed."""
+        if self.receives.get(receive.id) is not receive:
+            return
+        self._decide(receive, error)
+        push = self._by_id.get(receive.id)
+        if push is None or push.receive is not receive:
+            return
+        push.receive = None
+        if push.state is State.QUEUED:
+            self._waiting.add(push, next(self._order))
+        elif push.is_streamed:
+            self._drop(push, "the receive that it was streamed into has ended.", now)
+        else:
+            unchecked = [number for number in push.to_check if number not in push.checked]
+            self.checks.remove(push)
+            self.checks.add(push, unchecked)
+        self.admit()
+
+    def discard(self, id: str, now: float) -> bool:
+        if (push := self.held.get(id)) is None or push.receive:
+            return False
+        self._drop(push, "it was discarded.", now)
+        self.admit()
+        return True
+
+    def drop_all(self, now: float) -> None:
+        for push in list(self._by_id.values()):
+            self._drop(push, "it is closing.", now)
+        self.incoming.clear()
+
+    def admit(self) -> None:
+        for push in self._waiting.admit():
+            self._reply(push)
+
+    def on_check(self, check: Check, sound: bool | Exception, now: float) -> None:
+        """`sound` says if the checksums were right, or what kept the check from finding out."""
+        push = check.push
+        assert push.grant
+        self.arenas.let_go(push.grant)
+        if isinstance(sound, Exception) and check.receive:
+            self.withdraw(check.receive, sound, now)
+        if push.state not in (State.GRANTED, State.HELD):
+            pass
+        elif sound is True:
+            self._on_sound(check, now)
+        elif sound is False:
+            self.counts["corrupt"] += 1
+            self._drop(push, "its bytes did not match their checksum. Check the link.", now)
+        elif check.receive:
+            again = [n for n in check.numbers if push.receive or n not in push.checked]
+            self.checks.add(push, again)
+        else:
+            self._drop(push, f"it could not be checked: {sound}", now)
+        self.admit()
+
+    def tick(self, now: float) -> None:
+        for push in self._waiting.take_advanced(self._by_id.values()):
+            push.progress += 1
+            if push.receive:
+                push.receive.progressed_at = now
+        for push in [one for one in self.incoming.values() if now >= one.deadline]:
+            if push.state is State.HELD and push.receive:
+                continue
+            if push.state is not State.QUARANTINED:
+                self.counts["expiries"] += 1
+                self._drop(push, _EXPIRED, now)
+            if push.state is State.QUARANTINED:  # Its sender will not say how the write ended.
+                self._end(push, "clear", doubt=True)
+        for receive in list(self.receives.values()):
+            if now >= receive.progressed_at + receive.timeout:
+                problem = f"{self._why_late(receive)} Waited {receive.timeout:g} s."
+                error = DeadlineExceeded(f"receive {receive.id!r:.80}: {problem}")
+                self.withdraw(receive, error, now)
+        self.admit()
+
+    def _why_late(self, receive: Receive) -> str:
+        if (push := self._by_id.get(receive.id)) is None:
+            return "nothing was pushed under that id. Check the id, or raise timeout."
+        if push.state is State.QUEUED:
+            return "the pool had no room. Receive what it holds, or raise pool_size."
+        return "it was reserved, but its bytes did not come. Check the sender."
+
+    def _on_reserve(self, session: int, request: m.Reserve, now: float) -> None:
+        serial, id, kind = request.serial, request.id, m.Kind(request.dtype, request.shape)
+        try:
+            nbytes = kind.measure()
+            if len(id.encode()) > m.MAX_ID_BYTES:  # The message's own limit counts characters.
+                raise ValueError(f"its id is longer than {m.MAX_ID_BYTES} bytes")
+            if len(self.incoming) >= MAX_INCOMING:
+                raise ValueError(f"it has {MAX_INCOMING} transfers open. Push fewer at a time")
+            if id in self.held:
+                raise ValueError("it holds another push of this id. Use an id of your own")
+        except ValueError as error:
+            refusal = m.Refused(serial, f"{error}.")
+            self.tombstones.add(serial, refusal)
+            self.replies[session].append(refusal)
+            return
+        if id in self._by_id:
+            # The other push may be from this sender before it restarted, and will then expire.
+            self.replies[session].append(m.Queued(serial, m.Wait.ID))
+            return
+        fragments, order = m.count_fragments(nbytes, self.arenas.fragment_bytes), next(self._order)
+        push = self.incoming[serial] = self._by_id[id] = Incoming(
+            serial, id, kind, nbytes, request.probe, session, now + self._lease, fragments, order
+        )
+        self._waiting.add(push, order)
+        if receive := self.receives.get(id):
+            self._match(push, receive, now)
+        self.admit()
+        if push.state is State.QUEUED:
+            self._reply(push)
+
+    def _on_written(self, push: Incoming, notice: m.Written, now: float) -> None:
+        number = notice.index
+        if number >= min(push.fragments, push.checked.low + push.window):
+            self._drop(push, "its sender told of a write outside its grant.", now)
+        elif number not in push.written:
+            push.written.add(number)
+            push.checksums[number] = notice.checksum
+            self.checks.add(push, [number])
+
+    def _on_called_off(self, session: int, message: m.Cancel | m.Abandoned, now: float) -> None:
+        serial = message.serial
+        if (push := self.incoming.get(serial)) is None:
+            if serial not in self.tombstones:  # The message may have overtaken its reservation.
+                self.tombstones.add(serial, m.Refused(serial, _CALLED_OFF))
+        elif push.state is not State.QUARANTINED:
+            self._drop(push, _CALLED_OFF, now)
+        if isinstance(message, m.Abandoned):
+            if push and push.state is State.QUARANTINED:
+                self._end(push, "clear", doubt=message.doubt)
+            self.replies[session].append(m.Released(serial))
+
+    def _on_sound(self, check: Check, now: float) -> None:
+        push, receive = check.push, check.push.receive
+        checked_before = push.checked.low
+        push.checked.add(*check.numbers)
+        self._waiting.note_moved(push)
+        for number in check.numbers if push.is_streamed else ():
+            del push.checksums[number]
+        if receive:
+            receive.progressed_at = now
+            if receive is check.receive:
+                receive.copied.add(*check.numbers)
+            else:  # The receive came while these were being checked.
+                self.checks.add(push, check.numbers)
+        if push.state is State.GRANTED and push.checked.low == push.fragments:
+            push.state = INCOMING.after(push.state, "checked")
+            push.deadline = now + self._hold
+            push.final_reply = m.Delivered(push.serial)
+            self.held[push.id] = push
+            if not push.probe:
+                self.counts["receipts"] += 1
+                self.counts["bytes_received"] += push.nbytes
+            if not receive and not push.probe:
+                self.arrived.append(push.id)
+        if push.checked.low > checked_before:
+            self._reply(push)
+        if receive and receive.copied.low == push.fragments:
+            self._decide(receive, None)
+            self._free_id(push)
+            self._end(push, "collect")
+        elif push.probe and push.state is State.HELD:
+            self._drop(push, "it was a probe.", now)
+
+    def _match(self, push: Incoming, receive: Receive, now: float) -> None:
+        if receive.kind not in (None, push.kind):
+            problem = (
+                f"into for {push.id!r:.80} is {receive.kind}, but the value is {push.kind} "
+                f"({push.nbytes} bytes). Pass a destination of that shape and dtype."
+            )
+        elif receive.kind is None and push.nbytes > self.arenas.capacity:
+            problem = (
+                f"{push.id!r:.80} is {push.kind}: {push.nbytes} bytes, and the pool has "
+                f"{self.arenas.capacity}. Pass into=, which streams it, or raise pool_size."
+            )
+        else:
+            push.receive, receive.progressed_at = receive, now
+            if push.state is State.QUEUED:
+                self._waiting.add(push, next(self._order))
+            else:
+                self.checks.add(push, push.checked.members())
+            return
+        self._decide(receive, InputError(problem))
+
+    def _reply(self, push: Incoming) -> None:
+        reply = push.final_reply
+        if reply is None and (grant := push.grant):
+            where = (self.boot, grant.arena.number, grant.slot.offset, grant.token)
+            how = (self.arenas.fragment_bytes, push.window, push.checked.low)
+            reply = m.Granted(push.serial, *where, *how)
+        elif reply is None:
+            awaits = m.Wait.ROOM if push in self._waiting else m.Wait.DESTINATION
+            reply = m.Queued(push.serial, awaits, push.progress)
+        self.replies[push.session].append(reply)
+
+    def _decide(self, receive: Receive, error: Exception | None) -> None:
+        receive.error = error
+        self.decided.append(self.receives.pop(receive.id))
+
+    def _drop(self, push: Incoming, reason: str, now: float) -> None:
+        if push.receive:
+            self._decide(push.receive, TransferError(f"receive {push.id!r:.80}: {reason}"))
+        self._free_id(push)
+        if push.final_reply is None:
+            push.final_reply = m.Refused(push.serial, reason[: m.MAX_REASON])
+            self._reply(push)
+        if push.grant and push.written.low < push.fragments:
+            push.state = INCOMING.after(push.state, "drop mid-write")
+            push.deadline = now + self._lease
+            push.grant.arena.pool.quarantine(push.grant.slot)
+        else:
+            self._end(push, "drop")
+
+    def _free_id(self, push: Incoming) -> None:
+        del self._by_id[push.id]
+        self.held.pop(push.id, None)
+        self._waiting.remove(push)
+        self.checks.remove(push)
+        push.receive = None
+
+    def _end(self, push: Incoming, event: str, *, doubt: bool = False) -> None:
+        assert push.final_reply
+        push.state = INCOMING.after(push.state, event)
+        del self.incoming[push.serial]
+        self.tombstones.add(push.serial, push.final_reply)
+        if push.grant:
+            self.arenas.end(push.grant, doubt=doubt)

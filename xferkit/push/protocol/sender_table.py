@@ -1,0 +1,269 @@
+"""The sender's half of the protocol. The package's docstring explains how it works."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from xferkit.errors import DeadlineExceeded, InputError, TransferError
+from xferkit.push.protocol import messages as m
+from xferkit.push.protocol.outgoing import (
+    DELIVERY,
+    LIVE,
+    TRANSFER,
+    Delivery,
+    Fragment,
+    PeerState,
+    Stage,
+    State,
+    Transfer,
+    WriteResult,
+)
+from xferkit.push.protocol.states import Tombstones
+
+_SILENT = "did not answer. Check that a connector listens there, and that its port is open."
+_STALLED = "stopped taking the bytes. Check that it is alive, or raise timeout."
+_KEPT_WAITING = {
+    m.Wait.ROOM: "had no room in its pool. Receive sooner there, or raise its pool_size.",
+    m.Wait.DESTINATION: "has a pool smaller than the value. Raise its pool_size, or call "
+    "receive(id, into=...) there, which streams it.",
+    m.Wait.ID: "is taking this id from another sender. Use an id of your own.",
+}
+
+
+class SenderTable:
+    def __init__(self, timeout: float, new_serial: Callable[[], int]) -> None:
+        self.peers: dict[str, PeerState] = {}
+        self.live: dict[str, Transfer] = {}
+        self.tombstones: Tombstones[str, Transfer] = Tombstones()
+        # For the driver to take: transfers whose outcome is known, each once, and peers that have
+        # messages to send or fragments to write.
+        self.decided: list[Transfer] = []
+        self.with_work: dict[PeerState, None] = {}
+        self._timeout = timeout
+        self._new_serial = new_serial
+        self._order = itertools.count()
+
+    def begin(self, new: Transfer, now: float) -> Transfer:
+        """Gives the transfer that the id stands for, which is `new` unless the id is known."""
+        if known := self.live.get(new.id) or self.tombstones.get(new.id):
+            if known.kind != new.kind or set(known.to) != set(new.to):
+                raise InputError(
+                    f"id {new.id!r:.80} already stands for {known.kind} to {', '.join(known.to)}, "
+                    f"not {new.kind} to {', '.join(new.to)}. Use a new id."
+                )
+            return known
+        self.live[new.id] = new
+        new.deliveries = [self._open_delivery(new, address, now) for address in new.to]
+        return new
+
+    def supply(self, transfer: Transfer, now: float) -> bool:
+        """Notes that the transfer has been given a value. False if it needs none."""
+        if transfer.state is not State.WAITING_INPUTS or transfer.supplied_at is not None:
+            return False
+        transfer.supplied_at = now
+        for delivery in transfer.deliveries:
+            delivery.progressed_at = now
+        return True
+
+    def source_ready(self, transfer: Transfer, now: float) -> None:
+        transfer.source_ready = True
+        self._try_start(transfer, now)
+
+    def cancel(self, transfer: Transfer, now: float) -> None:
+        if transfer.state in LIVE:
+            self._stop(transfer, "cancel", now)
+
+    def fail(self, transfer: Transfer, error: Exception, now: float) -> None:
+        if transfer.state in LIVE:
+            transfer.error = error
+            self._stop(transfer, "fail", now)
+
+    def fail_deliveries(self, deliveries: Iterable[Delivery], problem: str, now: float) -> None:
+        for delivery in list(deliveries):
+            self.fail(delivery.transfer, TransferError(delivery.explain(problem)), now)
+
+    def on_welcome(self, peer: PeerState, boot: int, lease: float, now: float) -> None:
+        restarted = peer.boot not in (None, boot)
+        peer.in_session, peer.boot, peer.lease = True, boot, lease
+        if restarted:
+            lost = (delivery for delivery in peer.deliveries.values() if delivery.grant)
+            self.fail_deliveries(lost, "has restarted. Push again under a new id.", now)
+        for delivery in list(peer.deliveries.values()):
+            self._send_state(delivery, now)
+
+    def on_reply(self, peer: PeerState, reply: m.Reply, now: float) -> None:
+        delivery = peer.deliveries.get(reply.serial)
+        if delivery is None or delivery.stage is Stage.DELIVERED:
+            return
+        if delivery.stage is Stage.ABANDONING:
+            if isinstance(reply, m.Released) and not delivery.writing:
+                self._end(delivery)
+        elif isinstance(reply, m.Granted):
+            self._on_grant(delivery, reply, now)
+        elif isinstance(reply, m.Delivered):
+            self._on_delivered(delivery)
+        elif isinstance(reply, m.Refused):
+            self.fail_deliveries([delivery], f"refused it: {reply.reason}", now)
+        elif isinstance(reply, m.Queued) and delivery.stage is Stage.ASKING:
+            queue_moved = reply.progress > (delivery.queued.progress if delivery.queued else 0)
+            # A ticket that has no value yet waits for as long as the receiver answers.
+            if queue_moved or delivery.transfer.supplied_at is None:
+                delivery.progressed_at = now
+            delivery.queued = reply
+            self._try_start(delivery.transfer, now)
+
+    def on_write(self, fragment: Fragment, result: WriteResult, now: float) -> None:
+        delivery = fragment.delivery
+        peer, transfer = delivery.peer, delivery.transfer
+        delivery.writing -= 1
+        delivery.doubt |= result.doubt
+        if delivery.stage is not Stage.GRANTED:
+            if delivery.stage is Stage.ABANDONING and not delivery.writing:
+                self._send_state(delivery, now)
+        elif result.checksum is None:
+            kind = DeadlineExceeded if result.timed_out else TransferError
+            problem = delivery.explain(f"could not be written to: {result.error}")
+            self.fail(transfer, kind(problem), now)
+        else:
+            notice = m.Written(delivery.serial, fragment.number, result.checksum)
+            delivery.unchecked[fragment.number] = notice
+            delivery.written += 1
+            peer.wrote_at = now
+            delivery.note_progress(now)
+            if peer.in_session:
+                peer.notices.append(notice)
+                self.with_work[peer] = None
+            if all(one.grant and one.written == one.fragments for one in transfer.deliveries):
+                transfer.state = TRANSFER.after(transfer.state, "written")
+
+    def repeat_interval(self, peer: PeerState) -> float:
+        """How often a delivery's state is sent again, which also renews its lease."""
+        return min(self._timeout / 4, peer.lease / 4, 1.0)
+
+    def tick(self, now: float) -> None:
+        for peer in self.peers.values():
+            repeat_before = now - self.repeat_interval(peer)
+            for delivery in list(peer.deliveries.values()):
+                if delivery.stage in (Stage.DELIVERED, Stage.ENDED):
+                    continue
+                # To wait behind earlier deliveries that move counts as progress.
+                if delivery.waits_for_room and peer.oldest_moved < delivery.order:
+                    delivery.progressed_at = now
+                elif delivery.can_write:
+                    delivery.progressed_at = max(delivery.progressed_at, peer.wrote_at)
+                if now >= delivery.progressed_at + self._timeout:
+                    self._expire(delivery, now)
+                elif delivery.sent_at is None or delivery.sent_at <= repeat_before:
+                    self._send_state(delivery, now)
+            peer.oldest_moved = math.inf
+
+    def _open_delivery(self, transfer: Transfer, address: str, now: float) -> Delivery:
+        if (peer := self.peers.get(address)) is None:
+            peer = self.peers[address] = PeerState(address)
+        delivery = Delivery(transfer, peer, self._new_serial(), next(self._order), now)
+        peer.deliveries[delivery.serial] = delivery
+        self._send_state(delivery, now)
+        return delivery
+
+    def _expire(self, delivery: Delivery, now: float) -> None:
+        if delivery.stage is Stage.ABANDONING:
+            self._end(delivery)  # The receiver frees the slot when the lease ends.
+            return
+        if delivery.grant:
+            problem = _STALLED if delivery.taken else _SILENT
+        else:
+            problem = _KEPT_WAITING[delivery.queued.awaits] if delivery.queued else _SILENT
+        problem = delivery.explain(f"{problem} Waited {self._timeout:g} s.")
+        self.fail(delivery.transfer, DeadlineExceeded(problem), now)
+
+    def _on_grant(self, delivery: Delivery, grant: m.Granted, now: float) -> None:
+        transfer = delivery.transfer
+        if grant.boot != delivery.peer.boot:
+            return
+        if delivery.grant is None:
+            delivery.stage = DELIVERY.after(delivery.stage, "grant")
+            delivery.fragments = m.count_fragments(transfer.nbytes, grant.fragment_bytes)
+        elif replace(grant, checked=delivery.grant.checked) != delivery.grant:
+            self.fail_deliveries([delivery], "forgot its grant. Push again under a new id.", now)
+            return
+        elif grant.checked <= delivery.grant.checked:
+            if transfer.state is State.WAITING_INPUTS:
+                delivery.progressed_at = now
+            return
+        delivery.unchecked = {n: one for n, one in delivery.unchecked.items() if n >= grant.checked}
+        delivery.grant = grant
+        delivery.note_progress(now)
+        self._try_start(transfer, now)
+        self._list_if_ready(delivery)
+
+    def _on_delivered(self, delivery: Delivery) -> None:
+        transfer = delivery.transfer
+        if delivery.grant is None or delivery.written < delivery.fragments:
+            return
+        delivery.stage = DELIVERY.after(delivery.stage, "delivered")
+        if all(one.stage is Stage.DELIVERED for one in transfer.deliveries):
+            self._decide(transfer, "delivered")
+            for one in transfer.deliveries:
+                self._end(one)
+
+    def _try_start(self, transfer: Transfer, now: float) -> None:
+        """Starts once no receiver can refuse. If it waited for room at all of them, two transfers
+        could each hold the room that the other needs."""
+        if transfer.state is not State.WAITING_INPUTS or not transfer.source_ready:
+            return
+        if all(delivery.grant or delivery.waits_for_room for delivery in transfer.deliveries):
+            transfer.state = TRANSFER.after(transfer.state, "start")
+            for delivery in transfer.deliveries:
+                delivery.progressed_at = now
+                self._list_if_ready(delivery)
+
+    def _list_if_ready(self, delivery: Delivery) -> None:
+        if delivery.grant and not delivery.listed_ready and delivery.can_write:
+            delivery.listed_ready = True
+            delivery.peer.ready.setdefault(delivery.grant.pool, deque()).append(delivery)
+            self.with_work[delivery.peer] = None
+
+    def _decide(self, transfer: Transfer, event: str) -> None:
+        transfer.state = TRANSFER.after(transfer.state, event)
+        self.tombstones.add(transfer.id, self.live.pop(transfer.id))
+        self.decided.append(transfer)
+
+    def _stop(self, transfer: Transfer, event: str, now: float) -> None:
+        self._decide(transfer, event)
+        for delivery in transfer.deliveries:
+            delivery.stage = DELIVERY.after(delivery.stage, "stop")
+            delivery.progressed_at = now
+            if delivery.sent_at is None:
+                self._end(delivery)
+            else:
+                self._send_state(delivery, now)
+
+    def _end(self, delivery: Delivery) -> None:
+        transfer = delivery.transfer
+        delivery.stage = DELIVERY.after(delivery.stage, "end")
+        del delivery.peer.deliveries[delivery.serial]
+        if all(one.stage is Stage.ENDED for one in transfer.deliveries):
+            transfer.deliveries = ()
+            if transfer.state is State.CANCEL_PENDING:
+                transfer.state = TRANSFER.after(transfer.state, "released")
+
+    def _send_state(self, delivery: Delivery, now: float) -> None:
+        """Sends all that the receiver may have missed. That always includes a request, because a
+        receiver that has restarted can answer only a request."""
+        peer, transfer, serial = delivery.peer, delivery.transfer, delivery.serial
+        self.with_work[peer] = None
+        if not peer.in_session:
+            return
+        delivery.sent_at = now
+        if delivery.stage is Stage.ASKING:
+            peer.requests.append(m.Reserve(serial, transfer.id, *transfer.kind, transfer.probe))
+        elif delivery.stage is Stage.GRANTED:
+            peer.requests.append(m.Renew(serial))
+            peer.notices.extend(delivery.unchecked.values())
+        elif delivery.stage is Stage.ABANDONING:
+            peer.requests.append(m.Cancel(serial))
+            if not delivery.writing:
+                peer.notices.append(m.Abandoned(serial, delivery.doubt))
