@@ -12,8 +12,8 @@ import torch
 
 from xferkit.errors import ConfigError, InputError
 from xferkit.metrics import Metrics
+from xferkit.push.driver.sender import Ticket
 from xferkit.push.pushes import Pushes
-from xferkit.push.sending import Ticket
 from xferkit.registry import Registry
 from xferkit.runtime.future import Operation
 from xferkit.runtime.interrupts import uninterrupted
@@ -117,7 +117,7 @@ class Connector:
     @property
     def address(self) -> str:
         """HOST:PORT, for senders to pass as `to`."""
-        return self._transport().receiving.address
+        return self._transport().receiver.address
 
     def push(
         self, id: str, value: Value, *, to: str | Sequence[str], request: str | None = None
@@ -152,6 +152,27 @@ class Connector:
         Only checked bytes reach `into`, but after a failure or a cancel it may hold some of them.
         """
         return self._transport().receive(id, into, timeout)
+
+    def arrivals(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        """The dtype and shape of each value that has come, and that no `receive` has named."""
+        return self._transport().receiver.arrivals()
+
+    def watch_arrivals(self, callback: Callable[[str], object]) -> None:
+        """Calls back with the id of each of the `arrivals`, present and future. The calls come in
+        order, on a thread that does nothing else, and may use this connector."""
+        self._transport().receiver.watch(callback)
+
+    def discard(self, id: str) -> bool:
+        """Drops one of the `arrivals`. False if it is not among them."""
+        return self._transport().discard(id)
+
+    def introduce(self, card: bytes) -> None:
+        """Sets what this connector answers to `greet`, such as the model that its engine runs."""
+        self._transport().introduce(card)
+
+    def greet(self, address: str, *, timeout: float | None = None) -> bytes:
+        """The card of the connector that listens there, with the same secret. Waits for it."""
+        return self._transport().greet(address, timeout)
 
     def stats(self) -> dict[str, Any]:
         """Counters, gauges and histograms, with each plugin's own under "plugins"."""
@@ -222,14 +243,17 @@ def _take_down(stack: contextlib.ExitStack, owner: int, *, aside: bool) -> None:
         stack.close()
 
 
-def _finish_saves() -> None:
+def _finish_work() -> None:
     for connector in list(_open_connectors):
-        if connector._store and connector._close.alive and connector._pid == os.getpid():
-            connector._store.drain()
+        if connector._close.alive and connector._pid == os.getpid():
+            if connector._store:
+                connector._store.drain()
+            if connector._pushes:
+                connector._pushes.drain()
 
 
 _open_connectors: weakref.WeakSet[Connector] = weakref.WeakSet()
-# Exit handlers are too late for the last saves: thread pools that a plugin may use have shut down,
+# Exit handlers are too late for the last work: thread pools that a plugin may use have shut down,
 # and a child of `multiprocessing` runs none. These hooks run first, the latest before the pools'.
 with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.
-    threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
+    threading._register_atexit(_finish_work)  # type: ignore[attr-defined]
