@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from xferkit import Config, Connector
+from xferkit import Address, Config, Connector
 
 
 class Setup:
-    def __init__(self, extra_config: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, extra_config: Mapping[str, Any] | None, *, listen: str | None = None
+    ) -> None:
+        """`listen` is for a config that has a transport, and does not say where to listen."""
         self.config = Config(**(extra_config or {}))
+        if listen and self.config.settings.transport and "listen" not in self.config:
+            self.config = self.config.narrow(listen=listen)
         self.config.validate()
         self.settings = self.config.settings
 
@@ -24,20 +29,7 @@ class Setup:
 
     def allows(self, address: str, *, any_port: bool = False) -> bool:
         """Whether `peers` lists an address. Text is compared, so no name is ever resolved."""
-        host, port = split(address)
-        return any(
-            host == peer_host and (any_port or peer_port in (None, port))
-            for peer_host, peer_port in map(split, self.settings.peers)
-        )
-
-
-def split(address: str) -> tuple[str, int | None]:
-    host, colon, port = address.strip().lower().rpartition(":")
-    bare_ipv6 = ":" in host and not host.endswith("]")
-    if not colon or bare_ipv6 or not (port.isascii() and port.isdigit() and len(port) < 6):
-        return address.strip().lower().strip("[]"), None
-    return host.strip("[]"), int(port)
-
-
-def join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        if (asked := Address.parse(address)) is None:
+            return False
+        listed = (Address.parse(peer, default_port=asked.port) for peer in self.settings.peers)
+        return any(one and one.host == asked.host and (any_port or one == asked) for one in listed)

@@ -83,7 +83,7 @@ class Commands(ECConnectorMetadata):
     commands: list[Command] = attrs.Factory(list)
 
 
-class Outcome(enum.Enum):
+class FetchResult(enum.Enum):
     HELD = enum.auto()
     MISSING = enum.auto()
     # The request's transfer id came with some other output.
@@ -92,9 +92,9 @@ class Outcome(enum.Enum):
 
 @attrs.frozen
 class Report(ECConnectorWorkerMetadata):
-    """A fetch appears once for each shard on which it has ended. With none, it says "busy"."""
+    """A fetch appears once for each rank on which it has ended. With none, it says "busy"."""
 
-    fetched: list[tuple[int, Outcome]]
+    fetched: list[tuple[int, FetchResult]]
 
     def aggregate(self, other: "Report") -> "Report":
         return Report(self.fetched + other.fetched)

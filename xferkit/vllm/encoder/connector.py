@@ -11,7 +11,7 @@ from vllm.distributed.ec_transfer.ec_connector.metrics import (
     ECConnectorStats,
 )
 
-from xferkit.errors import ConfigError, InputError
+from xferkit import ConfigError, InputError
 from xferkit.vllm.encoder.commands import Commands, Report
 from xferkit.vllm.encoder.instance import Instance
 from xferkit.vllm.encoder.scheduler import Scheduler
@@ -35,7 +35,7 @@ class EncoderPrometheus(ECConnectorPromMetrics):
         self.observe = Exporter("encoder", metric_types, labelnames, per_engine_labelvalues).observe
 
 
-def _shard() -> int | None:
+def _rank() -> int | None:
     return get_tensor_model_parallel_rank() if get_pp_group().is_first_rank else None
 
 
@@ -46,7 +46,7 @@ class XferkitECConnector(ECConnectorBase):
         if role == ECConnectorRole.SCHEDULER:
             self._half = Scheduler(Instance(vllm_config))
         elif role == ECConnectorRole.WORKER:
-            self._half = Worker(Instance(vllm_config), _shard())
+            self._half = Worker(Instance(vllm_config), _rank())
         else:
             raise ConfigError(
                 f"XferkitECConnector does not know the role {role!r}. "
@@ -87,10 +87,10 @@ class XferkitECConnector(ECConnectorBase):
         self._worker.start()
 
     def start_save_caches(self, encoder_cache: Cache, **_: Any) -> None:
-        self._worker.obey(self._get_connector_metadata(), encoder_cache)
+        self._worker.carry_out(self._get_connector_metadata(), encoder_cache)
 
     def start_load_caches(self, encoder_cache: Cache, **_: Any) -> None:
-        self._worker.obey(self._get_connector_metadata(), encoder_cache)
+        self._worker.carry_out(self._get_connector_metadata(), encoder_cache)
 
     def save_caches(self, encoder_cache: Cache, mm_hash: str, **_: Any) -> None:
         self._worker.publish(encoder_cache)

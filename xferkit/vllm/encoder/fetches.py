@@ -1,4 +1,4 @@
-"""The scheduler half's inbound work. An item is a hit only once every shard holds it."""
+"""The scheduler half's inbound work. An item is a hit only once every rank holds it."""
 
 import itertools
 import time
@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
-from xferkit.vllm.encoder.commands import Command, Fetch, Outcome, Release
+from xferkit.vllm.encoder.commands import Command, Fetch, FetchResult, Release
 from xferkit.vllm.encoder.instance import Instance
-from xferkit.vllm.encoder.track import Item, State, Track
+from xferkit.vllm.encoder.requests import Item, ItemStatus, RequestState
 
 # A promised item that takes longer has not come yet, so it takes up no memory.
 _LATE_SECONDS = 1.0
@@ -17,7 +17,7 @@ _LATE_SECONDS = 1.0
 
 @attrs.define
 class _Job:
-    track: Track
+    state: RequestState
     item: Item
     unheard: int
     started_at: float
@@ -27,7 +27,7 @@ class Fetches:
     def __init__(self, instance: Instance, send: Callable[[Command], None]) -> None:
         settings, model = instance.settings, instance.vllm_config.model_config
         self._send = send
-        self._shards = instance.shards
+        self._ranks = instance.ranks
         self._stored = bool(settings.tiers)
         self._receives = instance.receives
         # Shards end their own fetches. This is for one that is never heard from.
@@ -59,10 +59,10 @@ class Fetches:
         rows = self._rows - sum(output.rows for output in late if output)
         return rows <= 0 or rows + more <= self._most_rows
 
-    def start(self, track: Track, item: Item) -> None:
+    def start(self, state: RequestState, item: Item) -> None:
         assert item.output
-        item.state, item.job = State.FETCHING, next(self._numbers)
-        self._jobs[item.job] = _Job(track, item, self._shards, time.monotonic())
+        item.status, item.job = ItemStatus.FETCHING, next(self._numbers)
+        self._jobs[item.job] = _Job(state, item, self._ranks, time.monotonic())
         self._rows += 0 if item.output.key in self._users else item.output.rows
         self._users[item.output.key] += 1
         self._send(Fetch(item.job, item.output, item.transfers, item.promised))
@@ -78,21 +78,23 @@ class Fetches:
             if not self._users[output.key]:
                 del self._users[output.key]
                 self._rows -= output.rows
-        item.state, item.job, item.transfers, item.promised = State.IDLE, None, (), False
+        item.status, item.job, item.transfers, item.promised = ItemStatus.IDLE, None, (), False
 
-    def absorb(self, fetched: Sequence[tuple[int, Outcome]]) -> list[tuple[Track, Item, Outcome]]:
+    def absorb(
+        self, fetched: Sequence[tuple[int, FetchResult]]
+    ) -> list[tuple[RequestState, Item, FetchResult]]:
         """Gives the items that cannot be had."""
-        lost: list[tuple[Track, Item, Outcome]] = []
+        lost: list[tuple[RequestState, Item, FetchResult]] = []
         overdue = self._older_than(self._patience)
-        for number, outcome in [*fetched, *((number, Outcome.MISSING) for number in overdue)]:
+        for number, outcome in [*fetched, *((number, FetchResult.MISSING) for number in overdue)]:
             if (job := self._jobs.get(number)) is None:
                 continue
             job.unheard -= 1
-            if outcome is not Outcome.HELD:
-                lost.append((job.track, job.item, outcome))
+            if outcome is not FetchResult.HELD:
+                lost.append((job.state, job.item, outcome))
                 del self._jobs[number]
             elif not job.unheard:
-                job.item.state = State.HELD
+                job.item.status = ItemStatus.HELD
                 del self._jobs[number]
         return lost
 

@@ -1,4 +1,4 @@
-"""One shard's inbound work: it holds each output once, for as long as any request may want it.
+"""One rank's inbound work: it holds each output once, for as long as any request may want it.
 
 A push waits in the connector's pool, which is bounded and pushes back, until a request fetches it.
 """
@@ -11,19 +11,17 @@ from concurrent.futures import Future
 
 import attrs
 import torch
+from vllm.utils.cache import LRUCache
 
-from xferkit.config import Settings
-from xferkit.connector import Connector
-from xferkit.errors import TransferError
-from xferkit.push.machine import Tombstones
-from xferkit.runtime.threads import Threads
-from xferkit.vllm.encoder.commands import Fetch, Outcome, Output, Release
+from xferkit import Config, Connector, Threads, TransferError
+from xferkit.vllm.encoder.commands import Fetch, FetchResult, Output, Release
 from xferkit.vllm.encoder.publisher import read_push_id
 
 log = logging.getLogger("xferkit")
 
 _THREADS = 4
-_LONGEST_PAUSE = 0.25  # Between looks for a record that is still being saved.
+REMEMBERED_TRANSFERS = 8192
+_LONGEST_PAUSE = 0.25  # The most seconds between looks for a record that is still being saved.
 
 
 @attrs.define
@@ -36,7 +34,7 @@ class _Entry:
     borrowed: torch.Tensor | None = None
     reading: Future[torch.Tensor | None] | None = None
     jobs: set[int] = attrs.Factory(set)
-    # Transfers whose requests have not come and gone yet, and until when they may.
+    # Transfers that have come before their requests, and until when those are waited for.
     unclaimed: dict[str, float] = attrs.Factory(dict)
 
 
@@ -53,22 +51,20 @@ class Holder:
     """Used on the step thread, but for `_arrived`. Every method only enqueues or polls."""
 
     def __init__(
-        self, connector: Connector, settings: Settings, device: torch.device, *, receives: bool
+        self, connector: Connector, config: Config, device: torch.device, *, receives: bool
     ) -> None:
         self._connector = connector
-        self._settings = settings
+        self._settings = config.settings
         self._device = device
         self._readers = Threads("encoder", _THREADS)
         self._searches: dict[int, _Search] = {}
         self._lock = threading.Lock()  # Guards the three below. The connector is called without.
         self._entries: dict[str, _Entry] = {}
-        self._pushed: Tombstones[str, str] = Tombstones()
-        self._claimed: Tombstones[tuple[str, str], bool] = Tombstones()  # Before they came.
+        # The key that each transfer brought, and the transfers whose requests ended before them.
+        self._pushed = LRUCache(REMEMBERED_TRANSFERS)
+        self._claimed = LRUCache(REMEMBERED_TRANSFERS)
         if receives:
-            self._receiving = connector._transport().receiving
-            self._receiving.watch(self._arrived)
-            for id in self._receiving.arrivals():
-                self._arrived(id)
+            connector.watch_arrivals(self._arrived)
 
     def fetch(self, command: Fetch) -> None:
         now = time.monotonic()
@@ -93,9 +89,9 @@ class Holder:
             for transfer in command.transfers:
                 entry.unclaimed.pop(transfer, None)
                 if transfer not in self._pushed:
-                    self._claimed.bury((command.key, transfer), True)
+                    self._claimed[command.key, transfer] = True
 
-    def poll(self, cache: Mapping[str, torch.Tensor]) -> list[tuple[int, Outcome]]:
+    def poll(self, cache: Mapping[str, torch.Tensor]) -> list[tuple[int, FetchResult]]:
         """The fetches that have ended. `cache` is vLLM's."""
         now, ended = time.monotonic(), []
         with self._lock:
@@ -105,7 +101,7 @@ class Holder:
                     del self._searches[job]
             spare = self._sweep(now)
         for id in spare:
-            self._receiving.discard(id)
+            self._connector.discard(id)
         return ended
 
     def close(self) -> None:
@@ -117,21 +113,19 @@ class Holder:
         key, transfer = read_push_id(id)
         hold = self._settings.hold_timeout or self._settings.handoff_timeout
         with self._lock:
-            self._pushed.bury(transfer, key)
+            self._pushed[transfer] = key
             entry = self._entries.setdefault(key, _Entry())
             if not self._claimed.pop((key, transfer), False):
                 entry.unclaimed[transfer] = time.monotonic() + hold
             spare: str | None = id
             if entry.own is None and (entry.jobs or entry.unclaimed):
                 spare, entry.push = entry.push, id  # The newer copy expires later.
-            if spare == entry.push:
-                spare = None
         if spare:
-            self._receiving.discard(spare)
+            self._connector.discard(spare)
 
     def _advance(
         self, search: _Search, cache: Mapping[str, torch.Tensor], now: float
-    ) -> Outcome | None:
+    ) -> FetchResult | None:
         output, transfers = search.fetch.output, search.fetch.transfers
         entry = self._entries[output.key]
         _settle(entry, output)
@@ -139,7 +133,7 @@ class Holder:
             cached = cache.get(output.identifier)
             entry.borrowed = cached if output.fits(cached) else None
         if entry.own is not None or entry.borrowed is not None:
-            return Outcome.HELD
+            return FetchResult.HELD
         if entry.reading:
             return None
         if entry.push:
@@ -147,19 +141,19 @@ class Holder:
             return None
         pushed = {self._pushed[transfer] for transfer in transfers if transfer in self._pushed}
         if pushed and output.key not in pushed:
-            return Outcome.FOREIGN
+            return FetchResult.FOREIGN
         if search.look and search.look.exception():
             search.look_at = None
         may_come = search.look_at is not None or (transfers and self._settings.transport)
         waited = now - search.started_at
-        # If its push has come and is not here, it has expired.
+        # A push that has come and is no longer here has expired, so it is not waited for.
         waits = search.fetch.promised and may_come and not pushed
         waits = waits and waited < self._settings.handoff_timeout
         if search.look_at is not None and (now >= search.look_at or not waits):
             search.look_at = now + min(waited / 4, _LONGEST_PAUSE) if waits else None
             search.look = entry.reading = self._readers.submit(self._load, output.key, waits)
             return None
-        return None if waits else Outcome.MISSING
+        return None if waits else FetchResult.MISSING
 
     def _sweep(self, now: float) -> list[str]:
         """Forgets what nobody wants, and gives the pushes that are to be discarded."""
@@ -180,7 +174,7 @@ class Holder:
         return spare
 
     def _collect(self, id: str) -> torch.Tensor | None:
-        if id not in self._receiving.arrivals():
+        if id not in self._connector.arrivals():
             return None
         return self._pin(self._connector.receive(id).result())
 

@@ -2,11 +2,8 @@
 
 from typing import Any
 
-from xferkit import config
-from xferkit.connector import Connector
-from xferkit.errors import ConfigError
-from xferkit.registry import Registry
-from xferkit.vllm.setup import Setup, join, split
+from xferkit import Address, ConfigError, Connector
+from xferkit.vllm.setup import Setup
 
 
 class Instance:
@@ -20,34 +17,35 @@ class Instance:
                 f"XferkitECConnector does not know the ec_role {transfer.ec_role!r}. "
                 "Choose from: ec_producer, ec_consumer, ec_both."
             )
-        self._values = config.merge_file(transfer.ec_connector_extra_config or {})
-        if self._values.get("transport") and self.consumes:
-            self._values.setdefault("listen", join(transfer.ec_ip, transfer.ec_port))
-        self.setup = Setup(self._values)
+        listen = str(Address(transfer.ec_ip, transfer.ec_port)) if self.consumes else None
+        self.setup = Setup(transfer.ec_connector_extra_config, listen=listen)
         self.settings = self.setup.settings
         self.receives = bool(self.settings.transport) and self.consumes
         # vLLM's V1 model runner calls no connector on a step without tokens, so a worker could
-        # never fetch for a request that waits. There the scheduler half fetches, as one shard.
+        # never fetch for a request that waits. There the scheduler half fetches, as one rank.
         self.workers_fetch: bool = getattr(vllm_config, "use_v2_model_runner", True)
-        self.shards: int = parallel.tensor_parallel_size if self.workers_fetch else 1
+        self.ranks: int = parallel.tensor_parallel_size if self.workers_fetch else 1
         self._first_port = parallel.data_parallel_index * (parallel.tensor_parallel_size + 1)
         self._refuse_unworkable()
 
     @property
     def address(self) -> str:
-        """Where a consumer answers producers. Its shards listen on the ports that follow."""
+        """Where a consumer answers producers. Its ranks listen on the ports that follow."""
         return self.setup.ports(self._first_port)["listen"]
 
-    def open(self, shard: int | None) -> Connector:
-        """A connector that receives that shard's pushes, or none."""
+    def open(self, rank: int | None) -> Connector:
+        """A connector that receives that rank's pushes, or none."""
         ports: dict[str, Any] = {"listen": None}
-        if self.receives and shard is not None:
-            ports = self.setup.ports(self._first_port + 1 + shard)
+        if self.receives and rank is not None:
+            ports = self.setup.ports(self._first_port + 1 + rank)
         hold_timeout = self.settings.hold_timeout or self.settings.handoff_timeout
         return self.setup.open(**ports, hold_timeout=hold_timeout)
 
-    def open_reservation(self) -> Any:
-        return Registry(self._values).open("reservation", self.settings.reservation)
+    def open_for_greetings(self) -> Connector:
+        """It moves no tensors, so it has `tcp`, which needs no GPU, and the smallest pool."""
+        ports = {"listen": self.address if self.receives else None, "notify_port": 0}
+        unused = {"storage": (), "staging": (), "pool_size": 1}
+        return self.setup.open(transport="tcp", tcp={"port": 0}, **ports, **unused)
 
     def _refuse_unworkable(self) -> None:
         model, parallel = self.vllm_config.model_config, self.vllm_config.parallel_config
@@ -77,8 +75,9 @@ class Instance:
             raise ConfigError(
                 "with a transport, list under peers the consumers that this instance may push to."
             )
-        if self.receives and not 0 < (split(self.address)[1] or 0) <= 65535 - self.shards:
+        where = Address.parse(self.address, default_host="127.0.0.1")
+        if self.receives and not (where and 0 < where.port <= 65535 - self.ranks):
             raise ConfigError(
-                f"a consumer needs a fixed port for producers to find it, and the {self.shards} "
+                f"a consumer needs a fixed port for producers to find it, and the {self.ranks} "
                 f"after it, but it has {self.address!r}. Set listen to HOST:PORT."
             )

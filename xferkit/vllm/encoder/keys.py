@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from xferkit.runtime.threads import Threads
+from xferkit import Threads
 from xferkit.vllm import identity
 
 

@@ -11,8 +11,7 @@ from typing import Annotated
 import attrs
 import msgspec
 
-from xferkit.errors import InputError
-from xferkit.runtime.address import Address
+from xferkit import Address, InputError
 from xferkit.vllm.encoder.instance import Instance
 
 MAX_ITEMS = 4096
@@ -36,8 +35,8 @@ class _Answer(msgspec.Struct):
 
 @attrs.frozen
 class Params:
-    # The HOST:PORT to push to.
-    consumer: str | None = None
+    # Where to push to.
+    consumer: Address | None = None
     # Each item that they mention, by its identifier, with its transfer ids.
     items: Mapping[str, tuple[str, ...]] = attrs.Factory(dict)
 
@@ -62,9 +61,10 @@ def parse(given: object, identifiers: Sequence[str], instance: Instance) -> Para
         for transfer in transfers:
             if owners.setdefault(transfer, identifier) != identifier:
                 raise InputError(f"transfer_id {transfer!r} is given for two different items")
-    consumer = fields.consumer_zmq and _consumer(fields.consumer_zmq, instance)
+    consumer = _consumer(fields.consumer_zmq, instance) if fields.consumer_zmq else None
     if not (consumer or instance.consumes):
-        return Params()  # Or a producer would wait for what it is meant to encode.
+        # A producer must not wait for the items that it is meant to encode.
+        return Params()
     return Params(consumer, {name: tuple(dict.fromkeys(ids)) for name, ids in items.items()})
 
 
@@ -82,7 +82,7 @@ def _match(entries: Sequence[_Entry], identifiers: Sequence[str]) -> dict[str, l
     return items
 
 
-def _consumer(text: str, instance: Instance) -> str:
+def _consumer(text: str, instance: Instance) -> Address:
     if not (instance.produces and instance.settings.transport):
         raise InputError("consumer_zmq needs an instance that produces, and has a transport")
     where = Address.parse(text.removeprefix("tcp://"))
@@ -90,4 +90,4 @@ def _consumer(text: str, instance: Instance) -> str:
         raise InputError(f'consumer_zmq must be like "tcp://10.0.0.2:14579", not {text!r}')
     if not instance.setup.allows(str(where)):
         raise InputError(f"{str(where)!r} is not listed under peers")
-    return str(where)
+    return where

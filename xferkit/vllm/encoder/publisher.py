@@ -10,9 +10,7 @@ from typing import Any
 import attrs
 import torch
 
-from xferkit.connector import Connector
-from xferkit.errors import InputError, XferkitError
-from xferkit.push.sending import Ticket
+from xferkit import Connector, InputError, Ticket, XferkitError
 from xferkit.vllm.encoder.commands import Publish
 
 log = logging.getLogger("xferkit")
@@ -32,7 +30,8 @@ def read_push_id(id: str) -> tuple[str, str]:
 
 
 @contextlib.contextmanager
-def _sparing_the_engine() -> Iterator[None]:
+def _logging_errors() -> Iterator[None]:
+    """An error that left a callback would end vLLM's engine."""
     try:
         yield
     except XferkitError as error:
@@ -71,16 +70,16 @@ class Publisher:
                 continue
             assert value is not None
             values[output.key] = value
-            with _sparing_the_engine():
+            with _logging_errors():
                 self._push(one, value)
         if values and self._saves:
-            with _sparing_the_engine():
+            with _logging_errors():
                 self._started.append(self._connector.save(values, overwrite=False))
 
     def withdraw(self, request: str) -> None:
         for one in self._waiting:
             if one.ticket and one.command.request == request:
-                one.ticket.cancel()
+                one.ticket.future.abandon()
         self._waiting = [one for one in self._waiting if one.command.request != request]
 
     def poll(self) -> bool:
@@ -99,7 +98,7 @@ class Publisher:
                 self._started.append(one.ticket.send(value))
                 return
             except InputError:  # This encoder's width or dtype is not the one that was expected.
-                one.ticket.cancel()
+                one.ticket.future.abandon()
         if push := one.command.push:
             id = push_id(one.command.output.key, push.transfer)
             self._started.append(self._connector.push(id, value, to=push.to))

@@ -1,11 +1,11 @@
-"""The worker half: carries out commands on one shard, and reports how they ended."""
+"""The worker half: carries out commands on one rank, and reports how they ended."""
 
 from collections.abc import MutableMapping
 from typing import Any
 
 import torch
 
-from xferkit.connector import Connector
+from xferkit import Connector
 from xferkit.vllm.encoder.commands import (
     Commands,
     Fetch,
@@ -24,35 +24,37 @@ Cache = MutableMapping[str, torch.Tensor]
 
 
 class Worker:
-    def __init__(self, instance: Instance, shard: int | None) -> None:
-        """`shard` is None on a later pipeline stage, which has no encoder."""
+    def __init__(self, instance: Instance, rank: int | None) -> None:
+        """`rank` is None on a later pipeline stage, which has no encoder."""
         self._instance = instance
-        self._shard = shard
+        self._rank = rank
         self._connector: Connector | None = None
         self._holder: Holder | None = None
         self._publisher: Publisher | None = None
         self._cache: Cache = {}
         self._last: Commands | None = None
         self._busy = False
-        self.deltas = Deltas(f"{shard}", self._stats)
+        self.deltas = Deltas(f"{rank}", self._stats)
 
     def start(self) -> None:
         """Opens pools and ports, so that a plugin that cannot run stops the start."""
         instance, settings = self._instance, self._instance.settings
-        # Every shard of a producer has the whole output, so the first speaks for all.
-        publishes = instance.produces and self._shard == 0
+        # Every rank of a producer has the whole output, so only the first publishes it.
+        publishes = instance.produces and self._rank == 0
         holds = instance.workers_fetch and (instance.receives or bool(settings.tiers))
-        if self._connector or self._shard is None or not (publishes or holds):
+        if self._connector or self._rank is None or not (publishes or holds):
             return
         sample = torch.empty(1, device=instance.vllm_config.device_config.device)
-        self._connector = connector = instance.open(self._shard if holds else None)
+        self._connector = connector = instance.open(self._rank if holds else None)
         if holds:
-            self._holder = Holder(connector, settings, sample.device, receives=instance.receives)
+            self._holder = Holder(
+                connector, instance.setup.config, sample.device, receives=instance.receives
+            )
         if publishes:
-            connector._stager.fences([sample])  # Opens the staging plugin.
+            connector.prepare([sample])
             self._publisher = Publisher(connector, saves=bool(settings.tiers))
 
-    def obey(self, commands: Commands, cache: Cache) -> None:
+    def carry_out(self, commands: Commands, cache: Cache) -> None:
         """An instance with both roles comes here twice a step."""
         self._cache = cache
         if commands is self._last or not commands.commands:
@@ -65,7 +67,7 @@ class Worker:
                     cache[output.identifier] = self._holder.value(output)
                 case Install(output, torch.Tensor() as value):
                     device = self._instance.vllm_config.device_config.device
-                    cache[output.identifier] = value.to(device)
+                    cache[output.identifier] = value.to(device, non_blocking=True)
                 case Fetch() if self._holder:
                     self._holder.fetch(command)
                 case Release() if self._holder:
@@ -96,7 +98,7 @@ class Worker:
             self._connector.close()
         if self._holder:
             self._holder.close()
-        self._shard = self._holder = self._publisher = None
+        self._rank = self._holder = self._publisher = None
 
     def _stats(self) -> dict[str, Any]:
         return self._connector.stats() if self._connector else {"plugins": {}}

@@ -1,9 +1,9 @@
 """Prefill to decode. The decode instance asks, and the prefill instance pushes.
 
     decode                                      prefill
-    allocates blocks  -- Want -->               checks the model and the prompt
+    allocates blocks  -- BlockRequest ------>   checks the model and the prompt
     posts receives    <-- Accept or Refuse --
-                      <== chunks of blocks ==   as each is computed, from rank to rank
+                      <== runs of blocks ====   as each is computed, from rank to rank
 
 The two requests may run at once, or prefill may have finished long before.
 """
@@ -11,12 +11,12 @@ The two requests may run at once, or prefill may have finished long before.
 from collections.abc import Sequence
 from typing import Any
 
-from xferkit.errors import ConfigError, InputError
+from xferkit import ConfigError, InputError
 from xferkit.metrics import Metrics
 from xferkit.vllm.handoff import params
 from xferkit.vllm.handoff.consumer import Consumer
 from xferkit.vllm.handoff.mailbox import Mailbox
-from xferkit.vllm.handoff.messages import Accept, Decline, Refuse, Want
+from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Refuse
 from xferkit.vllm.handoff.producer import Producer
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.track import Track
@@ -59,7 +59,7 @@ class Handoff:
 
     def step(self, progress: Sequence[tuple[Track, int]]) -> None:
         for message in self._mailbox.take():
-            if isinstance(message, Want | Decline):
+            if isinstance(message, BlockRequest | Decline):
                 self._producer.hear(message)
             elif isinstance(message, Accept | Refuse):
                 self.consumer.hear(message)

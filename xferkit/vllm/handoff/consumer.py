@@ -11,7 +11,7 @@ import attrs
 from xferkit.metrics import Metrics
 from xferkit.vllm.handoff import messages
 from xferkit.vllm.handoff.mailbox import Mailbox
-from xferkit.vllm.handoff.messages import Accept, Decline, Refuse, Want
+from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Refuse
 from xferkit.vllm.handoff.params import Params
 from xferkit.vllm.kv import shards
 from xferkit.vllm.kv.commands import Chunk, End, Expect, Receive
@@ -25,7 +25,7 @@ log = logging.getLogger("xferkit")
 @attrs.define
 class _Wait:
     track: Track
-    asked: Future[Any]
+    sent: Future[Any]
     deadline: float
     accepted: bool = False
 
@@ -57,7 +57,7 @@ class Consumer:
         engine, nonce = self._engine, uuid.uuid4().hex
         params, _ = self._owed[track]
         assert track.prefixes and params.transfer_id
-        want = Want(
+        asked = BlockRequest(
             params.transfer_id,
             nonce,
             self._mailbox.address,
@@ -69,8 +69,8 @@ class Consumer:
             [address or "" for address in engine.addresses],
         )
         self._owed[track] = (params, nonce)
-        asked = self._mailbox.send(params.peer, want)
-        self._waits[nonce] = _Wait(track, asked, time.monotonic() + self._timeout)
+        sent = self._mailbox.send(params.peer, asked)
+        self._waits[nonce] = _Wait(track, sent, time.monotonic() + self._timeout)
         engine.commands.inbound.append(Expect(track.request.request_id))
         return True
 
@@ -100,7 +100,7 @@ class Consumer:
             if time.monotonic() > wait.deadline:
                 self._metrics.count(expiries=1)
                 self._give_up(nonce, f"nothing came within {self._timeout:g} s (handoff_timeout)")
-            elif not wait.accepted and wait.asked.done() and (error := wait.asked.exception()):
+            elif not wait.accepted and wait.sent.done() and (error := wait.sent.exception()):
                 self._give_up(nonce, str(error))
 
     def finish(self, track: Track, *, delivered: bool = False) -> None:

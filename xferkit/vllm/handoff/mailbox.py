@@ -1,52 +1,48 @@
-"""Messages between schedulers, as small pushes: so they share the secret and the limits of all."""
+"""Messages between schedulers. Each is a small push, so it has a push's secret and limits."""
 
-import concurrent.futures
+import contextlib
 import logging
-import queue
-import time
 import uuid
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any
+from concurrent.futures import CancelledError
 
 import msgspec
 import torch
 
-from xferkit.errors import ConfigError
+from xferkit import Operation, XferkitError
+from xferkit.vllm.greeting import Card, Greeter
 from xferkit.vllm.handoff import messages
 from xferkit.vllm.handoff.messages import Hello, Message
-from xferkit.vllm.setup import Setup, split
+from xferkit.vllm.setup import Setup
 
 log = logging.getLogger("xferkit")
 
-_MAX_MESSAGE_BYTES = 1 << 20
-_MAX_UNREAD = 4096
-_GREETING_SECONDS = 2.0
+MAX_MESSAGE_BYTES = 1 << 20
+MAX_UNREAD = 4096
+_POOL_BYTES = 16 << 20
 
 
 class Mailbox:
     def __init__(self, setup: Setup, offset: int, identity: dict[str, str]) -> None:
         self._setup = setup
         self._identity = identity
-        # Always over tcp: the configured transport may need a GPU, and a scheduler has none.
-        self._connector = setup.open(
-            **setup.ports(offset), transport="tcp", storage=(), staging=(), pool_size=16 << 20
-        )
-        self.address = self._connector.address
         # An idle engine takes no steps, and so reads nothing. What must be answered all the same
         # is answered by `screen`, on a thread of xferkit's, which says whether to keep the message.
         self.screen: Callable[[Message], bool] = lambda message: True
-        self._unread: deque[Message] = deque(maxlen=_MAX_UNREAD)
-        self._answers: queue.SimpleQueue[Hello] = queue.SimpleQueue()
-        self._connector._transport().receiving.watch(self._arrived)
-        try:
-            self._greet()
-        except BaseException:
-            self.close()
-            raise
+        self._unread: deque[Message] = deque(maxlen=MAX_UNREAD)
+        # Always over tcp: the configured transport may need a GPU, and a scheduler has none.
+        changes = {"transport": "tcp", "storage": (), "staging": (), "pool_size": _POOL_BYTES}
+        with contextlib.ExitStack() as stack:
+            self._connector = stack.enter_context(setup.open(**setup.ports(offset), **changes))
+            self.address = self._connector.address
+            self._connector.watch_arrivals(self._read)
+            card = Card(identity, "tcp", 1, _POOL_BYTES)
+            with contextlib.closing(Greeter(self._connector, setup, card, listens=True)) as greeter:
+                greeter.check_peers()
+            self.close = stack.pop_all().close
 
-    def send(self, to: str, message: Message) -> Future[Any]:
+    def send(self, to: str, message: Message) -> Operation[None]:
         data = torch.frombuffer(bytearray(messages.encode(message)), dtype=torch.uint8)
         return self._connector.push(uuid.uuid4().hex, data, to=to)
 
@@ -57,51 +53,21 @@ class Mailbox:
     def take(self) -> list[Message]:
         return [self._unread.popleft() for _ in range(len(self._unread))]
 
-    def close(self) -> None:
-        self._connector.close()
-
-    def _arrived(self, name: str) -> None:
-        self._connector.receive(name).add_done_callback(self._read)
-
-    def _read(self, future: Future[Any]) -> None:
-        if future.cancelled() or future.exception():
-            return
-        data = future.result()
-        if data.dtype != torch.uint8 or data.nbytes > _MAX_MESSAGE_BYTES:
-            return
+    def _read(self, id: str) -> None:
         try:
+            data = self._connector.receive(id).result()
+            if not isinstance(data, torch.Tensor) or data.dtype != torch.uint8:
+                raise ValueError("it is not bytes")
+            if data.nbytes > MAX_MESSAGE_BYTES:
+                raise ValueError(f"it has more than {MAX_MESSAGE_BYTES} bytes")
             message = messages.decode(data.numpy().data)
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            log.warning("ignoring a message that is not from an XferkitConnector of this version")
+        except (XferkitError, CancelledError):
+            return  # The mailbox is closing.
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            log.warning("ignoring a push that is no message of an XferkitConnector: %.200r", error)
             return
         if not isinstance(message, Hello):
             if self.screen(message):
                 self._unread.append(message)
-        elif message.reply_to is None:
-            self._answers.put(message)
-        elif self._setup.allows(message.reply_to, any_port=True):
+        elif message.reply_to and self._setup.allows(message.reply_to, any_port=True):
             self.send(message.reply_to, Hello(self._identity, self.address, None))
-
-    def _greet(self) -> None:
-        """Refuses to start beside a peer with another model. One that is not up yet will ask us."""
-        peers = [peer for peer in self._setup.settings.peers if split(peer)[1]]
-        hello = Hello(self._identity, self.address, self.address)
-        sent = [self.send(peer, hello) for peer in peers]
-        done, silent = concurrent.futures.wait(sent, _GREETING_SECONDS)
-        for future in silent:
-            future.cancel()
-        for peer, future in zip(peers, sent, strict=True):
-            if future in done and future.exception():
-                log.warning("cannot greet peer %s: %s", peer, future.exception())
-        deadline = time.monotonic() + _GREETING_SECONDS
-        for _ in (future for future in done if not future.exception()):
-            try:
-                answer = self._answers.get(timeout=max(deadline - time.monotonic(), 0))
-            except queue.Empty:
-                log.warning("a peer did not answer. Is this instance among its peers?")
-                return
-            if different := messages.difference(self._identity, answer.identity):
-                raise ConfigError(
-                    f"peer {answer.address!r} differs from this instance in: {different}. Run both "
-                    "with the same model and KV settings, or take it out of peers."
-                )

@@ -10,20 +10,22 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
 
 
 class Hello(_Message, frozen=True):
-    """Sent to each peer at start-up. `reply_to` is None in the answer."""
+    """How the first release greets at start-up. It is only answered, with `reply_to` None."""
 
     identity: dict[str, str]
     address: str
     reply_to: str | None
 
 
-class Want(_Message, frozen=True):
+class BlockRequest(_Message, frozen=True, tag="Want"):
+    """The decode instance has made room for a prompt's blocks, and asks for them."""
+
     transfer_id: str
     # Chosen by the decode instance. It names the pushes, so no client can.
     nonce: str
     reply_to: str
     identity: dict[str, str]
-    # Of the prompt: the id alone gets nobody another request's KV.
+    # The prompt's digest, so that knowing a transfer id is not enough to get another request's KV.
     digest: str
     prefilled: bool
     local_tokens: int
@@ -51,15 +53,10 @@ class Refuse(_Message, frozen=True):
     fatal: bool = False
 
 
-Message = Hello | Want | Decline | Accept | Refuse
+Message = Hello | BlockRequest | Decline | Accept | Refuse
 
 encode = msgspec.msgpack.encode
 decode = msgspec.msgpack.Decoder(Message).decode
-
-
-def difference(ours: dict[str, str], theirs: dict[str, str]) -> str:
-    """The parts of two identities that differ, as text. Empty if none does."""
-    return ", ".join(name for name in ours if ours[name] != theirs.get(name))
 
 
 def fits(ours: Topology, theirs: Topology) -> bool:

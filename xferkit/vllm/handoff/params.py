@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from xferkit.errors import InputError
-from xferkit.vllm.setup import Setup, join
+from xferkit import Address, InputError
+from xferkit.vllm.setup import Setup
 
 Text = Annotated[str, msgspec.Meta(min_length=1, max_length=256, pattern=r"^[!-~]+\Z")]
 
@@ -23,7 +23,7 @@ class Params(msgspec.Struct, frozen=True):
 
     @property
     def peer(self) -> str:
-        return join((self.remote_host or "").strip("[]"), self.remote_port or 0)
+        return str(Address((self.remote_host or "").strip("[]"), self.remote_port or 0))
 
 
 def parse(given: object, transfer_config: Any, setup: Setup) -> Params:

@@ -8,16 +8,17 @@ from typing import Any
 
 import attrs
 
-from xferkit.errors import InputError
+from xferkit import Address, InputError
 from xferkit.metrics import Metrics
+from xferkit.vllm.greeting import difference
 from xferkit.vllm.handoff import messages
 from xferkit.vllm.handoff.mailbox import Mailbox
-from xferkit.vllm.handoff.messages import Accept, Decline, Message, Refuse, Want
+from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Message, Refuse
 from xferkit.vllm.kv import shards
 from xferkit.vllm.kv.commands import Chunk, Send
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.track import Phase, Track
-from xferkit.vllm.setup import Setup, split
+from xferkit.vllm.setup import Setup
 
 _MAX_REMEMBERED = 4096
 
@@ -28,7 +29,7 @@ class _Offer:
     track: Track
     # All but the prompt's last token, which decode computes for its logits.
     tokens: int
-    want: Want | None = None
+    asked: BlockRequest | None = None
     # The chunks that are wanted and not yet sent, as (group, block numbers).
     unsent: list[tuple[int, range]] = attrs.Factory(list)
     # Once the prompt is computed: every block that could be wanted, by (group, block number).
@@ -52,7 +53,7 @@ class Producer:
         self._offers: dict[str, _Offer] = {}
         self._by_track: dict[Track, _Offer] = {}
         # Messages that came before their request was scheduled, each with its deadline.
-        self._early: list[tuple[Want | Decline, float]] = []
+        self._early: list[tuple[BlockRequest | Decline, float]] = []
         self._ended: dict[str, None] = {}
 
     @property
@@ -71,7 +72,7 @@ class Producer:
 
     def screen(self, message: Message) -> bool:
         """Refuses at once what can never be given. Runs off the step thread, and only reads."""
-        if not isinstance(message, Want):
+        if not isinstance(message, BlockRequest):
             return True
         if not self._setup.allows(message.reply_to, any_port=True):
             return False
@@ -79,7 +80,7 @@ class Producer:
             self._refuse(message, problem)
         return not problem
 
-    def hear(self, message: Want | Decline) -> None:
+    def hear(self, message: BlockRequest | Decline) -> None:
         self._early.append((message, time.monotonic() + self._setup.settings.handoff_timeout))
 
     def step(self, progress: Sequence[tuple[Track, int]]) -> None:
@@ -95,7 +96,7 @@ class Producer:
         for offer in list(self._offers.values()):
             if offer.held is None and offer.track in computed:
                 self._advance(offer, computed[offer.track])
-            if offer.held is not None and offer.want:
+            if offer.held is not None and offer.asked:
                 self._send(offer, offer.unsent, offer.held)
                 self._drop(offer)
             elif now > offer.deadline:
@@ -107,41 +108,42 @@ class Producer:
             return None
         aborted = track.request.status.name in ("FINISHED_ABORTED", "FINISHED_ERROR")
         if self._offers.get(offer.transfer_id) is offer and (aborted or offer.held is None):
-            if offer.want:
-                self._refuse(offer.want, "the prefill request ended early")
+            if offer.asked:
+                self._refuse(offer.asked, "the prefill request ended early")
             self._drop(offer)
         if aborted:
             return None
-        host, port = split(self._mailbox.address)
+        where = Address.parse(self._mailbox.address)
+        assert where
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "transfer_id": offer.transfer_id,
             "remote_engine_id": self._engine_id,
             "remote_request_id": track.request.request_id,
-            "remote_host": host,
-            "remote_port": port,
+            "remote_host": where.host,
+            "remote_port": where.port,
             # Routers expect the field. Block ids stay inside each instance.
             "remote_block_ids": [],
         }
 
-    def _problem(self, want: Want) -> str | None:
-        if different := messages.difference(self._engine.identity, want.identity):
+    def _problem(self, asked: BlockRequest) -> str | None:
+        if different := difference(self._engine.identity, asked.identity):
             return f"the two instances differ in: {different}"
-        if not messages.fits(self._engine.topology, want.topology):
+        if not messages.fits(self._engine.topology, asked.topology):
             return "the two instances' ranks cannot be mapped to each other"
-        allowed = all(self._setup.allows(address, any_port=True) for address in want.addresses)
-        if not allowed or len(want.addresses) != want.topology.ranks:
+        allowed = all(self._setup.allows(address, any_port=True) for address in asked.addresses)
+        if not allowed or len(asked.addresses) != asked.topology.ranks:
             return "the decode instance has ranks that the prefill instance's peers do not list"
         return None
 
-    def _gone(self, want: Want) -> str | None:
-        began = want.prefilled or want.transfer_id in self._ended
-        if began and want.transfer_id not in self._offers:
+    def _gone(self, asked: BlockRequest) -> str | None:
+        began = asked.prefilled or asked.transfer_id in self._ended
+        if began and asked.transfer_id not in self._offers:
             return "the prefill has expired, or was taken already"
         return None
 
-    def _settle(self, message: Want | Decline) -> bool:
+    def _settle(self, message: BlockRequest | Decline) -> bool:
         """Acts on a message, unless its request has yet to be scheduled."""
         offer = self._offers.get(message.transfer_id)
         if offer is None:
@@ -153,17 +155,17 @@ class Producer:
         if offer.track.phase is Phase.NEW and not offer.track.prefixes:
             return False
         if isinstance(message, Decline):
-            own = not offer.want or offer.want.nonce == message.nonce
+            own = not offer.asked or offer.asked.nonce == message.nonce
             if own and message.digest == offer.digest:
                 self._drop(offer)
-        elif offer.digest is None or offer.want:
+        elif offer.digest is None or offer.asked:
             self._refuse(message, "the prefill cannot be identified, or was taken already")
         elif message.digest != offer.digest or not 0 <= message.local_tokens < offer.tokens:
             self._refuse(
                 message, "transfer_id belongs to a request with another prompt", fatal=True
             )
         else:
-            offer.want = message
+            offer.asked = message
             offer.unsent = [
                 (number, chunk)
                 for number, group in enumerate(self._engine.groups)
@@ -178,11 +180,11 @@ class Producer:
     def _advance(self, offer: _Offer, computed: int) -> None:
         engine = self._engine
         complete = computed >= offer.track.request.num_prompt_tokens
-        if not complete and not offer.want:
+        if not complete and not offer.asked:
             return
         table = engine.table(offer.track.request)
         if complete:
-            # Now, not when the request ends: by then a window has moved on by one token.
+            # They are held now, because a sliding window has moved on when the request ends.
             groups = range(len(engine.groups) if offer.tokens else 0)
             offer.held = {
                 (g, i): table[g][i] for g in groups for i in engine.needed(g, 0, offer.tokens)
@@ -199,22 +201,22 @@ class Producer:
     def _send(
         self, offer: _Offer, chunks: list[tuple[int, range]], blocks: dict[tuple[int, int], Any]
     ) -> None:
-        if not chunks or not (want := offer.want):
+        if not chunks or not (asked := offer.asked):
             return
         used = [blocks[group, index] for group, chunk in chunks for index in chunk]
         job = self._engine.start_job(used, functools.partial(self._sent, offer))
         listed = [Chunk(g, c.start, [blocks[g, i].block_id for i in c]) for g, c in chunks]
         self._engine.commands.outbound.append(
-            Send(job, want.nonce, listed, want.topology, want.addresses)
+            Send(job, asked.nonce, listed, asked.topology, asked.addresses)
         )
 
     def _sent(self, offer: _Offer, succeeded: bool) -> None:
-        if not succeeded and offer.want:
-            self._refuse(offer.want, "a push failed")
+        if not succeeded and offer.asked:
+            self._refuse(offer.asked, "a push failed")
             self._drop(offer)
 
-    def _refuse(self, want: Want, reason: str, *, fatal: bool = False) -> None:
-        self._mailbox.send(want.reply_to, Refuse(want.nonce, reason, fatal))
+    def _refuse(self, asked: BlockRequest, reason: str, *, fatal: bool = False) -> None:
+        self._mailbox.send(asked.reply_to, Refuse(asked.nonce, reason, fatal))
 
     def _drop(self, offer: _Offer) -> None:
         if self._offers.get(offer.transfer_id) is offer:

@@ -46,7 +46,7 @@ def _base_config():
     ).create_engine_config()
 
 
-def vllm_config(role, shards=1, **extra):
+def vllm_config(role, ranks=1, **extra):
     config = copy.deepcopy(_base_config())
     config.ec_transfer_config = ECTransferConfig(
         ec_connector="XferkitECConnector",
@@ -55,7 +55,7 @@ def vllm_config(role, shards=1, **extra):
     )
     config.ec_transfer_config.mm_encoder_output_widths = {"image": WIDTH}
     config.model_config.multimodal_config.allow_missing_mm_embeddings = role != "ec_producer"
-    config.parallel_config.tensor_parallel_size = shards
+    config.parallel_config.tensor_parallel_size = ranks
     config.cache_config.block_size, config.cache_config.num_gpu_blocks = BLOCK, 1000
     config.scheduler_config.async_scheduling = False
     return config
@@ -85,7 +85,7 @@ def _runner_output(requests, said):
 
 
 class Engine:
-    """Like vLLM's, it raises if a step needs an output that a shard lacks or cannot encode."""
+    """Like vLLM's, it raises if a step needs an output that a rank lacks or cannot encode."""
 
     def __init__(self, config, *, v1_runner=False, cache_rows=1024, width=WIDTH):
         config.scheduler_config.encoder_cache_size = cache_rows
@@ -100,8 +100,8 @@ class Engine:
             kv_config = _kv_cache_config(config.cache_config.num_gpu_blocks)
             kind = AsyncScheduler if self._lag else Scheduler
             self.scheduler = kind(config, kv_config, StructuredOutputManager(config), BLOCK)
-            for shard, cache in enumerate(self.caches):
-                with mock.patch.object(connector, "_shard", return_value=shard):
+            for rank, cache in enumerate(self.caches):
+                with mock.patch.object(connector, "_rank", return_value=rank):
                     worker = connector.XferkitECConnector(config, ECConnectorRole.WORKER)
                 self.workers.append(worker)
                 worker.start_worker_services()
@@ -166,13 +166,13 @@ class Engine:
             cache.clear()
             worker.reset()
 
-    def stat(self, name, shard=0):
-        return self.workers[shard]._half._stats().get(name, 0)
+    def stat(self, name, rank=0):
+        return self.workers[rank]._half._stats().get(name, 0)
 
     def holds_nothing(self):
         return not any(
-            worker._half._holder._entries or self.stat("pool_used_bytes", shard)
-            for shard, worker in enumerate(self.workers)
+            worker._half._holder._entries or self.stat("pool_used_bytes", rank)
+            for rank, worker in enumerate(self.workers)
         )
 
     def count(self, name):

@@ -19,7 +19,7 @@ from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase
 
 from tests.services import loopback_only
 from tests.support import eventually
-from tests.vllm import encoder_shim
+from tests.vllm.encoder import shim
 from tests.vllm.servers import Process, free_port, post
 from xferkit.vllm.encoder.connector import XferkitECConnector
 
@@ -61,7 +61,7 @@ def agrees(answer, expected):
 
 
 def encodes(server):
-    return server.log.read_text().count(encoder_shim.ENCODED)
+    return server.log.read_text().count(shim.ENCODED)
 
 
 def uncalled(*servers):
@@ -69,7 +69,7 @@ def uncalled(*servers):
     ours = vars(XferkitECConnector).items()
     names = {name for name, method in ours if inspect.isfunction(method) and name[0] != "_"}
     names &= vars(ECConnectorBase).keys()
-    return names - set(re.findall(encoder_shim.CALLED + r"(\w+)", logs))
+    return names - set(re.findall(shim.CALLED + r"(\w+)", logs))
 
 
 def start(serve, folder, role=None, *, apart=False, **extra):
@@ -82,7 +82,7 @@ def start(serve, folder, role=None, *, apart=False, **extra):
         config = {"ec_connector": "XferkitECConnector", "ec_role": role}
         config["ec_connector_extra_config"] = extra
         arguments += [f"--ec-transfer-config={json.dumps(config)}"]
-    env = encoder_shim.environment(folder) | {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(apart))}
+    env = shim.environment(folder) | {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(apart))}
     return serve(model_folder(), None, *arguments, env=env)
 
 

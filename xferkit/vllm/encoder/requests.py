@@ -7,11 +7,11 @@ from typing import Any
 import attrs
 
 from xferkit.vllm.encoder.commands import Output
-from xferkit.vllm.encoder.directory import Consumer
 from xferkit.vllm.encoder.params import Params
+from xferkit.vllm.greeting import Card
 
 
-class State(enum.Enum):
+class ItemStatus(enum.Enum):
     IDLE = enum.auto()
     FETCHING = enum.auto()
     HELD = enum.auto()
@@ -32,18 +32,19 @@ class Item:
     # Whether the request says that a producer has it, and by which transfers it comes.
     promised: bool
     transfers: tuple[str, ...]
-    state: State = State.IDLE
+    status: ItemStatus = ItemStatus.IDLE
     job: int | None = None
 
 
 @attrs.define(eq=False)
-class Track:
+class RequestState:
     request: Any
     params: Params = attrs.Factory(Params)
     adapter: Future[str | None] | None = None
-    consumer: Future[Consumer] | None = None
+    adapter_deadline: float = 0.0
+    consumer: Future[Card] | None = None
     items: dict[str, Item] = attrs.Factory(dict)
-    # Tells when a streaming request has been given more items.
+    # Its number of items and the offset of the last, which change if it streams in more.
     extent: tuple[int, int] | None = None
     # The transfer id of each item that is to be pushed, by its identifier.
     pushes: dict[str, str] = attrs.Factory(dict)

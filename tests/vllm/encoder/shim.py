@@ -21,7 +21,7 @@ def environment(folder):
     (metadata / "entry_points.txt").write_text(
         f"[vllm.general_plugins]\nencoder_shim = {__name__}:register\n"
     )
-    return {"PYTHONPATH": f"{folder}:{Path(__file__).parents[2]}"}
+    return {"PYTHONPATH": f"{folder}:{Path(__file__).parents[3]}"}
 
 
 @functools.cache

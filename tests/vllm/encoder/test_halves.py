@@ -13,7 +13,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
 from tests.support import eventually
-from tests.vllm.encoder_engine import NBYTES, ROWS, Engine, vllm_config
+from tests.vllm.encoder.engine import NBYTES, ROWS, Engine, vllm_config
 from tests.vllm.servers import free_port
 from xferkit import ConfigError, Connector, InputError
 from xferkit.vllm.encoder.connector import XferkitECConnector
@@ -27,8 +27,8 @@ DONE, FAILED = "length", "error"
 def start():
     engines = []
 
-    def start(role, shards=1, *, edit=None, engine=None, **extra):
-        config = vllm_config(role, shards, **extra)
+    def start(role, ranks=1, *, edit=None, engine=None, **extra):
+        config = vllm_config(role, ranks, **extra)
         if edit:
             edit(config)
         engines.append(Engine(config, **(engine or {})))
@@ -45,10 +45,10 @@ def store(tmp_path):
 
 
 class Pair:
-    def __init__(self, start, shards=1, transport="tcp", producer=None, **consumer):
-        self.address = f"127.0.0.1:{free_port(shards + 1)}"
+    def __init__(self, start, ranks=1, transport="tcp", producer=None, **consumer):
+        self.address = f"127.0.0.1:{free_port(ranks + 1)}"
         self.consumer = start(
-            "ec_consumer", shards, transport=transport, listen=self.address, **consumer
+            "ec_consumer", ranks, transport=transport, listen=self.address, **consumer
         )
         self.producer = start(
             "ec_producer", transport=transport, peers=[self.address], **(producer or {})
@@ -77,13 +77,13 @@ def idle(engine, steps=20):
     assert not any(engine.step().num_scheduled_tokens for _ in range(steps))
 
 
-@pytest.mark.parametrize(("transport", "shards"), [("tcp", 1), ("tcp", 4), ("shm", 2)])
-def test_every_shard_gets_each_output_and_the_consumer_encodes_none(start, transport, shards):
-    pair = Pair(start, shards, transport)
+@pytest.mark.parametrize(("transport", "ranks"), [("tcp", 1), ("tcp", 4), ("shm", 2)])
+def test_every_rank_gets_each_output_and_the_consumer_encodes_none(start, transport, ranks):
+    pair = Pair(start, ranks, transport)
     params = pair.push("a", "b", "a")
     assert pair.consumer.run("a", "b", "a", params=params, media=False) == DONE
     assert (pair.producer.encoded, pair.consumer.encoded) == ({"a": 1, "b": 1}, {})
-    assert pair.producer.stat("bytes_pushed") == 2 * shards * NBYTES
+    assert pair.producer.stat("bytes_pushed") == 2 * ranks * NBYTES
     pair.wait_until_empty()
 
 
@@ -98,7 +98,7 @@ def test_the_producers_answer_serves_as_the_consumers_parameters(start):
     assert not pair.consumer.encoded
 
 
-def test_every_shard_has_granted_its_slot_before_the_encoder_runs(start):
+def test_every_rank_has_granted_its_slot_before_the_encoder_runs(start):
     pair, seen = Pair(start, 2), []
 
     def before_encoder(step):
@@ -191,11 +191,11 @@ def test_a_lost_item_is_encoded_again_or_fails_one_request(start):
     pair.wait_until_empty()
 
 
-def test_an_item_that_one_shard_lacks_is_no_hit(start):
+def test_an_item_that_one_rank_lacks_is_no_hit(start):
     pair = Pair(start, 2, handoff_timeout=1000)
     params = pair.push("a")
-    receiving = pair.consumer.workers[1]._half._connector._transport().receiving
-    assert receiving.discard(*receiving.arrivals())
+    connector = pair.consumer.workers[1]._half._connector
+    assert connector.discard(*connector.arrivals())
     assert pair.consumer.run("a", params=params) == DONE
     assert pair.consumer.encoded == {"a": 1}
     pair.wait_until_empty()
@@ -329,7 +329,7 @@ def test_an_address_outside_peers_is_never_contacted(start):
 @pytest.mark.parametrize(
     ("consumer", "complaint"),
     [
-        (None, "no consumer answers"),
+        (None, "nobody answers"),
         ({"secret": "another"}, "the same secret"),
         ({"weights_id": "another"}, "differs from this instance in: weights"),
         ({"transport": "shm"}, "differs from this instance in: transport"),
@@ -348,7 +348,7 @@ def test_a_consumer_that_cannot_take_a_push_fails_the_request(start, caplog, con
 
 
 def test_a_producer_does_not_start_beside_a_consumer_of_another_model(start, monkeypatch):
-    monkeypatch.setattr("xferkit.vllm.encoder.directory._GREETING_SECONDS", 30)
+    monkeypatch.setattr("xferkit.vllm.greeting._START_UP_SECONDS", 30)
     with pytest.raises(ConfigError, match="differs from this instance in: weights"):
         Pair(start, weights_id="another")
 
