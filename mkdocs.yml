@@ -21,6 +21,8 @@ nav:
       - backends.md
       - tiers.md
       - memory.md
+      - redis.md
+      - s3.md
       - hf3fs.md
       - mooncake-store.md
       - push.md
@@ -28,6 +30,7 @@ nav:
       - uva-toolkit.md
   - Production:
       - operations.md
+      - kubernetes.md
       - troubleshooting.md
       - guarantees.md
       - security.md

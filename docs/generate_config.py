@@ -1,14 +1,15 @@
 """Prints config.md from the options: `python docs/generate_config.py > docs/config.md`."""
 
 import json
+import tomllib
 import typing
 from collections.abc import Iterator
-from importlib.metadata import distribution
+from importlib import import_module
+from pathlib import Path
 
 import attrs
 
 from xferkit import Size
-from xferkit.registry import Registry
 from xferkit.settings import Settings, Tier
 from xferkit.units import show_size
 
@@ -66,8 +67,9 @@ def page() -> Iterator[str]:
     yield INTRODUCTION
     yield from table("The connector", Settings)
     yield from table("A tier in `storage`", Tier)
-    for name in sorted(distribution("xferkit").entry_points.select(group="xferkit").names):
-        if attrs.fields(options := Registry({}).options_class(name)):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    for name, module in sorted(project["entry-points"]["xferkit"].items()):
+        if options := getattr(import_module(module), "Options", None):
             yield from table(f"`{name}`", options)
 
 

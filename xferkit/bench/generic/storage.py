@@ -27,7 +27,7 @@ Move = Callable[[list[str]], object]
 
 
 @attrs.frozen
-class _Way:
+class Way:
     """A way to store the rows of `data`, and to bring them back."""
 
     data: torch.Tensor
@@ -52,7 +52,11 @@ class _Way:
         return seconds[timed]
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+# Opens a back end's own client, given the plugin's options and a tensor to move the rows of.
+Rival = Callable[[contextlib.ExitStack, Any, torch.Tensor], Way]
+
+
+def cases(setup: Setup, rivals: Mapping[str, Rival] | None = None) -> Iterator[Case]:
     name, count = setup.plugin, max(setup.size // _RECORD, 1)
     source = torch.empty((count, _RECORD // 8), dtype=torch.int64).random_().view(torch.uint8)
     with contextlib.ExitStack() as stack:
@@ -61,6 +65,8 @@ def cases(setup: Setup) -> Iterator[Case]:
             "xferkit": _whole(stack, values, torch.empty_like(source)),
             f"bare {name}": _bare(stack, Registry(values).open("storage", name), count),
         }
+        for who, rival in (rivals or {}).items():
+            ways[who] = rival(stack, Registry(values).options(name), torch.empty_like(source))
         limits = stack.enter_context(contextlib.closing(Limits(source.nbytes, setup.scratch)))
         for timed, verb in enumerate(("save", "load")):
             contenders: dict[str, Contender] = {
@@ -81,9 +87,9 @@ def _options(setup: Setup) -> Iterator[Mapping[str, Any]]:
         yield area.options
 
 
-def _whole(stack: contextlib.ExitStack, values: Mapping[str, Any], data: torch.Tensor) -> _Way:
+def _whole(stack: contextlib.ExitStack, values: Mapping[str, Any], data: torch.Tensor) -> Way:
     connector, rows = stack.enter_context(Connector(**values)), list(data)
-    return _Way(
+    return Way(
         data,
         lambda keys: connector.save(dict(zip(keys, rows, strict=True))).result(),
         lambda keys: connector.load(keys, dict(zip(keys, rows, strict=True))).result(),
@@ -91,7 +97,7 @@ def _whole(stack: contextlib.ExitStack, values: Mapping[str, Any], data: torch.T
     )
 
 
-def _bare(stack: contextlib.ExitStack, plugin: Any, count: int) -> _Way:
+def _bare(stack: contextlib.ExitStack, plugin: Any, count: int) -> Way:
     stack.callback(plugin.close)
     region = (plugin if isinstance(plugin, Allocating) else Region).allocate(count * _RECORD)
     if isinstance(plugin, Registering):
@@ -102,7 +108,7 @@ def _bare(stack: contextlib.ExitStack, plugin: Any, count: int) -> _Way:
         for at in range(0, count, _BATCH):
             call(names[at : at + _BATCH], slots[at : at + _BATCH])
 
-    return _Way(
+    return Way(
         region.tensor[: count * _RECORD].view(count, _RECORD),
         functools.partial(in_batches, plugin.write),
         functools.partial(in_batches, plugin.read),

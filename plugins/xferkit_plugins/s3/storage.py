@@ -1,0 +1,117 @@
+"""Sends one request for each record, and all the requests of a call at once.
+
+The threads only wait: obstore does its I/O outside the GIL.
+"""
+
+import ctypes
+import re
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from xferkit import Slot, Threads, TransferError, Unavailable
+from xferkit_plugins.s3.client import ERRORS, Problem, connect, endpoint_of
+from xferkit_plugins.s3.options import Options
+
+T = TypeVar("T")
+
+_NAME = re.compile(r"[0-9a-f]{64}")
+# As many objects as S3 lists in one reply. obstore follows the continuation tokens.
+_PAGE = 1000
+# A reply is copied to its slot in pieces that stay in the processor's cache.
+_PIECE = 256 << 10
+
+
+class S3Storage:
+    def __init__(self, options: Options) -> None:
+        self._store = connect(options)
+        self._stats = {
+            "path": f"s3://{options.bucket}/{options.prefix.strip('/')}",
+            "endpoint": endpoint_of(options) or "AWS",
+        }
+        try:
+            # A listing names a missing bucket or a wrong key, where a lookup gives a bare status.
+            # Without the right to list, S3 would also answer each miss with 403.
+            self._store.list_with_delimiter(secrets.token_hex(8))
+        except ERRORS as error:
+            problem = Problem.of(error)
+            where = f"{self._stats['path']} at {self._stats['endpoint']}"
+            raise Unavailable(f"cannot list {where}: {problem.reason}", problem.fix) from None
+        # Each kind of call has its own threads, so that a lookup never waits behind a transfer.
+        self._lookups = Threads("s3-lookup", options.connections)
+        self._reads = Threads("s3-read", options.connections)
+        self._changes = Threads("s3-write", max(options.connections // 4, 1))
+        self._closed = False
+
+    def contains(self, names: Sequence[str]) -> list[bool]:
+        found = self._each(self._lookups, lambda index: self._store.head(names[index]), len(names))
+        return [not isinstance(one, Exception | None) for one in found]
+
+    def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
+        def read_one(index: int) -> int | Exception:
+            reply, slot = self._store.get(names[index]), slots[index]
+            if (size := reply.meta["size"]) > slot.nbytes:
+                return size
+            received = 0
+            for piece in reply.stream(_PIECE):
+                if received + len(piece) <= size:
+                    slot.view[received : received + len(piece)] = piece
+                received += len(piece)
+            if received != size:
+                return TransferError(f"the server sent {received} bytes of an object of {size}")
+            return size
+
+        return self._each(self._reads, read_one, len(names))
+
+    def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
+        def write_one(index: int) -> None:
+            # A copy is sent, since obstore may go on reading it after a request has failed.
+            body = ctypes.string_at(slots[index].address, slots[index].nbytes)
+            self._store.put(names[index], body, use_multipart=False)
+
+        return self._each(self._changes, write_one, len(names), may_be_absent=False)
+
+    def delete(self, names: Sequence[str]) -> list[Exception | None]:
+        return self._each(self._changes, lambda index: self._store.delete(names[index]), len(names))
+
+    def pages(self) -> Iterator[list[str]]:
+        """The names of all records under the prefix, a page at a time."""
+        try:
+            for page in self._store.list(chunk_size=_PAGE):
+                yield [one["path"] for one in page if _NAME.fullmatch(one["path"])]
+        except ERRORS as error:
+            raise Problem.of(error).as_error() from None
+
+    def stats(self) -> dict[str, str]:
+        return self._stats
+
+    def close(self) -> None:
+        self._closed = True
+        for threads in (self._lookups, self._reads, self._changes):
+            threads.close(timeout=0.2)
+
+    def _each(
+        self, threads: Threads, request: Callable[[int], T], count: int, may_be_absent: bool = True
+    ) -> list[T | Exception | None]:
+        """Gives None for an absent object. Once the whole tier has failed, it sends no more."""
+        fatal: list[Exception] = []
+
+        def attempt(index: int) -> T | Exception | None:
+            if self._closed:
+                fatal.append(TransferError("it is closed"))
+            if fatal:
+                return None
+            try:
+                return request(index)
+            except ERRORS as error:
+                problem = Problem.of(error)
+            if problem.is_absence and may_be_absent:
+                return None
+            if not problem.concerns_one_record:
+                fatal.append(problem.as_error())
+            return problem.as_error()
+
+        results = threads.map(attempt, range(count))
+        if fatal:
+            raise fatal[0]
+        return results
