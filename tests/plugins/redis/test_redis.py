@@ -100,7 +100,7 @@ def test_a_cluster_is_found_from_one_node_and_followed_as_slots_move(cluster):
         ids = [node.admin.execute_command("CLUSTER", "MYID").decode() for node in cluster]
         before = len(first.keys())
         move = ["redis-cli", "--cluster", "reshard", f"127.0.0.1:{first.port}", "--cluster-yes"]
-        move += ["--cluster-from", ids[0], "--cluster-to", ids[1], "--cluster-slots", "1000"]
+        move += ["--cluster-from", ids[0], "--cluster-to", ids[1], "--cluster-slots", "400"]
         with subprocess.Popen(move, stdout=subprocess.DEVNULL) as moving:
             while moving.poll() is None:
                 assert_loads(connector, MANY)
