@@ -84,15 +84,19 @@ class Trial:
         self._opened.append(self.watch(inner))
         return self._opened[-1]
 
-    def connector(self, **config: Any) -> Watched:
-        """A connector in which the plugin serves this rule's hooks."""
+    def config(self, **changes: Any) -> dict[str, Any]:
+        """A config in which the plugin serves this rule's hooks, unless `storage` replaces it."""
+        config = {"pool_size": "32MiB", "timeout": 2 * self.timeout} | changes
+        if "storage" in changes and "storage" in self.setup.hooks:
+            return config
         config |= {KEYS[hook]: self.setup.plugin for hook in self.setup.hooks}
         if self.setup.area.options:
             config[self.setup.plugin] = self.setup.area.options
+        return config
+
+    def connector(self, **changes: Any) -> Watched:
         with self.watchdog.watching("Connector()", SLOW_START * self.timeout):
-            inner = xferkit.Connector(
-                **{"pool_size": "32MiB", "timeout": 2 * self.timeout} | config
-            )
+            inner = xferkit.Connector(**self.config(**changes))
         self._opened.append(self.watch(inner, SLOW_START))
         return self._opened[-1]
 

@@ -247,3 +247,20 @@ def test_it_takes_the_config_that_doctor_takes_and_shows_its_progress(make_plugi
     assert "repeat: xferkit conformance b --rule storage.delete" in out
     assert "Name one of: a, b" in cli("conformance", "mine", "--config", "c")[2]
     assert "is read-only" in cli("conformance", "file", "--config", "c")[2]
+
+
+def test_staging_that_queues_rightly_passes_its_rule(make_plugin):
+    make_plugin(
+        "queues",
+        """
+        from tests.conformance.broken.staging import Queueing
+        class Sound(Queueing):
+            def queue_scatter(self, pieces, checksums):
+                found = self.ended(pieces).checksums()
+                self.scatter([p for p, a, b in zip(pieces, found, checksums.tolist()) if a == b])
+                return self.ended(pieces)
+        TRAITS = xferkit.Traits(capabilities=(xferkit.Queueing,))
+        xferkit_staging = xferkit.hookimpl(lambda: Sound())
+        """,
+    )
+    assert conformance.run("queues", only=["staging.opens", "staging.queued"]).count("passed") == 2

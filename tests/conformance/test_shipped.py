@@ -6,7 +6,8 @@ import xferkit_conformance as conformance
 from tests.conformance.outcomes import assert_conforms
 
 EVICTING = ["storage.capacity", "storage.evicts-oldest", "storage.evictions-reported"]
-LENDING = ["storage.publish", "storage.borrow-pins", "storage.loans-return"]
+EVICTING += ["storage.bounded", "connector.store-oversized"]
+LENDING = ["storage.publish", "storage.borrow-pins", "storage.loans-return", "storage.immediate"]
 REVOKING = ["write.grants", "write.revoke", "write.revoke-mid-write"]
 HASHING = ["staging.checksums", "staging.checked"]
 
@@ -20,7 +21,9 @@ HASHING = ["staging.checksums", "staging.checked"]
         ("tcp", REVOKING),
         ("shm", ["write.sharing"]),
         ("zmq", []),
-        pytest.param("uva", [*HASHING, "staging.own-stream"], marks=pytest.mark.gpu),
+        pytest.param(
+            "uva", [*HASHING, "staging.own-stream", "staging.queued"], marks=pytest.mark.gpu
+        ),
         pytest.param("cuda-ipc", ["write.sharing"], marks=pytest.mark.gpu),
     ],
 )

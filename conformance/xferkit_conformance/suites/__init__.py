@@ -2,6 +2,7 @@
 
 from xferkit_conformance.suites import (
     connector,
+    connector_faults,
     control,
     staging,
     storage,
@@ -10,4 +11,8 @@ from xferkit_conformance.suites import (
 )
 
 _SUITES = (storage.suite, storage_capabilities.suite, staging.suite, write.suite, *control.suites)
-RULES = {rule.name: rule for suite in (*_SUITES, connector.suite) for rule in suite.rules}
+RULES = {
+    rule.name: rule
+    for suite in (*_SUITES, connector.suite, connector_faults.suite)
+    for rule in suite.rules
+}

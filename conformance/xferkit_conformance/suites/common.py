@@ -13,6 +13,8 @@ from xferkit_conformance.trial import Trial
 HOST = "127.0.0.1"
 # How long a rule watches for something that must not happen.
 GRACE = 0.15
+# The capabilities of several methods that contract version 1 has.
+_OF_VERSION_1 = (xferkit.Evicting, xferkit.Lending, xferkit.Revoking, xferkit.Hashing)
 
 
 def expect_shape(trial: Trial, contract: type, *capabilities: type) -> None:
@@ -23,8 +25,11 @@ def expect_shape(trial: Trial, contract: type, *capabilities: type) -> None:
     opened, declared = trial.open(), trial.traits.capabilities
     for protocol in (contract, *capabilities):
         members = {name: one for name, one in vars(protocol).items() if not name.startswith("_")}
-        methods = [name for name, one in members.items() if callable(one)]
-        claimed = hasattr(opened.inner, methods[0]) if declared is None else protocol in declared
+        if declared is None:
+            methods = [name for name, one in members.items() if callable(one)]
+            claimed = protocol in _OF_VERSION_1 and hasattr(opened.inner, methods[0])
+        else:
+            claimed = protocol in declared
         if protocol is contract or claimed:
             missing = ", ".join(name for name in members if not hasattr(opened.inner, name))
             kind = type(opened.inner).__name__

@@ -68,20 +68,23 @@ class _User:
     def _packed(self, item: Item) -> bytes:
         return self._blank(item).fill(item.seed)
 
-    def _wait(self, future: Future[Any], what: str) -> Any:
+    def wait(self, future: Future[Any], what: str) -> Any:
         with self._trial.watchdog.watching(what, SLOW_START * self._trial.timeout):
             return future.result()
 
 
 class StoreUser(_User):
-    def __init__(self, trial: Trial, device: str | None = None) -> None:
-        config: dict[str, Any] = {"tier_timeout": trial.timeout}
+    def __init__(self, trial: Trial, device: str | None = None, **config: Any) -> None:
+        config.setdefault("tier_timeout", trial.timeout)
         if "storage" not in trial.setup.hooks:
             config |= {"storage": "file", "file": {"path": trial.setup.folder / "store"}}
         super().__init__(trial, device, **config)
 
-    def save(self, items: Mapping[str, Item], late: bool = False) -> None:
-        saved = self._wait(self.connector.save(self._sources(items, late)), "a save")
+    def start_save(self, items: Mapping[str, Item], late: bool = False, **how: bool) -> Any:
+        return self.connector.save(self._sources(items, late), **how)
+
+    def save(self, items: Mapping[str, Item], late: bool = False, **how: bool) -> None:
+        saved = self.wait(self.start_save(items, late, **how), "a save")
         expect(all(saved.values()), f"a save stored {sum(saved.values())} of {len(items)} values")
 
     def delete(self, keys: Sequence[str]) -> None:
@@ -92,7 +95,7 @@ class StoreUser(_User):
         stored = {key: item for key, item in items.items() if item}
         into = self._destinations(stored, late)
         values = {key: sample.value for key, sample in into.items()}
-        found = self._wait(self.connector.load(list(items), values), "a load")
+        found = self.wait(self.connector.load(list(items), values), "a load")
         expect(
             found.keys() == into.keys(), f"{when}: {len(found)} hits for {len(into)} stored keys"
         )
@@ -101,15 +104,20 @@ class StoreUser(_User):
         there = self.connector.contains(list(items))
         expect(there == [key in into for key in items], f"{when}: contains() is unlike load()")
 
+    def size_of(self, key: str) -> int | None:
+        """The size of what a load gives, or None for a miss."""
+        found = self.wait(self.connector.load([key]), "a load")
+        return found[key].nbytes if found else None
+
     def expect_one_of(self, key: str, items: Sequence[Item], when: str) -> None:
         """It is a miss, or all of one of these."""
-        for tensor in self._wait(self.connector.load([key]), "a load").values():
+        for tensor in self.wait(self.connector.load([key]), "a load").values():
             whole = map(self._packed, items)
             expect(tensor.numpy().tobytes() in whole, f"a load gave a mixture of saves {when}")
 
     def rewrite_repeatedly(self, key: str, items: Sequence[Item]) -> None:
         for values in itertools.cycle([self._sources({key: item}) for item in items]):
-            self._wait(self.connector.save(values), "a save")
+            self.wait(self.connector.save(values), "a save")
 
 
 class PushUser(_User):
@@ -128,7 +136,7 @@ class PushUser(_User):
     def push(self, items: Mapping[str, Item], to: str, late: bool = False) -> None:
         values = self._sources(items, late)
         for future in [self.connector.push(id, value, to=to) for id, value in values.items()]:
-            self._wait(future, "a push")
+            self.wait(future, "a push")
 
     def attempt(self, items: Mapping[str, Item], to: str) -> bool:
         with contextlib.suppress(Raised):
@@ -141,14 +149,14 @@ class PushUser(_User):
         (value,) = self._sources({"": item}).values()
         with contextlib.suppress(Raised):
             for number in itertools.count():
-                self._wait(self.connector.push(f"flood {number}", value, to=to), "a push")
+                self.wait(self.connector.push(f"flood {number}", value, to=to), "a push")
 
     def expect(self, items: Mapping[str, Item], when: str, late: bool = False) -> None:
         into = self._destinations(items, late)
         limit = (SLOW_START - 1) * self._trial.timeout
         futures = {id: self.connector.receive(id, into[id].value, timeout=limit) for id in items}
         for id, future in futures.items():
-            self._wait(future, "a receive")
+            self.wait(future, "a receive")
             into[id].expect(self._packed(items[id]), f"received {when}")
 
     def drain(self, item: Item) -> None:
@@ -156,7 +164,7 @@ class PushUser(_User):
         packed = self._packed(item)
         for number in itertools.count():
             try:
-                tensor = self._wait(self.connector.receive(f"flood {number}"), "a receive")
+                tensor = self.wait(self.connector.receive(f"flood {number}"), "a receive")
             except Raised:
                 return
             expect_bytes(tensor.numpy().tobytes(), packed, f"push {number} of a flood")

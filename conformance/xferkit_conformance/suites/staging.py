@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 import xferkit
@@ -86,7 +87,7 @@ def _only(pieces: Sequence[Piece], packed: bytes) -> bytes:
 
 @suite.rule("opens")
 def opens(trial: Trial) -> None:
-    expect_shape(trial, xferkit.Staging, xferkit.Hashing)
+    expect_shape(trial, xferkit.Staging, xferkit.Hashing, xferkit.Queueing)
     kind = trial.open().device_type
     expect(
         isinstance(kind, str) and torch.device(kind).type == kind, f"device_type is {kind!r:.80}"
@@ -243,6 +244,36 @@ def checked(trial: Trial) -> None:
         seen = f"scatter_checked() gave {found} where slots 1 and 3 of 5 have a flipped bit"
         expect(found == [True, False, True, False, True], seen)
         sample.expect(_only(pieces[::2], packed), "after two of its five slots were refused")
+
+
+@suite.rule("queued", needs=xferkit.Queueing)
+def queued(trial: Trial) -> None:
+    client = StagingClient(trial)
+
+    def checksums_of(copy: Any) -> list[int]:
+        copy = trial.watch(copy)
+        trial.eventually(copy.query, "a queued copy never ends")
+        return [int(one) for one in copy.checksums()]
+
+    for sample in (flat(512 * KIB, client.device), paged(client.device)):
+        client.call("prepare", [sample.value])
+        cuts = [(0, 4096), (4096, 8192), (8192, 20480), (20480, sample.nbytes)]
+        pieces, packed = client.pieces(sample, cuts), sample.fill(trial.seed())
+        rows = [(one.start, one.slot.offset, one.slot.nbytes) for one in pieces]
+        starts, offsets, sizes = (np.array(column, np.int64) for column in zip(*rows, strict=True))
+        batch = xferkit.Pieces([sample.value] * len(rows), starts, client.region, offsets, sizes)
+        client.hold(poison(client.region.nbytes))
+        gathered = checksums_of(client.call("queue_gather", batch))
+        client.expect(client.image(pieces, packed), "the region, after queue_gather()")
+        sound = [xferkit.checksum(piece.slot.view) for piece in pieces]
+        expect(gathered == sound, f"queue_gather() gave a wrong checksum for {sample.name}")
+        pieces[1].slot.view[-1] ^= 1
+        sample.fill(None)
+        scattered = checksums_of(client.call("queue_scatter", batch, np.array(sound, np.uint64)))
+        agree = [found == wanted for found, wanted in zip(scattered, sound, strict=True)]
+        seen = f"queue_scatter()'s checksums agree as {agree}, where slot 1 has a flipped bit"
+        expect(agree == [True, False, True, True], seen)
+        sample.expect(_only([pieces[0], *pieces[2:]], packed), "after a damaged slot was refused")
 
 
 @suite.rule("close")

@@ -28,7 +28,13 @@ def _records(trial: Trial, sizes: Sequence[int]) -> dict[str, bytes]:
 
 @suite.rule("opens")
 def opens(trial: Trial) -> None:
-    capabilities = (xferkit.Evicting, xferkit.Lending, xferkit.Allocating, xferkit.Registering)
+    capabilities: tuple[type, ...] = (
+        xferkit.Evicting,
+        xferkit.Lending,
+        xferkit.Allocating,
+        xferkit.Registering,
+    )
+    capabilities += (xferkit.Bounded, xferkit.Immediate)
     expect_shape(trial, xferkit.Storage, *capabilities)
 
 

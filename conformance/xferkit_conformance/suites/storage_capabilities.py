@@ -37,6 +37,9 @@ class Borrower(Client):
     def hold(self, names: Sequence[str]) -> None:
         expect(all(self.borrow(names)), "borrow() missed a stored record")
 
+    def lock(self) -> None:
+        self._trial.eventually(self.storage.try_lock, "try_lock() fails while nobody has the lock")
+
     def _lent(self, method: str, asked: Sequence[object]) -> list[Slot | None]:
         slots = one_each(method, getattr(self.storage, method)(asked), asked)
         home = self.storage.region
@@ -77,6 +80,13 @@ def capacity(trial: Trial) -> None:
     expect(names[-1] in kept, "a full store dropped the record that was just written")
     for name in kept:
         client.expect({name: data}, "in a full store")
+
+
+@suite.rule("bounded", needs=xferkit.Bounded, fills=True)
+def bounded(trial: Trial) -> None:
+    stated = trial.open().capacity
+    sound = isinstance(stated, int) and SMALL_CAPACITY // 2 <= stated <= SMALL_CAPACITY
+    expect(sound, f"capacity is {stated!r:.80} where the option is {SMALL_CAPACITY}")
 
 
 @suite.rule("evicts-oldest", needs=xferkit.Evicting, fills=True)
@@ -160,3 +170,21 @@ def loans_return(trial: Trial) -> None:
     client.delete(names)
     lost = "the loans of a killed process did not come back"
     trial.eventually(lambda: client.room() >= room, lost, pause=0.1)
+
+
+@suite.rule("immediate", needs=xferkit.Immediate)
+def immediate(trial: Trial) -> None:
+    client, holder = Borrower(trial), trial.peer(Borrower)
+    (name,) = _fill(trial, client, 1)
+    client.lock()
+    expect(client.contains([name]) == [True], "contains() missed a record under the lock")
+    client.storage.release([slot for slot in (*client.borrow([name]), *client.claim([1])) if slot])
+    client.storage.unlock()
+    holder.lock()
+    holder.freeze()
+    # The watchdog ends a `try_lock` that waits for the frozen process.
+    if client.storage.try_lock():
+        client.storage.unlock()
+    holder.kill()
+    client.lock()
+    client.storage.unlock()

@@ -22,6 +22,7 @@ Records = Mapping[str, bytes | None]
 class Client:
     def __init__(self, trial: Trial, *, foreign: bool = False) -> None:
         """With `foreign`, the pool is not the plugin's own, as for any tier but the first."""
+        self._trial = trial
         self.storage = trial.open()
         own = trial.offers(self.storage, xferkit.Allocating) and not foreign
         self.region: Region = self.storage.allocate(POOL) if own else Region.allocate(POOL)

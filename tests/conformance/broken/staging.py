@@ -1,5 +1,6 @@
 import threading
 import time
+import types
 
 import torch
 
@@ -125,3 +126,23 @@ class ScattersBeforeItChecks(Hashing):
     def scatter_checked(self, pieces, checksums):
         self.scatter(pieces)
         return super().scatter_checked(pieces, checksums)
+
+
+class Queueing(Staging):
+    def prepare(self, values):
+        pass
+
+    def queue_gather(self, pieces):
+        self.gather(list(pieces))
+        return self.ended(pieces)
+
+    def ended(self, pieces):
+        found = [xferkit.checksum(piece.slot.view) for piece in pieces]
+        return types.SimpleNamespace(query=lambda: True, checksums=lambda: found)
+
+
+@breaks("staging.queued", "after a damaged slot was refused", offers=(xferkit.Queueing,))
+class QueuesWithoutChecking(Queueing):
+    def queue_scatter(self, pieces, checksums):
+        self.scatter(list(pieces))
+        return self.ended(pieces)

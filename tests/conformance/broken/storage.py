@@ -1,4 +1,5 @@
 import ctypes
+import fcntl
 import os
 import signal
 import threading
@@ -6,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from tests.conformance.broken import breaks
-from xferkit import Region
+from xferkit import Bounded, Immediate, Region
 from xferkit.scaffold.templates.storage import Options, Storage
 
 __all__ = ["Options"]
@@ -225,3 +226,40 @@ class LosesEverything(Storage):
 class HangsWithTheGil(Storage):
     def contains(self, names):
         ctypes.PyDLL(None).sleep(3600)
+
+
+@breaks("connector.store-exit", "0 of its 100 saves were kept", hook="storage")
+class StopsAtExit(Storage):
+    def write_one(self, name, slot):
+        if not threading._SHUTTING_DOWN:
+            time.sleep(0.5)
+        if not threading._SHUTTING_DOWN:
+            super().write_one(name, slot)
+
+
+@breaks("connector.store-cancelled-save", "after a cancelled save", hook="storage")
+class KeepsTheCancelledWrite(KeepsTheFirstWrite):
+    def delete(self, names):
+        return [None] * len(names)
+
+
+@breaks("storage.opens", "lacks part of xferkit.Bounded: capacity", offers=(Bounded,))
+class DeclaresWhatItLacks(Storage):
+    pass
+
+
+@breaks("storage.immediate", r"try_lock\(\) did not return", slow=True, offers=(Immediate,))
+class WaitsForItsLock(Storage):
+    region = None
+
+    def try_lock(self):
+        self.held = os.open(self.path, os.O_RDONLY)
+        return not fcntl.flock(self.held, fcntl.LOCK_EX)
+
+    def unlock(self):
+        os.close(self.held)
+
+    def borrow(self, names):
+        return [None] * len(names)
+
+    claim = release = borrow
