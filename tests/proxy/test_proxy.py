@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import io
+import json
 import socket
 
 import pytest
 from aiohttp import ClientPayloadError, web
 from aiohttp.test_utils import TestClient as Client
 from aiohttp.test_utils import TestServer as Server
+from prometheus_client.parser import text_string_to_metric_families
 
 from xferkit.cli import main
-from xferkit.proxy.server import Proxy
+from xferkit.proxy.server import MAX_BODY_BYTES, Proxy
 
 WHERE = {"remote_host": "127.0.0.1", "remote_port": 7400}
 BODY = {"prompt": "hello", "max_tokens": 50, "stream": True, "stream_options": {}}
@@ -120,3 +123,216 @@ def test_a_busy_port_names_the_flag(capsys):
         url = f"127.0.0.1:{port}"
         assert main(["proxy", "--prefill", url, "--decode", url, "--port", port]) == 2
     assert "Change --host or --port" in capsys.readouterr().err
+
+
+class Instance:
+    """Answers any request, and keeps it. It stalls while `go_on` is clear."""
+
+    def __init__(self, port):
+        self.port, self.requests, self.health, self.answer = port, [], 200, None
+        self.go_on, self.checks_go_on = asyncio.Event(), asyncio.Event()
+        self.go_on.set()
+        self.checks_go_on.set()
+
+    async def handle(self, request):
+        if request.path == "/health":
+            await self.checks_go_on.wait()
+            return web.Response(status=self.health)
+        self.requests.append((request, data := await request.read()))
+        await self.go_on.wait()
+        if self.answer:
+            return await self.answer(request)
+        if self.health != 200:
+            return web.Response(status=500)
+        params = {"remote_host": "127.0.0.1", "remote_port": self.port, "remote_engine_id": "e"}
+        params["remote_prefill_cached_tokens"] = 128
+        usage = {"prompt_tokens_details": {"cached_tokens": 128, "created_cache_tokens": 256}}
+        answer = {"id": f"resp_{self.port}", "kv_transfer_params": params, "usage": usage}
+        return web.json_response(answer if b"do_remote_decode" in data else {"id": answer["id"]})
+
+
+@contextlib.asynccontextmanager
+async def fleet():
+    """A client of the proxy, two prefill instances and two decode instances."""
+    instances, urls = [Instance(port) for port in range(1, 5)], []
+    async with contextlib.AsyncExitStack() as stack, asyncio.timeout(100):
+        for instance in instances:
+            app = web.Application(client_max_size=MAX_BODY_BYTES)
+            app.router.add_route("*", "/{rest:.*}", instance.handle)
+            instance.server = await stack.enter_async_context(Server(app))
+            instance.url = str(instance.server.make_url(""))
+            urls.append(instance.url)
+        proxy = Proxy(urls[:2], urls[2:], timeout=3600, check_interval=0.02)
+        yield (
+            await stack.enter_async_context(Client(Server(proxy.app()))),
+            instances[:2],
+            instances[2:],
+        )
+
+
+async def figure(client, name, **labels):
+    families = text_string_to_metric_families(await (await client.get("/metrics")).text())
+    samples = [one for family in families for one in family.samples]
+    wanted = [one for one in samples if one.name == f"xferkit_proxy_{name}"]
+    return sum(one.value for one in wanted if labels.items() <= one.labels.items())
+
+
+async def reaches(client, value, name, **labels):
+    while await figure(client, name, **labels) != value:
+        await asyncio.sleep(0.01)
+
+
+async def complete(client, prompt="hello", path="/v1/completions", **more):
+    response = await client.post(path, json={"prompt": prompt, **more})
+    assert response.status == 200
+    return await response.json()
+
+
+def counts(instances):
+    return [len(one.requests) for one in instances]
+
+
+@in_a_loop
+async def test_a_prefill_that_dies_is_replaced_in_the_same_request_and_used_again_when_it_is_back():
+    async with fleet() as (client, prefills, decodes):
+        for _ in range(4):
+            await complete(client)
+        assert counts(prefills) == counts(decodes) == [2, 2]
+        prefills[0].health = 503
+        for _ in range(4):
+            await complete(client)
+        assert (
+            counts(prefills)[0] <= 3
+            and await figure(client, "prompts_total", way="prefill_failed") == 0
+        )
+        await reaches(client, 0, "up", server=prefills[0].url)
+        await prefills[1].server.close()
+        await complete(client)
+        assert (await client.get("/health")).status == 200
+        prefills[0].health, before = 200, counts(prefills)[0]
+        await reaches(client, 1, "up", role="prefill")
+        await complete(client)
+        assert counts(prefills)[0] == before + 1
+        for decode in decodes:
+            await decode.server.close()
+        await reaches(client, 0, "up", role="decode")
+        assert (await client.get("/health")).status == 503
+        response = await client.post("/v1/completions", json={"prompt": "a"})
+        assert response.status == 502 and "no decode" in (await response.json())["error"]["message"]
+
+
+def test_a_request_stops_waiting_for_an_instance_that_has_vanished(monkeypatch):
+    async def test():
+        async with fleet() as (client, prefills, decodes):
+            monkeypatch.setattr("xferkit.proxy.fleet.CHECK_TIMEOUT", 0.3)
+            for frozen in (prefills[0], decodes[0]):
+                frozen.go_on.clear()
+            waiting = asyncio.create_task(complete(client))
+            for role, frozen in (("prefill", prefills[0]), ("decode", decodes[0])):
+                await reaches(client, 1, "in_flight", role=role, server=frozen.url)
+                frozen.checks_go_on.clear()
+            assert await waiting == {"id": "resp_4"}
+
+    asyncio.run(test())
+
+
+@in_a_loop
+async def test_a_shared_prefix_draws_requests_until_its_instance_is_busy():
+    async with fleet() as (client, prefills, decodes):
+        for turn in range(4):
+            for chat in "ab":
+                await complete(client, chat * 5000 + "more" * 100 * turn)
+        for instances in (prefills, decodes):
+            seen = [
+                {json.loads(data)["prompt"][0] for _, data in one.requests} for one in instances
+            ]
+            assert seen == [{"a"}, {"b"}]
+        for instance in (*prefills, *decodes):
+            instance.go_on.clear()
+        waiting = []
+        for number in range(1, 5):
+            waiting.append(asyncio.create_task(complete(client, "a" * 5000 + str(number) * 3000)))
+            await reaches(client, 2 * number, "in_flight")
+        for instance in (*prefills, *decodes):
+            instance.go_on.set()
+        await asyncio.gather(*waiting)
+        assert counts(prefills)[1] > 4 and counts(decodes)[1] > 4
+        await reaches(client, 0, "in_flight")
+
+
+@in_a_loop
+async def test_usage_is_corrected_however_a_stream_is_cut_and_nothing_else_is_touched():
+    text = b'data: {"text": "say \\"cached_tokens\\" \xc3\xa9", "logprob": -1e-07}\n\n'
+    usage = {"input_tokens": 1, "cache_read_input_tokens": 399, "cache_creation_input_tokens": 0}
+    stream = text + b"event: x\ndata: %s\n\ndata: [DONE]" % json.dumps({"usage": usage}).encode()
+
+    async def in_pieces(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for start in range(0, len(stream), 7):
+            await response.write(stream[start : start + 7])
+            await asyncio.sleep(0.001)
+        return response
+
+    async with fleet() as (client, _, decodes):
+        decodes[0].answer = decodes[1].answer = in_pieces
+        for _ in range(3):
+            got = await (await client.post("/v1/messages", json={"messages": []})).read()
+            right = b'{"input_tokens":16,"cache_read_input_tokens":128,'
+            right += b'"cache_creation_input_tokens":256}'
+            assert got == text + b'event: x\ndata: {"usage":%s}\n\ndata: [DONE]' % right
+        assert await figure(client, "prompts_total", way="overlapped") == 1
+
+
+@in_a_loop
+async def test_other_routes_are_passed_on_and_changes_of_state_reach_every_instance():
+    async def teapot(request):
+        return web.Response(status=418, body=b"\xff", headers={"X-Own": "1"})
+
+    async with fleet() as (client, prefills, decodes):
+        decodes[0].answer = teapot
+        headers = {"X-Api-Key": "k", "Content-Type": "audio/wav"}
+        response = await client.put("/any/a%2Fb?x=%20", data=b"\0raw", headers=headers)
+        assert (response.status, await response.read(), response.headers["X-Own"]) == (
+            418,
+            b"\xff",
+            "1",
+        )
+        ((request, data),) = decodes[0].requests
+        assert (request.method, request.raw_path, data) == ("PUT", "/any/a%2Fb?x=%20", b"\0raw")
+        assert all(request.headers[name] == value for name, value in headers.items())
+        assert (await client.post("/v1/load_lora_adapter", json={})).status == 418
+        assert counts([*prefills, *decodes]) == [1, 1, 2, 1]
+        assert await figure(client, "requests_total", route="other", status="418") == 2
+
+
+@in_a_loop
+async def test_a_stored_response_is_asked_of_the_instance_that_has_it():
+    async with fleet() as (client, prefills, decodes):
+        ids = [(await complete(client, path="/v1/responses", store=True))["id"] for _ in range(2)]
+        assert sorted(ids) == ["resp_3", "resp_4"]
+        assert json.loads(prefills[0].requests[0][1])["store"] is False
+        for name in (ids[1], ids[1], ids[0], ids[0]):
+            assert await (await client.post(f"/v1/responses/{name}/cancel")).json() == {"id": name}
+            again = await complete(client, path="/v1/responses", previous_response_id=name)
+            assert again == {"id": name}
+        assert counts(prefills) == [1, 1] and counts(decodes) == [5, 5]
+
+
+@in_a_loop
+async def test_odd_bodies_are_served_and_one_past_the_limit_is_refused():
+    async with fleet() as (client, prefills, decodes):
+        huge = io.BytesIO(b" " * (MAX_BODY_BYTES + 1))
+        response = await client.post("/v1/completions", data=huge)
+        assert response.status == 413 and "limit" in (await response.json())["error"]["message"]
+        split = [
+            b'{"prompt": [ 1, 2]}',
+            b'{"prompt": ["a"], "echo": true}',
+            b'{"prompt": [[1, 2]]}',
+        ]
+        split.append(b'{"prompt": "\\ud800", "logit_bias": {"1": -Infinity}}')
+        alone = [b'{"prompt": "a", "prompt_logprobs": 0}', b'{"prompt": [[1], [2]]}', b"{}"]
+        alone.append(b'{"prompt": "a", "echo": true, "logprobs": 0}')
+        for data in (*split, *alone):
+            assert (await client.post("/v1/completions", data=data)).status == 200
+        assert (sum(counts(prefills)), sum(counts(decodes))) == (len(split), len(split + alone))

@@ -1,33 +1,37 @@
-"""Splits each request between a prefill and a decode instance."""
+"""The HTTP server: which route gets which treatment."""
 
 import asyncio
-import contextlib
-import json
-import logging
-import uuid
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 import aiohttp
+import prometheus_client
 from aiohttp import web
 
 from xferkit.errors import ConfigError
-
-log = logging.getLogger("xferkit.proxy")
+from xferkit.proxy.exchange import Exchange, Upstream, failure
+from xferkit.proxy.fleet import Fleet
+from xferkit.proxy.metrics import Metrics
+from xferkit.proxy.routes import FOR_EVERY_INSTANCE, GENERATING, Body
 
 MAX_BODY_BYTES = 64 << 20
-_SPLIT_PATHS = ("/v1/completions", "/v1/chat/completions")
-_PASSED_HEADERS = ("Authorization", "X-Request-Id")
-_LENGTH_KEYS = ("stream_options", "min_tokens", "min_completion_tokens", "max_completion_tokens")
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class Proxy:
-    def __init__(self, prefills: Sequence[str], decodes: Sequence[str], timeout: float) -> None:
-        self._prefills, self._decodes = list(prefills), list(decodes)
+    def __init__(
+        self,
+        prefills: Sequence[str],
+        decodes: Sequence[str],
+        timeout: float,
+        check_interval: float = 1.0,
+    ) -> None:
+        self._prefills, self._decodes = Fleet("prefill", prefills), Fleet("decode", decodes)
+        self._instances = [*self._prefills.instances, *self._decodes.instances]
         self._timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=timeout)
-        # Where each prefill instance takes requests for KV, as it last said itself.
-        self._addresses: dict[str, dict[str, Any]] = {}
-        self._session: aiohttp.ClientSession
+        self._check_interval = check_interval
+        self._metrics = Metrics(self._instances)
+        self._upstream: Upstream
 
     def serve(self, host: str, port: int) -> None:
         try:
@@ -39,140 +43,74 @@ class Proxy:
             ) from None
 
     def app(self) -> web.Application:
-        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._count])
         app.cleanup_ctx.append(self._connect)
-        app.add_routes([web.post(path, self._generate) for path in _SPLIT_PATHS])
-        app.add_routes([web.get(path, self._look_up) for path in ("/health", "/v1/models")])
+        app.add_routes([web.get("/health", self._health), web.get("/metrics", self._show_metrics)])
+        app.add_routes(web.post(path, self._generate) for path in GENERATING)
+        app.add_routes(web.post(path, self._tell_all) for path in FOR_EVERY_INSTANCE)
+        app.router.add_route("*", "/v1/responses/{id}{rest:(/.*)?}", self._pass_on)
+        app.router.add_route("*", "/{rest:.*}", self._pass_on)
         return app
 
     async def _connect(self, _: web.Application) -> AsyncIterator[None]:
         # vLLM drops idle connections after 5 s, and a POST on a dropped one is not sent again.
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
-        async with aiohttp.ClientSession(connector=connector, timeout=self._timeout) as session:
-            self._session = session
+        # Names are looked up anew each second, since a pod may come back at another address.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3, ttl_dns_cache=1)
+        async with aiohttp.ClientSession(
+            connector=connector,
+            timeout=self._timeout,
+            cookie_jar=aiohttp.DummyCookieJar(),  # One client's cookies are not another's.
+            skip_auto_headers=["Accept-Encoding", "Content-Type"],
+        ) as session:
+            self._upstream = Upstream(session, self._prefills, self._decodes, self._metrics)
+            await asyncio.gather(*(one.check(session) for one in self._instances))
+            watches = [
+                asyncio.create_task(one.watch(session, self._check_interval))
+                for one in self._instances
+            ]
             yield
+            for watch in watches:
+                watch.cancel()
+            await asyncio.wait(watches)
 
-    async def _look_up(self, request: web.Request) -> web.StreamResponse:
-        return await _relay(request, *await self._decode(request, None))
-
-    async def _generate(self, request: web.Request) -> web.StreamResponse:
+    @web.middleware
+    async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        status = 499  # The client went away, or its answer broke off.
         try:
-            body = json.loads(await request.read())
-        except (ValueError, RecursionError):
-            body = None
-        if not isinstance(body, dict):
-            raise _error(web.HTTPBadRequest, "the body must be a JSON object")
-        body.pop("kv_transfer_params", None)  # These are the proxy's to set.
-        if not _is_one_sequence(body):
-            return await _relay(request, *await self._decode(request, body))
-        url, transfer_id = _next(self._prefills), uuid.uuid4().hex
-        known = self._addresses.get(url)
-        prefill = asyncio.create_task(self._prefill(request, url, body, transfer_id))
-        try:
-            if known:
-                # Both at once, so that chunks travel while the prefill still runs.
-                params = {"do_remote_prefill": True, "transfer_id": transfer_id, **known}
-                if answer := await self._decode_beside(prefill, request, body, params):
-                    return await _relay(request, *answer)
-            # Without parameters, the decode instance computes the prompt itself.
-            body["kv_transfer_params"] = await prefill
-            return await _relay(request, *await self._decode(request, body))
+            response = await handler(request)
+        except web.HTTPRequestEntityTooLarge:
+            response = failure(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+            status = 413
+        else:
+            status = response.status
         finally:
-            prefill.cancel()
-
-    async def _decode_beside(
-        self,
-        prefill: asyncio.Task[dict[str, Any] | None],
-        request: web.Request,
-        body: Mapping[str, Any],
-        params: Mapping[str, Any],
-    ) -> tuple[aiohttp.ClientResponse, bytes] | None:
-        """None if the prefill failed or has moved, so that decode would wait in vain."""
-        decode = asyncio.create_task(self._decode(request, {**body, "kv_transfer_params": params}))
-        try:
-            await asyncio.wait((prefill, decode), return_when=asyncio.FIRST_COMPLETED)
-            if decode.done() or _address(prefill.result()) == _address(params):
-                return await decode
-            return None
-        finally:
-            decode.cancel()
-
-    async def _prefill(
-        self, request: web.Request, url: str, body: Mapping[str, Any], transfer_id: str
-    ) -> dict[str, Any] | None:
-        short = {key: value for key, value in body.items() if key not in _LENGTH_KEYS}
-        short |= {"stream": False, "max_tokens": 1}
-        short["kv_transfer_params"] = {"do_remote_decode": True, "transfer_id": transfer_id}
-        try:
-            async with self._send(request, url, short) as response:
-                if 400 <= response.status < 500:
-                    return None  # The client's fault, which decode will tell it.
-                response.raise_for_status()
-                params = (await response.json())["kv_transfer_params"]
-            self._addresses[url] = {key: params[key] for key in ("remote_host", "remote_port")}
-            return params
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
-            log.warning("prefill instance %s gave no KV, so decode computes it: %r", url, error)
-            self._addresses.pop(url, None)
-            return None
-
-    async def _decode(
-        self, request: web.Request, body: Mapping[str, Any] | None
-    ) -> tuple[aiohttp.ClientResponse, bytes]:
-        """A response and its first bytes, from the first instance that gives any."""
-        for url in [_next(self._decodes), *self._decodes[:-1]]:
-            with contextlib.ExitStack() as stack:
-                try:
-                    response = await self._send(request, url, body)
-                    stack.callback(response.close)
-                    first = await response.content.readany()
-                except (aiohttp.ClientError, TimeoutError) as error:
-                    log.warning("decode instance %s gave no answer: %r", url, error)
-                    continue
-                stack.pop_all()
-                return response, first
-        raise _error(web.HTTPBadGateway, "no decode instance answered. See the proxy's log.")
-
-    def _send(self, request: web.Request, url: str, body: Mapping[str, Any] | None) -> Any:
-        headers = {
-            name: request.headers[name] for name in _PASSED_HEADERS if name in request.headers
-        }
-        headers["Content-Type"] = "application/json"
-        return self._session.request(
-            request.method, url + request.path, json=body, headers=headers, allow_redirects=False
-        )
-
-
-async def _relay(
-    request: web.Request, upstream: aiohttp.ClientResponse, first: bytes
-) -> web.StreamResponse:
-    async with upstream:
-        kind = upstream.headers.get("Content-Type", "application/json")
-        response = web.StreamResponse(status=upstream.status, headers={"Content-Type": kind})
-        await response.prepare(request)
-        await response.write(first)
-        # An error here cuts the connection, so the client cannot take a part for the whole.
-        async for data in upstream.content.iter_any():
-            await response.write(data)
-        await response.write_eof()
+            if request.path not in ("/health", "/metrics"):
+                route = request.path if request.path in GENERATING else "other"
+                self._metrics.requests.labels(route, status).inc()
         return response
 
+    async def _health(self, _: web.Request) -> web.Response:
+        """A decode instance can serve alone, so a prefill instance is not needed."""
+        if any(one.up for one in self._decodes.instances):
+            return web.Response()
+        return failure(503, "no decode instance is up.")
 
-def _is_one_sequence(body: Mapping[str, Any]) -> bool:
-    """A transfer carries one prompt to one sequence. Other requests run on decode alone."""
-    prompt = body.get("prompt")
-    batch = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
-    return not batch and body.get("n") in (None, 1) and not body.get("use_beam_search")
+    async def _show_metrics(self, _: web.Request) -> web.Response:
+        text = prometheus_client.generate_latest(self._metrics.registry)
+        return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4"})
 
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        data = await request.read()
+        try:
+            body = Body(GENERATING[request.path], data)
+        except ValueError:
+            return failure(400, "the body must be a JSON object.")
+        return await Exchange(self._upstream, request).generate(body)
 
-def _address(params: Mapping[str, Any] | None) -> tuple[Any, Any] | None:
-    return (params["remote_host"], params["remote_port"]) if params else None
+    async def _tell_all(self, request: web.Request) -> web.StreamResponse:
+        return await Exchange(self._upstream, request).tell_all()
 
-
-def _next(urls: list[str]) -> str:
-    urls.append(urls.pop(0))
-    return urls[-1]
-
-
-def _error(kind: type[web.HTTPError], message: str) -> web.HTTPError:
-    return kind(text=json.dumps({"error": {"message": message}}), content_type="application/json")
+    async def _pass_on(self, request: web.Request) -> web.StreamResponse:
+        if "Upgrade" in request.headers and "websocket" in request.headers["Upgrade"].lower():
+            return failure(501, "the proxy carries no WebSockets. Connect to an instance.")
+        return await Exchange(self._upstream, request).pass_on(request.match_info.get("id"))

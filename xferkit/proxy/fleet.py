@@ -1,0 +1,149 @@
+"""The instances behind the proxy: whether each is well, how busy it is, and what it has seen."""
+
+import asyncio
+import contextlib
+import logging
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Literal
+
+import aiohttp
+import xxhash
+from yarl import URL
+
+log = logging.getLogger("xferkit.proxy")
+
+Role = Literal["prefill", "decode"]
+
+CHECK_TIMEOUT = 5.0
+# After this many failed checks in a row, requests stop waiting for an instance.
+_CHECKS_UNTIL_LOST = 3
+# Prompts are compared in steps of this many bytes, up to a limit.
+_STEP, _MAX_STEPS = 512, 1024
+_MAX_REMEMBERED_STEPS = 1 << 16
+# A decode instance that has seen all of a prompt is chosen while it has up to this many more
+# requests than another.
+_REQUESTS_WORTH_A_PREFIX = 2
+# A prefill instance whose KV address has changed must give the same one this often before it is
+# relied on again. Each of its data-parallel engines has its own.
+_ANSWERS_UNTIL_SETTLED = 8
+
+
+class Prompt:
+    """A prompt's length, and a hash of each of its prefixes."""
+
+    def __init__(self, text: bytes = b"") -> None:
+        self.nbytes = len(text)
+        self.prefixes: list[int] = []
+        digest = 0
+        for end in range(_STEP, min(len(text), _STEP * _MAX_STEPS) + 1, _STEP):
+            digest = xxhash.xxh3_64_intdigest(text[end - _STEP : end], digest)
+            self.prefixes.append(digest)
+
+
+class Instance:
+    def __init__(self, role: Role, url: str) -> None:
+        self.role, self.url = role, str(URL(url)).rstrip("/")
+        self.name = str(URL(url).with_user(None))  # For logs and metrics.
+        self.up = True
+        self.turn = 0  # When it was last chosen.
+        self.queued_bytes = 0  # Of the prompts in flight, less what it has seen before.
+        self._failed_checks = self._times_marked_down = 0
+        self._waits: set[asyncio.Timeout] = set()
+        self._seen: OrderedDict[int, None] = OrderedDict()
+        self._kv_address: dict[str, Any] | None = None
+        self._unsettled = 0
+
+    @property
+    def requests(self) -> int:
+        return len(self._waits)
+
+    @property
+    def kv_address(self) -> dict[str, Any] | None:
+        """Where a prefill instance takes requests for KV, if that is known and steady."""
+        return None if self._unsettled else self._kv_address
+
+    def note_kv_address(self, address: dict[str, Any] | None) -> None:
+        moved = address and self._kv_address and address != self._kv_address
+        self._unsettled = _ANSWERS_UNTIL_SETTLED if moved else max(self._unsettled - 1, 0)
+        self._kv_address = address
+
+    def unseen_bytes(self, prompt: Prompt) -> int:
+        steps = 0
+        while steps < len(prompt.prefixes) and prompt.prefixes[steps] in self._seen:
+            steps += 1
+        return prompt.nbytes - steps * _STEP
+
+    @contextlib.asynccontextmanager
+    async def serving(self, prompt: Prompt) -> AsyncIterator[None]:
+        """Encloses one request. It raises `TimeoutError` if the instance is lost meanwhile, since a
+        host that has vanished never closes its connections."""
+        work = self.unseen_bytes(prompt)
+        for prefix in reversed(prompt.prefixes):  # A prompt's head is forgotten last.
+            self._seen[prefix] = None
+            self._seen.move_to_end(prefix)
+        while len(self._seen) > _MAX_REMEMBERED_STEPS:
+            self._seen.popitem(last=False)
+        async with asyncio.timeout(None) as wait:
+            self._waits.add(wait)
+            self.queued_bytes += work
+            try:
+                yield
+            finally:
+                self._waits.remove(wait)
+                self.queued_bytes -= work
+
+    async def check(self, session: aiohttp.ClientSession) -> bool:
+        marks = self._times_marked_down
+        try:
+            async with asyncio.timeout(CHECK_TIMEOUT), session.get(f"{self.url}/health") as reply:
+                problem = f"/health answers {reply.status}" if reply.status >= 500 else None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            problem = f"/health gives no answer ({type(error).__name__})"
+        if problem:
+            self.mark_down(problem)
+        elif not self.up and marks == self._times_marked_down:  # Or the answer is out of date.
+            log.warning("%s instance %s is up", self.role, self.name)
+            self.up = True
+        return self.up
+
+    async def watch(self, session: aiohttp.ClientSession, interval: float) -> None:
+        while True:
+            await asyncio.sleep(interval)
+            self._failed_checks = 0 if await self.check(session) else self._failed_checks + 1
+            if self._failed_checks >= _CHECKS_UNTIL_LOST:
+                for wait in self._waits:
+                    if not wait.expired():
+                        wait.reschedule(0)
+
+    def mark_down(self, problem: str) -> None:
+        """It may come back with an empty cache and another address."""
+        if self.up:
+            log.warning("%s instance %s is down: %s", self.role, self.name, problem)
+        self.up, self._kv_address = False, None
+        self._times_marked_down += 1
+        self._seen.clear()
+
+
+class Fleet:
+    """The instances of one role."""
+
+    def __init__(self, role: Role, urls: Sequence[str]) -> None:
+        self.instances = [Instance(role, url) for url in dict.fromkeys(urls)]
+        self._turns = 0
+
+    def choose(self, prompt: Prompt, tried: Sequence[Instance]) -> Instance | None:
+        """The best that has not been tried. One that is down comes last, and equals take turns."""
+        left = [one for one in self.instances if one not in tried]
+        best = min(left, key=lambda one: (not one.up, _cost(one, prompt), one.turn), default=None)
+        if best:
+            self._turns = best.turn = self._turns + 1
+        return best
+
+
+def _cost(instance: Instance, prompt: Prompt) -> float:
+    """Prefill takes time for each new byte of a prompt, and decode for each request."""
+    unseen = instance.unseen_bytes(prompt)
+    if instance.role == "prefill":
+        return instance.queued_bytes + unseen
+    return instance.requests + _REQUESTS_WORTH_A_PREFIX * unseen / max(prompt.nbytes, 1)
