@@ -28,6 +28,8 @@ _BLOCK = 4096
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 # Non-blocking, so that a pipe under a record's name cannot hang the open.
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+# On a network file system, ESTALE says that another host has removed the file.
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
 
 @attrs.frozen(kw_only=True)
@@ -38,20 +40,23 @@ class Options:
     capacity: Size = option(
         10 << 30, help="The most that all processes together keep there.", role="capacity"
     )
-    threads: int = option(16, help="How many reads and writes are in flight at once.")
+    threads: int | None = option(
+        None, help="How many reads and writes are in flight. 16 if unset, or 64 on a network mount."
+    )
     direct: bool = option(True, help="Bypass the page cache where the file system allows it.")
 
     def __attrs_post_init__(self) -> None:
-        if not 1 <= self.threads <= 1024:
+        if self.threads is not None and not 1 <= self.threads <= 1024:
             raise xferkit.ConfigError(f"file.threads must be from 1 to 1024, not {self.threads}.")
 
 
 class FileStorage:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, read_only: bool = False) -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        directory = RecordDirectory(options.path or cache / "xferkit" / "store", options.capacity)
+        root = options.path or cache / "xferkit" / "store"
+        directory = RecordDirectory(root, options.capacity, read_only=read_only)
         self._directory = directory
-        self._threads = Threads("file", options.threads)
+        self._threads = Threads("file", options.threads or (64 if directory.on_network else 16))
         self.capacity = options.capacity
         self._overflow = mmap.mmap(-1, _BLOCK)  # Only ever written.
         self._direct = options.direct and bool(_O_DIRECT)
@@ -101,13 +106,15 @@ class FileStorage:
                         return size
                 finally:
                     os.close(fd)
-        return self._read_any(path, slot)
+        try:
+            return self._read_any(path, slot)
+        except OSError as error:
+            if error.errno in _ABSENT:
+                return None
+            raise
 
     def _read_any(self, path: str, slot: Slot) -> int | None:
-        try:
-            fd = os.open(path, _READ)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        fd = os.open(path, _READ)
         try:
             found = os.fstat(fd)
             if not stat.S_ISREG(found.st_mode):
@@ -156,5 +163,5 @@ class FileStorage:
 
 
 @xferkit.hookimpl
-def xferkit_storage(options: Options) -> FileStorage:
-    return FileStorage(options)
+def xferkit_storage(options: Options, read_only: bool) -> FileStorage:
+    return FileStorage(options, read_only)

@@ -159,17 +159,18 @@ def test_a_broken_back_end_gets_its_cause_and_fix(
 
 
 def test_a_path_off_the_3fs_mount_is_named(doctor, tmp_path, monkeypatch):
-    with services.standin(monkeypatch):
+    with services.standin_binding(monkeypatch):
         result = doctor({"storage": "hf3fs", "hf3fs": {"path": str(tmp_path / "kv")}} | SMALL)
     assert names(result, 1, f"{tmp_path}/kv is not on a 3FS mount", "hf3fs.path")
 
 
+@pytest.mark.system
 def test_a_sound_3fs_store_is_checked_through_its_rings(doctor, tmp_path, monkeypatch):
-    path = services.make_mount(tmp_path / "3fs") / "kv"
-    with services.standin(monkeypatch):
+    path = tmp_path / "3fs" / "kv"
+    with services.standin_binding(monkeypatch), services.Mount(tmp_path / "cluster", path.parent):
         status, checks = doctor({"storage": "hf3fs", "hf3fs": {"path": str(path)}} | SMALL)
+        assert not path.exists()
     assert status == 0 and str(path) in speeds(checks)["storage hf3fs"][0], checks
-    assert not path.exists()
 
 
 def test_the_whole_pool_is_pinned_on_trial(doctor, outsider):

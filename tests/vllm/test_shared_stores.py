@@ -22,15 +22,21 @@ def master():
         yield master
 
 
-def test_two_servers_share_prefixes_and_outlive_the_master(master, serve, tmp_path):
-    store = services.make_mount(tmp_path / "3fs") / "kv"
+@pytest.fixture
+def mount(tmp_path):
+    with services.Mount(tmp_path / "cluster", tmp_path / "3fs", seed="1") as mount:
+        yield mount
+
+
+def test_two_servers_share_prefixes_and_outlive_the_master(master, mount, serve, tmp_path):
+    store = mount.point / "kv"
     config = kv_config(
         storage=["mooncake", "hf3fs"],
         mooncake=master.options,
         hf3fs={"path": str(store)},
         tier_rest=0.5,
     )
-    env = {"PYTHONPATH": str(services.STANDINS), "HF3FS_STANDIN_SEED": "1"}
+    env = {"PYTHONPATH": str(services.STANDINS)}
     model = tiny_model(tmp_path / "model")
     first, second = serve(model, config, env=env), serve(model, config, env=env)
     first.ready()

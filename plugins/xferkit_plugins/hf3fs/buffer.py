@@ -42,7 +42,8 @@ class Buffer:
             try:
                 # All that the binding uses of a SharedMemory, whose tracker we do not want.
                 shm = SimpleNamespace(name=path.name, buf=self.region.view)
-                self.iov = mount.io.make_iovec(shm, mount.point)
+                self.iov = mount.on_own_thread(mount.io.make_iovec, shm, mount.point)
+                self._mount = mount
             except OSError as error:
                 raise Unavailable(
                     f"cannot register memory with {mount.point} ({error.strerror or error})",
@@ -51,11 +52,7 @@ class Buffer:
 
     def is_lost(self) -> bool:
         """Whether the daemon that mapped the memory has ended. Its entry ends with it."""
-        try:
-            os.lstat(self.iov.link)
-        except OSError as error:
-            return error.errno in (errno.ENOENT, errno.ENOTCONN)
-        return False
+        return self._mount.has_forgotten(self.iov.link)
 
 
 def _commit(fd: int, nbytes: int) -> None:

@@ -121,6 +121,8 @@ class Hf3fsClient:
                 for reading in (True, False):
                     directions.append(Direction(mount, self.bytes_per_page, self.entries, reading))
                 fds.append(mount.register(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)))
+                for direction in directions:
+                    direction.check_memory(directions[0].ring, fds[0])
                 _grow(mount, fds[0], self.size, time.monotonic() + self._timeout)
             except OSError as error:
                 raise Unavailable(
@@ -192,7 +194,8 @@ def _release(mount: Mount, directions: list[Direction], fds: list[int]) -> None:
             direction.ring.close(threading.TIMEOUT_MAX / 2)
             direction.release()
         for fd in fds:
-            mount.close(fd)
+            with contextlib.suppress(OSError):
+                mount.close(fd, written=True)
 
     for direction in directions:
         direction.ring.close(0)
@@ -210,8 +213,7 @@ def _grow(mount: Mount, fd: int, size: int, deadline: float) -> None:
     poll(lock, deadline, "another process did not unlock the file")
     try:
         # The length that 3FS reports may be old, and going by that could shorten the file.
-        if mount.io.force_fsync(fd):
-            raise OSError(errno.EIO, "3FS cannot tell its length")
+        mount.refresh_length(fd)
         if os.fstat(fd).st_size < size:
             os.ftruncate(fd, size)
     finally:

@@ -40,6 +40,10 @@ class Direction:
         self.ring = Ring(mount, entries, buffer, reading=reading)
         self._buffer: Buffer | None = buffer
 
+    def check_memory(self, reader: Ring, fd: int) -> None:
+        if self._buffer:
+            reader.check_memory(self._buffer, fd)
+
     def take(self, count: int, deadline: float) -> list[int]:
         """Up to `count` pages, or none at the deadline."""
         with self._changed:

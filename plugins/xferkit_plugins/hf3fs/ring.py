@@ -13,7 +13,7 @@ from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import Mount
 
 # Nothing can interrupt a wait on the ring, so this bounds how long a new batch sits behind one.
-_POLL = timedelta(milliseconds=2)
+_POLL = timedelta(milliseconds=1)
 _SUSPECT_AFTER = 1.0
 _RETRIES = 3
 _FINAL = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG}
@@ -72,17 +72,16 @@ class Ring:
         self._flying: dict[object, _Step] = {}
         self._canary = canary
         self._thread = Threads("hf3fs-ring", 1)
-        # With any depth but 0, a partial batch can wait for ever.
-        made = self._thread.submit(
-            lambda: mount.io.make_ioring(mount.point, entries, for_read=reading, io_depth=0)
-        )
-        if error := made.exception():
-            self._thread.close(timeout=1)
+        try:
+            # With any depth but 0, a partial batch can wait for ever.
+            self._ring = mount.on_own_thread(
+                lambda: mount.io.make_ioring(mount.point, entries, for_read=reading, io_depth=0)
+            )
+        except Exception as error:
             raise Unavailable(
                 f"cannot make an I/O ring on {mount.point} ({error})",
                 "Check that hf3fs_fuse_main is running, and shares /dev/shm with this process.",
             ) from None
-        self._ring = made.result()
 
     @property
     def load(self) -> int:
@@ -99,6 +98,17 @@ class Ring:
         batch.results = [-errno.ECANCELED] * len(requests)
         batch.done.set()
         return batch
+
+    def check_memory(self, buffer: Buffer, fd: int) -> None:
+        """The daemon only logs that it could not register memory with its NIC. A read shows it."""
+        batch = self.start(buffer, [Request(fd, 0, 0, 1)])
+        batch.done.wait()
+        self.requests -= 1
+        if batch.results == [-errno.EACCES]:
+            raise Unavailable(
+                f"hf3fs_fuse_main could not register {buffer.region.nbytes} bytes with its NIC",
+                "See its log, and raise its `ulimit -l` (systemd: LimitMEMLOCK=infinity).",
+            )
 
     def close(self, timeout: float) -> None:
         """The thread stays until what is in flight has ended, since nothing else would learn it."""
@@ -152,8 +162,9 @@ class Ring:
             if self._backlog:
                 time.sleep(_POLL.total_seconds())
             return False
-        # The thread wakes once for all, unless a request is waiting for room.
-        wanted = 1 if self._backlog else len(self._flying)
+        # The thread wakes once for a whole batch, unless a request is waiting for room.
+        batches = {step.batch for step in self._flying.values()}
+        wanted = 1 if self._backlog else min(batch.unsettled for batch in batches)
         completions = self._ring.wait(max_results=self._entries, min_results=wanted, timeout=_POLL)
         for completion in completions:
             self._advance(self._flying.pop(completion.userdata), completion.result)

@@ -1,55 +1,47 @@
 """All that lasts as long as one run of the 3FS daemon: rings, registered memory and open files."""
 
 import contextlib
+import ctypes
 import errno
 import itertools
 import os
+import queue
 import stat
-import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
 
-from xferkit import Slot, TransferError
+from xferkit import Slot
 from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import Mount
 from xferkit_plugins.hf3fs.ring import Request, Ring
 
-T = TypeVar("T")
-R = TypeVar("R")
-
-_BOUNCE_BYTES = 16 << 20
-
-
-class _File(NamedTuple):
-    fd: int
-    slot: Slot
-    nbytes: int
-
-
-# The size of a file, None if there is none, or why it could not be moved.
-Outcome = int | Exception | None
+# A record whose slot the daemon does not know passes through a cell. This size fits the largest
+# that the core makes, and a larger one passes in pieces.
+_CELL_BYTES = (4 << 20) + 4096
+_CELLS_PER_RING = 4
+# Non-blocking, so that a pipe under a record's name cannot hang the open.
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 class Session:
-    """Moves whole files to and from slots."""
+    """Moves whole files to and from slots. Each direction has its own rings and cells, so that
+    stuck writes hold up no read."""
 
-    def __init__(
-        self, mount: Mount, rings: int, entries: int, map_calls: Callable[..., list[Any]]
-    ) -> None:
+    def __init__(self, mount: Mount, rings: int, entries: int) -> None:
+        self.mount = mount
         self.pool: Buffer | None = None
         self.rings: list[Ring] = []
         self.copied_bytes = 0
-        self.mount = mount
-        self._entries = entries
-        self._map = map_calls
         self._turn = itertools.count()
-        # For each direction: a buffer for slots outside the pool, and the lock of its one user.
-        self._bounces: dict[bool, Buffer] = {}
-        self._bouncing = {True: threading.Lock(), False: threading.Lock()}
-        canary = Buffer(mount, 4096)
+        cells = rings * _CELLS_PER_RING
+        self._cells: Buffer | None = Buffer(mount, 2 * cells * _CELL_BYTES)
+        self._free_cells: dict[bool, queue.SimpleQueue[int]] = {}
+        for reading in (False, True):
+            self._free_cells[reading] = queue.SimpleQueue()
+            for number in range(cells):
+                self._free_cells[reading].put((reading * cells + number) * _CELL_BYTES)
         try:
             for reading in [True] * rings + [False] * rings:
-                self.rings.append(Ring(mount, entries, canary, reading=reading))
+                self.rings.append(Ring(mount, entries, self._cells, reading=reading))
         except BaseException:
             self.close()
             raise
@@ -57,46 +49,22 @@ class Session:
 
     @property
     def lost(self) -> bool:
-        return any(ring.lost for ring in self.rings)
+        return any(ring.lost for ring in self.rings) or self.mount.is_replaced()
 
-    def move(self, files: Sequence[tuple[str, Slot]], *, reading: bool) -> list[Outcome]:
-        """Reads or creates each file, some at a time, since each takes two descriptors."""
-        outcomes: list[Outcome] = []
-        for at in range(0, len(files), self._entries):
-            outcomes += self._move_some(files[at : at + self._entries], reading)
-        return outcomes
+    def check_memory(self, path: str) -> None:
+        """Raises unless the daemon can use all that was registered. It reads from this file."""
+        with contextlib.suppress(FileNotFoundError), self._registered(os.open(path, _READ)) as fd:
+            for buffer in filter(None, (self._cells, self.pool)):
+                self._rings[True][0].check_memory(buffer, fd)
 
-    def close(self) -> None:
-        for ring in self.rings:
-            ring.close(timeout=0)
-        self.pool = None
-        self._bounces.clear()
-
-    def _move_some(self, files: Sequence[tuple[str, Slot]], reading: bool) -> list[Outcome]:
-        opened = self._map(_or_error(self._open if reading else self._create), files)
-        ready = [one for one in opened if isinstance(one, _File)]
+    def read(self, path: str, slot: Slot) -> int | None:
+        """Gives the size of the file, or None if there is none."""
         try:
-            results = self._transfer(ready, reading) if ready else []
-        finally:
-            # Closing is what makes the length of a written file final.
-            errors = self._map(_or_error(self.mount.close), [one.fd for one in ready])
-        moved = (
-            _outcome(result, file.nbytes, reading) if reading or not error else error
-            for file, result, error in zip(ready, results, errors, strict=True)
-        )
-        outcomes: list[Outcome] = [next(moved) if isinstance(o, _File) else o for o in opened]
-        for outcome in outcomes:
-            if isinstance(outcome, OSError) and outcome.errno == errno.ENOTCONN:
-                raise TransferError(f"the 3FS daemon of {self.mount.point} has ended")
-        return outcomes
-
-    def _open(self, file: tuple[str, Slot]) -> _File | int | None:
-        path, slot = file
-        try:
-            # Non-blocking, so that a pipe under a record's name cannot hang the open.
-            fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+            fd = os.open(path, _READ)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+                return None
+            raise
         with contextlib.ExitStack() as stack:
             stack.callback(os.close, fd)
             # This needs no round trip, since the lookup has just brought the attributes.
@@ -106,69 +74,58 @@ class Session:
             if not 0 < found.st_size <= slot.nbytes:
                 return found.st_size
             stack.pop_all()
-        return _File(self.mount.register(fd), slot, found.st_size)
+        with self._registered(fd):
+            return self._move(fd, slot.cut(0, found.st_size), reading=True)
 
-    def _create(self, file: tuple[str, Slot]) -> _File:
-        path, slot = file
+    def write(self, path: str, slot: Slot) -> None:
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        return _File(self.mount.register(fd), slot, slot.nbytes)
+        with self._registered(fd, written=True):
+            if self._move(fd, slot, reading=False) < slot.nbytes:
+                raise OSError(errno.EIO, "3FS took only part of a record")
 
-    def _transfer(self, files: list[_File], reading: bool) -> list[int]:
-        if (pool := self.pool) and all(file.slot.region is pool.region for file in files):
-            requests = [Request(fd, 0, slot.offset, nbytes) for fd, slot, nbytes in files]
-            return self._run(pool, requests, reading)
-        results: list[int] = []
-        with self._bouncing[reading]:
-            while len(results) < len(files):
-                results += self._bounce(files[len(results) :], reading)
-        return results
+    def close(self) -> None:
+        """What a request in flight still uses is released when that ends."""
+        for ring in self.rings:
+            ring.close(timeout=0)
+        self.pool = self._cells = None
 
-    def _bounce(self, files: list[_File], reading: bool) -> list[int]:
-        """Moves as many of the files as fit, through a copy."""
-        buffer = self._bounces.get(reading) or Buffer(self.mount, _BOUNCE_BYTES)
-        self._bounces[reading] = buffer
-        if files[0].nbytes > _BOUNCE_BYTES:
-            return [-errno.EFBIG]
-        requests, pairs, at = [], [], 0
-        for fd, slot, nbytes in files:
-            if at + nbytes > _BOUNCE_BYTES:
-                break
-            requests.append(Request(fd, 0, at, nbytes))
-            pairs.append((slot.view[:nbytes], buffer.region.view[at : at + nbytes]))
-            at += nbytes
-        self.copied_bytes += at
-        if not reading:
-            for theirs, ours in pairs:
-                ours[:] = theirs
-        results = self._run(buffer, requests, reading)
-        if reading:
-            for (theirs, ours), result in zip(pairs, results, strict=True):
-                theirs[: max(result, 0)] = ours[: max(result, 0)]
-        return results
+    @contextlib.contextmanager
+    def _registered(self, fd: int, *, written: bool = False) -> Iterator[int]:
+        self.mount.register(fd)
+        try:
+            yield fd
+        finally:
+            self.mount.close(fd, written=written)
 
-    def _run(self, buffer: Buffer, requests: list[Request], reading: bool) -> list[int]:
+    def _move(self, fd: int, slot: Slot, *, reading: bool) -> int:
+        if (pool := self.pool) and slot.region is pool.region:
+            return self._run(pool, Request(fd, 0, slot.offset, slot.nbytes), reading)
+        if (buffer := self._cells) is None:
+            raise OSError(errno.ECANCELED, "the session is closed")
+        cell = self._free_cells[reading].get()
+        ours, done = buffer.region.address + cell, 0
+        try:
+            while nbytes := min(slot.nbytes - done, _CELL_BYTES):
+                if not reading:
+                    ctypes.memmove(ours, slot.address + done, nbytes)
+                moved = self._run(buffer, Request(fd, done, cell, nbytes), reading)
+                if reading:
+                    ctypes.memmove(slot.address + done, ours, moved)
+                done += moved
+                if moved < nbytes:
+                    break
+        finally:
+            self._free_cells[reading].put(cell)
+        self.copied_bytes += done
+        return done
+
+    def _run(self, buffer: Buffer, request: Request, reading: bool) -> int:
         rings = self._rings[reading]
         first = next(self._turn) % len(rings)
         ring = min(rings[first:] + rings[:first], key=lambda ring: ring.load)
-        batch = ring.start(buffer, requests)
-        # The core has the deadline, and keeps the slots in quarantine until this returns.
+        batch = ring.start(buffer, [request])
+        # The core has the deadline, and keeps the slot in quarantine until this returns.
         batch.done.wait()
-        return [result or 0 for result in batch.results]
-
-
-def _outcome(result: int, nbytes: int, reading: bool) -> Outcome:
-    if result < 0:
-        return OSError(-result, os.strerror(-result))
-    if result < nbytes and not reading:
-        return OSError(errno.EIO, "3FS took only part of a record")
-    return result
-
-
-def _or_error(action: Callable[[T], R]) -> Callable[[T], R | Exception]:
-    def attempt(item: T) -> R | Exception:
-        try:
-            return action(item)
-        except OSError as error:
-            return error
-
-    return attempt
+        if (result := batch.results[0] or 0) < 0:
+            raise OSError(-result, os.strerror(-result))
+        return result

@@ -1,13 +1,12 @@
 """The storage plugin: the directory format of `file`, with its bytes moved by rings."""
 
 import contextlib
-import functools
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
 import attrs
 
@@ -25,14 +24,13 @@ from xferkit import (
     option,
 )
 from xferkit_plugins.hf3fs.buffer import Buffer
-from xferkit_plugins.hf3fs.mount import Mount, within
-from xferkit_plugins.hf3fs.session import Outcome, Session
+from xferkit_plugins.hf3fs.mount import DAEMON_ENDED, Mount, within
+from xferkit_plugins.hf3fs.session import Session
 
+T = TypeVar("T")
 log = logging.getLogger("xferkit.hf3fs")
 
 _FIX = 'Use storage "file", or set hf3fs.path.'
-# A call that the kernel answers from its cache takes far less than this.
-_ROUND_TRIP = 200e-6
 
 
 @attrs.frozen(kw_only=True)
@@ -41,9 +39,9 @@ class Options:
     capacity: Size = option(
         1 << 40, help="The most that all hosts together keep there.", role="capacity"
     )
-    rings: int = option(4, help="How many rings read, and how many write.")
+    rings: int = option(4, help="How many rings read, and how many write. Each takes 16 MiB.")
     entries: int = option(32, help="How many records a ring has in flight at once.")
-    threads: int = option(32, help="How many metadata calls are in flight at once.")
+    threads: int = option(64, help="How many records are read at once, and how many written.")
     open_timeout: Seconds = option(60.0, help="How long opening the store may take.")
 
     def __attrs_post_init__(self) -> None:
@@ -52,69 +50,67 @@ class Options:
                 raise ConfigError(f"hf3fs.{name} must be from 1 to {most}, not {value}.")
 
 
-class _Connection(NamedTuple):
-    session: Session
-    directory: RecordDirectory
-
-    def close(self) -> None:
-        self.session.close()
-        self.directory.close()
-
-
 class Hf3fsStorage:
-    def __init__(self, options: Options) -> None:
+    """Each record has a thread from its open to its close, so all their round trips overlap."""
+
+    def __init__(self, options: Options, read_only: bool = False) -> None:
+        self.capacity = options.capacity
         self._options = options
-        self._threads = Threads("hf3fs-metadata", options.threads)
-        self._map = functools.partial(self._threads.map, if_slower_than=_ROUND_TRIP)
-        self._reopening = threading.Lock()
+        self._readers = Threads("hf3fs-read", options.threads)
+        self._writers = Threads("hf3fs-write", options.threads)
+        self._reopening = threading.Lock()  # Guards the change of session.
         self._closed = False
         try:
-            self._connection = within(options.open_timeout, "answer", self._open, _Connection.close)
-        except BaseException as error:
-            self._threads.close(timeout=0)
-            if isinstance(error, DeadlineExceeded):
-                raise Unavailable(
-                    f"{options.path} did not open within {options.open_timeout:g} s",
-                    "Check hf3fs_fuse_main and the cluster, or raise hf3fs.open_timeout.",
-                ) from None
-            raise
+            self._session, self._directory = within(
+                options.open_timeout, "answer", lambda: self._open(read_only), _close_both
+            )
+        except DeadlineExceeded:
+            raise Unavailable(
+                f"{options.path} did not open within {options.open_timeout:g} s",
+                "Check hf3fs_fuse_main and the cluster, or raise hf3fs.open_timeout.",
+            ) from None
 
     def allocate(self, nbytes: int) -> Region:
-        session = self._connection.session
-        pool = session.pool = within(
-            self._options.open_timeout, "register the pool", lambda: Buffer(session.mount, nbytes)
-        )
-        return pool.region
+        """The daemon moves bytes in this memory with no copy. A helper never asks for it."""
+
+        def register() -> Region:
+            pool = self._session.pool = Buffer(self._session.mount, nbytes)
+            self._session.check_memory(_marker(self._directory))
+            return pool.region
+
+        return within(self._options.open_timeout, "register the pool", register)
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        return self._current().directory.contains(names)
+        with self._daemon():
+            return self._directory.contains(names)
 
-    def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Outcome]:
-        session, directory = self._current()
-        return session.move(list(zip(map(directory.path, names), slots, strict=True)), reading=True)
+    def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
+        files = list(zip(map(self._directory.path, names), slots, strict=True))
+        with self._daemon() as session:
+            return _each(self._readers, session.read, files)
 
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
-        session, directory = self._current()
-
         def fill(drafts: Sequence[tuple[int, str]]) -> list[Exception | None]:
-            moved = session.move([(path, slots[i]) for i, path in drafts], reading=False)
-            return [one if isinstance(one, Exception) else None for one in moved]
+            return _each(self._writers, session.write, [(path, slots[i]) for i, path in drafts])
 
-        return directory.write(names, [slot.nbytes for slot in slots], fill)
+        with self._daemon() as session:
+            return self._directory.write(names, [slot.nbytes for slot in slots], fill)
 
     def delete(self, names: Sequence[str]) -> list[Exception | None]:
-        return self._current().directory.delete(names)
+        with self._daemon():
+            return self._directory.delete(names)
 
     def touch(self, names: Sequence[str]) -> None:
-        self._current().directory.touch(names)
+        with self._daemon():
+            self._directory.touch(names)
 
     def take_evicted(self) -> list[str]:
-        return self._connection.directory.take_evicted()
+        return self._directory.take_evicted()
 
     def stats(self) -> dict[str, str | int]:
-        session, directory = self._connection
+        session = self._session
         return {
-            "path": str(directory.root),
+            "path": str(self._directory.root),
             "ring_requests": sum(ring.requests for ring in session.rings),
             "ring_retries": sum(ring.retries for ring in session.rings),
             "copied_bytes": session.copied_bytes,
@@ -124,36 +120,83 @@ class Hf3fsStorage:
         if self._closed:
             return
         self._closed = True
-        deadline = time.monotonic() + 1
+        deadline = time.monotonic() + 1.5
         with contextlib.suppress(DeadlineExceeded):
-            within(1, "close", self._connection.close)
-        self._threads.close(max(deadline - time.monotonic(), 0))
-        for ring in self._connection.session.rings:
-            ring.close(max(deadline - time.monotonic(), 0))
+            within(1.5, "close", lambda: _close_both((self._session, self._directory)))
+        rings = [ring.close for ring in self._session.rings]
+        for close in [self._readers.close, self._writers.close, *rings]:
+            close(max(deadline - time.monotonic(), 0))
 
-    def _open(self) -> _Connection:
+    def _open(self, read_only: bool) -> tuple[Session, RecordDirectory]:
         options = self._options
-        session = Session(Mount(options.path, _FIX), options.rings, options.entries, self._map)
+        mount = Mount(options.path, _FIX)  # First, so that no store is made anywhere else.
+        directory = RecordDirectory(options.path, options.capacity, read_only=read_only)
         try:
-            directory = RecordDirectory(options.path, options.capacity, spread=self._map)
+            return self._new_session(mount, directory), directory
+        except BaseException:
+            directory.close()
+            raise
+
+    def _new_session(self, mount: Mount, directory: RecordDirectory) -> Session:
+        session = Session(mount, self._options.rings, self._options.entries)
+        try:
+            session.check_memory(_marker(directory))
         except BaseException:
             session.close()
             raise
-        return _Connection(session, directory)
+        return session
 
-    def _current(self) -> _Connection:
-        """Rings, registrations and locks all end with the daemon, so a new one needs them anew."""
+    @contextlib.contextmanager
+    def _daemon(self) -> Iterator[Session]:
+        """Gives a session with the daemon that runs now, or raises `ConnectionError`."""
         if self._closed:
             raise TransferError("it is closed")
-        with self._reopening:
-            if self._connection.session.lost:
-                old, self._connection = self._connection, self._open()
-                with contextlib.suppress(OSError):
-                    old.close()
-                if self._closed:
-                    self._connection.close()
-                log.warning(
-                    'storage "hf3fs": the 3FS daemon was restarted. Records now pass through a '
-                    "copy on the host, which is slower. Restart this process to end that."
-                )
-            return self._connection
+        try:
+            with self._reopening:
+                if self._session.lost:
+                    self._replace_session()
+            yield self._session
+        except Unavailable as error:
+            raise ConnectionError(f"the 3FS daemon has ended, and is not back: {error}") from None
+        except OSError as error:
+            if error.errno in DAEMON_ENDED:
+                raise ConnectionError(f"the 3FS daemon of {self._options.path} has ended") from None
+            raise
+
+    def _replace_session(self) -> None:
+        mount = Mount(self._options.path, "Restart hf3fs_fuse_main.")
+        old, self._session = self._session, self._new_session(mount, self._directory)
+        log.warning('storage "hf3fs": the 3FS daemon was restarted, and is in use again.')
+        if old.pool:
+            log.warning(
+                'storage "hf3fs": the new daemon cannot be given the pool, so records now pass '
+                "through a copy. Restart this process to end that."
+            )
+        old.close()
+        if self._closed:
+            self._session.close()
+
+
+def _each(
+    threads: Threads, move: Callable[[str, Slot], T], files: Sequence[tuple[str, Slot]]
+) -> list[T | Exception]:
+    def attempt(file: tuple[str, Slot]) -> T | Exception:
+        try:
+            return move(*file)
+        except OSError as error:
+            if error.errno in DAEMON_ENDED:
+                raise
+            # Its traceback would keep the session's memory registered.
+            return OSError(*error.args)
+
+    return threads.map(attempt, files)
+
+
+def _marker(directory: RecordDirectory) -> str:
+    """The one file that every store has."""
+    return str(directory.root / "xferkit-store.json")
+
+
+def _close_both(opened: tuple[Session, RecordDirectory]) -> None:
+    for part in opened:
+        part.close()

@@ -10,8 +10,11 @@ import pytest
 import torch
 
 import xferkit
+from tests import services
 from tests.support import DTYPES, eventually, pattern, poisoned, raw, same
 from xferkit_plugins.hf3fs import Hf3fsClient
+
+pytestmark = pytest.mark.system
 
 PAGE = 8192
 SIZE = 64 * PAGE
@@ -28,13 +31,16 @@ def blanks(count):
 def holdings(mount):
     gc.collect()
     mappings = Path("/proc/self/maps").read_text().count("/dev/shm/")
-    rings = [thread for thread in threading.enumerate() if thread.name == "xferkit-hf3fs-ring"]
-    return (
-        len(os.listdir("/proc/self/fd")),
-        mappings,
-        len(rings),
-        os.listdir(mount / "3fs-virt/iovs"),
-    )
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("xferkit-hf3")]
+    registered = os.listdir(mount / "3fs-virt/iovs")
+    return len(os.listdir("/proc/self/fd")), mappings, len(threads), len(registered)
+
+
+def holdings_after_first_use(mount):
+    """The binding keeps one descriptor for each mount that it has used."""
+    before = holdings(mount)
+    Hf3fsClient(mount / "first", PAGE, PAGE, 1).close()
+    return before[0] + 1, *before[1:]
 
 
 def is_back_to(before, mount):
@@ -59,9 +65,9 @@ def hasty(mount, daemon):
             finally:
                 client._timeout = 30
 
-        daemon.reset()
+        daemon.set(seed=None)
         yield client, overdue
-        daemon.release()
+        daemon.set(hold=None)
 
 
 def test_results_and_bytes_come_in_the_callers_order(client):
@@ -203,7 +209,7 @@ def test_a_hole_before_data_reads_as_zeros(client):
 def test_an_error_fails_its_own_entry(client, daemon):
     tensors, into, offsets = pages(3), blanks(3), [0, PAGE, 2 * PAGE]
     client.batch_write(offsets, tensors)
-    daemon.fail = lambda request: errno.EIO if request.position == PAGE else None
+    daemon.set(fail={"position": PAGE}, errno=errno.EIO)
     assert client.batch_read(offsets, into) == [PAGE, -errno.EIO, PAGE]
     assert all(map(same, into, [tensors[0], *blanks(1), tensors[2]]))
     assert client.batch_write(offsets, tensors) == [PAGE, -errno.EIO, PAGE]
@@ -212,13 +218,13 @@ def test_an_error_fails_its_own_entry(client, daemon):
 def test_reads_go_on_while_a_write_is_stuck(client, daemon):
     tensors, into = pages(1), blanks(1)
     client.batch_write([0], tensors)
-    daemon.hold(lambda request: not request.ring.reading)
+    daemon.set(hold={"reading": False})
     with ThreadPoolExecutor(1) as thread:
         write = thread.submit(client.batch_write, [PAGE], tensors)
-        eventually(lambda: daemon.queued)
+        eventually(lambda: daemon["held"])
         assert client.batch_read([0], into) == [PAGE]
         assert not write.done()
-        daemon.release()
+        daemon.set(hold=None)
         assert write.result() == [PAGE]
 
 
@@ -226,36 +232,30 @@ def test_the_page_of_an_overdue_read_is_not_reused(hasty, daemon):
     client, overdue = hasty
     tensors, late, offsets = pages(4), blanks(1), [n * PAGE for n in range(4)]
     client.batch_write(offsets, tensors)
-    stuck, used = [], set()
+    client.batch_write([9 * PAGE], tensors[:1])
+    daemon.set(hold={"position": 9 * PAGE})
+    assert overdue(client.batch_read, [9 * PAGE], late) == [-errno.ETIMEDOUT]
+    (stuck,), into = eventually(lambda: daemon["held"]), blanks(4)
 
-    def hold_the_first(request):
-        if not stuck:
-            stuck.append(request)
-        elif request is not stuck[0]:
-            used.add(request.piece.base_off)
-        return request is stuck[0]
+    def pages_used():
+        assert client.batch_read(offsets, into) == [PAGE] * 4
+        return {request["offset"] for request in daemon["requests"][-4:]}
 
-    daemon.hold(hold_the_first)
-    assert overdue(client.batch_read, [0], late) == [-errno.ETIMEDOUT]
-    into = blanks(4)
-    assert client.batch_read(offsets, into) == [PAGE] * 4
+    assert len(used := pages_used()) == 3 and stuck["offset"] not in used
     assert all(map(same, into, tensors))
-    assert len(used) == 3 and stuck[0].piece.base_off not in used
-    daemon.hold(lambda request: used.add(request.piece.base_off))
-    eventually(lambda: not daemon.queued)
-    used.clear()
-    eventually(lambda: client.batch_read(offsets, into) and len(used) == 4)
+    daemon.set(hold=None)
+    eventually(lambda: len(pages_used()) == 4)
     assert same(late[0], blanks(1)[0])
 
 
 def test_an_overdue_write_cannot_land_on_a_later_one(hasty, daemon):
     client, overdue = hasty
     old, new, into = pages(1, 1), pages(2, 2), blanks(1)
-    daemon.hold(lambda request: request.position == 0)
+    daemon.set(hold={"position": 0})
     assert overdue(client.batch_write, [0], old) == [-errno.ETIMEDOUT]
     assert client.batch_write([1, 2 * PAGE], new) == [-errno.EBUSY, PAGE]
     assert client.batch_read([1], into) == [-errno.EBUSY]
-    daemon.release()
+    daemon.set(hold=None)
     eventually(lambda: client.batch_write([1], new[:1]) == [PAGE])
     assert client.batch_read([1], into) == [PAGE]
     assert same(into[0], new[0])
@@ -263,7 +263,7 @@ def test_an_overdue_write_cannot_land_on_a_later_one(hasty, daemon):
 
 def test_with_every_page_in_quarantine_a_call_still_ends(hasty, daemon):
     client, overdue = hasty
-    daemon.hold()
+    daemon.set(hold={})
     for _ in range(2):
         assert overdue(client.batch_read, [0] * 4, blanks(4)) == [-errno.ETIMEDOUT] * 4
     never = type("Event", (), {"query": lambda self: False})()
@@ -271,25 +271,54 @@ def test_with_every_page_in_quarantine_a_call_still_ends(hasty, daemon):
         overdue(client.batch_write, [0], pages(1), never)
 
 
-def test_a_dead_daemon_is_an_error_and_not_a_hang(client, daemon, mount):
-    daemon.restart(mount)
-    assert client.batch_write([0], pages(1)) == [-errno.ENOTCONN]
+@pytest.mark.parametrize("unmount", [True, False])
+def test_a_dead_daemon_is_an_error_and_the_next_one_serves_a_new_client(daemon, mount, unmount):
+    tensors, into = pages(1), blanks(1)
+    with Hf3fsClient(mount / "kv", SIZE, PAGE, 4) as client:
+        client.batch_write([0], tensors)
+        daemon.kill(unmount=unmount)
+        assert client.batch_write([PAGE], tensors) == [-errno.ENOTCONN]
+    daemon.unmount()
+    daemon.start()
+    # Between them, these meet every number that the first client's file has left registered.
+    clients = [Hf3fsClient(mount / "kv", SIZE, PAGE, 1) for _ in range(4)]
+    for client in clients:
+        assert client.batch_read([0], into) == [PAGE] and same(into[0], tensors[0])
+        client.close()
+
+
+def test_memory_that_the_daemon_cannot_register_is_found_at_once(daemon, mount):
+    daemon.set(unregistrable=PAGE)
+    with pytest.raises(xferkit.Unavailable, match=r"could not register.*ulimit -l"):
+        Hf3fsClient(mount / "kv", SIZE, PAGE, 4)
+
+
+def test_a_hung_cluster_stops_no_deadline(daemon, mount):
+    client = Hf3fsClient(mount / "kv", SIZE, PAGE, 4)
+    client.batch_write([0], pages(1))
+    with services.ended_if_frozen(daemon):
+        daemon.set(hung=True)
+        client.close()
+        with pytest.raises(xferkit.DeadlineExceeded):
+            Hf3fsClient(mount / "kv", 2 * SIZE, PAGE, 4, timeout=0.5)
+        daemon.set(hung=False)
 
 
 def test_close_under_an_overdue_request_releases_all_once_it_ends(mount, daemon):
-    before = holdings(mount)
+    before = holdings_after_first_use(mount)
     client = Hf3fsClient(mount / "kv", SIZE, PAGE, 4)
-    daemon.reset()
-    daemon.hold()
+    daemon.set(seed=None)
+    daemon.set(hold={})
     client._timeout = 0.2
     assert client.batch_write([0], pages(1)) == [-errno.ETIMEDOUT]
     client.close()
     client.close()
     with pytest.raises(xferkit.InputError, match="closed"):
         client.batch_read([0], blanks(1))
-    assert daemon.files
-    daemon.release()
-    eventually(lambda: not daemon.files and is_back_to(before, mount))
+    del client
+    assert daemon["open_files"]
+    daemon.set(hold=None)
+    eventually(lambda: not daemon["open_files"] and is_back_to(before, mount))
 
 
 @pytest.mark.parametrize(
@@ -300,7 +329,6 @@ def test_close_under_an_overdue_request_releases_all_once_it_ends(mount, daemon)
         ("make_ioring", 1),
         ("make_ioring", 2),
         ("register_fd", 1),
-        ("force_fsync", 1),
     ],
 )
 def test_a_failed_constructor_releases_what_it_took(mount, daemon, monkeypatch, step, call):
@@ -313,12 +341,12 @@ def test_a_failed_constructor_releases_what_it_took(mount, daemon, monkeypatch, 
             raise OSError(errno.ENOMEM, "out of luck")
         return real(*arguments, **keywords)
 
+    before = holdings_after_first_use(mount)
     monkeypatch.setattr(io, step, fail_once)
-    before = holdings(mount)
     with pytest.raises(xferkit.Unavailable, match="out of luck"):
         Hf3fsClient(mount / "kv", SIZE, PAGE, 4)
     eventually(lambda: is_back_to(before, mount))
-    assert not daemon.files
+    eventually(lambda: not daemon["open_files"])
 
 
 def test_a_bad_setup_names_the_cause_and_the_fix(mount, tmp_path, monkeypatch):

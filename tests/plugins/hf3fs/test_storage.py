@@ -2,9 +2,11 @@ import collections
 import contextlib
 import errno
 import os
+import random
+import re
+import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -12,9 +14,13 @@ import pytest
 import torch
 
 import xferkit
+from tests import services
 from tests.support import eventually, pattern, poisoned, same
 from xferkit.registry import Registry
-from xferkit.store.directory import survey
+from xferkit.store import record
+from xferkit.store.directory import layout, survey
+
+pytestmark = pytest.mark.system
 
 MIB = 1 << 20
 VALUES = {
@@ -52,15 +58,24 @@ def test_file_and_hf3fs_open_each_others_directory(mount, writer, reader):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_pool_is_the_memory_that_the_rings_move(mount, device):
+def test_without_a_helper_the_pool_is_the_memory_that_the_rings_move(mount, device):
     values = {key: value.to(device) for key, value in VALUES.items()}
     into = {key: poisoned(value.shape, device=device) for key, value in values.items()}
-    with connect(mount) as connector:
+    with connect(mount, helpers=False) as connector:
         connector.save(values).result()
         assert len(connector.load(list(into), into).result()) == len(into)
         assert all(same(into[key], values[key]) for key in values)
         assert (own(connector)["ring_requests"], own(connector)["copied_bytes"]) == (12, 0)
-        assert device == "cpu" or connector._store._shared.pool.region.tensor.is_pinned()
+
+
+def test_a_record_larger_than_any_of_the_cores_passes_through_in_pieces(mount):
+    region, name = xferkit.Region.allocate(16 * MIB), "a" * 64
+    source, target = region.slot(0, 8 * MIB), region.slot(8 * MIB, 8 * MIB)
+    source.tensor.copy_(pattern([8 * MIB], torch.uint8))
+    with contextlib.closing(xferkit.open_plugin("storage", "hf3fs", {"path": mount})) as storage:
+        assert storage.write([name], [source]) == [None]
+        assert storage.read([name], [target]) == [8 * MIB]
+    assert target.view == source.view
 
 
 def test_every_fault_is_met_and_none_is_seen(mount, daemon):
@@ -69,18 +84,17 @@ def test_every_fault_is_met_and_none_is_seen(mount, daemon):
         assert all(connector.save(values).result().values())
         assert holds(connector, values)
         assert own(connector)["failures"] == 0 < own(connector)["ring_retries"]
-    assert all(daemon.seen[fault] for fault in ("eagain", "error", "short", "late", "surplus"))
-    assert not daemon.files
+    assert all(daemon["seen"][fault] for fault in ("eagain", "error", "short", "late", "surplus"))
+    eventually(lambda: not daemon["open_files"] and not daemon["registered"])
 
 
 def test_the_rings_share_the_load(mount, daemon):
     values = {f"k{n}": VALUES["page"] for n in range(16)}
     with connect(mount, {"rings": 4}) as connector:
-        rings = set()
-        daemon.hold(lambda request: rings.add(request.ring) or True)
+        daemon.set(hold={})
         save = connector.save(values)
-        eventually(lambda: len(rings) > 2)
-        daemon.release()
+        eventually(lambda: len({request["ring"] for request in daemon["held"]}) > 2)
+        daemon.set(hold=None)
         assert all(save.result().values())
 
 
@@ -92,7 +106,7 @@ def test_the_pool_takes_its_memory_at_once_so_that_a_full_dev_shm_is_an_error(mo
 
     monkeypatch.setattr(os, "posix_fallocate", full)
     with pytest.raises(xferkit.Unavailable, match=r"/dev/shm \(No space.*--ipc=host"):
-        connect(mount)
+        connect(mount, helpers=False)
 
 
 @pytest.mark.parametrize("damage", ["hole", "lost tail", "cut"])
@@ -119,53 +133,132 @@ def test_a_record_that_lost_a_chunk_is_a_miss_and_is_dropped(mount, damage):
 def test_a_failed_write_keeps_the_old_record_and_leaves_no_draft(mount, daemon):
     with connect(mount) as connector:
         connector.save(small(1)).result()
-        daemon.fail = lambda request: None if request.ring.reading else errno.ENOSPC
+        daemon.set(fail={"reading": False}, errno=errno.ENOSPC)
         assert connector.save({"k0": pattern([99])}).result() == {"k0": False}
         assert holds(connector, small(1))
         assert not list((mount / "kv").rglob("*.draft"))
 
 
-def test_the_slots_of_an_overdue_read_stay_in_quarantine_until_it_lands(mount, daemon):
-    with connect(mount, tier_timeout=1, tier_rest=0.01) as connector:
+@pytest.mark.parametrize("helpers", [True, False])
+def test_the_slots_of_an_overdue_read_stay_in_quarantine_until_it_lands(mount, daemon, helpers):
+    with connect(mount, tier_timeout=1, tier_rest=0.01, helpers=helpers) as connector:
         eventually(lambda: connector.save(small(1)).result()["k0"])
-        daemon.hold()
+        daemon.set(hold={})
         into = {"k0": poisoned([16])}
         assert connector.load(["k0"], into).result() == {}
         assert connector.stats()["quarantined_bytes"] > 0
-        daemon.release()
+        daemon.set(hold=None)
         eventually(lambda: connector.stats()["pool_used_bytes"] == 0)
         assert same(into["k0"], poisoned([16]))
         eventually(lambda: holds(connector, small(1)))
 
 
-@pytest.mark.parametrize("used_before", [True, False])
-def test_a_restarted_daemon_is_used_again(mount, daemon, caplog, used_before):
+def test_a_read_that_lands_after_its_helpers_death_touches_no_slot(mount, daemon):
+    values = {"page": VALUES["page"]}
     with connect(mount, tier_rest=0.01) as connector:
-        if used_before:
-            connector.save(small(1)).result()
-        daemon.restart(mount)
-        assert connector.save(small(1, 1)).result() == {"k1": False}
-        eventually(lambda: all(connector.save(VALUES).result().values()))
-        assert holds(connector, VALUES | small(used_before))
+        connector.save(values).result()
+        daemon.set(hold={"reading": True}, seed=None)
+        load = connector.load(["page"], {"page": poisoned([MIB])})
+        (late,) = eventually(lambda: daemon["held"])
+        size = daemon["registered"][late["memory"]]
+        os.kill(own(connector)["helper_pid"], signal.SIGKILL)
+        assert load.result() == {}
+        # What the daemon will write into is mapped by nobody else, least of all by this process.
+        eventually(lambda: not daemon["registered"])
+        theirs = Path(f"/proc/{daemon.process.pid}/maps").read_text()
+        (name,) = set(re.findall(r"/dev/shm/xferkit-hf3fs-\S+", theirs))
+        assert size > 0 and name not in Path("/proc/self/maps").read_text()
+        daemon.set(hold=None)
+        eventually(lambda: holds(connector, values))
+
+
+@pytest.mark.parametrize("helpers", [True, False])
+def test_after_a_kill_of_the_daemon_under_load_hits_return_unaided(mount, daemon, caplog, helpers):
+    values, later = small(24), small(24, 24)
+    with connect(mount, tier_rest=0.01, helpers=helpers) as connector:
+        connector.save(values).result()
+        for unmount in (True, False):
+            daemon.set(hold={})
+            load, save = connector.load(list(values)), connector.save(later)
+            eventually(lambda: len({request["reading"] for request in daemon["held"]}) == 2)
+            daemon.kill(unmount=unmount)
+            assert load.result() == {} and not any(save.result().values())
+            assert connector.load(list(values)).result() == {}
+            daemon.unmount()
+            assert not os.listdir(mount), "nothing was made beneath the mount"
+            daemon.start()
+            eventually(lambda: connector.load(["k0"]).result())
+            failures = own(connector)["failures"]
+            assert all(connector.save(later).result().values()) and holds(connector, values | later)
+            assert own(connector)["failures"] == failures
         assert connector.stats()["pool_used_bytes"] == 0 < own(connector)["copied_bytes"]
         assert "daemon was restarted" in caplog.text
 
 
-def test_a_killed_process_leaves_nothing_in_shared_memory(mount):
-    code = f"""if True:
-        import os, re, sys, torch, xferkit
-        idle, busy = [
-            xferkit.Connector(storage="hf3fs", hf3fs={{"path": "{mount}/kv"}}, pool_size="8MiB")
-            for _ in range(2)
-        ]
-        busy.save({{"a": torch.ones(4)}}).result()
-        print(*re.findall(r"/dev/shm/\\S+", open("/proc/self/maps").read()), flush=True)
-        os.kill(os.getpid(), 9)
-    """
-    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert child.returncode == -9, child.stderr
-    assert len(set(child.stdout.split())) >= 2
-    assert not any(map(os.path.exists, child.stdout.split()))
+CLIENT = """
+import hashlib, sys, xferkit
+storage = xferkit.open_plugin("storage", "hf3fs", {"path": sys.argv[1], "rings": 1})
+slot = storage.allocate(1 << 20).slot(0, 4096)
+for line in sys.stdin:
+    print(storage.write([hashlib.sha256(line.encode()).hexdigest()], [slot]), flush=True)
+"""
+
+
+def test_five_kills_of_a_client_leave_nothing_registered(mount, daemon):
+    command = [sys.executable, "-c", CLIENT, mount / "kv"]
+    for kill in range(5):
+        with subprocess.Popen(command, stdin=-1, stdout=-1, text=True, bufsize=1) as client:
+            for restart in range(1 + kill % 2):  # The binding tells only the first daemon.
+                if restart:
+                    daemon.kill()
+                    daemon.start()
+                print(kill, restart, file=client.stdin)
+                assert client.stdout.readline() == "[None]\n"
+            mapped = re.findall(r"/dev/shm/\S+", Path(f"/proc/{client.pid}/maps").read_text())
+            assert mapped and daemon["registered"]
+            client.kill()
+        eventually(lambda: not daemon["registered"], timeout=10)
+        assert not any(map(os.path.exists, mapped))
+
+
+@pytest.mark.parametrize("helpers", [True, False])
+def test_memory_that_the_daemon_cannot_register_is_found_at_start_up(mount, daemon, helpers):
+    daemon.set(unregistrable=MIB if helpers else 64 * MIB)
+    with pytest.raises(xferkit.Unavailable, match=r"could not register.*ulimit -l"):
+        connect(mount, {"rings": 1}, helpers=helpers)
+
+
+@pytest.mark.parametrize("helpers", [True, False])
+def test_a_cluster_that_hangs_under_a_save_stops_no_deadline(mount, daemon, helpers):
+    with connect(mount, tier_timeout=1, helpers=helpers) as connector:
+        daemon.set(hold={"reading": False})
+        save = connector.save(small(1))
+        eventually(lambda: daemon["held"])
+        with services.ended_if_frozen(daemon):
+            daemon.set(hung=True, hold=None)
+            assert save.result() == {"k0": False}
+            daemon.set(hung=False)
+
+
+def test_the_calls_that_hold_the_gil_run_in_a_helper_without_torch(mount):
+    with connect(mount) as connector:
+        assert connector.save(small(1)).result() == {"k0": True}
+        mapped = Path(f"/proc/{own(connector)['helper_pid']}/maps").read_text()
+    assert "xferkit-hf3fs-" in mapped and "torch" not in mapped
+
+
+def test_a_record_is_shared_between_hosts_within_the_times_that_they_cache(mount, daemon, tmp_path):
+    with (
+        services.Mount(daemon.backing, tmp_path / "other") as other,
+        connect(mount) as here,
+        connect(other.point) as there,
+    ):
+        assert there.contains(["k1"]) == [False]
+        here.save(small(2)).result()
+        assert holds(there, small(1))
+        here.save({"k0": pattern([99])}).result()
+        assert same(there.load(["k0"]).result()["k0"], small(1)["k0"]), "whole, though older"
+        eventually(lambda: holds(there, small(1, 1)))
 
 
 def test_a_buffer_left_by_a_kill_during_registration_is_swept(mount):
@@ -175,86 +268,57 @@ def test_a_buffer_left_by_a_kill_during_registration_is_swept(mount):
     assert not left.exists()
 
 
-@contextlib.contextmanager
-def metadata_calls(monkeypatch, pause=0.0):
-    """Counts calls by path into the store, by `(name, thread)`."""
-    calls = collections.Counter()
+def test_the_calls_to_the_cluster_are_as_few_as_the_docs_say(mount, daemon, tmp_path):
+    values, large = small(100), {"capacity": "100TiB"}
 
-    def counted(name, real):
-        def call(path, *arguments, **keywords):
-            if str(path).endswith((".xfk", ".draft")):
-                calls[name, threading.current_thread()] += 1
-                time.sleep(pause)
-            return real(path, *arguments, **keywords)
+    def calls_per_record(host, action):
+        before = collections.Counter(host["calls"])
+        action()
+        calls = collections.Counter(host["calls"]) - before
+        return {name: round(count / 100) for name, count in calls.items() if count > 50}
 
-        return call
-
-    with monkeypatch.context() as patch:
-        for name in ("open", "stat", "lstat", "rename", "unlink", "utime"):
-            patch.setattr(os, name, counted(name, getattr(os, name)))
-        yield calls
-
-
-def totals(calls):
-    return dict(collections.Counter(name for name, _ in calls.elements()))
-
-
-def age(mount):
-    for path in (mount / "kv").rglob("*.xfk"):
+    with connect(mount, large) as writer:
+        writer.save({"first": VALUES["small"]}).result()
+        save = calls_per_record(daemon, lambda: writer.save(values).result())
+    assert save == {"lookup": 3, "create": 1, "fsync": 1, "rename": 1, "getattr": 1}
+    for path in daemon.backing.rglob("*.xfk"):
         os.utime(path, (0, 0))
+    with services.Mount(daemon.backing, tmp_path / "other") as other:
+        with connect(other.point, large) as reader:
+            assert calls_per_record(other, lambda: reader.contains(list(values))) == {"lookup": 1}
+            assert calls_per_record(other, lambda: holds(reader, values) and reader.close()) == {
+                "setattr": 1
+            }
+        with connect(other.point, large) as reader:
+            assert calls_per_record(other, lambda: holds(reader, values) and reader.close()) == {}
 
 
-def test_metadata_calls_are_as_few_as_the_docs_say_and_off_the_callers_thread(mount, monkeypatch):
-    values, large = small(20), {"capacity": "100TiB"}
-    with connect(mount, large) as writer, connect(mount, large) as reader:
-        for folder in range(256):
-            (mount / f"kv/records/{folder:02x}").mkdir()
-
-        def calls_per_record(action):
-            with metadata_calls(monkeypatch) as calls:
-                action()
-            assert threading.current_thread() not in {thread for _, thread in calls}
-            return {name: count / len(values) for name, count in totals(calls).items()}
-
-        save = calls_per_record(lambda: writer.save(values).result())
-        assert save == {"open": 1, "lstat": 2, "rename": 1}
-        assert calls_per_record(lambda: reader.contains(list(values))) == {"lstat": 1}
-        age(mount)
-        load = calls_per_record(lambda: reader.load(list(values)).result())
-        assert load == {"open": 1, "lstat": 1, "utime": 1}
-        load = calls_per_record(lambda: writer.load(list(values)).result())
-        assert load == {"open": 1, "lstat": 1}
+def test_slow_metadata_calls_overlap(mount, daemon):
+    values = small(64)
+    with connect(mount, {"capacity": "1GiB"}) as connector:
+        daemon.set(latency=0.1)
+        assert all(connector.save(values).result().values())
+        connector.delete(list(values))
+        daemon.set(latency=0)
+    most = daemon["most_at_once"]
+    assert min(most[call] for call in ("lookup", "create", "fsync", "rename", "unlink")) > 3
 
 
-def test_slow_metadata_calls_overlap(mount, monkeypatch):
-    values = small(20)
-    into = {key: poisoned([16]) for key in values}
-    with connect(mount, {"capacity": "1MiB"}) as connector:
-        with metadata_calls(monkeypatch, pause=0.01) as calls:
-            connector.save(values).result()
-            assert all(connector.contains(list(values)))
-            assert len(connector.load(list(values), into).result()) == 20
-            connector.delete(list(values))
-        threads = collections.Counter(name for name, _ in calls)
-    assert min(threads[name] for name in ("open", "lstat", "rename", "unlink", "utime")) > 3
-
-
-def test_a_large_store_is_opened_and_evicted_without_a_full_scan(mount, monkeypatch):
+def test_a_large_store_is_opened_and_evicted_without_a_full_scan(mount, daemon, monkeypatch):
     monkeypatch.setattr(survey, "_SAMPLE", 64)
-    size, count = 8 + 4096, 1000
+    monkeypatch.setattr(survey, "_random", random.Random(0))
+    size, count, root = 8 + 4096, 1000, daemon.backing / "kv"
     values = {f"k{n}": torch.tensor([n]) for n in range(count + 20)}
     keys = list(values)
-    with xferkit.Connector(file={"path": mount / "kv", "direct": False}) as connector:
+    with xferkit.Connector(file={"path": root, "direct": False}) as connector:
         connector.save({key: values[key] for key in keys[:count]}).result()
-    # As a host that is new to the store finds it.
-    (ledger,) = (mount / "kv/ledgers").iterdir()
-    ledger.rename(ledger.with_name("0" * 32 + ".ledger"))
-    with (
-        metadata_calls(monkeypatch) as calls,
-        connect(mount, {"capacity": count * size}) as connector,
-    ):
+    for age, key in enumerate(keys[:count], 1):
+        name = record.name_of(key.encode())
+        os.utime(layout.record_path(root, name), (time.time() - age,) * 2)
+    os.utime(*root.glob("ledgers/*"), (0, 0))
+    with connect(mount, {"capacity": count * size}, helpers=False) as connector:
         assert all(connector.save({key: values[key] for key in keys[count:]}).result().values())
-        assert totals(calls)["lstat"] < count / 2
+        assert daemon["calls"]["readdir"] < 256 / 2
         kept = connector.contains(keys)
     assert sum(kept) == count
     assert all(kept[: count // 2] + kept[count:])
@@ -271,18 +335,15 @@ def test_a_bad_setup_names_the_cause_and_the_fix(mount, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "hf3fs_fuse.io", None)
         with pytest.raises(xferkit.Unavailable, match=r"cannot import hf3fs_fuse\.io.*Install"):
-            connect(mount)
+            connect(mount, helpers=False)
 
 
-def test_a_hung_mount_fails_the_open_by_its_deadline(mount, daemon, monkeypatch):
-    from hf3fs_fuse import io
-
-    back, real = threading.Event(), io.make_ioring
-    monkeypatch.setattr(io, "make_ioring", lambda *a, **k: back.wait(30) and real(*a, **k))
+def test_a_hung_mount_fails_the_open_by_its_deadline(mount, daemon):
+    daemon.set(hung=True)
     with pytest.raises(xferkit.Unavailable, match="did not open within"):
-        connect(mount, {"open_timeout": 0.1})
-    back.set()
-    eventually(lambda: (mount / "kv/ledgers").exists() and not os.listdir(mount / "3fs-virt/iovs"))
+        connect(mount, {"open_timeout": 0.1}, helpers=False)
+    daemon.set(hung=False)
+    eventually(lambda: daemon["requests"] and not daemon["registered"])
 
 
 def test_the_list_of_plugins_says_that_real_3fs_is_untested():
@@ -295,7 +356,9 @@ def test_hf3fs_behind_a_local_directory(mount, tmp_path):
     hf3fs, file = {"path": mount / "kv"}, {"path": tmp_path / "local"}
     with xferkit.Connector(storage="hf3fs", hf3fs=hf3fs) as other_host:
         other_host.save(values).result()
-    with xferkit.Connector(storage=["file", "hf3fs"], file=file, hf3fs=hf3fs) as connector:
+    with xferkit.Connector(
+        storage=["file", "hf3fs"], file=file, hf3fs=hf3fs, helpers=False
+    ) as connector:
         for _ in range(2):
             loaded = connector.load(values).result()
             assert all(same(loaded[key], value) for key, value in values.items())

@@ -1,5 +1,2 @@
-"""A stand-in for the Python binding of 3FS, for tests. It is found only on PYTHONPATH.
-
-Any directory that holds `3fs-virt/iovs/` is a mount. `io` has the binding's surface, and `daemon`
-plays the FUSE daemon on threads of this process, over real files and real shared memory.
-"""
+"""A stand-in for the Python binding of 3FS, for tests. It is found only on PYTHONPATH, and works
+only on a mount of the stand-in daemon beside it."""

@@ -107,7 +107,11 @@ def _connector(options: dict[str, Any], source: torch.Tensor, batches: int) -> I
     target = torch.zeros((batches, *source.shape), dtype=torch.uint8)
     into = dict(zip(keys, target.flatten(0, 1), strict=True))
     file = {"path": options["path"], "capacity": 1 << 40}
-    with Connector(storage="hf3fs", hf3fs=options) as rings, Connector(file=file) as fuse:
+    with (
+        Connector(storage="hf3fs", hf3fs=options) as rings,
+        Connector(storage="hf3fs", hf3fs=options, helpers=False) as in_process,
+        Connector(file=file) as fuse,
+    ):
         rings.save(dict(zip(keys, itertools.cycle(source), strict=False))).result()
 
         def load(connector: Connector) -> float:
@@ -118,7 +122,11 @@ def _connector(options: dict[str, Any], source: torch.Tensor, batches: int) -> I
             _require(all(torch.equal(batch, source) for batch in target))
             return seconds
 
-        contenders = {"xferkit": lambda: load(rings), "file, same directory": lambda: load(fuse)}
+        contenders = {
+            "xferkit": lambda: load(rings),
+            "no helper, no copy": lambda: load(in_process),
+            "file, same directory": lambda: load(fuse),
+        }
         yield Case("load 2 MiB records", target.nbytes, contenders)
 
 

@@ -10,4 +10,9 @@ for. Last, a rename *publishes* each draft, and the ledger books its bytes.
 To find victims, a writer *surveys* the store: it lists a few thousand records at a time, and keeps
 the oldest in mind. A survey also counts the records, which corrects the ledger. No call lists or
 evicts more than a bounded part of the store, however large that is.
+
+Ledgers and drafts come in two kinds. On a `local` file system all processes share one ledger under
+a lock, so the capacity is exact. On a `network` file system each call is a round trip, locks may
+not work, and what a host sees may be half a minute old. There each writer keeps a ledger of its
+own, nothing is locked, and regular counts keep the total close to the truth.
 """

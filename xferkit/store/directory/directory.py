@@ -2,66 +2,88 @@
 
 import contextlib
 import errno
+import functools
 import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from xferkit.errors import DeadlineExceeded, Unavailable
-from xferkit.store.directory import layout
+from xferkit.runtime.threads import Threads
+from xferkit.store.directory import filesystem, layout
 from xferkit.store.directory.drafts import Drafts
-from xferkit.store.directory.layout import Map, attempt, is_full, status
+from xferkit.store.directory.layout import Map, attempt, is_full, is_gone, status
 from xferkit.store.directory.ledger import TURN, Ledger
+from xferkit.store.directory.local import FolderDrafts, HostLedger
+from xferkit.store.directory.network import SiblingDrafts, WriterLedger
 from xferkit.store.directory.room import Room
 
 Fill = Callable[[Sequence[tuple[int, str]]], Sequence[Exception | None]]
 
 _FULL_DISK_RETRIES = 4
+_NETWORK_THREADS = 64
+# A call that the kernel answers from its cache takes far less than this.
+_ROUND_TRIP = 200e-6
 # On a network file system a record's time is mostly cached, while changing it is a transaction. So
 # one that was used in the last minute is left alone, or in less time if the store is small.
 _MAX_SLACK = 60.0
 _CAPACITY_PER_SLACK = 100 << 30
+# In a small store whose times are whole seconds, one call's records are spread over this long.
+_COARSE_SPREAD = 30 * 10**9
 
 
 class RecordDirectory:
     """A store on any file system, less the reading and writing of files, which is a plugin's.
 
-    Any number of processes may share one. The capacity is exact among the processes of a host, and
-    lags by some seconds of writes between hosts.
+    Any number of processes may share one. The capacity is exact on a local file system, and is kept
+    to within some percent on any other. There `on_network` is true, and metadata calls overlap on
+    threads. `spread` is a `map` to overlap them with instead, and implies such a file system.
 
-    On a network file system, where each metadata call is a round trip, pass `spread`: a `map` that
-    overlaps its calls.
+    With `read_only` the store must exist, and nothing is ever written to it.
     """
 
-    def __init__(self, root: Path, capacity: int, *, spread: Map | None = None) -> None:
+    def __init__(
+        self, root: Path, capacity: int, *, spread: Map | None = None, read_only: bool = False
+    ) -> None:
         self.root = root.absolute()
         self.capacity = capacity
-        self._on_network = spread is not None
-        self._map: Map = spread or (lambda action, items: list(map(action, items)))
-        self._ledger = Ledger(self.root / "ledgers", self._map, self._on_network)
-        self._drafts = Drafts(self.root / "drafts", self._ledger)
-        self._room = Room(self.root, self._ledger, self._drafts, self._map)
+        self._read_only = read_only
+        self._threads = Threads("directory", _NETWORK_THREADS)
+        self._closing = contextlib.ExitStack()
+        self._closing.callback(self._threads.close, timeout=1)
+        # Lookups have their own, so that they never queue behind a write's housekeeping.
+        self._lookup_threads = Threads("directory-lookup", _NETWORK_THREADS)
+        self._closing.callback(self._lookup_threads.close, timeout=0.1)
         try:
-            self._mount = _mount_of(self.root)
+            self.on_network = spread is not None or not filesystem.is_local(self.root)
+            self._choose_parts(spread)
+            self._mount = filesystem.mount_of(self.root)
             marked = layout.check_format(self.root)
+            if read_only and not marked:
+                raise Unavailable(
+                    f"{self.root} is not a store, and a read-only tier cannot make one",
+                    "Correct the path, or start an instance that writes there first.",
+                )
             # Loads need neither room nor the ledger's lock, and each write tries again.
-            error = attempt(self._open)
+            error = None if read_only else attempt(self._open)
             if error and not (isinstance(error, DeadlineExceeded) or (marked and is_full(error))):
                 raise error
+            self._time_step = filesystem.time_step(self.root, self.on_network)
         except BaseException as error:
             self.close()
             if not isinstance(error, OSError):
                 raise
+            use = "read" if read_only else "write to"
             raise Unavailable(
-                f"cannot write to {self.root} ({error.strerror or error})",
-                "Choose a path that this user may write to, or fix its permissions.",
+                f"cannot {use} {self.root} ({error.strerror or error})",
+                f"Choose a path that this user may {use}, or fix its permissions.",
             ) from None
 
     def path(self, name: str) -> str:
         return layout.record_path(self.root, name)
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        return self._map(lambda name: status(self.path(name)) is not None, names)
+        return self._map_lookups(lambda name: status(self.path(name)) is not None, names)
 
     def write(
         self, names: Sequence[str], sizes: Sequence[int], fill: Fill
@@ -108,16 +130,23 @@ class RecordDirectory:
         return [_error_in(outcomes[name]) for name in names]
 
     def touch(self, names: Sequence[str]) -> None:
-        now = time.time_ns()
+        first, step = time.time_ns(), self._time_step
         slack = min(self.capacity / _CAPACITY_PER_SLACK, _MAX_SLACK) * 1e9
+        look_first = self.on_network and slack >= 1e9
+        if step == 10**9 and names and not look_first:
+            # Times in the past would put these behind what was merely written in the same second.
+            first, step = first + _COARSE_SPREAD, min(step, _COARSE_SPREAD // len(names))
+        elif look_first:
+            step = min(step, int(slack / 2) // max(len(names), 1))
 
-        def mark(age: int) -> None:
-            path = self.path(names[age])
+        def mark(position: int) -> None:
+            path, used_at = self.path(names[position]), first - position * step
             with contextlib.suppress(OSError):
-                if not (self._on_network and abs(now - os.lstat(path).st_mtime_ns) < slack):
-                    os.utime(path, ns=(now - age, now - age), follow_symlinks=False)
+                if not (look_first and abs(used_at - os.lstat(path).st_mtime_ns) < slack):
+                    os.utime(path, ns=(used_at, used_at), follow_symlinks=False)
 
-        self._map(mark, range(len(names)))
+        if not self._read_only:
+            self._map(mark, range(len(names)))
 
     def take_evicted(self) -> list[str]:
         names = []
@@ -127,7 +156,27 @@ class RecordDirectory:
         return names
 
     def close(self) -> None:
-        self._drafts.close()
+        self._closing.close()
+
+    def _choose_parts(self, spread: Map | None) -> None:
+        def overlapping(threads: Threads) -> Map:
+            return spread or functools.partial(threads.map, if_slower_than=_ROUND_TRIP)
+
+        self._ledger: Ledger
+        self._drafts: Drafts
+        if self.on_network:
+            self._map = overlapping(self._threads)
+            self._map_lookups = overlapping(self._lookup_threads)
+            self._ledger = WriterLedger(self.root / "ledgers", self._map, self.capacity)
+            self._drafts = SiblingDrafts(self.root, self._ledger)
+        else:
+            self._map = self._map_lookups = lambda action, items: list(map(action, items))
+            self._ledger = HostLedger(self.root / "ledgers", self._map)
+            self._drafts = FolderDrafts(self.root, self._ledger)
+        self._room = Room(self.root, self._ledger, self._drafts, self._map)
+        # Saving the ledger may hang with its mount, and `close` waits only so long for the threads.
+        self._closing.callback(self._threads.submit, self._ledger.close)
+        self._closing.callback(self._drafts.close)
 
     def _open(self) -> None:
         marked = layout.check_format(self.root)
@@ -137,25 +186,30 @@ class RecordDirectory:
             (self.root / folder).mkdir(exist_ok=True)
         with self._ledger.transaction(fresh=True) as account:
             self._ledger.inherit(account)
-            self._drafts.reap(account, {*self._drafts.writers(), *account.claims})
-            self._drafts.create()
+            self._drafts.open(account)
         self._drafts.sweep()
         if not marked:
-            layout.mark_as_store(self.root, self._drafts.new())
+            layout.mark_as_store(self.root, *self._drafts.new(["00"]))
 
     def _reopen_if_removed(self) -> None:
-        if not (self._drafts.exist() and os.path.isdir(self.root / "ledgers")):
-            if _mount_of(self.root) != self._mount:
+        self._drafts.check_not_closed()
+        if self._read_only:
+            raise OSError(errno.EROFS, f"{self.root} was opened read-only")
+        if not (self._drafts.is_open() and os.path.isdir(self.root / "ledgers")):
+            if filesystem.mount_of(self.root) != self._mount:
                 raise OSError(errno.ENODEV, f"{self._mount} is no longer mounted")
             self._open()
 
     def _batches(self, indices: Sequence[int], sizes: Sequence[int]) -> list[list[int]]:
-        """A batch is kept small beside the capacity, so that other writers find room too."""
+        """A batch is kept small beside the capacity, so that other writers find room too. Rivals
+        do not see each other's claims, so all their batches together must be small."""
+        rivals = self._ledger.rivals()
+        most_bytes = self.capacity // (32 * (rivals + 1) if rivals else 8)
         batches: list[list[int]] = []
         nbytes = 0
         for index in indices:
             nbytes += sizes[index]
-            if not batches or nbytes > self.capacity // 8 or len(batches[-1]) == TURN:
+            if not batches or nbytes > most_bytes or len(batches[-1]) == TURN:
                 batches.append([])
                 nbytes = sizes[index]
             batches[-1].append(index)
@@ -164,7 +218,7 @@ class RecordDirectory:
     def _write_batch(
         self, batch: Sequence[int], names: Sequence[str], sizes: Sequence[int], fill: Fill
     ) -> dict[int, Exception | None]:
-        drafts = {index: self._drafts.new() for index in batch}
+        drafts: dict[int, str] = {}
         claim = object()
         outcomes: dict[int, object] = {}
 
@@ -174,6 +228,7 @@ class RecordDirectory:
         try:
             self._reopen_if_removed()
             self._room.claim(claim, sum(sizes[index] for index in batch), self.capacity)
+            drafts.update(zip(batch, self._drafts.new([names[i] for i in batch]), strict=True))
             errors = dict(zip(batch, fill(list(drafts.items())), strict=True))
             with self._ledger.transaction() as account:
                 for index, outcome in zip(batch, self._map(publish, batch), strict=True):
@@ -184,10 +239,13 @@ class RecordDirectory:
                         del drafts[index]
                 self._discard(drafts, claim)
         except BaseException as error:
+            self._drafts.note_failure()
             self._discard(drafts, claim)
             if not is_full(error):
                 raise
             outcomes = dict.fromkeys(batch, error) | outcomes
+        if any(map(is_gone, outcomes.values())):
+            self._drafts.note_failure()
         return {index: _error_in(outcome) for index, outcome in outcomes.items()}
 
     def _discard(self, drafts: dict[int, str], claim: object) -> None:
@@ -200,7 +258,7 @@ class RecordDirectory:
         """Gives the size of the record that it replaced."""
         path = self.path(name)
         replaced = status(path)
-        if not self._on_network:
+        if not self.on_network:
             # The kernel's own times are too coarse to keep the order of a save that overflows.
             os.utime(draft, ns=(now := time.time_ns(), now))
         try:
@@ -211,11 +269,6 @@ class RecordDirectory:
                     os.mkdir(folder)
             os.rename(draft, path)
         return replaced.st_size if replaced else 0
-
-
-def _mount_of(path: Path) -> Path:
-    path = Path(os.path.realpath(path))
-    return next(one for one in (path, *path.parents) if os.path.ismount(one))
 
 
 def _error_in(outcome: object) -> Exception | None:

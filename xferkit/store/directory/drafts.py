@@ -1,98 +1,67 @@
-"""Each writer's folder of unpublished files, and the clean-up after writers that died."""
+"""Where a writer puts records until it publishes them."""
 
 import contextlib
 import itertools
-import os
 import re
-import threading
 import time
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 
 from xferkit.errors import TransferError
-from xferkit.store.directory.layout import listing
-from xferkit.store.directory.ledger import Account, Ledger, try_lock
+from xferkit.store.directory.layout import ABANDONED_AFTER, listing
+from xferkit.store.directory.ledger import Account, Ledger
 
-_WRITER = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}")
+WRITER = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}")
 _DRAFT = re.compile(r"[0-9]+\.draft")
-# A lock cannot show whether a writer on another host lives, so its drafts go by age.
-_FOREIGN_AGE = 3600
 
 
-class Drafts:
-    def __init__(self, parent: Path, ledger: Ledger) -> None:
-        self._parent = parent
-        self._folder = parent / ledger.writer
+class Drafts(ABC):
+    def __init__(self, root: Path, ledger: Ledger) -> None:
+        self._root = root
         self._ledger = ledger
         self._serial = itertools.count()
-        self._lock = threading.Lock()  # Guards the two below.
-        self._alive: int | None = None
         self._closed = False
 
-    def exist(self) -> bool:
-        if self._closed:
-            raise TransferError("the store is closed")
-        return self._folder.is_dir()
+    @abstractmethod
+    def open(self, account: Account) -> None:
+        """Makes what drafts need. Call it within a transaction."""
 
-    def new(self) -> str:
-        return f"{self._folder}/{next(self._serial)}.draft"
+    @abstractmethod
+    def is_open(self) -> bool:
+        """False until `open`, and again if someone has removed what that made."""
 
-    def create(self) -> None:
-        """Needs the ledger's lock, or another process could reap the folder before it is locked."""
-        with self._lock:
-            if not self.exist():
-                self._unlock()
-                self._folder.mkdir()
-                # The kernel drops this lock when the process dies, however it dies.
-                self._alive = os.open(self._folder, os.O_RDONLY)
-                try_lock(self._alive)
+    @abstractmethod
+    def new(self, names: Sequence[str]) -> list[str]:
+        """A path for a draft of each of these records."""
 
-    def writers(self) -> list[str]:
-        return listing(self._parent, _WRITER)
+    def note_failure(self) -> None:  # noqa: B027
+        """A draft could not be written or published."""
 
-    def reap(self, account: Account, writers: Iterable[str]) -> bool:
-        """Clears up after those that died on this host. Says whether the account may now be too
-        high, since a writer may have published any part of its claim."""
-        before = account.stored
-        for writer in list(filter(_WRITER.fullmatch, writers)):
-            local = writer.startswith(self._ledger.host) and writer != self._ledger.writer
-            if local and not _is_locked(self._parent / writer):
-                _clear(self._parent / writer)
-                account.change(account.claims.pop(writer, 0))
-        return account.stored > before
+    def note_full_disk(self, evicted: Sequence[str]) -> None:  # noqa: B027
+        """These records were evicted because the disk was out of blocks or inodes."""
+
+    def reap(self, account: Account) -> bool:
+        """Clears up after writers that are known to have died. Says whether the account may now be
+        too high, since such a writer may have published any part of its claim."""
+        return False
 
     def sweep(self) -> None:
         """Clears up after hosts that have gone quiet. One that wakes makes its folders anew."""
-        for writer in self.writers():
+        for writer in listing(self._root / "drafts", WRITER):
             host = writer[:32]
-            if host != self._ledger.host and self._ledger.idle_for(host) > _FOREIGN_AGE:
-                _clear(self._parent / writer, written_before=time.time() - _FOREIGN_AGE)
+            if host != self._ledger.owner and self._ledger.idle_for(host) > ABANDONED_AFTER:
+                clear(self._root / "drafts" / writer, written_before=time.time() - ABANDONED_AFTER)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._alive is not None:
-                _clear(self._folder)
-            self._unlock()
+        self._closed = True
 
-    def _unlock(self) -> None:
-        fd, self._alive = self._alive, None
-        if fd is not None:
-            os.close(fd)
+    def check_not_closed(self) -> None:
+        if self._closed:
+            raise TransferError("the store is closed")
 
 
-def _is_locked(folder: Path) -> bool:
-    try:
-        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError | NotADirectoryError)
-    try:
-        return not try_lock(fd)
-    finally:
-        os.close(fd)
-
-
-def _clear(folder: Path, written_before: float | None = None) -> None:
+def clear(folder: Path, written_before: float | None = None) -> None:
     with contextlib.suppress(OSError):
         for path in (folder / name for name in listing(folder, _DRAFT)):
             with contextlib.suppress(FileNotFoundError):

@@ -18,23 +18,29 @@ Map = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 VERSION = 1
 MARKER = "xferkit-store.json"
 FOLDER = re.compile(r"[0-9a-f]{2}")
-_RECORD = re.compile(r"[0-9a-f]{64}\.xfk")
+# Where no lock shows whether a writer lives, what it has not touched for this long is cleared up.
+ABANDONED_AFTER = 3600
+
+_RECORD_OR_DRAFT = re.compile(r"[0-9a-f]{64}\.xfk|[0-9a-f]{32}-[0-9]+\.draft")
 
 
 def record_path(root: Path | str, name: str) -> str:
     return f"{root}/records/{name[:2]}/{name}.xfk"
 
 
-def names_in(root: Path, folder: str) -> list[str]:
-    """Sorted, so that any part of them is a fair sample, whatever order the file system keeps."""
-    files = listing(f"{root}/records/{folder}", _RECORD)
-    return sorted(file[:64] for file in files if file.startswith(folder))
+def list_folder(root: Path, folder: str) -> tuple[list[str], list[str]]:
+    """The names of its records, and the paths of its drafts. The names are sorted, so that any part
+    of them is a fair sample, whatever order the file system keeps."""
+    path = f"{root}/records/{folder}"
+    files = listing(path, _RECORD_OR_DRAFT)
+    names = sorted(file[:64] for file in files if file.endswith(".xfk") and file[:2] == folder)
+    return names, [f"{path}/{file}" for file in files if file.endswith(".draft")]
 
 
 def scan(root: Path) -> Iterator[tuple[str, os.stat_result]]:
     """Every record's name and status."""
     for folder in sorted(listing(root / "records", FOLDER)):
-        for name in names_in(root, folder):
+        for name in list_folder(root, folder)[0]:
             if found := status(record_path(root, name)):
                 yield name, found
 
@@ -70,16 +76,20 @@ def status(path: str) -> os.stat_result | None:
     """None unless it is a plain file."""
     try:
         found = os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    except OSError as error:
+        if is_gone(error):
+            return None
+        raise
     return found if stat.S_ISREG(found.st_mode) else None
 
 
 def listing(folder: Path | str, pattern: re.Pattern[str]) -> list[str]:
     try:
         return list(filter(pattern.fullmatch, os.listdir(folder)))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    except OSError as error:
+        if is_gone(error):
+            return []
+        raise
 
 
 def remove(path: str, last_used_at: int | None = None) -> int | None:
@@ -89,8 +99,10 @@ def remove(path: str, last_used_at: int | None = None) -> int | None:
         return None
     try:
         os.unlink(path)
-    except FileNotFoundError:
-        return None
+    except OSError as error:
+        if is_gone(error):
+            return None
+        raise
     return found.st_size
 
 
@@ -99,6 +111,12 @@ def attempt(action: Callable[..., T], *arguments: object) -> T | OSError:
         return action(*arguments)
     except OSError as error:
         return error
+
+
+def is_gone(outcome: object) -> bool:
+    """Whether this error says that a file is absent. ESTALE says that another host removed it."""
+    absent = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+    return isinstance(outcome, OSError) and outcome.errno in absent
 
 
 def is_full(outcome: object) -> bool:

@@ -29,12 +29,10 @@ class Maintenance(RecordDirectory):
         ledger, room = self._ledger, self._room
         with ledger.transaction(fresh=True, removing=True) as account:
             churn = ledger.churn(account)
-        survey, records = Survey(self.root, self._map), []
-        while not survey.done:
-            records += survey.step()
-        room.order.learn(records, whole_store=True)
+        survey = Survey(self.root, self._map)
+        room.order.learn(survey.step(everything=True), whole_store=True)
         with ledger.transaction(fresh=True, removing=True) as account:
-            ledger.settle(account, *survey.size(), churn)
+            ledger.settle(account, survey, churn)
         while not room.order.exhausted:
             with ledger.transaction(removing=True) as account:
                 # A file that was cut to nothing frees nothing, and must go from an empty store too.

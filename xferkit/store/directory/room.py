@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import threading
 import time
 from collections import deque
@@ -21,7 +20,7 @@ log = logging.getLogger("xferkit")
 # In a store that is over its capacity, a batch evicts twice its own size or this many records.
 _CATCH_UP = 256
 # How long a batch goes on evicting, or waits for room that other writes in flight have claimed.
-_ROOM_WAIT = 2.0
+_ROOM_WAIT = 4.0
 # Evicting may not help on a full disk, so it stops after these bytes until a write succeeds.
 _MOST_IN_VAIN = 1 << 30
 
@@ -44,18 +43,21 @@ class Room:
         """Returns once the ledger holds a claim for this batch."""
         ledger, deadline = self._ledger, math.inf
         freed: list[Record] = []
+        ledger.expect(nbytes)
+        counted = False
         while True:
             with ledger.transaction() as account:
                 crowded = ledger.used(account) + nbytes > capacity
                 # The claim of a dead writer is booked whole, and only a count shows what it left.
-                reaped = crowded and self._drafts.reap(account, account.claims)
-                if not (recount := reaped or account.doubtful):
+                reaped = crowded and self._drafts.reap(account)
+                if not (recount := reaped or (not counted and ledger.needs_count(account))):
                     excess = ledger.used(account) + nbytes - capacity
                     # All hosts see an excess at once. If each evicted it, little would be left.
-                    share = 2 * nbytes - total_size(freed) if ledger.has_company else math.inf
+                    shared = ledger.rivals() > 0
+                    share = 2 * nbytes - total_size(freed) if shared else math.inf
                     freed += self.evict(account, min(excess, share))
                     over = ledger.used(account) - capacity
-                    may_stop = ledger.has_company or (over > 0 and len(freed) >= _CATCH_UP)
+                    may_stop = shared or (over > 0 and len(freed) >= _CATCH_UP)
                     if over + nbytes <= 0 or (may_stop and total_size(freed) >= 2 * nbytes):
                         ledger.claims[batch] = nbytes
                         return
@@ -64,7 +66,8 @@ class Room:
                     f"found no room within {_ROOM_WAIT:g} s: writes in flight fill the capacity of "
                     f"{capacity} bytes, or evicting is slow. Raise the capacity."
                 )
-            self._list_more(recount=recount)
+            self._list_more(recount=recount, regardless=reaped)
+            counted |= recount
             deadline = min(deadline, time.monotonic() + _ROOM_WAIT)
             time.sleep(PAUSE)
 
@@ -92,8 +95,7 @@ class Room:
             freed += evicted
             if len(evicted) < TURN and not (self.order.exhausted and listed):
                 break
-        for record in freed:  # An empty folder takes an inode too.
-            attempt(os.rmdir, os.path.dirname(record_path(self._root, record.name)))
+        self._drafts.note_full_disk([record.name for record in freed])
         return bool(freed)
 
     def note_success(self) -> None:
@@ -121,21 +123,25 @@ class Room:
     def _remove(self, victim: Record) -> int | OSError | None:
         return attempt(remove, record_path(self._root, victim.name), victim.used_at)
 
-    def _list_more(self, *, recount: bool = False) -> int:
-        """Takes a step of the survey if victims have run out. Gives the store's size by it."""
+    def _list_more(self, *, recount: bool = False, regardless: bool = False) -> int:
+        """Takes a step of the survey if victims have run out. With `recount` it starts a new one,
+        unless another thread has counted meanwhile. Gives the store's size by the survey."""
+        ledger = self._ledger
         with self._surveying:
-            if self._survey and not (recount or self.order.exhausted):
-                return self._survey.size()[0]
-            if recount or not self._survey or self._survey.done:
-                with self._ledger.transaction(fresh=True, removing=True) as account:
-                    self._churn_before_survey = self._ledger.churn(account)
+            if recount or not self._survey or (self._survey.done and self.order.exhausted):
+                with ledger.transaction(fresh=True, removing=True) as account:
+                    if self._survey and recount and not (regardless or ledger.needs_count(account)):
+                        return self._survey.size()[0]
+                    ledger.inherit(account)
+                    self._churn_before_survey = ledger.churn(account)
                 self._drafts.sweep()
                 self._survey = Survey(self._root, self._map)
+            elif not self.order.exhausted:
+                return self._survey.size()[0]
             survey = self._survey
             self.order.learn(survey.step(), whole_store=survey.done and survey.steps == 1)
-            with self._ledger.transaction(fresh=survey.done, removing=True) as account:
-                if survey.done or account.doubtful:
-                    self._ledger.settle(account, *survey.size(), self._churn_before_survey)
+            with ledger.transaction(fresh=True, removing=True) as account:
+                ledger.settle(account, survey, self._churn_before_survey)
             return survey.size()[0]
 
 

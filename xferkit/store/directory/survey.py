@@ -1,11 +1,15 @@
 """Lists the records of a store directory, a bounded step at a time. Takes no lock."""
 
 import math
+import os
 import random
+import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
-from xferkit.store.directory.layout import FOLDER, Map, listing, names_in, record_path, status
+from xferkit.store.directory import layout
+from xferkit.store.directory.layout import Map
 
 # How many records one step looks at. A smaller store is listed whole in one step.
 _SAMPLE = 4096
@@ -21,12 +25,12 @@ class Record(NamedTuple):
 
 class Survey:
     """One pass over a store's folders, in random order. Names are hashes, so the records that it
-    has seen at any point are a fair sample."""
+    has seen at any point are a fair sample. It removes the abandoned drafts that it meets."""
 
     def __init__(self, root: Path, map_calls: Map) -> None:
         self._root = root
         self._map = map_calls
-        self._unlisted = listing(root / "records", FOLDER)
+        self._unlisted = layout.listing(root / "records", layout.FOLDER)
         _random.shuffle(self._unlisted)
         self._folders = len(self._unlisted)
         self._waiting: list[str] = []  # Names that were listed, and are yet to be looked at.
@@ -36,14 +40,20 @@ class Survey:
     def done(self) -> bool:
         return not (self._unlisted or self._waiting)
 
-    def step(self) -> list[Record]:
-        at_once = 1
-        while self._unlisted and len(self._waiting) < _SAMPLE:
+    @property
+    def folders_listed(self) -> int:
+        return self._folders - len(self._unlisted)
+
+    def step(self, *, everything: bool = False) -> list[Record]:
+        wanted, at_once = sys.maxsize if everything else _SAMPLE, 1
+        while self._unlisted and len(self._waiting) < wanted:
             folders, self._unlisted = self._unlisted[:at_once], self._unlisted[at_once:]
-            for names in self._map(lambda folder: names_in(self._root, folder), folders):
+            for names in self._map(self._list, folders):
                 self._waiting += names
-            at_once *= 2
-        names, self._waiting = self._waiting[:_SAMPLE], self._waiting[_SAMPLE:]
+            # Enough folders to fill the step, as far as those so far can tell, but not too many.
+            per_folder = (self._seen + len(self._waiting) + 1) / self.folders_listed
+            at_once = min(math.ceil((wanted - len(self._waiting)) / per_folder), 16 * at_once)
+        names, self._waiting = self._waiting[:wanted], self._waiting[wanted:]
         records = list(filter(None, self._map(self._look_at, names)))
         self.steps += 1
         self._seen += len(records)
@@ -56,10 +66,19 @@ class Survey:
         the sample, or 0 once the pass is done."""
         if self.done or not self._seen:
             return self._bytes, 0
-        listed = 1 - len(self._unlisted) / self._folders
+        listed = self.folders_listed / self._folders
         scale = (self._seen + len(self._waiting)) / self._seen / listed
         return round(self._bytes * scale), round(3 * math.sqrt(self._squares) * scale)
 
+    def _list(self, folder: str) -> list[str]:
+        names, drafts = layout.list_folder(self._root, folder)
+        for draft in drafts:
+            if (
+                found := layout.status(draft)
+            ) and time.time() - found.st_mtime > layout.ABANDONED_AFTER:
+                layout.attempt(os.unlink, draft)
+        return names
+
     def _look_at(self, name: str) -> Record | None:
-        found = status(record_path(self._root, name))
+        found = layout.status(layout.record_path(self._root, name))
         return found and Record(found.st_mtime_ns, name, found.st_size)

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import hashlib
 import os
 import random
 import shutil
@@ -16,9 +15,9 @@ import pytest
 import torch
 
 import xferkit
-from xferkit.store.directory import layout, ledger, room, survey
+from tests.store.directory.records import SIZE, count, fill, named, put
+from xferkit.store.directory import layout, ledger, local, room, survey
 
-SIZE = 100
 LONG_AGO = (0, 0)
 
 
@@ -30,12 +29,12 @@ def root(tmp_path):
 @pytest.fixture
 def join(root, monkeypatch):
     """Opens the store as a process of some host. Hosts see each other's ledgers at once."""
-    monkeypatch.setattr(ledger, "_OTHER_HOSTS_TTL", 0)
-    monkeypatch.setattr(ledger, "_TTL_PER_HOST", 0)
+    monkeypatch.setattr(ledger, "_OTHERS_TTL", 0)
+    monkeypatch.setattr(ledger, "_TTL_PER_LEDGER", 0)
     opened = []
 
     def join(records, host=0, *, remote=False):
-        monkeypatch.setattr(ledger, "_host_id", lambda: f"{host:032x}")
+        monkeypatch.setattr(local, "_host_id", lambda: f"{host:032x}")
         spread = (lambda action, items: [*map(action, items)]) if remote else None
         opened.append(xferkit.RecordDirectory(root, records * SIZE, spread=spread))
         return opened[-1]
@@ -43,26 +42,6 @@ def join(root, monkeypatch):
     yield join
     for store in opened:
         store.close()
-
-
-def named(numbers):
-    return [hashlib.sha256(b"%d" % number).hexdigest() for number in numbers]
-
-
-def fill(drafts):
-    for _, path in drafts:
-        Path(path).write_bytes(bytes(SIZE))
-    return [None] * len(drafts)
-
-
-def put(store, numbers):
-    names = named(numbers)
-    assert store.write(names, [SIZE] * len(names), fill) == [None] * len(names)
-    store.touch(names[::-1])
-
-
-def count(root):
-    return len(list(layout.scan(root)))
 
 
 @contextlib.contextmanager
@@ -122,7 +101,7 @@ def test_a_writer_that_died_while_publishing_cannot_break_the_capacity(join, roo
     dead, store = join(16), join(16)
     put(store, range(14))
     dead._room.claim("batch", 2 * SIZE, dead.capacity)
-    fill([(0, published := dead._drafts.new()), (1, dead._drafts.new())])
+    fill([(0, published := dead._drafts.new(["00"])[0]), (1, dead._drafts.new(["00"])[0])])
     dead._publish(published, *named([99]))
     die(dead)
     for number in range(14, 20):
@@ -210,7 +189,7 @@ def test_a_store_on_a_full_disk_opens_and_is_written_once_there_is_room(join, mo
 def test_the_ledger_and_drafts_of_an_earlier_boot_are_cleared_up_in_time(join, root):
     before = join(10, host=1)
     put(before, range(10))
-    fill([(0, draft := before._drafts.new())])
+    fill([(0, draft := before._drafts.new(["00"])[0])])
     die(before)
     running = join(10, host=2)
     running._ledger._good_until = time.monotonic() + 600
@@ -227,7 +206,7 @@ def test_the_ledger_and_drafts_of_an_earlier_boot_are_cleared_up_in_time(join, r
 def test_a_host_that_was_taken_for_gone_writes_again(join, root):
     idle = join(10, host=1, remote=True)
     put(idle, range(10))
-    os.utime(ledger_of(root, 1), LONG_AGO)
+    os.utime(*(root / "ledgers").iterdir(), LONG_AGO)
     join(10, host=2, remote=True)
     put(idle, range(10, 13))
     assert count(root) == 10
@@ -257,7 +236,7 @@ def frozen_writer(root):
 def test_a_ledger_that_stays_locked_fails_those_records_and_names_the_cause(join, monkeypatch):
     frozen, store = join(8), join(8)
     put(store, [0])
-    monkeypatch.setattr(ledger, "_LOCK_TIMEOUT", 0.01)
+    monkeypatch.setattr(local, "_LOCK_TIMEOUT", 0.01)
     with frozen._ledger.transaction():
         for blocked in (store, frozen, join(8)):
             errors = blocked.write(named([1, 2]), [SIZE] * 2, fill) + blocked.delete(named([0]))
@@ -269,17 +248,17 @@ def test_a_ledger_that_stays_locked_fails_those_records_and_names_the_cause(join
 
 def test_only_the_first_write_waits_long_for_a_frozen_writer(join, root, monkeypatch):
     store = join(8)
-    monkeypatch.setattr(ledger, "_LOCK_TIMEOUT", 0.01)
+    monkeypatch.setattr(local, "_LOCK_TIMEOUT", 0.01)
     with frozen_writer(root):
         assert all(store.write(named([0]), [SIZE], fill))
-        monkeypatch.setattr(ledger, "_LOCK_TIMEOUT", 1e6)
+        monkeypatch.setattr(local, "_LOCK_TIMEOUT", 1e6)
         assert all(store.write(named([0]), [SIZE], fill))
 
 
 def test_loads_go_on_beside_a_frozen_writer_and_never_ask_for_its_lock(root, monkeypatch):
-    monkeypatch.setattr(ledger, "_host_id", lambda: f"{0:032x}")
-    monkeypatch.setattr(ledger, "_LOCK_TIMEOUT", 0.01)
-    with xferkit.Connector(file={"path": root}, tier_rest=600) as connector:
+    monkeypatch.setattr(local, "_host_id", lambda: f"{0:032x}")
+    monkeypatch.setattr(local, "_LOCK_TIMEOUT", 0.01)
+    with xferkit.Connector(file={"path": root}, tier_rest=600, helpers=False) as connector:
         connector.save({"a": torch.ones(4)}).result()
         with frozen_writer(root):
             assert connector.save({"b": torch.ones(4)}).result() == {"b": False}
@@ -385,3 +364,104 @@ def test_a_full_disk_evicts(join, root, limit, rebooted):
         assert all(store.contains(named(range(212, 220))))
     finally:
         subprocess.run(["umount", "--lazy", root], check=True)
+
+
+@pytest.mark.parametrize("away", ["a reboot", "a week"])
+def test_opening_lists_no_record_and_the_first_write_only_a_sample(join, root, monkeypatch, away):
+    put(join(1000, host=1), range(1000))
+    if away == "a week":
+        os.utime(ledger_of(root, 1), LONG_AGO)
+    monkeypatch.setattr(survey, "_SAMPLE", 200)
+    monkeypatch.setattr(survey, "_random", random.Random(0))
+    with calls_to(monkeypatch, "lstat") as calls:
+        store = join(1000, host=2)
+        assert not [path for path in calls if str(path).endswith(".xfk")]
+        put(store, [1000])
+    assert len(calls) < 250 and count(root) == 1000
+
+
+def test_a_file_system_whose_locks_fail_is_used_without_them(join, root, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    writers = [join(10), join(10)]
+    for number in range(30):
+        put(writers[number % 2], [number])
+    assert writers[0].on_network
+    assert writers[0].contains(named(range(30))) == [False] * 20 + [True] * 10
+
+
+@pytest.mark.parametrize("factor", [0.5, 3])
+def test_a_sample_corrects_a_network_ledger_that_has_drifted(join, root, monkeypatch, factor):
+    put(released := join(1000, host=1), range(1000))
+    with released._ledger.transaction() as account:
+        account.stored = int(account.stored * factor)
+    monkeypatch.setattr(survey, "_SAMPLE", 800)
+    monkeypatch.setattr(survey, "_random", random.Random(0))
+    store = join(1000, remote=True)
+    for first in range(1000, 1200, 20):
+        put(store, range(first, first + 20))
+        assert 900 < count(root) < 1100
+
+
+def test_the_ledgers_of_closed_network_writers_do_not_pile_up(join, root):
+    for number in range(20):
+        put(store := join(10, remote=True), [number])
+        store.close()
+    assert len(list((root / "ledgers").iterdir())) == 1 and count(root) == 10
+
+
+def test_a_network_writers_drafts_go_an_hour_after_its_death(join, root):
+    dead = join(4, remote=True)
+    old, recent = dead._drafts.new(named([0, 1]))
+    fill([(0, old), (1, recent)])
+    os.utime(old, LONG_AGO)
+    put(join(4, remote=True), range(8))
+    assert not os.path.exists(old) and os.path.exists(recent) and count(root) == 4
+
+
+@pytest.mark.parametrize("lost", ["records", "records/*", "ledgers", "ledgers/*", ""])
+def test_a_network_store_in_use_survives_the_removal_of_any_part(join, root, lost):
+    store = join(8, remote=True)
+    put(store, range(8))
+    for path in list(root.glob(lost)) if lost else [root]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    with contextlib.suppress(FileNotFoundError):  # It trusts a folder to exist until one does not.
+        put(store, [8])
+    for number in range(9, 30):
+        put(store, [number])
+        assert count(root) <= 8
+    assert count(root) == 8
+
+
+def test_a_read_only_store_is_read_and_never_changed(join, root):
+    with pytest.raises(xferkit.Unavailable, match="not a store"):
+        xferkit.RecordDirectory(root, 1 << 30, read_only=True)
+    assert not root.exists()
+    put(writer := join(8), [0])
+    writer.close()
+    before = {path: path.stat().st_mtime_ns for path in root.rglob("*")}
+    with contextlib.closing(xferkit.RecordDirectory(root, 1 << 30, read_only=True)) as store:
+        assert store.contains(named([0, 1])) == [True, False]
+        store.touch(named([0]))
+        for change in (lambda: put(store, [1]), lambda: store.delete(named([0]))):
+            with pytest.raises(OSError, match="read-only"):
+                change()
+    assert {path: path.stat().st_mtime_ns for path in root.rglob("*")} == before
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_directory_of_the_first_release_opens_whole_and_keeps_its_count(join, root, remote):
+    for name in named(range(10)):
+        (folder := root / "records" / name[:2]).mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.xfk").write_bytes(bytes(SIZE))
+    (root / "xferkit-store.json").write_text('{"format": 1}\n')
+    (root / "ledgers").mkdir()
+    account = '{"stored":1000,"churn":1000,"claims":{},"inherited":0,"doubtful":false}'
+    ledger_of(root, 0).write_text(account.ljust(4096))
+    store = join(12, remote=remote)
+    put(store, [10, 11])
+    assert all(store.contains(named(range(12))))
+    put(store, [12])
+    assert count(root) == 12
