@@ -1,10 +1,10 @@
 """Each way in which the Transfer Engine surprises, and the plugin's answer to it."""
 
 import contextlib
-import os
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -16,9 +16,12 @@ from tests.support import eventually
 from xferkit import Connector, DeadlineExceeded, Extent, TransferError, Unavailable, open_plugin
 from xferkit_plugins.mooncake import environment
 from xferkit_plugins.mooncake import transport as plugin
+from xferkit_plugins.mooncake.engine import Engine
+from xferkit_plugins.mooncake.options import Options
 
 system = pytest.mark.system
 _late = []
+_changers = set()
 
 
 @pytest.fixture
@@ -69,20 +72,47 @@ def test_rdma_where_there_is_none_is_refused_with_the_reason_and_the_fix(fork):
 
 
 @system
-def test_the_environment_cannot_choose_another_path_and_is_left_as_it_was(fork, config):
+def test_the_environment_cannot_choose_another_path_and_no_worker_thread_changes_it(fork, config):
     rx, tx = fork(), fork()
     other = {"MC_FORCE_HCA" if PROTOCOL == "tcp" else "MC_FORCE_TCP": "1"}
     for process in (rx, tx):
         process.setenv(**other)
+        process.run(watch_the_environment)
     rx.address = rx.open(**config, listen=ANY_PORT)
     tx.open(**config)
     exchange(tx, rx, "id", sized(MIB))
     assert len(engine_ports(rx)) == (2 if PROTOCOL == "tcp" else 1)  # TCP has a port for bytes.
-    assert tx.run(forced) == other
+    assert rx.run(changers) == tx.run(changers) == {"MainThread"}
 
 
-def forced():
-    return {name: value for name, value in os.environ.items() if name.startswith("MC_FORCE")}
+def watch_the_environment():
+    def note(event, _):
+        if event in ("os.putenv", "os.unsetenv"):
+            _changers.add(threading.current_thread().name)
+
+    sys.addaudithook(note)
+
+
+def changers():
+    return _changers
+
+
+@pytest.mark.parametrize("typed", ["mlx5_0,mlx5_1", "mlx5_0, mlx5_1", " mlx5_0 mlx5_1, "])
+def test_a_device_list_may_have_spaces(typed):
+    assert Options(device=typed).devices == ["mlx5_0", "mlx5_1"]
+
+
+def register_gpu_memory_in_vain():
+    region = SimpleNamespace(address=0, nbytes=0, on_host=False, device="cuda:0")
+    with pytest.raises(Unavailable) as refusal:
+        Engine(Options(protocol=PROTOCOL), "127.0.0.1", region)
+    return refusal.value.fix
+
+
+@system
+def test_gpu_memory_that_cannot_be_registered_names_both_drivers(fork):
+    fix = fork().run(register_gpu_memory_in_vain)
+    assert "nvidia-peermem" in fix and "WITH_NVIDIA_PEERMEM=0" in fix
 
 
 @system

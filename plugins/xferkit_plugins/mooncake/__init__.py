@@ -3,25 +3,28 @@
 import xferkit
 from xferkit_plugins.mooncake import environment
 from xferkit_plugins.mooncake.options import Options
-from xferkit_plugins.mooncake.transport import MooncakeTransport
+from xferkit_plugins.mooncake.store import MooncakeStorage
 
 CONTRACT = 2
 TRAITS = xferkit.Traits(
-    capabilities=(xferkit.Reporting,), locks_memory=lambda options: options.protocol == "rdma"
+    capabilities=(xferkit.Reporting,),
+    helper=True,
+    locks_memory=lambda options: options.protocol == "rdma",
 )
 
 
 def check() -> None:
-    environment.load("engine")
+    environment.check_installed()
 
 
 @xferkit.hookimpl
 def xferkit_write(options: Options) -> xferkit.Transport:
+    # It needs torch, which the storage's helper process must not import.
+    from xferkit_plugins.mooncake.transport import MooncakeTransport
+
     return MooncakeTransport(options)
 
 
 @xferkit.hookimpl
 def xferkit_storage(options: Options) -> xferkit.Storage:
-    from xferkit_plugins.mooncake.store import MooncakeStorage
-
     return MooncakeStorage(options)

@@ -10,19 +10,24 @@ from xferkit import Address, Region, Unavailable
 from xferkit_plugins.mooncake import environment
 from xferkit_plugins.mooncake.options import Options
 
+_GPU_FIX = (
+    "Load the kernel module nvidia-peermem, or start with WITH_NVIDIA_PEERMEM=0 to use DMA-BUF. "
+    "Turn torch's expandable_segments off. Or unset mooncake.gpu, to keep the pool in host memory."
+)
+
 
 class Engine:
     """`native` must have no other holder at `close`, for dropping it is all that stops it."""
 
     def __init__(self, options: Options, host: str, region: Region) -> None:
         ip = _resolve(options.hostname or host)
-        _check_family(ip)
+        module = environment.load("engine")
+        environment.check_family("engine", ip)
         written = f"[{ip}]" if ":" in ip else ip
-        self.native: Any = environment.load("engine").TransferEngine()
-        with environment.forced_path(options, MC_TCP_ENABLE_CONNECTION_POOL="1"):
-            status = self.native.initialize(
-                written, "P2PHANDSHAKE", options.protocol, options.device
-            )
+        self.native: Any = module.TransferEngine()
+        # An engine takes TCP only if it finds no RDMA device among those that it may use.
+        devices = ",".join(options.devices) if options.protocol == "rdma" else "no-such-device"
+        status = self.native.initialize(written, "P2PHANDSHAKE", options.protocol, devices)
         if status:
             self.native = None
             raise Unavailable(
@@ -36,8 +41,7 @@ class Engine:
             self.close()
             raise Unavailable(
                 f"Mooncake cannot register {region.nbytes} bytes on {region.device} ({status})",
-                "Raise `ulimit -l`, or lower pool_size. GPU memory needs GPUDirect RDMA, and "
-                "torch's expandable_segments off.",
+                "Raise `ulimit -l`, or lower pool_size." if region.on_host else _GPU_FIX,
             )
 
     def close(self) -> None:
@@ -56,15 +60,6 @@ def _resolve(host: str) -> str:
             f"Mooncake needs this host's own address, and {host!r:.80} does not resolve ({error})",
             "Set advertise, or mooncake.hostname, to the address at which peers reach it.",
         ) from None
-
-
-def _check_family(ip: str) -> None:
-    """Mooncake speaks one family in a process, and chooses it as it is imported."""
-    if (":" in ip) != ("MC_USE_IPV6" in os.environ):
-        raise Unavailable(
-            f"Mooncake speaks only IPv{4 if ':' in ip else 6} in this process, so not to {ip}",
-            "Start both processes with MC_USE_IPV6=1 for IPv6, and without it for IPv4.",
-        )
 
 
 def _hurry_listener(port: int) -> bool:

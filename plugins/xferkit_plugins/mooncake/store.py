@@ -35,7 +35,8 @@ _ROOM_WAIT = 0.2
 
 _NO_ROOM, _TOO_SMALL, _BEING_WRITTEN, _ABSENT, _LEASED = -200, -600, -703, -704, -706
 _LEASE_EXPIRED, _TRANSFER_FAILED = -707, -800
-_MASTER_SILENT = {-900, -901}
+# A call failed or timed out, or this master is not the leader.
+_MASTER_SILENT = {-900, -901, -1010, -1011}
 _REASONS = {
     _NO_ROOM: "the store has no room. Set mooncake.segment_size, or add a mooncake_client",
     _LEASE_EXPIRED: "the read outlasted its lease. Raise the master's --default_kv_lease_ttl",
@@ -117,66 +118,73 @@ class MooncakeStorage:
                 for at in range(0, len(names), _BATCH):
                     keys = _keys(names[at : at + _BATCH])
                     seals = [row.cut(i * _SEAL_BYTES, _SEAL_BYTES) for i in range(len(keys))]
-                    results += action(client.store, keys, slots[at : at + _BATCH], seals)
+                    results += action(client, keys, slots[at : at + _BATCH], seals)
         finally:
             self._rows.put(row)
         return results
 
     def _read(
-        self, store: Any, keys: list[str], slots: Sequence[Slot], seals: list[Slot]
+        self, client: StoreClient, keys: list[str], slots: Sequence[Slot], seals: list[Slot]
     ) -> list[int | Exception | None]:
         with self._getting:
-            sizes = _move(store.batch_get_into, keys, slots)
+            sizes = _move(client.store.batch_get_into, keys, slots)
         results: list[int | Exception | None] = []
         for key, slot, size in zip(keys, slots, sizes, strict=True):
             if size == _TOO_SMALL:
-                (size,) = _answered([store.get_size(key)])
+                (size,) = _answered([client.store.get_size(key)])
                 # It may have been replaced by one that fits, which was not read.
                 size = size if size > slot.nbytes else _ABSENT
             absent = size in (_ABSENT, _BEING_WRITTEN)
             results.append(None if absent else _error(size) or size)
         hits = [i for i, size in enumerate(sizes) if size > 0]
-        codes = _move(store.batch_get_into, _seal_keys(keys, hits), [seals[i] for i in hits])
+        codes = _move(client.store.batch_get_into, _seal_keys(keys, hits), [seals[i] for i in hits])
         for i, code in zip(hits, codes, strict=True):
             if code != _ABSENT and (code < 0 or seals[i].view != _seal(slots[i].cut(0, sizes[i]))):
                 results[i] = None
         return results
 
     def _write(
-        self, store: Any, keys: list[str], slots: Sequence[Slot], seals: list[Slot]
+        self, client: StoreClient, keys: list[str], slots: Sequence[Slot], seals: list[Slot]
     ) -> list[Exception | None]:
-        codes = self._vacate(store, keys)
+        codes = self._vacate(client, keys)
         # A put keeps the record of a rival that got in meanwhile, as if that one had come second.
         free = [i for i, code in enumerate(codes) if not code]
         with self._putting:
-            stored = _put(store.batch_put_from, [keys[i] for i in free], [slots[i] for i in free])
+            stored = _move(
+                client.store.batch_put_from,
+                [keys[i] for i in free],
+                [slots[i] for i in free],
+                client.for_records,
+            )
         for i, code in zip(free, stored, strict=True):
             codes[i] = code
         if leased := [i for i, code in enumerate(codes) if code == _LEASED]:
             for i in leased:
                 seals[i].view[:] = _seal(slots[i])
             with self._sealing:
-                ready = self._force_out(store, keys, leased, seals, codes)
-                self._write_sealed(store, keys, ready, slots, seals, codes)
+                ready = self._force_out(client, keys, leased, seals, codes)
+                self._write_sealed(client, keys, ready, slots, seals, codes)
         return list(map(_error, codes))
 
     def _delete(
-        self, store: Any, keys: list[str], _: Sequence[Slot], seals: list[Slot]
+        self, client: StoreClient, keys: list[str], _: Sequence[Slot], seals: list[Slot]
     ) -> list[Exception | None]:
-        codes = self._vacate(store, keys)
+        codes = self._vacate(client, keys)
         if leased := [i for i, code in enumerate(codes) if code == _LEASED]:
             for i in leased:
                 seals[i].view[:] = bytes(_SEAL_BYTES)
             with self._sealing:
-                self._force_out(store, keys, leased, seals, codes)
+                self._force_out(client, keys, leased, seals, codes)
         return list(map(_error, codes))
 
-    def _vacate(self, store: Any, keys: list[str]) -> list[int]:
+    def _vacate(self, client: StoreClient, keys: list[str]) -> list[int]:
         """Removes each record and its seal. Gives 0, `_LEASED` if that needs force, or an error."""
         codes = [0] * len(keys)
         todo = list(range(len(keys)))
         for _ in backoff(_RIVAL_WAIT, first=0.001, longest=0.05):
-            both = _answered(store.batch_remove([keys[i] for i in todo] + _seal_keys(keys, todo)))
+            both = _answered(
+                client.store.batch_remove([keys[i] for i in todo] + _seal_keys(keys, todo))
+            )
             for i, *pair in zip(todo, both[: len(todo)], both[len(todo) :], strict=True):
                 problems = set(pair) - {0, _ABSENT}
                 codes[i] = _BEING_WRITTEN if _BEING_WRITTEN in pair else min(problems, default=0)
@@ -185,22 +193,29 @@ class MooncakeStorage:
         return [_LEASED if code == _BEING_WRITTEN else code for code in codes]
 
     def _force_out(
-        self, store: Any, keys: list[str], which: list[int], seals: list[Slot], codes: list[int]
+        self,
+        client: StoreClient,
+        keys: list[str],
+        which: list[int],
+        seals: list[Slot],
+        codes: list[int],
     ) -> list[int]:
         """Removes records under their readers, sets their `codes`, and says which are gone."""
         seal_keys = _seal_keys(keys, which)
         # If a seal fails the record must go all the same, and the core's checksum has to serve.
-        _put(store.batch_upsert_from, seal_keys, [seals[i] for i in which])
+        _move(
+            client.store.batch_upsert_from, seal_keys, [seals[i] for i in which], client.for_seals
+        )
         # A lease of its own makes the seal outlast the readers, and tells the next writer of them.
-        _answered(store.batch_is_exist(seal_keys))
-        removed = _answered(store.batch_remove([keys[i] for i in which], True))
+        _answered(client.store.batch_is_exist(seal_keys))
+        removed = _answered(client.store.batch_remove([keys[i] for i in which], True))
         for i, code in zip(which, removed, strict=True):
             codes[i] = 0 if code in (_ABSENT, _BEING_WRITTEN) else code
         return [i for i in which if not codes[i]]
 
     def _write_sealed(
         self,
-        store: Any,
+        client: StoreClient,
         keys: list[str],
         which: list[int],
         slots: Sequence[Slot],
@@ -209,10 +224,11 @@ class MooncakeStorage:
     ) -> None:
         """A seal and its record go in one batch, so a rival that replaces either fails it."""
         for _ in backoff(_RIVAL_WAIT, first=0.005, longest=0.08):
-            both = _put(
-                store.batch_upsert_from,
+            both = _move(
+                client.store.batch_upsert_from,
                 _seal_keys(keys, which) + [keys[i] for i in which],
                 [seals[i] for i in which] + [slots[i] for i in which],
+                client.for_records,
             )
             for i, *pair in zip(which, both[: len(which)], both[len(which) :], strict=True):
                 codes[i] = min(pair)
@@ -235,29 +251,33 @@ def _seal(slot: Slot) -> bytes:
 
 def _answered(codes: list[int]) -> list[int]:
     if not _MASTER_SILENT.isdisjoint(codes):
-        raise TransferError("mooncake_master does not answer. It is used again once it is back.")
+        raise ConnectionError("mooncake_master does not answer. It is used again once it is back.")
     return codes
 
 
-def _move(call: Callable[..., list[int]], keys: list[str], slots: Sequence[Slot]) -> list[int]:
-    if not keys:
-        return []
-    began = time.monotonic()
-    codes = call(keys, [slot.address for slot in slots], [slot.nbytes for slot in slots])
-    # A failure that comes sooner is the engine's own report that the transfer has ended.
-    if min(codes) < 0 and time.monotonic() - began > _GIVES_UP_AFTER:
-        raise _StillMoving
-    return _answered(codes)
-
-
-def _put(call: Callable[..., list[int]], keys: list[str], slots: Sequence[Slot]) -> list[int]:
-    codes = dict(enumerate(_move(call, keys, slots)))
-    for _ in backoff(_ROOM_WAIT, first=0.02, longest=0.1):
-        if not (refused := [i for i, code in codes.items() if code == _NO_ROOM]):
+def _move(
+    call: Callable[..., list[int]], keys: list[str], slots: Sequence[Slot], *placement: Any
+) -> list[int]:
+    """Tries again what found no room: a write while the master evicts, or a read from disk while
+    others fill the client's buffer. It goes on for as long as some get through."""
+    codes = [_NO_ROOM] * len(keys)
+    refused = list(range(len(keys)))
+    while refused:
+        for _ in backoff(_ROOM_WAIT, first=0.02, longest=0.1):
+            began = time.monotonic()
+            memory = [slots[i].address for i in refused], [slots[i].nbytes for i in refused]
+            results = call([keys[i] for i in refused], *memory, *placement)
+            # A failure that comes sooner is the engine's own report that the transfer has ended.
+            if min(results) < 0 and time.monotonic() - began > _GIVES_UP_AFTER:
+                raise _StillMoving
+            if set(_answered(results)) != {_NO_ROOM}:
+                break
+        else:
             break
-        again = _move(call, [keys[i] for i in refused], [slots[i] for i in refused])
-        codes.update(zip(refused, again, strict=True))
-    return list(codes.values())
+        for i, code in zip(refused, results, strict=True):
+            codes[i] = code
+        refused = [i for i in refused if codes[i] == _NO_ROOM]
+    return codes
 
 
 def _error(code: int) -> Exception | None:

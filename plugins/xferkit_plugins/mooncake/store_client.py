@@ -1,15 +1,17 @@
 """One client of Mooncake Store, from its start to the end of the last call that uses it."""
 
 import os
-import socket
 import threading
 from collections.abc import Iterable
+from typing import Any
 
-from xferkit import Address, ConfigError, Region, TransferError, Unavailable
+from xferkit import Region, TransferError, Unavailable
 from xferkit_plugins.mooncake import environment
+from xferkit_plugins.mooncake.master import Master
 from xferkit_plugins.mooncake.options import Options
 
-_CONNECT_TIMEOUT = 5.0
+# A record that the master has spilled to disk is read through this buffer of the client's.
+_DISK_BUFFER_BYTES = 32 << 20
 # Starting and closing hold the GIL, and by default try a silent master for ten minutes.
 _PATIENCE = {
     "MC_STORE_CLIENT_SETUP_RETRIES": "2",
@@ -22,12 +24,16 @@ class StoreClient:
     """Enter it around every call on `store`: closing under a call would crash the process."""
 
     def __init__(self, options: Options) -> None:
-        master = _parse(options.master)
-        module = environment.load("store")
-        environment.check_path(options)
+        for name, value in _PATIENCE.items():
+            os.environ.setdefault(name, value)
+        master = Master.parse(options.master)
+        environment.choose_path(options)
+        own_address = master.own_address()
+        module = environment.load("store", own_address)
         if not hasattr(module.MooncakeDistributedStore, "batch_upsert_from"):
             raise Unavailable("this Mooncake cannot replace a record", "Upgrade it to 0.3.13.")
-        own_address = _reach(master)
+        self.for_records = _placement(module, options.replicas, options.pin)
+        self.for_seals = _placement(module, options.replicas, "none")
         self.store = module.MooncakeDistributedStore()
         self.retired = False
         self.closed = threading.Event()
@@ -35,23 +41,27 @@ class StoreClient:
         self._users = 0
         self._registering = threading.Lock()  # Guards the set below.
         self._regions: set[Region] = set()
-        patience = {name: os.environ.get(name, value) for name, value in _PATIENCE.items()}
-        with environment.forced_path(options, **patience):
-            code = self.store.setup(
-                local_hostname=options.hostname or own_address,
-                metadata_server="P2PHANDSHAKE",
-                global_segment_size=options.segment_size or 0,
-                local_buffer_size=0,
-                protocol=options.protocol,
-                rdma_devices=options.device if options.protocol == "rdma" else "",
-                master_server_addr=str(master),
-            )
+        code = self.store.setup(
+            local_hostname=options.hostname or own_address,
+            metadata_server="P2PHANDSHAKE",
+            global_segment_size=options.segment_size or 0,
+            local_buffer_size=_DISK_BUFFER_BYTES,
+            protocol=options.protocol,
+            rdma_devices=",".join(options.devices) if options.protocol == "rdma" else "",
+            master_server_addr=str(master),
+        )
         if code:
             self.store.close()
+            check = "this is the --rpc_port of a mooncake_master of the same version"
+            if master.elector:
+                check = (
+                    f"a mooncake_master with --enable_ha leads there, that MC_STORE_CLUSTER_ID is "
+                    f"its --cluster_id, that Mooncake was built with {master.elector}"
+                )
             raise Unavailable(
-                f"cannot join the store at {options.master} (Mooncake error {code})",
-                "Check that this is the --rpc_port of a mooncake_master of the same version, and "
-                "that segment_size fits in memory. Mooncake's log on stderr has the details.",
+                f"cannot join the store at {master} (Mooncake error {code})",
+                f"Check that {check}, and that segment_size fits in memory and in `ulimit -l`. "
+                "Mooncake's log on stderr has the details.",
             )
 
     def __enter__(self) -> "StoreClient":
@@ -94,23 +104,14 @@ class StoreClient:
             self.closed.set()
 
 
-def _parse(master: str | None) -> Address:
-    if master is None:
-        raise ConfigError(
-            "mooncake.master is not set. Start mooncake_master, and give its HOST:PORT."
-        )
-    if (address := Address.parse(master)) and address.port:
-        return address
-    raise ConfigError(f"mooncake.master must be HOST:PORT, not {master!r:.80}.")
-
-
-def _reach(master: Address) -> str:
-    """This host's address on the route to the master."""
+def _placement(module: Any, replicas: int, pin: str) -> Any:
+    config = module.ReplicateConfig()
+    config.replica_num = replicas
     try:
-        with socket.create_connection(master, _CONNECT_TIMEOUT) as connection:
-            return connection.getsockname()[0]
-    except (OSError, UnicodeError) as error:
-        raise Unavailable(
-            f"cannot reach mooncake_master at {master} ({error})",
-            f"Start it with `mooncake_master --rpc_port={master.port}`, or fix mooncake.master.",
-        ) from None
+        if pin == "soft":
+            config.soft_pin_action = module.SoftPinAction.ENABLE
+        elif pin == "hard":
+            config.with_hard_pin = True
+    except AttributeError:
+        raise Unavailable("this Mooncake cannot pin a record", "Upgrade it to 0.3.13.") from None
+    return config

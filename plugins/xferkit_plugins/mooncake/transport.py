@@ -42,15 +42,22 @@ class _Target(msgspec.Struct, frozen=True):
 class MooncakeTransport:
     def __init__(self, options: Options) -> None:
         module = environment.load("engine")
-        environment.check_path(options)
+        environment.choose_path(options)
+        os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")
+        if options.protocol == "tcp" and getattr(module, "SUPPORT_MNNVL", False):
+            os.environ.setdefault("MC_FORCE_TCP", "1")  # With no device, this build takes NVLink.
         if os.environ.get("MC_TCP_PROTO") == "1":
             raise Unavailable(
                 "with MC_TCP_PROTO=1, Mooncake reports success before the bytes have landed",
                 "Unset that variable.",
             )
-        if options.gpu is not None and not 0 <= options.gpu < torch.cuda.device_count():
+        gpus = torch.cuda.device_count()
+        if (
+            options.gpu is not None
+            and not 0 <= (0 if options.gpu == "current" else options.gpu) < gpus
+        ):
             raise Unavailable(
-                f"mooncake.gpu is {options.gpu}, but there are {torch.cuda.device_count()} GPUs",
+                f"mooncake.gpu is {options.gpu}, but there are {gpus} GPUs",
                 "Unset it to keep the pool in host memory.",
             )
         if options.gpu is not None and not getattr(module, "SUPPORT_CUDA", True):
@@ -59,16 +66,17 @@ class MooncakeTransport:
                 "Install mooncake-transfer-engine in place of the non-cuda one.",
             )
         self._options = options
+        self._gpu = torch.cuda.current_device() if options.gpu == "current" else options.gpu
         self._region: Region | None = None
         self._engine: Engine | None = None
         self._target: _Target | None = None
         self._timeout = 0.0
 
     def allocate(self, nbytes: int) -> Region:
-        if self._options.gpu is None:
+        if self._gpu is None:
             self._region = Region.allocate(nbytes)
             return self._region
-        device = torch.device("cuda", self._options.gpu)
+        device = torch.device("cuda", self._gpu)
         try:
             # A stream of its own, so that torch cannot give out memory that a kernel still uses.
             with torch.cuda.stream(torch.cuda.Stream(device)):
@@ -130,9 +138,8 @@ class MooncakeTransport:
         return results
 
     def stats(self) -> dict[str, str]:
-        options = self._options
-        memory = "host" if options.gpu is None else f"cuda:{options.gpu}"
-        return {"path": options.protocol, "memory": memory}
+        memory = "host" if self._gpu is None else f"cuda:{self._gpu}"
+        return {"path": self._options.protocol, "memory": memory}
 
     def close(self) -> None:
         engine, self._engine = self._engine, None

@@ -12,7 +12,7 @@ import pytest
 import xferkit
 from tests.services import free_port
 from tests.support import eventually, pattern, poisoned, raw, same
-from xferkit_plugins.mooncake import store, store_client
+from xferkit_plugins.mooncake import store
 
 pytestmark = pytest.mark.system
 
@@ -211,12 +211,19 @@ def test_a_bad_setup_names_the_cause_and_the_fix(master, monkeypatch):
         connect(master, {"master": f"127.0.0.1:{free_port()}"})
     with pytest.raises(xferkit.ConfigError, match=r"mooncake\.master is not set"):
         connect(master, {"master": None})
-    for bad in ("127.0.0.1", "127.0.0.1:x", "http://127.0.0.1:80", ":1"):
+    for bad in ("127.0.0.1", "127.0.0.1:x", "http://127.0.0.1:80", ":1", "etcd://", "a:1;b:2"):
         with pytest.raises(xferkit.ConfigError, match="must be HOST:PORT"):
             connect(master, {"master": bad})
     with pytest.raises(xferkit.Unavailable, match="RDMA"):
         connect(master, {"protocol": "rdma", "device": "absent"})
-    monkeypatch.setitem(store_client._PATIENCE, "MC_RPC_TIMEOUT_MS", "200")
+    with pytest.raises(xferkit.Unavailable, match="cannot reach etcd at"):
+        connect(master, {"master": f"etcd://127.0.0.1:{free_port()}, 127.0.0.1:{free_port()}"})
+    with pytest.raises(xferkit.ConfigError, match="MC_REDIS_PASSWORD") as refusal:
+        connect(master, {"master": "redis://:hunter2@127.0.0.1:1"})
+    assert "hunter2" not in str(refusal.value)
+    with pytest.raises(xferkit.ConfigError, match=r"mooncake\.replicas must be from 1"):
+        connect(master, {"replicas": 0})
+    monkeypatch.setenv("MC_RPC_TIMEOUT_MS", "200")
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         pytest.raises(xferkit.Unavailable, match=r"cannot join the store.*--rpc_port"),
@@ -224,4 +231,4 @@ def test_a_bad_setup_names_the_cause_and_the_fix(master, monkeypatch):
         connect(master, {"master": f"127.0.0.1:{silent.getsockname()[1]}"})
     monkeypatch.setitem(sys.modules, "mooncake.store", None)
     with pytest.raises(xferkit.Unavailable, match=r"cannot import mooncake\.store.*Install"):
-        connect(master)
+        connect(master, helpers=False)
