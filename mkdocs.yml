@@ -15,6 +15,7 @@ nav:
   - vLLM:
       - vllm.md
       - disaggregation.md
+      - proxy.md
       - encoder.md
       - migration.md
   - Back ends:
