@@ -7,12 +7,10 @@ from typing import Any
 import attrs
 
 from xferkit import scratch
-from xferkit.config_file import merge_file, overlay
+from xferkit.config_file import overlay
 from xferkit.options import as_table, fold, fold_keys
 from xferkit.registry import Registry
-from xferkit.settings import DEFAULT_STAGING, Settings, Tier
-
-__all__ = ["DEFAULT_STAGING", "Config", "Settings", "merge_file"]
+from xferkit.settings import Settings, Tier
 
 
 class Config(Mapping[str, Any]):

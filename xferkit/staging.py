@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from xferkit.config import DEFAULT_STAGING
 from xferkit.contracts import Reporting
 from xferkit.contracts.staging import Fence, Hashing, Queueing, Staging
 from xferkit.errors import ConfigError, DeadlineExceeded, InputError
 from xferkit.regions import Region, Slot, checksum
 from xferkit.registry import Registry
 from xferkit.runtime.backoff import backoff
+from xferkit.settings import DEFAULT_STAGING
 from xferkit.values import Piece, Value
 
 

@@ -83,7 +83,6 @@ def test_a_wrong_option_of_an_optional_tier_still_stops_the_start(helpers, tmp_p
         connect(helpers, tier("newer", tmp_path, optional=True))
 
 
-@pytest.mark.xfail(reason="a store directory cannot be opened read-only yet")
 @pytest.mark.system
 def test_a_read_only_tier_opens_on_a_read_only_mount(helpers, tmp_path):
     with connect(False, tier("shared", tmp_path)) as writer:

@@ -13,13 +13,14 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
-from xferkit import config
 from xferkit.bench import plot
 from xferkit.bench.choice import choose, suite_names
 from xferkit.bench.harness import MODEL, Case, Figure, Setup, measure, read_figures
 from xferkit.cli.output import add_json_flag, print_json, print_table
+from xferkit.config_file import merge_file
 from xferkit.errors import InputError
 from xferkit.options import parse_size
+from xferkit.settings import Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +82,7 @@ def _measure(args: argparse.Namespace) -> Iterator[Figure]:
         size = parse_size(args.size)
     except ValueError as expected:
         raise InputError(f"--size must be {expected}, not {args.size!r:.80}.") from None
-    values = config.merge_file({"config": args.config})
+    values = merge_file({"config": args.config})
     wanted = _wanted(args.names, values)
     with contextlib.ExitStack() as stack:
         chosen = []
@@ -100,7 +101,7 @@ def _wanted(names: list[str], values: dict[str, object]) -> Sequence[tuple[str |
 
     registry = Registry(values)
     for name, table in values.items():
-        if name not in attrs.fields_dict(config.Settings) and not isinstance(table, dict):
+        if name not in attrs.fields_dict(Settings) and not isinstance(table, dict):
             registry.options(name)
     if names:
         return [(None, name) for name in names]

@@ -5,10 +5,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from xferkit.config import Settings
 from xferkit.errors import DeadlineExceeded, TransferError
 from xferkit.metrics import Metrics
 from xferkit.regions import Slot
+from xferkit.settings import Settings
 from xferkit.store.backend import Backend, Method
 from xferkit.store.loop import Budget, Loop, Pending
 from xferkit.store.room import Room

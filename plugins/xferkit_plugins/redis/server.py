@@ -41,7 +41,9 @@ class Server:
         try:
             self.client: Any = redis.Redis(**settings)
         except (TypeError, ValueError, redis.RedisError):
-            raise ConfigError("url has a ?parameter that redis-py does not take.") from None
+            raise ConfigError(
+                "url has a ?parameter that redis-py does not take, or redis-py is older than 8."
+            ) from None
         try:
             with contextlib.ExitStack() as stack:
                 stack.callback(self.client.close)

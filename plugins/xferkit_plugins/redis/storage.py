@@ -20,7 +20,7 @@ from xferkit_plugins.redis.server import ERRORS, Server
 log = logging.getLogger("xferkit.redis")
 
 # A call gets a further connection for each this many bytes.
-_BYTES_PER_CONNECTION = 2 << 20
+_BYTES_PER_CONNECTION = 8 << 20
 # Replies that say nothing of their record: the server is busy, loading or failing over.
 _NOT_NOW = (
     redis.ConnectionError,
