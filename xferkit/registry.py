@@ -21,7 +21,7 @@ from xferkit.hookspecs import HOOKS
 from xferkit.options import Role, as_table, build, fold, with_role
 from xferkit.settings import DEFAULT_STAGING, split
 
-log = logging.getLogger("xferkit")
+log = logging.getLogger("xferkit.registry")
 
 
 @attrs.frozen

@@ -152,7 +152,7 @@ def _round_trip(values: Mapping[str, Any], name: str, pieces: int) -> Iterator[F
                 between = time.perf_counter()
                 if not all(saved.values()):
                     raise _NotSaved(
-                        f"a save failed ({logged[0] if logged else 'it had no room'})",
+                        f"a save failed ({_cause(logged) or 'it had no room'})",
                         "Check that the back end is up, and that it has free space and capacity.",
                     )
                 loaded = connector.load(keys, dict(zip(keys, target, strict=True))).result()
@@ -162,7 +162,7 @@ def _round_trip(values: Mapping[str, Any], name: str, pieces: int) -> Iterator[F
                     connector.delete(keys)
             if len(loaded) < len(keys):
                 raise Unavailable(
-                    f"a record was saved, but did not load ({logged[0] if logged else 'absent'})",
+                    f"a record was saved, but did not load ({_cause(logged) or 'absent'})",
                     "Check the back end's health and its capacity.",
                 )
             compare(source, target)
@@ -171,3 +171,8 @@ def _round_trip(values: Mapping[str, Any], name: str, pieces: int) -> Iterator[F
     yield moved(path or name, source.nbytes, save=between - began, load=ended - between)
     for line in dict.fromkeys(logged):
         yield attrs.evolve(explain("", XferkitError(line)), status="warning")
+
+
+def _cause(logged: list[str]) -> str | None:
+    """What the store logged of the failure. A plugin's own warnings may have come before it."""
+    return logged[-1] if logged else None
