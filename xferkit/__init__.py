@@ -21,6 +21,7 @@ else:
         "contracts.storage": "Allocating Bounded Evicting Immediate Lending Registering Storage",
         "errors": "ConfigError DeadlineExceeded InputError TransferError Unavailable XferkitError",
         "hookspecs": "hookimpl",
+        "metrics": "Metrics",
         "regions": "Region Slot checksum",
         "values": "Blocks PagedCache Piece Pieces",
         "options": "Seconds Size option",

@@ -32,6 +32,7 @@ from xferkit.errors import (
     XferkitError,
 )
 from xferkit.hookspecs import hookimpl
+from xferkit.metrics import Metrics
 from xferkit.options import Seconds, Size, option
 from xferkit.push.driver.sender import Ticket
 from xferkit.regions import Region, Slot, checksum
@@ -63,6 +64,7 @@ __all__ = [
     "Immediate",
     "InputError",
     "Lending",
+    "Metrics",
     "Notify",
     "Operation",
     "PagedCache",

@@ -80,7 +80,11 @@ class Settings:
     secret: str | None = option(None, help="Authenticates peers.", secret=True)
     secret_file: Path | None = option(None, help="A file that holds the secret, in its place.")
     insecure: bool = option(False, help="Allows listening beyond loopback with no secret.")
-    pool_size: Size = option(256 << 20, help="The size of each pool that bytes pass through.")
+    pool_size: Size = option(
+        256 << 20,
+        help="The size of each pool that bytes pass through. "
+        "If it is unset, a store with no memory tier takes twice this.",
+    )
     timeout: Seconds = option(30.0, help="How long an operation may go without progress.")
     hold_timeout: Seconds | None = option(
         None, help="How long a pushed value waits to be received. The same as timeout if unset."
@@ -95,6 +99,9 @@ class Settings:
     )
     handoff_timeout: Seconds = option(
         60.0, help="For vLLM: how long one instance waits for another to ask or to deliver."
+    )
+    decline_slow_loads: bool = option(
+        True, help="For vLLM: compute a prefix if loading it has proved to take longer."
     )
     weights_id: str | None = option(
         None, help="For vLLM: names the weights, in place of a hash of their files."

@@ -20,8 +20,6 @@ import torch
 from xferkit.errors import InputError
 from xferkit.regions import Region, Slot
 
-Integers = npt.NDArray[np.int64]
-
 MAX_DIMENSIONS = 32
 
 DTYPES: Mapping[str, torch.dtype] = {
@@ -176,22 +174,17 @@ class Pieces:
     each. Piece `i` is `sizes[i]` bytes of `values[i]` from `starts[i]`, at `offsets[i]`."""
 
     values: Sequence[Value]
-    starts: Integers
+    starts: Sequence[int]
     region: Region
-    offsets: Integers
-    sizes: Integers
+    offsets: Sequence[int]
+    sizes: Sequence[int]
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __iter__(self) -> Iterator[Piece]:
-        slots = self.region.slots(self.offsets.tolist(), self.sizes.tolist())
-        return map(Piece, self.values, self.starts.tolist(), slots)
-
-    def take(self, places: Integers) -> Pieces:
-        values = list(map(self.values.__getitem__, places.tolist()))
-        starts, offsets, sizes = self.starts[places], self.offsets[places], self.sizes[places]
-        return Pieces(values, starts, self.region, offsets, sizes)
+        slots = self.region.slots(self.offsets, self.sizes)
+        return map(Piece, self.values, self.starts, slots)
 
 
 def check_values(values: Mapping[str, object], *, writable: bool) -> list[Value]:

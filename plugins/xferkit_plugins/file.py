@@ -41,7 +41,7 @@ class Options:
         10 << 30, help="The most that all processes together keep there.", role="capacity"
     )
     threads: int | None = option(
-        None, help="How many reads and writes are in flight. 16 if unset, or 64 on a network mount."
+        None, help="How many reads and writes are in flight. 8 if unset, or 64 on a network mount."
     )
     direct: bool = option(True, help="Bypass the page cache where the file system allows it.")
 
@@ -56,7 +56,7 @@ class FileStorage:
         root = options.path or cache / "xferkit" / "store"
         directory = RecordDirectory(root, options.capacity, read_only=read_only)
         self._directory = directory
-        self._threads = Threads("file", options.threads or (64 if directory.on_network else 16))
+        self._threads = Threads("file", options.threads or (64 if directory.on_network else 8))
         self.capacity = options.capacity
         self._overflow = mmap.mmap(-1, _BLOCK)  # Only ever written.
         self._direct = options.direct and bool(_O_DIRECT)

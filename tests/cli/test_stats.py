@@ -88,7 +88,7 @@ def exported(used, pytestconfig, monkeypatch):
     makers = {kind: functools.partial(kind, registry=registry) for kind in kinds}
     exporter = adapter["Exporter"]("kv", makers, ["model_name", "engine"], {0: ["model", "0"]})
     scheduler = Metrics()
-    scheduler.count(recomputes=0, rejections=0)
+    scheduler.count(recomputes=0, declined_loads=0, rejections=0)
     exporter.observe(adapter["Deltas"]("worker", used.stats, scheduler.snapshot).take())
     samples = [sample for metric in registry.collect() for sample in metric.samples]
     return [(sample.name, sample.labels) for sample in samples]

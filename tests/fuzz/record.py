@@ -7,7 +7,6 @@ import contextlib
 import math
 import struct
 
-import numpy as np
 import torch
 
 from xferkit.regions import Region, checksum
@@ -78,9 +77,8 @@ def _compare_readers(whole, name):
     slot = _REGION.slot(0, record.HEADER_BYTES)
     slot.view[:] = whole[: record.HEADER_BYTES]
     for kind, part in _EXPECTED:
-        if found := record.read_expected(
-            slot.view, np.array([0]), [name], [kind], np.array([part])
-        ):
+        row = (0, record.HEADER_BYTES + kind.part_bytes(part), name, kind, part)
+        if found := record.read_expected(slot.view, [row]):
             header = record.read_header(whole, name, record.HEADER_BYTES + kind.part_bytes(part))
             assert (header.kind, header.part) == (kind, part)
             assert found == ([header.checksum], [header.save_id])

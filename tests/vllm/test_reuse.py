@@ -13,6 +13,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
+from tests.support import eventually
 from tests.vllm.engines import BLOCK, Model, continuation, run
 from tests.vllm.servers import prompt
 from xferkit import ConfigError
@@ -190,10 +191,18 @@ def test_an_adapter_is_known_by_its_content(tmp_path):
         return LoRARequest(name, number, str(tmp_path / name))
 
     adapters = Adapters()
+
+    def content(lora):
+        return (found := adapters.read(lora).result()) and found.content
+
     a, twin, b = adapter(1, "a", b"1"), adapter(2, "twin", b"1"), adapter(3, "b", b"2")
-    assert adapters.digest(a) == adapters.digest(twin) != adapters.digest(b)
+    assert content(a) == content(twin) != content(b)
     # vLLM may now hold either, so such a request is neither loaded nor saved.
-    assert adapters.digest(adapter(1, "a", b"33")) is None
+    changed = adapter(1, "a", b"33")
+    eventually(lambda: content(changed) is None)
+    assert content(adapter(4, "a", b"33")) is None, "vLLM's own cache goes by the name"
+    adapters.forget()
+    assert content(changed) not in (None, content(twin), content(b))
 
 
 def test_a_key_covers_images_embeddings_and_the_adapter_from_where_they_begin():

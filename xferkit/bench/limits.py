@@ -6,9 +6,11 @@ Each allocates at its first turn, which is a warm-up, so a skipped case costs no
 import contextlib
 import errno
 import functools
+import json
 import os
 import socket
 import struct
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -115,6 +117,27 @@ class Limits:
                 f"direct I/O in {self._path.parent} failed: {error.strerror}. Lower --size, or "
                 "change --dir."
             ) from None
+
+
+def fio(path: Path, direction: str, nbytes: int) -> float:
+    """One file, io_uring, direct, 16 requests in flight. fio times its own I/O."""
+    command = ["fio", "--name=raw", f"--filename={path.name}", f"--rw={direction}", "--direct=1"]
+    command += [f"--bs={2 << 20}", f"--size={nbytes}", "--ioengine=io_uring", "--iodepth=16"]
+    # Huge pages, as xferkit's pool has: on ordinary ones direct I/O runs at half the speed.
+    env = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    done = subprocess.run(
+        [*command, "--output-format=json"],
+        cwd=path.parent,
+        env=env,
+        capture_output=True,
+        timeout=600,
+    )
+    if done.returncode:
+        raise TransferError(f"fio failed: {done.stderr.decode(errors='replace')[:300]}")
+    return (
+        nbytes
+        / json.loads(done.stdout[done.stdout.index(b"{") :])["jobs"][0][direction]["bw_bytes"]
+    )
 
 
 @contextlib.contextmanager

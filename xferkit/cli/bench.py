@@ -39,7 +39,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rounds", type=int, default=7, help="turns for each contender (default: 7)"
     )
-    parser.add_argument("--model", default=MODEL, help="for the vllm benchmark")
+    parser.add_argument(
+        "--model", default=MODEL, help="for the vllm benchmark; on a GPU: 8b, 70b-rank or 1b"
+    )
     parser.add_argument("--only", default="", metavar="TEXT", help="cases with this in their name")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw: .png, .svg or .pdf")
     parser.add_argument(

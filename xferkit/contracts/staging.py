@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
-import numpy as np
-import numpy.typing as npt
 import torch
 
 from xferkit.regions import Region
@@ -62,12 +60,15 @@ class Hashing(Protocol):
 
 
 class Copy(Protocol):
-    """A copy that a device is running by itself."""
+    """A copy that a device runs by itself."""
+
+    def start(self) -> None:
+        """Queues it. Called once at most, after the caller's fence has been passed."""
 
     def query(self) -> bool:
         """Whether it has ended. Never blocks, on any thread."""
 
-    def checksums(self) -> npt.NDArray[np.uint64]:
+    def checksums(self) -> Sequence[int]:
         """The `xferkit.checksum` of each slot. Called once, after it has ended."""
 
 
@@ -76,14 +77,15 @@ class Queueing(Protocol):
     """Staging that hands whole batches to its device, so that no thread has to wait for them.
 
     Its methods run on any thread, an engine's too, and never wait for the device. One that raises
-    leaves nothing running. A call has up to 512 pieces, all on one device.
+    leaves nothing running. A copy has up to 512 pieces, all on one device. Planning one touches no
+    value, so it can be done while the caller's earlier work still runs.
     """
 
     def prepare(self, values: Sequence[Value]) -> None:
         """Takes the memory and compiles the kernels that copies of values like these will need."""
 
-    def queue_gather(self, pieces: Pieces) -> Copy:
-        """Starts what `Hashing.gather_hashed` does."""
+    def plan_gather(self, pieces: Pieces) -> Copy:
+        """Makes ready to do what `Hashing.gather_hashed` does."""
 
-    def queue_scatter(self, pieces: Pieces, checksums: npt.NDArray[np.uint64]) -> Copy:
-        """Starts what `Hashing.scatter_checked` does."""
+    def plan_scatter(self, pieces: Pieces, checksums: Sequence[int]) -> Copy:
+        """Makes ready to do what `Hashing.scatter_checked` does."""

@@ -3,7 +3,7 @@
 How it works
 ------------
 A save or a load is a *job*. A job cuts its values into records, and deals with them in *chunks* of
-up to 512, as arrays. Each chunk gets *room* in pinned host memory, and then makes two moves:
+up to 480, by column. Each chunk gets *room* in pinned host memory, and then makes two moves:
 
     the caller's values  <== staging ==>  room  <== a call to a tier ==>  storage
 

@@ -9,21 +9,18 @@ import contextlib
 import itertools
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from operator import attrgetter
+from operator import and_, attrgetter
 from typing import Any
 
-import numpy as np
-
-from xferkit.regions import Slot
-from xferkit.store.chunk import Mask, mask_of
+from xferkit.store.chunk import MAX_RECORDS, Chunk, pick
 from xferkit.store.loop import Budget, Loop, Pending
-from xferkit.store.record import HEADER_BYTES, Kind
+from xferkit.store.record import HEADER_BYTES, Kind, count_parts
 from xferkit.store.room import Room
 from xferkit.store.tier import Tier, TierDown
 
 _MAX_STALE = 1 << 16
 _MAX_UNTOUCHED = 1 << 16
-_NAMES_PER_CALL = 1024
+_NAMES_PER_CALL = MAX_RECORDS
 
 
 class Watchers:
@@ -70,23 +67,27 @@ class OrderedTier(Tier):
         # The chunks that are being copied to it from the hub.
         self.behind = Budget(4)
 
-    def trusts(self, names: Sequence[str]) -> Mask:
+    def trusts(self, names: Sequence[str]) -> list[bool]:
         """Which records this tier may be asked for."""
         overtaken = [copied & changed for copied, changed in self._copies.values()]
         if not (self._stale or any(overtaken)):
-            return np.ones(len(names), np.bool_)
+            return [True] * len(names)
         hidden = set().union(*overtaken)
-        return mask_of([name not in self._stale and name not in hidden for name in names])
+        return [name not in self._stale and name not in hidden for name in names]
 
-    def fits(self, kinds: Sequence[Kind]) -> Mask:
-        """Which values it could ever hold. Writing another would only evict all the rest."""
+    def holds(self, nbytes: int) -> bool:
+        """Whether a value could ever fit. Writing another would only evict all the rest."""
         capacity = self.backend.capacity
-        if (
-            capacity is None
-            or max(map(attrgetter("nbytes"), kinds), default=0) < capacity // 2 - HEADER_BYTES
-        ):
-            return np.ones(len(kinds), np.bool_)
-        return mask_of([kind.stored_bytes <= capacity for kind in kinds])
+        return capacity is None or nbytes + count_parts(nbytes) * HEADER_BYTES <= capacity
+
+    def fitting(self, chunk: Chunk, kinds: Sequence[Kind]) -> Chunk:
+        """The records of those values that it `holds`. `kinds` has one for each key."""
+        sizes = list(map(attrgetter("nbytes"), pick(kinds, chunk.owners)))
+        return (
+            chunk
+            if self.holds(max(sizes, default=0))
+            else chunk.where(list(map(self.holds, sizes)))
+        )
 
     def note(self, names: Iterable[str], *, current: bool) -> None:
         """Records whether this tier got the latest change of these records."""
@@ -98,41 +99,32 @@ class OrderedTier(Tier):
             for name in names:
                 self._stale.pop(name, None)
 
-    async def contains(self, names: Sequence[str]) -> Mask:
+    async def contains(self, names: Sequence[str]) -> list[bool]:
         """All False if the tier is down."""
         calls = [self._loop.spawn(self.call("contains", batch)) for batch in _batches(names)]
         try:
             found = [answer for call in calls for answer in await call]
         except TierDown:
-            return np.zeros(len(names), np.bool_)
-        return mask_of(found) & self.trusts(names)
+            return [False] * len(names)
+        return list(map(and_, map(bool, found), self.trusts(names)))
 
-    async def write(
-        self, names: Sequence[str], slots: Sequence[Slot], room: Room, void: Callable[[], bool]
-    ) -> Mask:
-        """Gives which were stored. `void` says whether the caller has been told that its save did
-        not happen. Such a write is not started, and if it lands all the same it is removed."""
-        stored = np.zeros(len(names), np.bool_)
-        async with self._in_order(names) as is_last:
-            if not void():
-                stored = await self._write(names, slots, room, void)
-                self.note(itertools.compress(names, stored), current=True)
-            if not (void() and stored.any()):
-                return stored
-            late = list(filter(is_last, itertools.compress(names, stored)))
-        self.note(late, current=False)
-        await self.delete(late)
+    async def write(self, chunk: Chunk, room: Room, void: Callable[[], bool]) -> Chunk:
+        """Gives the records that were stored. `void` says whether the caller has been told that its
+        save did not happen. Such a write is not started, and if it lands it is removed."""
+        async with self._in_order(chunk.names) as is_last:
+            stored = chunk[:0] if void() else await self._write(chunk, room, void)
+            late = list(filter(is_last, stored.names)) if void() else []
+        if late:
+            self.note(late, current=False)
+            await self.delete(late)
         return stored
 
-    async def copy(
-        self, names: Sequence[str], slots: Sequence[Slot], room: Room, changed: set[str]
-    ) -> None:
+    async def copy(self, chunk: Chunk, room: Room, changed: set[str]) -> None:
         """Writes records that a slower tier gave. No change waits for this: a record that is
         `changed` meanwhile is hidden, and then removed."""
-        with self.hiding(names, changed):
-            stored = await self._write(names, slots, room, lambda: not changed.isdisjoint(names))
-            self.note(itertools.compress(names, stored), current=True)
-            await self.delete([name for name in names if name in changed])
+        with self.hiding(chunk.names, changed):
+            await self._write(chunk, room, lambda: not changed.isdisjoint(chunk.names))
+            await self.delete([name for name in chunk.names if name in changed])
 
     @contextlib.contextmanager
     def hiding(self, names: Sequence[str], changed: set[str]) -> Iterator[None]:
@@ -144,7 +136,7 @@ class OrderedTier(Tier):
 
     async def delete(self, names: Sequence[str]) -> bool:
         """Gives whether all are gone. A read-only tier is its writers' business, and passes."""
-        if self.read_only:
+        if self.read_only or not names:
             return True
         all_gone = True
         async with self._in_order(names):
@@ -164,28 +156,28 @@ class OrderedTier(Tier):
             return
         self._untouched += len(names)
         try:
-            for batch in reversed(_batches(names)):
+            for number, batch in enumerate(reversed(_batches(names))):
+                if number:
+                    await self._loop.pause()
                 await self.call("touch", batch)
-                await self._loop.pause()
         except TierDown:
             pass
         finally:
             self._untouched -= len(names)
 
-    async def _write(
-        self, names: Sequence[str], slots: Sequence[Slot], room: Room, void: Callable[[], bool]
-    ) -> Mask:
+    async def _write(self, chunk: Chunk, room: Room, void: Callable[[], bool]) -> Chunk:
         began = time.monotonic()
         try:
-            errors = await self.call("write", names, slots, room)
+            errors = await self.call("write", chunk.names, chunk.slots, room)
         except TierDown as down:
             if down.overdue:
-                down.overdue.then(lambda: self._loop.spawn(self._remove_late(names, void)))
-            return np.zeros(len(names), np.bool_)
+                down.overdue.then(lambda: self._loop.spawn(self._remove_late(chunk.names, void)))
+            return chunk[:0]
         if failed := list(filter(None, errors)):
             self.report("failures", f"cannot write a record: {failed[0]}", len(failed))
-        stored = mask_of([error is None for error in errors])
-        self.count(bytes_saved=sum(slot.nbytes for slot in itertools.compress(slots, stored)))
+        stored = chunk.where([error is None for error in errors])
+        self.note(stored.names, current=True)
+        self.count(bytes_saved=sum(stored.sizes))
         self.observe("write_seconds", began)
         return stored
 

@@ -1,50 +1,57 @@
-"""Records by column, and how a job's values are cut into chunks of them."""
+"""Records by column, and how a job's values are cut into chunks of them.
+
+The columns are lists. A chunk mostly has a few dozen records, and at that size numpy's fixed costs
+are larger than its gains. numpy also gives up the GIL, which takes 5 ms to win back.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
-from operator import attrgetter
+import bisect
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain, compress
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
-import numpy as np
-import numpy.typing as npt
-
-from xferkit.regions import ALIGNMENT, Region
+from xferkit.regions import ALIGNMENT, Slot
 from xferkit.store.record import HEADER_BYTES, PART_BYTES, Kind, names_of
-from xferkit.values import Integers, Pieces
+from xferkit.values import Pieces
 
 T = TypeVar("T")
-Mask = npt.NDArray[np.bool_]
 
-MAX_RECORDS = 512
-_FIRST_WINDOW = 32
+MAX_RECORDS = 480
+_FIRST_WINDOW = 16
 
 
 class Chunk:
-    """Record `i` is part `parts[i]` of the value of `keys[owners[i]]`, and has `sizes[i]` bytes."""
+    """Record `i` is part `parts[i]` of the value of `keys[owners[i]]`, and has `sizes[i]` bytes.
+    Once it has room, it lies in `slots[i]`."""
 
     def __init__(
         self,
         keys: Sequence[str],
-        owners: Integers,
-        parts: Integers,
-        sizes: Integers,
+        owners: list[int],
+        parts: list[int],
+        sizes: list[int],
         names: list[str] | None = None,
+        slots: Sequence[Slot] = (),
     ) -> None:
         self.keys, self.owners, self.parts, self.sizes = keys, owners, parts, sizes
+        self.slots = slots
         self._names = names
 
     @classmethod
     def of(cls, keys: Sequence[str], owners: Sequence[int], nbytes: Sequence[int]) -> Chunk:
         """Every record of values of these sizes, value after value."""
-        places, sizes = np.array(owners, np.int64), np.array(nbytes, np.int64)
         if max(nbytes, default=0) <= PART_BYTES:
-            return cls(keys, places, np.zeros(len(places), np.int64), sizes + HEADER_BYTES)
-        counts = np.maximum(-(-sizes // PART_BYTES), 1)
-        parts = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-        payloads = np.minimum(np.repeat(sizes, counts) - parts * PART_BYTES, PART_BYTES)
-        return cls(keys, np.repeat(places, counts), parts, payloads + HEADER_BYTES)
+            return cls(keys, list(owners), [0] * len(owners), [n + HEADER_BYTES for n in nbytes])
+        chunk = cls(keys, [], [], [])
+        for owner, size in zip(owners, nbytes, strict=True):
+            full, rest = divmod(max(size, 1) - 1, PART_BYTES)
+            chunk.owners += [owner] * (full + 1)
+            chunk.parts += range(full + 1)
+            chunk.sizes += [HEADER_BYTES + PART_BYTES] * full + [HEADER_BYTES + min(rest + 1, size)]
+        return chunk
 
     @classmethod
     def of_kinds(cls, keys: Sequence[str], owners: Sequence[int], kinds: Sequence[Kind]) -> Chunk:
@@ -52,54 +59,78 @@ class Chunk:
 
     @classmethod
     def join(cls, keys: Sequence[str], chunks: Sequence[Chunk]) -> Chunk:
-        if len(chunks) < 2:
-            return chunks[0] if chunks else cls.of(keys, (), ())
-        columns = zip(*((one.owners, one.parts, one.sizes) for one in chunks), strict=True)
-        owners, parts, sizes = map(np.concatenate, columns)
-        names = list(itertools.chain.from_iterable(one.names for one in chunks))
+        if len(chunks) == 1:
+            return chunks[0]
+        owners, parts, sizes, names = (
+            list(chain.from_iterable(map(attrgetter(column), chunks)))
+            for column in ("owners", "parts", "sizes", "names")
+        )
         return cls(keys, owners, parts, sizes, names)
 
     def __len__(self) -> int:
         return len(self.owners)
 
-    def __getitem__(self, some: slice | Integers) -> Chunk:
-        names = self._names
-        if names is not None:
-            names = names[some] if isinstance(some, slice) else pick(names, some)
-        return Chunk(self.keys, self.owners[some], self.parts[some], self.sizes[some], names)
+    def __getitem__(self, some: slice) -> Chunk:
+        names = self._names and self._names[some]
+        columns = self.owners[some], self.parts[some], self.sizes[some]
+        return Chunk(self.keys, *columns, names, self.slots[some])
 
     @property
     def names(self) -> list[str]:
         """Worked out when first needed, so that the first chunk waits for no other's."""
         if self._names is None:
-            self._names = names_of(pick(self.keys, self.owners), self.parts.tolist())
+            self._names = names_of(pick(self.keys, self.owners), self.parts)
         return self._names
 
-    @property
-    def room_sizes(self) -> Integers:
-        return -(-self.sizes // ALIGNMENT) * ALIGNMENT
+    @functools.cached_property
+    def ends(self) -> list[int]:
+        """Where each record's room ends, if they lie side by side."""
+        return list(accumulate([-(-size // ALIGNMENT) * ALIGNMENT for size in self.sizes]))
 
     @property
     def nbytes(self) -> int:
-        """The room that it takes."""
-        return int(self.room_sizes.sum())
+        return self.ends[-1] if self.owners else 0
 
-    def where(self, keep: Mask) -> Chunk:
-        return self if keep.all() else self[np.flatnonzero(keep)]
+    def where(self, keep: Sequence[object]) -> Chunk:
+        if all(keep):
+            return self
+        columns = (self.owners, self.parts, self.sizes, self._names or (), self.slots)
+        owners, parts, sizes, names, slots = (list[Any](compress(one, keep)) for one in columns)
+        return Chunk(self.keys, owners, parts, sizes, names or None, slots)
 
-    def whole(self, mask: Mask) -> Mask:
-        """The mask, less the records of any value for which it does not hold throughout."""
-        if mask.all() or not self.parts.any():
-            return mask
-        return ~np.isin(self.owners, self.owners[~mask])
+    def without(self, some: Chunk) -> Chunk:
+        """`some` are records of this chunk."""
+        if len(some) in (0, len(self)):
+            return self[:0] if len(some) else self
+        gone = set(some.names)
+        return self.where([name not in gone for name in self.names])
+
+    def of_values(self, owners: Iterable[int], *, wanted: bool = True) -> Chunk:
+        """The records of these values, or those of all the others."""
+        chosen = set(owners)
+        return self.where([(owner in chosen) == wanted for owner in self.owners])
+
+    def whole_values(self, some: Chunk) -> Chunk:
+        """Those of `some` whose value has no other record in this chunk."""
+        if len(some) == len(self) or not any(self.parts):
+            return some
+        return some.of_values(self.without(some).owners, wanted=False)
+
+    def placed(self, slots: Sequence[Any]) -> Chunk:
+        """The records that have a slot and not None, each of its slot's size."""
+        self._names = self.names  # Worked out once, for both chunks.
+        kept = self.where(slots)
+        slots = slots if kept is self else list(filter(None, slots))
+        sizes = list(map(itemgetter(2), slots))
+        return Chunk(self.keys, kept.owners, kept.parts, sizes, kept.names, slots)
 
     def cut(self, limit: int) -> Iterator[Chunk]:
         """Chunks of up to `limit` bytes. A value that fits in one is never cut, so a tier that
         publishes a batch at once never mixes it with a rival save's."""
-        ends, first = np.cumsum(self.room_sizes), 0
+        ends, first = self.ends, 0
         while first < len(self):
-            reach = (int(ends[first - 1]) if first else 0) + limit
-            stop = min(int(ends.searchsorted(reach, "right")), first + MAX_RECORDS)
+            reach = (ends[first - 1] if first else 0) + limit
+            stop = min(bisect.bisect_right(ends, reach), first + MAX_RECORDS)
             stop = boundary = max(stop, first + 1)
             while first < boundary < len(self) and self.owners[boundary - 1] == self.owners[stop]:
                 boundary -= 1
@@ -107,28 +138,33 @@ class Chunk:
             yield self if stop - first == len(self) else self[first:stop]
             first = stop
 
-    def pieces(self, values: Sequence[Any], region: Region, offsets: Integers) -> Pieces:
-        """The payloads of these records, if they lie at these offsets."""
-        own, starts = pick(values, self.owners), self.parts * PART_BYTES
-        return Pieces(own, starts, region, offsets + HEADER_BYTES, self.sizes - HEADER_BYTES)
+    def offsets(self) -> list[int]:
+        return list(map(itemgetter(1), self.slots))
+
+    def pieces(self, values: Sequence[Any]) -> Pieces:
+        """The payloads of these records, in their slots."""
+        return Pieces(
+            pick(values, self.owners),
+            [part * PART_BYTES for part in self.parts],
+            self.slots[0].region,
+            [slot[1] + HEADER_BYTES for slot in self.slots],
+            [size - HEADER_BYTES for size in self.sizes],
+        )
 
     def newest_first(self) -> list[str]:
         """The order for marking as used. The first key is the newest, so a prefix loses its tail
         first. A value's first part is its oldest, so `contains` turns false when it loses any."""
-        return pick(self.names, np.lexsort((-self.parts, self.owners)))
+        ranks = [(owner << 20) - part for owner, part in zip(self.owners, self.parts, strict=True)]
+        return pick(self.names, sorted(range(len(ranks)), key=ranks.__getitem__))
 
 
-def pick(items: Sequence[T], places: Integers) -> list[T]:
-    return list(map(items.__getitem__, places.tolist()))
+def pick(items: Sequence[T], places: Iterable[int]) -> list[T]:
+    return [items[place] for place in places]
 
 
-def mask_of(flags: Sequence[object]) -> Mask:
-    return np.frombuffer(bytearray(map(bool, flags)), np.bool_)
-
-
-def windows(places: range) -> Iterator[range]:
-    """Runs of values to plan at once. The first is short, so that the first copy starts soon."""
-    start, length = 0, _FIRST_WINDOW
+def windows(places: range, *, hurried: bool) -> Iterator[range]:
+    """Runs of values to plan at once. If `hurried`, the first is short, so that it starts soon."""
+    start, length = 0, _FIRST_WINDOW if hurried else MAX_RECORDS
     while start < len(places):
         yield places[start : start + length]
-        start, length = start + length, min(2 * length, MAX_RECORDS)
+        start, length = start + length, min(4 * length, MAX_RECORDS)

@@ -7,11 +7,10 @@ from typing import Any
 from xferkit.regions import Region, Slot
 from xferkit.store.backend import InProcess
 from xferkit.store.changes import OrderedTier
-from xferkit.store.chunk import Chunk, Mask, mask_of, pick
+from xferkit.store.chunk import Chunk
 from xferkit.store.loop import Loop, Pending
 from xferkit.store.room import Room
 from xferkit.store.tier import TierDown
-from xferkit.values import Integers
 
 # A healthy process holds the hub's lock for far less than this.
 _LOCK_PATIENCE = 0.05
@@ -28,39 +27,34 @@ class Hub:
         self._loop = loop
         self._backend = backend
 
-    async def borrow(self, chunk: Chunk) -> tuple[Mask, Room]:
-        """Which of the records it holds, and where those lie."""
+    async def borrow(self, chunk: Chunk) -> Room:
+        """Those of the records that it holds."""
         if not self.tier.readable:
             raise TierDown(f'storage "{self.tier.name}" is resting after a failure')
-        lent = await self._call("borrow", chunk.names)
-        found = mask_of(lent)
-        trusted = found & self.tier.trusts(chunk.names)
-        return trusted, self._room(lent, trusted)
+        lent = chunk.placed(await self._call("borrow", chunk.names))
+        return self._room(lent.where(self.tier.trusts(lent.names)), lent.slots)
 
-    async def claim(self, chunk: Chunk) -> tuple[Mask, Room]:
-        """Which of the records there is room for, and that room."""
-        claimed: Sequence[Slot | None] = [None] * len(chunk)
-        if self.tier.writable:
+    async def claim(self, chunk: Chunk) -> Room:
+        """Room for as many of the records as possible."""
+        claimed = chunk[:0]
+        if self.tier.writable and len(chunk):
             with contextlib.suppress(TierDown):
-                claimed = await self._call("claim", chunk.sizes.tolist())
-        placed = mask_of(claimed)
-        return placed, self._room(claimed, placed)
+                claimed = chunk.placed(await self._call("claim", chunk.sizes))
+        return self._room(claimed, claimed.slots)
 
-    async def publish(self, chunk: Chunk, room: Room, places: Integers, began: float) -> bool:
-        """Makes some of the claimed slots records. `chunk` describes those."""
+    async def publish(self, chunk: Chunk, began: float) -> bool:
+        """Makes claimed slots records."""
         try:
-            await self._call("publish", chunk.names, pick(room.slots, places))
+            await self._call("publish", chunk.names, chunk.slots)
         except TierDown:
             return False
         self.tier.note(chunk.names, current=True)
-        self.tier.count(bytes_saved=int(chunk.sizes.sum()))
+        self.tier.count(bytes_saved=sum(chunk.sizes))
         self.tier.observe("write_seconds", began)
         return True
 
-    def _room(self, lent: Sequence[Slot | None], used: Mask) -> Room:
-        loans = list(filter(None, lent))
-        slots = loans if used.all() else [s for s, use in zip(lent, used, strict=True) if s and use]
-        return Room(self.region, slots, lambda: loans and self._loop.spawn(self._release(loans)))
+    def _room(self, chunk: Chunk, loans: Sequence[Slot]) -> Room:
+        return Room(chunk, lambda: loans and self._loop.spawn(self._release(loans)))
 
     async def _release(self, slots: Sequence[Slot]) -> None:
         with contextlib.suppress(TierDown):

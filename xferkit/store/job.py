@@ -5,24 +5,19 @@ import math
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import CancelledError
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import Any, Generic, TypeVar
-
-import numpy as np
-import numpy.typing as npt
 
 from xferkit.contracts.staging import Copy, Fence, Queueing
 from xferkit.runtime.future import Operation, Outcome
 from xferkit.runtime.threads import Threads
 from xferkit.staging import late_fence
-from xferkit.store.chunk import Mask, mask_of
 from xferkit.store.loop import Loop, Pending
 from xferkit.store.tiers import Tiers
 from xferkit.values import Pieces, Value
 
 R = TypeVar("R")
 T = TypeVar("T")
-Checksums = npt.NDArray[np.uint64]
 
 _ranks = itertools.count()
 
@@ -59,6 +54,7 @@ class Job(Generic[R]):
             _Attended(self._withdraw, self.loop) if self.queueing else Operation(self._withdraw)
         )
         self.outcome = Outcome(self.future)
+        self._passed: Pending[bool] | None = None
         self._tasks = 0
         self._all_ended: Pending[None] = Pending()
 
@@ -67,9 +63,12 @@ class Job(Generic[R]):
         return self.outcome.decided
 
     @property
-    def hub_chunk_bytes(self) -> int:
+    def chunk_bytes(self) -> int:
         """A device takes large chunks. On a CPU each is one thread's work, so they are small."""
-        return self.tiers.gpu_chunk_bytes if self.queueing else self.tiers.hub_chunk_bytes
+        tiers = self.tiers
+        if not tiers.hub:
+            return tiers.chunk_bytes
+        return tiers.gpu_chunk_bytes if self.queueing else tiers.hub_chunk_bytes
 
     async def run(self) -> R:
         raise NotImplementedError
@@ -116,27 +115,26 @@ class Job(Generic[R]):
 
     async def await_caller(self) -> None:
         """Waits for the work that the caller had queued on its streams."""
-        if self._fences and not await self.loop.until(self._fences_passed, self.tiers.timeout):
-            raise late_fence()
+        if self._fences:
+            if not self._passed:  # One poll serves all of the job's chunks.
+                self._passed = self.loop.until(self._fences_passed, self.tiers.timeout)
+            if not await self._passed:
+                raise late_fence()
         self.check()
 
-    async def gather(self, pieces: Pieces) -> list[int]:
+    async def gather(self, pieces: Pieces) -> Sequence[int]:
         """Fills the slots, and gives their checksums."""
         if queueing := self.queueing:
-            return (await self._on_device(lambda: queueing.queue_gather(pieces))).tolist()
+            return await self._on_device(queueing.plan_gather(pieces))
         return await self._on_thread(self.tiers.gathering, self.tiers.stager.gather, pieces)
 
-    async def scatter(self, pieces: Pieces, checksums: Checksums) -> Mask:
+    async def scatter(self, pieces: Pieces, checksums: Sequence[int]) -> list[bool]:
         """Fills the values from those slots that have their checksum, and says which did."""
         if queueing := self.queueing:
-            return (
-                await self._on_device(lambda: queueing.queue_scatter(pieces, checksums))
-                == checksums
-            )
-        scatter = self.tiers.stager.scatter
-        return mask_of(
-            await self._on_thread(self.tiers.scattering, scatter, pieces, checksums.tolist())
-        )
+            found = await self._on_device(queueing.plan_scatter(pieces, checksums))
+            return list(map(eq, found, checksums))
+        tiers = self.tiers
+        return await self._on_thread(tiers.scattering, tiers.stager.scatter, pieces, checksums)
 
     def _withdraw(self) -> None:
         self.loop.post(lambda: self.stop(error=CancelledError()))
@@ -145,11 +143,12 @@ class Job(Generic[R]):
         self._fences = [fence for fence in self._fences if not fence.query()]
         return not self._fences or self.stopped
 
-    async def _on_device(self, queue: Callable[[], Copy]) -> Checksums:
+    async def _on_device(self, copy: Copy) -> Sequence[int]:
+        await self.await_caller()
         if not self.outcome.start_copy():
             raise CancelledError
         try:
-            copy = queue()
+            copy.start()
             # A queued copy cannot be taken back, so the future must wait for it in any case.
             await self.loop.until(copy.query, math.inf)
             return copy.checksums()
@@ -167,4 +166,5 @@ class Job(Generic[R]):
             finally:
                 self.outcome.end_copy()
 
+        await self.await_caller()
         return await self.loop.on_thread(threads, copy)

@@ -25,7 +25,7 @@ class Layers:
         self._laggard = len(values) - 1
 
     def arrived(self, chunk: Chunk) -> None:
-        for owner, part in zip(chunk.owners.tolist(), chunk.parts.tolist(), strict=True):
+        for owner, part in zip(chunk.owners, chunk.parts, strict=True):
             self._parts[owner] |= 1 << part
         # Most calls end at the key that held up the last one, without asking all the others.
         if self._whole_layers(self._laggard) <= self._whole:

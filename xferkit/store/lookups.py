@@ -1,8 +1,7 @@
 """The jobs that move no bytes: finding keys, marking them as used, and deleting them."""
 
 from collections.abc import Mapping, Sequence
-
-import numpy as np
+from itertools import compress
 
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick
 from xferkit.store.job import Job
@@ -24,18 +23,17 @@ class Locate(Job[list[str | None]]):
                 await self.loop.pause()
             keys = self._keys[at : at + 2 * MAX_RECORDS]
             names += names_of(keys, [0] * len(keys))
-        levels = np.full(len(names), len(tiers.all))
-        if tiers.hub:
-            levels[await tiers.hub.tier.contains(names)] = 0
-        places = np.flatnonzero(levels == len(tiers.all))
-        absent = pick(names, places)
-        answers = [self.loop.spawn(tier.contains(absent)) for tier in tiers.slow if absent]
-        for level, answer in enumerate(answers, bool(tiers.hub)):
-            found = places[await answer]
-            levels[found] = np.minimum(levels[found], level)
-            if levels.max() < len(tiers.all):
-                break
-        return pick([*(tier.name for tier in tiers.all), None], levels)
+        found: list[str | None] = [None] * len(names)
+        absent = list(range(len(names)))
+        for asked in ([tiers.hub.tier], tiers.slow) if tiers.hub else (tiers.slow,):
+            places, some = absent, pick(names, absent)
+            answers = [self.loop.spawn(tier.contains(some)) for tier in asked if some]
+            for tier, answer in zip(asked, answers, strict=False):
+                for place in compress(places, await answer):
+                    found[place] = found[place] or tier.name
+                if not (absent := [place for place in absent if not found[place]]):
+                    break
+        return found
 
 
 class Touch(Job[None]):
@@ -69,8 +67,8 @@ class Delete(Job[None]):
             keys = [key for key in growing for _ in range(count)]
             asked = names_of(keys, list(range(count, 2 * count)) * len(growing))
             answers = await self.tiers.each(tier.contains(asked) for tier in self.tiers.all)
-            found = np.any(answers, axis=0)
-            names += pick(asked, np.flatnonzero(found))
-            growing = pick(growing, np.flatnonzero(found.reshape(-1, count).any(axis=1)))
+            found = list(map(any, zip(*answers, strict=True)))
+            names += compress(asked, found)
+            growing = list(dict.fromkeys(compress(keys, found)))
             count *= 2
         return names

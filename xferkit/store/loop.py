@@ -24,11 +24,12 @@ from xferkit.runtime.threads import Threads
 T = TypeVar("T")
 log = logging.getLogger("xferkit")
 
-# How often the loop's own thread checks on a device, and how long it keeps out of the way of a
-# caller that has just polled.
+# How often the loop's own thread checks on a device. It keeps out of the way of a caller that has
+# just polled, since each wake takes the GIL from that caller. It does so for longer if nothing is
+# `hurried`.
 _POLL_EVERY = 0.001
-_DEFER_TO_POLLER = 0.005
-_DEFER_TO_WAITER = 0.05
+_DEFER_IF_HURRIED = 0.005
+_DEFER = 0.05
 # The most of a caller's time that one turn starts work in.
 _CALLERS_TURN = 0.001
 
@@ -78,6 +79,9 @@ class Budget:
 
     async def take(self, amount: int, rank: int = 0) -> None:
         """An amount above the limit is granted when nothing else is in flight."""
+        if not self._waiting and self._used + amount <= self.limit:
+            self._used += amount
+            return
         turn: Pending[None] = Pending()
         heapq.heappush(self._waiting, (rank, next(self._arrivals), amount, turn))
         self.give(0)
@@ -103,7 +107,9 @@ class Loop:
         self._deadlines: dict[Pending[bool], float] = {}
         self._readers: dict[int, Callable[[], None]] = {}
         self._tasks = 0
-        self._callers_due = 0.0
+        self._hurried = 0
+        # When a caller last polled, and last turned the loop as it waited.
+        self._polled_at = self._attended_at = 0.0
         self._closed = False
         self._attendant = threading.Lock()  # Held by a caller that waits and turns the loop.
         self._timer = _libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC)
@@ -124,7 +130,7 @@ class Loop:
     def turn(self) -> None:
         """Does what can be done now. The loop's thread then expects to be called again soon."""
         if self._tasks:
-            self._callers_due = time.monotonic() + _DEFER_TO_POLLER
+            self._polled_at = time.monotonic()
             uninterrupted(self._turn_if_free, _CALLERS_TURN)
 
     def attend(self, done: Callable[[], bool], deadline: float) -> None:
@@ -134,7 +140,7 @@ class Loop:
         try:
             uninterrupted(lambda: held.append(self._attendant.acquire(blocking=False)))
             while held[0] and not self._closed:
-                self._callers_due = time.monotonic() + _DEFER_TO_WAITER
+                self._attended_at = time.monotonic()
                 uninterrupted(self._turn_if_free, math.inf)
                 if done() or (now := time.monotonic()) > deadline:
                     return
@@ -156,6 +162,15 @@ class Loop:
         result: Pending[T] = Pending()
         self._step(coroutine, result)
         return result
+
+    @contextlib.contextmanager
+    def hurried(self) -> Iterator[None]:
+        """Encloses work that someone waits for, and that stands still unless the loop turns."""
+        self._hurried += 1
+        try:
+            yield
+        finally:
+            self._hurried -= 1
 
     def pause(self) -> Pending[None]:
         """Lets other tasks run, and lets a caller whose turn is over go."""
@@ -215,7 +230,7 @@ class Loop:
 
     def _stop_attending(self) -> None:
         self._attendant.release()
-        self._callers_due = 0.0
+        self._attended_at = 0.0
         self._post(lambda: None)  # Sets the timer for the loop's own thread.
 
     def _expire(self, waiting: Pending[bool], timeout: float) -> None:
@@ -267,7 +282,8 @@ class Loop:
         now = time.monotonic()
         due = min(self._deadlines.values(), default=math.inf)
         if self._ready or self._polled or self._inbox:
-            due = min(due, max(now + _POLL_EVERY, self._callers_due))
+            after_poll = self._polled_at + (_DEFER_IF_HURRIED if self._hurried else _DEFER)
+            due = min(due, max(now + _POLL_EVERY, after_poll, self._attended_at + _DEFER))
         self._set_timer(due - now)
 
     def _gather_events(self) -> None:
@@ -298,9 +314,9 @@ class Loop:
         try:
             while not self._closed:
                 self._epoll.poll()
-                if self._attendant.acquire(timeout=_DEFER_TO_WAITER):
+                if self._attendant.acquire(timeout=_DEFER):
                     self._attendant.release()
-                elif time.monotonic() < self._callers_due:
+                elif time.monotonic() < self._attended_at + _DEFER:
                     continue
                 with self._lock:
                     self._turn(math.inf)

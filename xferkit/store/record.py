@@ -8,13 +8,11 @@ from hashlib import sha256
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from xxhash import xxh3_64_intdigest as checksum
 
 from xferkit.errors import XferkitError
-from xferkit.values import DTYPES, MAX_DIMENSIONS, Blocks, Integers, dtype_name
+from xferkit.values import DTYPES, MAX_DIMENSIONS, Blocks, dtype_name
 
 VERSION = 1
 HEADER_BYTES = 4096
@@ -29,13 +27,7 @@ _KEY_BYTES = 2048
 # Version, part, payload checksum, save id, name, kind, key length, key, zeros to the end.
 _FIELDS = f"<IIQQ32s{_KIND.size}sQ{_KEY_BYTES}s"
 _BODY = struct.Struct(f"{_FIELDS}{HEADER_BYTES - _SEAL.size - struct.calcsize(_FIELDS)}x")
-# The seal and the fields before the key, for reading many headers at once.
-_FRONT = np.dtype(
-    [
-        *(("magic", "V8"), ("seal", "<u8"), ("version", "<u4"), ("part", "<u4")),
-        *(("checksum", "<u8"), ("save_id", "<u8"), ("name", "V32"), ("kind", f"V{_KIND.size}")),
-    ]
-)
+_FRONT = struct.Struct(f"<8sQIIQQ32s{_KIND.size}s")  # The seal and the fields before the key.
 
 
 class BadRecord(XferkitError):
@@ -54,10 +46,6 @@ class Kind(NamedTuple):
     nbytes: int
     packed: bytes
     parts: int
-
-    @property
-    def stored_bytes(self) -> int:
-        return self.nbytes + self.parts * HEADER_BYTES
 
     def part_bytes(self, part: int) -> int:
         return PART_BYTES if part + 1 < self.parts else self.nbytes - part * PART_BYTES
@@ -131,27 +119,27 @@ def write_headers(
 
 
 def read_expected(
-    memory: memoryview,
-    offsets: Integers,
-    names: Sequence[str],
-    kinds: Sequence[Kind],
-    parts: Integers,
-) -> tuple[npt.NDArray[np.uint64], npt.NDArray[np.uint64]] | None:
-    """The checksums and save ids of records, if each has the sound header of that part of that
-    kind. This is the usual case, and it takes a quarter of the time of `read_header` for each."""
-    starts = offsets.tolist()
-    width = _FRONT.itemsize
-    fronts = np.frombuffer(b"".join([memory[at : at + width] for at in starts]), _FRONT)
-    seals = [checksum(memory[at + 16 : at + HEADER_BYTES]) for at in starts]
-    sound = (
-        fronts["seal"].tolist() == seals
-        and fronts["magic"].tobytes() == _MAGIC * len(starts)
-        and fronts["version"].tolist() == [VERSION] * len(starts)
-        and fronts["part"].tolist() == parts.tolist()
-        and fronts["name"].tobytes().hex() == "".join(names)
-        and fronts["kind"].tobytes() == b"".join(map(attrgetter("packed"), kinds))
-    )
-    return (fronts["checksum"], fronts["save_id"]) if sound else None
+    memory: memoryview, rows: Iterable[tuple[int, int, str, Kind, int]]
+) -> tuple[list[int], list[int]] | None:
+    """The checksums and save ids of records, if each has the sound header that it is expected to.
+    A row is an offset, size, name, kind and part. It takes half the time of `read_header`."""
+    checksums, save_ids, unpack = [], [], _FRONT.unpack_from
+    for at, size, name, kind, expected_part in rows:
+        if size != HEADER_BYTES + min(kind.nbytes - expected_part * PART_BYTES, PART_BYTES):
+            return None
+        magic, seal, version, part, payload_checksum, save_id, digest, packed = unpack(memory, at)
+        if not (
+            packed == kind.packed
+            and part == expected_part
+            and version == VERSION
+            and magic == _MAGIC
+            and digest.hex() == name
+            and seal == checksum(memory[at + 16 : at + HEADER_BYTES])
+        ):
+            return None
+        checksums.append(payload_checksum)
+        save_ids.append(save_id)
+    return checksums, save_ids
 
 
 def read_header(record: bytes | memoryview, name: str, size: int) -> Header:

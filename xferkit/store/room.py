@@ -2,37 +2,25 @@
 
 import os
 import weakref
-from collections.abc import Callable, Sequence
-from operator import itemgetter
-
-import numpy as np
+from collections.abc import Callable
 
 from xferkit.errors import DeadlineExceeded
 from xferkit.regions import Region, Slot
 from xferkit.runtime.pool import Pool
 from xferkit.store.chunk import Chunk
 from xferkit.store.loop import Loop
-from xferkit.values import Integers
 
 
 class Room:
-    """A slot for each record. They go back when their owner and every call have let go."""
+    """A chunk with its slots. They go back when their owner and every call have let go."""
 
-    def __init__(
-        self, region: Region, slots: Sequence[Slot], give_back: Callable[[], object]
-    ) -> None:
-        self.region = region
-        self.slots = slots
-        self.offsets: Integers = np.array(list(map(itemgetter(1), slots)), np.int64)
+    def __init__(self, chunk: Chunk, give_back: Callable[[], object]) -> None:
+        self.chunk = chunk
         # The bytes that it takes of the pool, and what to call if its owner leaves a call behind.
         self.pool_bytes = 0
         self.quarantine: Callable[[], object] = lambda: None
         self._give_back = give_back
         self._holders = 1
-
-    @property
-    def sizes(self) -> Integers:
-        return np.array(list(map(itemgetter(2), self.slots)), np.int64)
 
     def hold(self) -> None:
         self._holders += 1
@@ -65,8 +53,7 @@ class PoolRooms:
 
     async def take(self, chunk: Chunk) -> Room:
         taken: list[Slot] = []
-        sizes = chunk.room_sizes
-        nbytes = int(sizes.sum())
+        nbytes = chunk.nbytes
 
         def try_take() -> bool:
             taken.extend(filter(None, [self._pool.try_take(nbytes)]))
@@ -78,9 +65,10 @@ class PoolRooms:
             )
         run = taken[0]
         self.use_huge_pages(run.offset + nbytes)
-        offsets = run.offset + np.cumsum(sizes) - sizes
-        slots = self.region.slots(offsets.tolist(), chunk.sizes.tolist())
-        room = Room(self.region, slots, lambda: self._pool.give(run))
+        offsets = [run.offset + start for start in (0, *chunk.ends[:-1])]
+        room = Room(
+            chunk.placed(self.region.slots(offsets, chunk.sizes)), lambda: self._pool.give(run)
+        )
         room.pool_bytes, room.quarantine = nbytes, lambda: self._pool.quarantine(run)
         return room
 

@@ -31,7 +31,15 @@ class Store:
         self._jobs: set[Job[Any]] = set()  # Only the loop changes it.
         self._closing = False
         self.poll = self._tiers.loop.turn
-        counters = ("hits", "misses", "corrupt", "failures", "saves", "failed_saves")
+        counters = (
+            "hits",
+            "misses",
+            "corrupt",
+            "failures",
+            "saves",
+            "failed_saves",
+            "skipped_writes",
+        )
         metrics.count(**dict.fromkeys((*counters, "bytes_loaded", "bytes_saved"), 0))
 
     def save(self, values: Mapping[str, object], overwrite: bool) -> Operation[dict[str, bool]]:

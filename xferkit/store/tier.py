@@ -84,7 +84,7 @@ class Tier:
             call = self.backend.start(method, names, slots)
             if room:
                 self._hold(room, call)
-            if not await self._loop.within(self.timeout, call):
+            if not (call.done or await self._loop.within(self.timeout, call)):
                 raise self._give_up(call, room, reading)
         finally:
             self._turns[method].give(1)
@@ -93,7 +93,7 @@ class Tier:
         if method != "touch" and len(call.value) != len(names):
             problem = TransferError(f"it gave {len(call.value)} results for {len(names)} records")
             raise self.fail(problem, reading=reading)
-        return call.value
+        return call.value if method == "touch" else list(call.value)
 
     def fail(self, error: BaseException, *, reading: bool) -> TierDown:
         whole = reading or isinstance(error, ConnectionError)

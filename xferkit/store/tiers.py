@@ -29,9 +29,12 @@ log = logging.getLogger("xferkit")
 
 _STAGING_THREADS = 4
 # What a GPU has queued lasts it 20 ms, so it does not run dry while the GIL is taken.
-_MAX_IN_FLIGHT = 1 << 30
+_MAX_LOADING = 1 << 30
+# A long prefill's save is made ready whole while the GPU still computes it.
+_MAX_SAVING = 4 << 30
 _MAX_GPU_CHUNK = 256 << 20
-_MAX_CHUNK = 32 << 20
+_MAX_CHUNK = 64 << 20
+_MAX_CPU_CHUNK = 32 << 20
 
 
 class Tiers:
@@ -97,12 +100,14 @@ class Tiers:
         """Sets how much may be in flight. Among several tiers, one that hangs on all that it was
         given leaves a quarter of the pool to the others."""
         pool, alone = self.pool.capacity, len(self.slow) < 2
-        self.reading = Budget(pool * 3 // 4 if alone else pool // 2)
+        self.reading = Budget(pool * 7 // 8 if alone else pool // 2)
         self.writing = Budget(pool // 2 if alone else pool // 4)
         self.chunk_bytes = min(pool // 8, _MAX_CHUNK)
         hub = self.hub.region.nbytes if self.hub else 0
-        self.loading, self.saving = (Budget(min(hub // 4, _MAX_IN_FLIGHT)) for _ in range(2))
-        self.hub_chunk_bytes = min(hub // 16, _MAX_CHUNK)
+        self.loading = Budget(min(hub // 4, _MAX_LOADING))
+        self.saving = Budget(min(hub // 4, _MAX_SAVING))
+        self.hub_chunk_bytes = min(hub // 16, _MAX_CPU_CHUNK)
+        self.behind_chunk_bytes = min(hub // 32, _MAX_CHUNK)
         self.gpu_chunk_bytes = min(hub // 16, _MAX_GPU_CHUNK)
         # What has been saved to the hub and not yet to the slower tiers.
         self.backlog = Budget(hub // 8)
@@ -144,12 +149,14 @@ def _open_backends(
     for name in settings.tiers:
         if name not in away:
             open_here(name)
+    first = here.get(settings.tiers[0])
+    hub: Region | None = first.storage.region if first and first.lends else None
     size = max(aligned(settings.pool_size), MAX_RECORD_BYTES)
+    if not hub and "pool_size" not in registry.values:
+        size *= 2  # Every byte passes through it, and it must last while the GIL is taken.
     makers = [one.storage for one in here.values() if one.traits.offers(one.storage, Allocating)]
     allocate = makers[0].allocate if makers else shared_region if away else Region.allocate
-    regions = [allocate(size)]
-    if (first := here.get(settings.tiers[0])) and first.lends:
-        regions.append(first.storage.region)
+    regions = [allocate(size), hub] if hub else [allocate(size)]
     if away and not all(region.file for region in regions):
         log.warning("%s runs in this process, since another tier's memory cannot be shared", away)
         while away:

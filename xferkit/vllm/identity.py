@@ -3,18 +3,19 @@
 import contextlib
 import hashlib
 import json
+import math
 import os
 import re
-import threading
+import time
 import uuid
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import vllm
 
-from xferkit.errors import ConfigError
+from xferkit import ConfigError, Threads
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # These say where a config came from, not what it computes.
@@ -27,6 +28,7 @@ _MULTIMODAL = (
     "video_pruning_method",
 )
 _PROCESSOR_FILES = "*process*_config.json"
+_ADAPTER_SECONDS = 1.0
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
@@ -73,33 +75,78 @@ def label(vllm_config: Any, identity: Mapping[str, str]) -> str:
 
 
 def hash_files(paths: Sequence[Path]) -> dict[str, str]:
-    with ThreadPoolExecutor(16, "xferkit-hash") as threads:
+    threads = Threads("hash", 16)
+    try:
         return dict(zip((path.name for path in paths), threads.map(_hash_file, paths), strict=True))
+    finally:
+        threads.close(timeout=0)
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter: vLLM's id for it, and digests of its content and of its files' times."""
+
+    number: int
+    content: str
+    files: str
 
 
 class Adapters:
-    """The content of LoRA adapters. Reads files, so keep it off the step thread."""
+    """The content of LoRA adapters, read on a thread of its own."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # Guards the table.
-        self._seen: dict[int, tuple[object, str | None]] = {}
+        self._reader = Threads("adapters", 1)
+        self._reading: dict[tuple[int, str], tuple[float, Future[Adapter | None]]] = {}
+        self._seen: dict[object, Adapter | None] = {}  # The reader's.
 
-    def digest(self, lora: Any) -> str | None:
-        """None if it is unknown what the engine runs under this adapter's id: once its files have
-        changed, vLLM may hold the old weights or the new ones."""
-        from vllm.lora.utils import get_adapter_absolute_path
+    def read(self, lora: Any) -> Future[Adapter | None]:
+        """Gives None if it is unknown what vLLM holds under this adapter's id or name. Once its
+        files have changed, vLLM's own cache may hold KV of the old ones until that is reset.
 
-        folder = Path(get_adapter_absolute_path(lora.lora_path))
-        files = sorted(path for path in folder.glob("adapter_*") if path.is_file())
-        state = [_signature(path) for path in files]
-        with self._lock:
-            if lora.lora_int_id not in self._seen:
-                content = [hash_files(files), getattr(lora, "is_3d_lora_weight", False)]
-                has_weights = any(path.suffix in _WEIGHT_SUFFIXES for path in files)
-                self._seen[lora.lora_int_id] = (state, digest(content) if has_weights else None)
-            elif self._seen[lora.lora_int_id][0] != state:
-                self._seen[lora.lora_int_id] = (state, None)
-            return self._seen[lora.lora_int_id][1]
+        A worker checks that it runs the files that a result names, so a recent one will do."""
+        key, now = (lora.lora_int_id, lora.lora_path), time.monotonic()
+        good_until, reading = self._reading.get(key, (0.0, None))
+        if reading is None or (reading.done() and now > good_until):
+            self._reading[key] = (math.inf, reading := self._reader.submit(self._read, lora))
+        elif reading.done():
+            self._reading[key] = (min(good_until, now + _ADAPTER_SECONDS), reading)
+        return reading
+
+    def forget(self) -> None:
+        """Call it when vLLM's caches have been reset."""
+        self._reading.clear()
+        self._reader.submit(self._seen.clear)
+
+    def close(self) -> None:
+        self._reader.close(timeout=1)
+
+    def _read(self, lora: Any) -> Adapter | None:
+        adapter = None
+        with contextlib.suppress(OSError):
+            files, state = _adapter_paths(lora), adapter_files(lora)
+            content = digest([hash_files(files), getattr(lora, "is_3d_lora_weight", False)])
+            has_weights = any(path.suffix in _WEIGHT_SUFFIXES for path in files)
+            if has_weights and state and state == adapter_files(lora):
+                adapter = Adapter(lora.lora_int_id, content, state)
+        for name in (lora.lora_int_id, lora.lora_name):
+            first = self._seen.setdefault(name, adapter)
+            if not (first and adapter and first.content == adapter.content):
+                adapter = self._seen[name] = None
+        return adapter
+
+
+def adapter_files(lora: Any) -> str | None:
+    """Changes whenever one of the adapter's files does."""
+    try:
+        return digest([_signature(path) for path in _adapter_paths(lora)])
+    except OSError:
+        return None
+
+
+def _adapter_paths(lora: Any) -> list[Path]:
+    from vllm.lora.utils import get_adapter_absolute_path
+
+    folder = Path(get_adapter_absolute_path(lora.lora_path))
+    return sorted(path for path in folder.glob("adapter_*") if path.is_file())
 
 
 def _plain(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from xferkit import Address, Config, Connector
+from xferkit import Address, Config, Connector, installed_plugins
 
 
 class Setup:
@@ -23,6 +23,11 @@ class Setup:
     def open_index(self) -> Connector:
         """For a scheduler: it looks keys up, moves no bytes, and must not start CUDA."""
         return Connector(**self.config.for_lookups())
+
+    def slow_tiers(self) -> list[str]:
+        """The tiers that may be slower than computing: all but this host's own memory."""
+        tiers = filter(None, map(self.settings.tier, self.settings.tiers))
+        return [tier.name for tier in tiers if not installed_plugins(tier.plugin)[0].traits.local]
 
     def ports(self, offset: int) -> dict[str, Any]:
         return self.config.ports(offset)

@@ -26,9 +26,9 @@ TRAITS = xferkit.Traits(capabilities=(xferkit.Hashing, xferkit.Queueing, xferkit
 
 @attrs.frozen(kw_only=True)
 class Options:
-    streams: int = option(3, help="How many batches are in flight at once, each way, on a GPU.")
+    streams: int = option(2, help="How many batches are in flight at once, each way, on a GPU.")
     buffer_size: Size = option(
-        32 << 20, help="The most that a batch holds. Each stream keeps this much GPU memory."
+        64 << 20, help="The most that a batch holds. Each stream keeps this much GPU memory."
     )
 
     def __attrs_post_init__(self) -> None:

@@ -12,10 +12,8 @@ takes, and that slows the model.
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-import numpy.typing as npt
 import torch
 
 from xferkit import Pieces
@@ -23,8 +21,6 @@ from xferkit_plugins.uva import tables
 from xferkit_plugins.uva.cuda import Event, Gpu, Kernel
 from xferkit_plugins.uva.plan import Batch, Plan
 from xferkit_plugins.uva.tables import PIECE_WORDS, Layout
-
-Checksums = npt.NDArray[np.uint64]
 
 MAX_PIECES = 512
 _STRIPE_ROWS, _WORDS, _HASH_ROWS, _UNROLL = 32, 256, 16, 32
@@ -39,13 +35,15 @@ class _Lane:
         self.stream = gpu.own_stream(name)
         self._gpu = gpu
         self._buffers: dict[str, torch.Tensor] = {}
+        self._sizes: dict[str, int] = {}
         self.packed = self.sums = self.table = 0
         self.reserve(buffer_bytes, buffer_bytes // 16, _TABLE_BYTES)
 
     def reserve(self, packed: int, sums: int, table: int) -> None:
         """A buffer grows only for a single piece, or a list of blocks, that is larger than it."""
         for name, nbytes in (("packed", packed), ("sums", sums), ("table", table)):
-            if name not in self._buffers or self._buffers[name].numel() < nbytes:
+            if self._sizes.get(name, -1) < nbytes:
+                self._sizes[name] = nbytes
                 self._buffers[name] = self._gpu.empty(max(nbytes, 1), self.stream)
                 setattr(self, name, self._buffers[name].data_ptr())
 
@@ -54,18 +52,21 @@ class Receipt:
     """Where the GPU writes a copy's checksums, and the events that mark its end."""
 
     def __init__(self, host: torch.Tensor, on_gpu: torch.Tensor) -> None:
-        self.checksums = host.numpy().view(np.uint64)
+        self.checksums = host.numpy().data.cast("Q")
         self.address = on_gpu.data_ptr()
         self.events: dict[tuple[int, bool], Event] = {}
 
 
-class Copy:
-    """A copy that has been queued."""
+Launch = Callable[[], tuple[Receipt, list[Event]]]
 
-    def __init__(
-        self, lanes: "Lanes", receipt: Receipt, events: list[Event], order: npt.NDArray[np.int64]
-    ) -> None:
-        self._lanes, self._receipt, self._events, self._order = lanes, receipt, events, order
+
+class Copy:
+    def __init__(self, order: list[int], lanes: "Lanes", launch: Launch) -> None:
+        self._order, self._lanes, self._launch = order, lanes, launch
+        self._events: list[Event] = []
+
+    def start(self) -> None:
+        self._receipt, self._events = self._launch()
 
     def query(self) -> bool:
         with self._lanes.gpu:
@@ -78,10 +79,11 @@ class Copy:
             while self._events:
                 self._events.pop().wait()
 
-    def checksums(self) -> Checksums:
+    def checksums(self) -> list[int]:
         """Those of pieces over 240 bytes, if the copy hashed them."""
-        found = np.empty(len(self._order), np.uint64)
-        found[self._order] = self._receipt.checksums[: len(found)]
+        found = [0] * len(self._order)
+        for place, checksum in zip(self._order, self._receipt.checksums, strict=False):
+            found[place] = checksum
         self._lanes.receipts.append(self._receipt)
         return found
 
@@ -92,13 +94,14 @@ class Lanes:
         self.receipts: list[Receipt] = []  # Those that no copy is using.
         self._outward = outward
         self._buffer_bytes = buffer_bytes
-        self._lock = threading.Lock()  # Held while a copy is queued. Guards all that follows.
+        self._lock = threading.Lock()  # Held while a copy is launched. Guards all that follows.
         self._kernels: dict[object, Kernel] = {}
         self._next = 0
         with gpu:
             self._lanes = [_Lane(gpu, (outward, number), buffer_bytes) for number in range(count)]
             self._keys = gpu.empty(len(tables.KEYS), self._lanes[0].stream)
-            gpu.upload(self._lanes[0].stream, self._keys.data_ptr(), tables.KEYS)
+            self._keys_at = self._keys.data_ptr()
+            gpu.upload(self._lanes[0].stream, self._keys_at, tables.KEYS)
             gpu.drain(self._lanes[0].stream)
         self._make_receipts()
 
@@ -108,41 +111,50 @@ class Lanes:
             self._stripes(1024, None)
             self._finisher()
 
-    def queue(
-        self, pieces: Pieces, *, hashed: bool, expected: Checksums | None, awaited: bool
+    def plan(
+        self, pieces: Pieces, *, hashed: bool, expected: Sequence[int] | None, awaited: bool
     ) -> Copy:
         """No piece may be empty. A scatter with `expected` writes only the pieces that have it."""
-        gpu = self.gpu
-        with self._lock, gpu:
-            lanes = self._lanes[self._next :] + self._lanes[: self._next]
-            plan = Plan(pieces, expected, gpu.device, self._buffer_bytes)
-            lanes = lanes[: len(plan.batches)]
+        plan = Plan(pieces, self.gpu.device, self._buffer_bytes)
+        with self._lock:
+            lanes = (self._lanes[self._next :] + self._lanes[: self._next])[: len(plan.batches)]
             self._next = (self._next + len(plan.batches)) % len(self._lanes)
             for lane in lanes:
                 lane.reserve(*plan.room)
-            table = plan.table([(lane.packed, lane.sums) for lane in lanes])
-            if not self.receipts:
-                self._make_receipts()
-            receipt = self.receipts.pop()
-            with self._drained_after_errors(lanes):
-                for number, batch in enumerate(plan.batches):
-                    lane = lanes[number % len(lanes)]
-                    if not self._outward:
-                        self._dma(lane, batch)
-                    if number < len(lanes):
-                        gpu.upload(lane.stream, lane.table, table)
-                    self._run(lane, batch, plan.run, receipt if hashed else None)
-                sleeps = awaited and plan.nbytes >= _WORTH_SLEEPING
-                events = []
-                for number, lane in enumerate(lanes):
-                    if (number, sleeps) not in receipt.events:
-                        receipt.events[number, sleeps] = gpu.event(sleeps=sleeps)
-                    events.append(receipt.events[number, sleeps])
-                    events[-1].mark(lane.stream)
-        return Copy(self, receipt, events, plan.order)
+            buffers = [(lane.packed, lane.sums) for lane in lanes]
+        table = plan.table(buffers, expected)
+        sleeps = awaited and not plan.in_place and sum(pieces.sizes) >= _WORTH_SLEEPING
+
+        def launch() -> tuple[Receipt, list[Event]]:
+            with self._lock, self.gpu, self._drained_after_errors(lanes):
+                now = [(lane.packed, lane.sums) for lane in lanes]  # A buffer may have grown.
+                current = table if now == buffers else plan.table(now, expected)
+                return self._launch(plan, current, lanes, hashed=hashed, sleeps=sleeps)
+
+        return Copy(plan.order, self, launch)
+
+    def _launch(
+        self, plan: Plan, table: bytes, lanes: Sequence[_Lane], *, hashed: bool, sleeps: bool
+    ) -> tuple[Receipt, list[Event]]:
+        if not self.receipts:
+            self._make_receipts()
+        receipt, events = self.receipts.pop(), []
+        for number, batch in enumerate(plan.batches):
+            lane = lanes[number % len(lanes)]
+            if not self._outward:
+                self._dma(lane, batch)
+            if number < len(lanes):
+                self.gpu.upload(lane.stream, lane.table, table)
+            self._run(lane, batch, plan.run, receipt if hashed else None)
+        for number, lane in enumerate(lanes):
+            if (number, sleeps) not in receipt.events:
+                receipt.events[number, sleeps] = self.gpu.event(sleeps=sleeps)
+            events.append(receipt.events[number, sleeps])
+            events[-1].mark(lane.stream)
+        return receipt, events
 
     def _run(self, lane: _Lane, batch: Batch, run: int, receipt: Receipt | None) -> None:
-        rows, keys = lane.table + 8 * PIECE_WORDS * batch.first, self._keys.data_ptr()
+        rows, keys = lane.table + 8 * PIECE_WORDS * batch.first, self._keys_at
         blocks = -(-batch.longest // 1024)
 
         def copy() -> None:

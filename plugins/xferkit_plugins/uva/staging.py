@@ -4,13 +4,12 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 
 import xferkit
 from xferkit import Blocks, Fence, Piece, Pieces, Region, Slot
 from xferkit_plugins.uva.cuda import Gpu
-from xferkit_plugins.uva.lanes import MAX_PIECES, Checksums, Copy, Lanes, lanes_of
+from xferkit_plugins.uva.lanes import MAX_PIECES, Copy, Lanes, lanes_of
 from xferkit_plugins.uva.plan import layout_of
 from xferkit_plugins.uva.tables import SHORT
 
@@ -24,24 +23,27 @@ class _WithShortPieces:
         pieces: Pieces,
         outward: bool,
         hashed: bool,
-        expected: Checksums | None,
+        expected: Sequence[int] | None,
         awaited: bool,
     ) -> None:
         self._gpu, self._pieces = lanes.gpu, pieces
-        self._found = np.zeros(len(pieces), np.uint64)
-        short = np.flatnonzero(pieces.sizes <= SHORT).tolist() if hashed else []
+        self._found = [0] * len(pieces)
+        short = [place for place, size in enumerate(pieces.sizes) if size <= SHORT and hashed]
         self._hashed_last = short if outward else []
-        moved = pieces.sizes > 0
+        wrong = set()
         if expected is not None:
             self._hash(short)
-            moved[short] &= self._found[short] == expected[short]
-        self._moved = np.flatnonzero(moved)
+            wrong = {place for place in short if self._found[place] != expected[place]}
+        self._moved = [at for at, size in enumerate(pieces.sizes) if size and at not in wrong]
         self._copy: Copy | None = None
-        if len(self._moved):
-            some = None if expected is None else expected[self._moved]
-            self._copy = lanes.queue(
-                pieces.take(self._moved), hashed=hashed, expected=some, awaited=awaited
-            )
+        if self._moved:
+            some = _pieces_at(list(pieces), self._moved)
+            sums = expected and [expected[place] for place in self._moved]
+            self._copy = lanes.plan(some, hashed=hashed, expected=sums, awaited=awaited)
+
+    def start(self) -> None:
+        if self._copy:
+            self._copy.start()
 
     def query(self) -> bool:
         return not self._copy or self._copy.query()
@@ -50,17 +52,18 @@ class _WithShortPieces:
         if self._copy:
             self._copy.wait()
 
-    def checksums(self) -> Checksums:
+    def checksums(self) -> list[int]:
         if self._copy:
-            long = self._pieces.sizes[self._moved] > SHORT
-            self._found[self._moved[long]] = self._copy.checksums()[long]
+            for place, checksum in zip(self._moved, self._copy.checksums(), strict=True):
+                if self._pieces.sizes[place] > SHORT:
+                    self._found[place] = checksum
         self._hash(self._hashed_last)
         return self._found
 
     def _hash(self, places: list[int]) -> None:
         pieces = self._pieces
         for place in places:
-            slot = pieces.region.slot(int(pieces.offsets[place]), int(pieces.sizes[place]))
+            slot = pieces.region.slot(pieces.offsets[place], pieces.sizes[place])
             self._found[place] = xferkit.checksum(self._bytes_of(slot))
 
     def _bytes_of(self, slot: Slot) -> bytes | memoryview:
@@ -103,11 +106,11 @@ class UvaStaging:
                 if value.nbytes:
                     lanes.compile(layout_of(value.cache if isinstance(value, Blocks) else value))
 
-    def queue_gather(self, pieces: Pieces) -> xferkit.Copy:
-        return self._queue(pieces, outward=True, hashed=True, expected=None, awaited=False)
+    def plan_gather(self, pieces: Pieces) -> xferkit.Copy:
+        return self._plan(pieces, outward=True, hashed=True, expected=None, awaited=False)
 
-    def queue_scatter(self, pieces: Pieces, checksums: Checksums) -> xferkit.Copy:
-        return self._queue(pieces, outward=False, hashed=True, expected=checksums, awaited=False)
+    def plan_scatter(self, pieces: Pieces, checksums: Sequence[int]) -> xferkit.Copy:
+        return self._plan(pieces, outward=False, hashed=True, expected=checksums, awaited=False)
 
     def gather(self, pieces: Sequence[Piece]) -> None:
         self._move(pieces, outward=True, hashed=False, expected=None)
@@ -119,8 +122,7 @@ class UvaStaging:
         return self._move(pieces, outward=True, hashed=True, expected=None)
 
     def scatter_checked(self, pieces: Sequence[Piece], checksums: Sequence[int]) -> list[bool]:
-        expected = np.array(checksums, np.uint64)
-        found = self._move(pieces, outward=False, hashed=True, expected=expected)
+        found = self._move(pieces, outward=False, hashed=True, expected=checksums)
         return list(map(operator.eq, found, checksums))
 
     def stats(self) -> dict[str, int]:
@@ -139,44 +141,51 @@ class UvaStaging:
             self._lanes[device.index, outward] = lanes
         return lanes
 
-    def _queue(
+    def _plan(
         self,
         pieces: Pieces,
         *,
         outward: bool,
         hashed: bool,
-        expected: Checksums | None,
+        expected: Sequence[int] | None,
         awaited: bool,
     ) -> Copy | _WithShortPieces:
         lanes = self._lanes_of(pieces.values[0].device, outward)
-        if pieces.sizes.min() > SHORT:
-            return lanes.queue(pieces, hashed=hashed, expected=expected, awaited=awaited)
+        if min(pieces.sizes) > SHORT:
+            return lanes.plan(pieces, hashed=hashed, expected=expected, awaited=awaited)
         return _WithShortPieces(lanes, pieces, outward, hashed, expected, awaited)
 
     def _move(
-        self, pieces: Sequence[Piece], outward: bool, hashed: bool, expected: Checksums | None
+        self, pieces: Sequence[Piece], outward: bool, hashed: bool, expected: Sequence[int] | None
     ) -> list[int]:
         """Queues all, and waits. Gives the checksums, if `hashed`."""
         groups = defaultdict(list)
         for place, (value, _, slot) in enumerate(pieces):
             groups[value.device, slot.region].append(place)
-        found, queued = np.zeros(len(pieces), np.uint64), []
+        found, queued = [0] * len(pieces), []
         try:
-            for (_, region), group in groups.items():
+            for group in groups.values():
                 for at in range(0, len(group), MAX_PIECES):
                     places = group[at : at + MAX_PIECES]
-                    values, starts, slots = zip(*map(pieces.__getitem__, places), strict=True)
-                    _, offsets, sizes = zip(*slots, strict=True)
-                    some = Pieces(
-                        values, np.array(starts), region, np.array(offsets), np.array(sizes)
+                    some, sums = (
+                        _pieces_at(pieces, places),
+                        expected and [expected[p] for p in places],
                     )
-                    sums = None if expected is None else expected[places]
-                    copy = self._queue(
+                    copy = self._plan(
                         some, outward=outward, hashed=hashed, expected=sums, awaited=True
                     )
+                    copy.start()
                     queued.append((places, copy))
         finally:
             for places, copy in queued:
                 copy.wait()
-                found[places] = copy.checksums()
-        return list(found.tolist())
+                for place, checksum in zip(places, copy.checksums(), strict=True):
+                    found[place] = checksum
+        return found
+
+
+def _pieces_at(pieces: Sequence[Piece], places: Sequence[int]) -> Pieces:
+    """These all lie in one region."""
+    values, starts, slots = zip(*(pieces[place] for place in places), strict=True)
+    regions, offsets, sizes = zip(*slots, strict=True)
+    return Pieces(values, starts, regions[0], offsets, sizes)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from xferkit.bench.harness import Contender, Setup
+from xferkit.config import Config
 from xferkit.connector import Connector
 from xferkit.errors import TransferError, Unavailable
-from xferkit.trial import one_tier
 from xferkit.values import Blocks, PagedCache
 
 LAYERS, HEAD_SIZE, BLOCK_TOKENS = 32, 128, 16
@@ -68,11 +68,14 @@ def load(connector: Connector, values: Mapping[str, Blocks]) -> None:
 
 
 @contextlib.contextmanager
-def connect(setup: Setup, storage: str, capacity: int) -> Iterator[Connector]:
-    """A connector on `memory` or `file`, in a directory on tmpfs that is removed afterwards."""
+def connect(setup: Setup, tiers: list[str], capacity: int) -> Iterator[Connector]:
+    """A connector on `memory`, `file` or both, in a scratch directory on tmpfs."""
     with tempfile.TemporaryDirectory("", "xferkit-bench-", "/dev/shm") as directory:
-        place = {"directory" if storage == "memory" else "path": directory}
-        config = one_tier(setup.config, storage, **place, capacity=max(capacity, 256 << 20))
+        places = {"memory": {"directory": directory}, "file": {"path": f"{directory}/store"}}
+        options = {tier: {**places[tier], "capacity": max(capacity, 256 << 20)} for tier in tiers}
+        config = Config(**setup.config).narrow(
+            storage=tiers, transport=None, listen=None, **options
+        )
         with Connector(**config) as connector:
             yield connector
 

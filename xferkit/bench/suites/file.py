@@ -1,10 +1,8 @@
 """Saves and cold loads of 2 MiB records through `file`, with checksums, beside fio."""
 
 import itertools
-import json
 import os
 import shutil
-import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +10,7 @@ from pathlib import Path
 import torch
 
 from xferkit.bench.harness import Case, Setup
+from xferkit.bench.limits import fio
 from xferkit.connector import Connector
 from xferkit.errors import TransferError, Unavailable
 
@@ -59,31 +58,11 @@ def cases(setup: Setup) -> Iterator[Case]:
         def fio_write() -> float:
             raw.unlink(missing_ok=True)  # New blocks, as a new record gets.
             os.sync()
-            return _fio(raw, "write", source.nbytes)
+            return fio(raw, "write", source.nbytes)
 
         yield Case("save 2 MiB records", source.nbytes, {"xferkit": save, "fio": fio_write})
-        read = {"xferkit": load, "fio": lambda: _fio(raw, "read", source.nbytes)}
+        read = {"xferkit": load, "fio": lambda: fio(raw, "read", source.nbytes)}
         yield Case("cold load 2 MiB records", source.nbytes, read)
-
-
-def _fio(path: Path, direction: str, nbytes: int) -> float:
-    """One file, io_uring, direct, 16 requests in flight. fio times its own I/O."""
-    command = ["fio", "--name=raw", f"--filename={path.name}", f"--rw={direction}", "--direct=1"]
-    command += [f"--bs={_RECORD}", f"--size={nbytes}", "--ioengine=io_uring", "--iodepth=16"]
-    # Huge pages, as xferkit's pool has: on ordinary ones direct I/O runs at half the speed.
-    env = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-    done = subprocess.run(
-        [*command, "--output-format=json"],
-        cwd=path.parent,
-        env=env,
-        capture_output=True,
-        timeout=600,
-    )
-    _require(done.returncode == 0, f"fio failed: {done.stderr.decode(errors='replace')[:300]}")
-    return (
-        nbytes
-        / json.loads(done.stdout[done.stdout.index(b"{") :])["jobs"][0][direction]["bw_bytes"]
-    )
 
 
 def _drop_from_page_cache(store: Path) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from xferkit.bench.harness import Case, Setup
-from xferkit.bench.suites import _gpu, cuda_ipc, matmul, memory, restore, toolkit, uva
+from xferkit.bench.suites import _gpu, cuda_ipc, matmul, memory, toolkit, uva
 
 
 def cases(setup: Setup) -> Iterator[Case]:
     _gpu.require()
-    for suite in (uva, toolkit, cuda_ipc, memory, restore, matmul):
+    for suite in (uva, toolkit, cuda_ipc, memory, matmul):
         yield from suite.cases(setup)

@@ -19,7 +19,7 @@ def cases(setup: Setup) -> Iterator[Case]:
     _gpu.require()
     data = _gpu.Scattered(_gpu.page_bytes(8), 1 << 30, 1)
     values = data.values("beside")
-    with _gpu.connect(setup, "memory", 5 * data.nbytes // 2) as connector:
+    with _gpu.connect(setup, ["memory"], 5 * data.nbytes // 2) as connector:
         data.check_round_trip(connector, values)
         for tokens, products in _STEPS.items():
             matmuls = _matmuls(tokens, products)

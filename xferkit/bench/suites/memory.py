@@ -1,13 +1,14 @@
 """Saves and loads of an 8B model's blocks through `memory`: from a GPU if there is one."""
 
 import itertools
+import threading
 import time
 from collections.abc import Iterator
 
 import attrs
 import torch
 
-from xferkit.bench.harness import Case, Contender, Setup
+from xferkit.bench.harness import Case, Contender, Setup, median_time
 from xferkit.bench.suites import _gpu
 from xferkit.errors import TransferError
 
@@ -19,7 +20,9 @@ def cases(setup: Setup) -> Iterator[Case]:
     for heads, blocks_a_key in ((8, 1), (1, 1), (1, 16)):
         yield from _shape(large, heads, blocks_a_key)
     if on_gpu:
-        yield from _shape(setup, 8, 1)
+        yield from _layers(large)
+    for tiers in (["memory"], ["memory", "file"], ["file"]):
+        yield from _beside_python(large, tiers)
 
 
 def _shape(setup: Setup, heads: int, blocks_a_key: int) -> Iterator[Case]:
@@ -29,7 +32,7 @@ def _shape(setup: Setup, heads: int, blocks_a_key: int) -> Iterator[Case]:
     )
     name = f"{data.nbytes >> 20} MiB, {heads} KV heads, {blocks_a_key} blocks a key"
     # The tier is full and every save has new keys, so the figures include eviction.
-    with _gpu.connect(setup, "memory", 7 * data.nbytes // 2) as connector:
+    with _gpu.connect(setup, ["memory"], 7 * data.nbytes // 2) as connector:
         serial = itertools.count()
         for _ in range(3):
             _gpu.save(connector, data.values(next(serial)))
@@ -55,6 +58,51 @@ def _shape(setup: Setup, heads: int, blocks_a_key: int) -> Iterator[Case]:
         loads = {"memory": lambda: _gpu.load(connector, kept), **inward}
         yield Case(f"memory load, {name}", data.nbytes, loads)
         yield Case(f"memory both ways, {name}", 2 * data.nbytes, {"memory": both, **together})
+
+
+def _layers(setup: Setup) -> Iterator[Case]:
+    data = _gpu.Scattered(_gpu.page_bytes(8), setup.size, 64)
+    values = data.values("prompt")
+    with _gpu.connect(setup, ["memory"], 2 * data.nbytes) as connector:
+        data.check_round_trip(connector, values)
+
+        def until(layer: int) -> float:
+            times: list[float] = []
+            began = time.perf_counter()
+            connector.load(
+                values, values, on_layer=lambda _: times.append(time.perf_counter())
+            ).result()
+            return times[layer] - began
+
+        contenders = {"first layer": lambda: until(0), "last layer": lambda: until(-1)}
+        yield Case("memory load by layer, 64 blocks a key", 0, contenders)
+
+
+def _beside_python(setup: Setup, tiers: list[str]) -> Iterator[Case]:
+    """An engine's interpreter is busy, and a thread that wants the GIL waits 5 ms for it."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    data = _gpu.Scattered(_gpu.page_bytes(8), setup.size, 4, device)
+    values = data.values("prompt")
+    with _gpu.connect(setup, tiers, 2 * data.nbytes) as connector:
+        data.check_round_trip(connector, values)
+
+        def beside() -> float:
+            stop = threading.Event()
+            spinner = threading.Thread(target=_spin, args=[stop])
+            spinner.start()
+            try:
+                return median_time(lambda: _gpu.load(connector, values))
+            finally:
+                stop.set()
+                spinner.join()
+
+        contenders = {"beside a busy thread": beside, "alone": lambda: _gpu.load(connector, values)}
+        yield Case(f"load from {' and '.join(tiers)}, on tmpfs", data.nbytes, contenders)
+
+
+def _spin(stop: threading.Event) -> None:
+    while not stop.is_set():
+        sum(range(1000))
 
 
 def _baselines(data: _gpu.Scattered) -> list[dict[str, Contender]]:

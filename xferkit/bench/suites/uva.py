@@ -54,7 +54,7 @@ def _staging(setup: Setup, kib: int) -> Iterator[Case]:
 def _held(setup: Setup, heads: int) -> Iterator[Case]:
     data = _gpu.Scattered(_gpu.page_bytes(heads), 256 << 20, 1)
     values = data.values("held")
-    with _gpu.connect(setup, "memory", 3 * data.nbytes) as connector:
+    with _gpu.connect(setup, ["memory"], 3 * data.nbytes) as connector:
         data.check_round_trip(connector, values)
         calls: dict[str, Callable[[], Future[Any]]] = {
             "save": lambda: connector.save(values),

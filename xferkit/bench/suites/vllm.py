@@ -1,4 +1,5 @@
-"""Real vLLM servers: what a hit gains, what a miss costs, and a hand-over beside vLLM's own."""
+"""Real vLLM. On a GPU, a race against its own connectors. On a CPU, servers: what a hit gains, what
+a miss costs, and a hand-over beside vLLM's own."""
 
 import contextlib
 import functools
@@ -10,7 +11,10 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
+
 from xferkit.bench.harness import Case, Setup, median_time
+from xferkit.bench.race import heats
 from xferkit.bench.suites._servers import Server, free_port
 from xferkit.errors import TransferError, Unavailable
 
@@ -24,6 +28,9 @@ Start = Callable[..., Server]
 def cases(setup: Setup) -> Iterator[Case]:
     if not importlib.util.find_spec("vllm"):
         raise Unavailable("this benchmark starts vLLM, which is missing", "Install vllm.")
+    if torch.cuda.is_available():
+        yield from heats.cases(setup)
+        return
     for make in (_storage, _handover):
         with contextlib.ExitStack() as stack:
 

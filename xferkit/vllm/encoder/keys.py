@@ -38,7 +38,7 @@ class Keys:
 
     def _read(self, lora: Any) -> str | None:
         try:
-            content = self._adapters.digest(lora)
+            content = ((adapter := self._adapters.read(lora).result()) and adapter.content) or None
         except OSError:
             content = None
         # vLLM's own cache goes by the adapter's name, and may still hold an earlier one's outputs.

@@ -19,7 +19,7 @@ from xferkit.vllm.handoff.mailbox import Mailbox
 from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Refuse
 from xferkit.vllm.handoff.producer import Producer
 from xferkit.vllm.kv.engine import Engine
-from xferkit.vllm.kv.track import Track
+from xferkit.vllm.kv.request import RequestState
 from xferkit.vllm.setup import Setup
 
 
@@ -46,18 +46,18 @@ class Handoff:
     def busy(self) -> bool:
         return self._producer.busy or self._mailbox.has_unread
 
-    def add(self, track: Track) -> None:
+    def add(self, state: RequestState) -> None:
         try:
-            asked = params.parse(track.request.kv_transfer_params, self._config, self._setup)
+            asked = params.parse(state.request.kv_transfer_params, self._config, self._setup)
             if asked.do_remote_decode:
-                self._producer.add(track, asked.transfer_id)
+                self._producer.add(state, asked.transfer_id)
             elif asked.do_remote_prefill:
-                self.consumer.add(track, asked)
+                self.consumer.add(state, asked)
         except InputError as error:
-            track.rejection = f"kv_transfer_params: {error}"
-            track.request.kv_transfer_params = None  # vLLM reads them too, and trusts their types.
+            state.rejection = f"kv_transfer_params: {error}"
+            state.request.kv_transfer_params = None  # vLLM reads them too, and trusts their types.
 
-    def step(self, progress: Sequence[tuple[Track, int]]) -> None:
+    def step(self, progress: Sequence[tuple[RequestState, int]]) -> None:
         for message in self._mailbox.take():
             if isinstance(message, BlockRequest | Decline):
                 self._producer.hear(message)
@@ -66,6 +66,6 @@ class Handoff:
         self._producer.step(progress)
         self.consumer.step()
 
-    def finish(self, track: Track) -> dict[str, Any] | None:
-        self.consumer.finish(track)
-        return self._producer.finish(track)
+    def finish(self, state: RequestState) -> dict[str, Any] | None:
+        self.consumer.finish(state)
+        return self._producer.finish(state)

@@ -14,9 +14,9 @@ from xferkit.vllm.handoff.mailbox import Mailbox
 from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Refuse
 from xferkit.vllm.handoff.params import Params
 from xferkit.vllm.kv import shards
-from xferkit.vllm.kv.commands import Chunk, End, Expect, Receive
+from xferkit.vllm.kv.commands import BlockRange, Expect, GiveUp, Receive
 from xferkit.vllm.kv.engine import Engine
-from xferkit.vllm.kv.track import Track
+from xferkit.vllm.kv.request import RequestState
 from xferkit.vllm.setup import Setup
 
 log = logging.getLogger("xferkit")
@@ -24,7 +24,7 @@ log = logging.getLogger("xferkit")
 
 @attrs.define
 class _Wait:
-    track: Track
+    state: RequestState
     sent: Future[Any]
     deadline: float
     accepted: bool = False
@@ -37,62 +37,62 @@ class Consumer:
         self._mailbox = mailbox
         self._metrics = metrics
         # Requests whose prefill still holds blocks for them, with the nonce once they have asked.
-        self._owed: dict[Track, tuple[Params, str | None]] = {}
+        self._owed: dict[RequestState, tuple[Params, str | None]] = {}
         self._waits: dict[str, _Wait] = {}
 
-    def add(self, track: Track, params: Params) -> None:
-        self._owed[track] = (params, None)
+    def add(self, state: RequestState, params: Params) -> None:
+        self._owed[state] = (params, None)
 
-    def expects(self, track: Track) -> bool:
-        return track in self._owed
+    def expects(self, state: RequestState) -> bool:
+        return state in self._owed
 
-    def offered_tokens(self, track: Track) -> int:
-        return _tokens(track) if self.expects(track) and track.prefixes else 0
+    def offered_tokens(self, state: RequestState) -> int:
+        return _tokens(state) if self.expects(state) and state.prefixes else 0
 
-    def ask(self, track: Track, external: int) -> bool:
+    def ask(self, state: RequestState, external: int) -> bool:
         """Asks for the blocks if vLLM has just made room for them, and else lets them go."""
-        if not external or track.local + external != self.offered_tokens(track):
-            self.finish(track)
+        if not external or state.local + external != self.offered_tokens(state):
+            self.finish(state)
             return False
         engine, nonce = self._engine, uuid.uuid4().hex
-        params, _ = self._owed[track]
-        assert track.prefixes and params.transfer_id
+        params, _ = self._owed[state]
+        assert state.prefixes and params.transfer_id
         asked = BlockRequest(
             params.transfer_id,
             nonce,
             self._mailbox.address,
             engine.identity,
-            track.prefixes.digest(_tokens(track)),
+            state.prefixes.digest(_tokens(state)),
             params.remote_engine_id is not None,
-            track.local,
+            state.local,
             engine.topology,
             [address or "" for address in engine.addresses],
         )
-        self._owed[track] = (params, nonce)
+        self._owed[state] = (params, nonce)
         sent = self._mailbox.send(params.peer, asked)
-        self._waits[nonce] = _Wait(track, sent, time.monotonic() + self._timeout)
-        engine.commands.inbound.append(Expect(track.request.request_id))
+        self._waits[nonce] = _Wait(state, sent, time.monotonic() + self._timeout)
+        engine.commands.inbound.append(Expect(state.request.request_id))
         return True
 
     def hear(self, message: Accept | Refuse) -> None:
         if (wait := self._waits.get(message.nonce)) is None:
             return
-        engine, track = self._engine, wait.track
+        engine, state = self._engine, wait.state
         if isinstance(message, Refuse):
             self._give_up(message.nonce, message.reason, fatal=message.fatal)
         elif not messages.fits(engine.topology, message.topology):
             self._give_up(message.nonce, "the two instances' ranks cannot be mapped to each other")
         elif not wait.accepted:
             wait.accepted, wait.deadline = True, time.monotonic() + self._timeout
-            table = engine.table(track.request)
+            table = engine.table(state.request)
             chunks = [
-                Chunk(number, chunk.start, [table[number][index].block_id for index in chunk])
+                BlockRange(number, chunk.start, [table[number][index].block_id for index in chunk])
                 for number, group in enumerate(engine.groups)
                 for chunk in shards.chunks(
-                    engine.needed(number, track.local, _tokens(track)), group.block_size
+                    engine.needed(number, state.local, _tokens(state)), group.block_size
                 )
             ]
-            name = track.request.request_id
+            name = state.request.request_id
             engine.commands.inbound.append(Receive(name, message.nonce, chunks, message.topology))
 
     def step(self) -> None:
@@ -103,26 +103,26 @@ class Consumer:
             elif not wait.accepted and wait.sent.done() and (error := wait.sent.exception()):
                 self._give_up(nonce, str(error))
 
-    def finish(self, track: Track, *, delivered: bool = False) -> None:
+    def finish(self, state: RequestState, *, delivered: bool = False) -> None:
         """Nothing more is wanted for this request. Telling prefill frees its blocks at once."""
-        if (owed := self._owed.pop(track, None)) is None:
+        if (owed := self._owed.pop(state, None)) is None:
             return
         params, nonce = owed
         self._waits.pop(nonce or "", None)
-        if not delivered and track.prefixes and params.transfer_id:
-            digest = track.prefixes.digest(_tokens(track))
+        if not delivered and state.prefixes and params.transfer_id:
+            digest = state.prefixes.digest(_tokens(state))
             self._mailbox.send(params.peer, Decline(params.transfer_id, digest, nonce))
 
     def _give_up(self, nonce: str, reason: str, *, fatal: bool = False) -> None:
-        track = self._waits.pop(nonce).track
-        name = track.request.request_id
+        state = self._waits.pop(nonce).state
+        name = state.request.request_id
         outcome = "failing it" if fatal else "computing its prompt here"
         log.warning("no prefill for request %r, so %s: %r", name, outcome, reason[:300])
         if fatal:
-            track.rejection = reason
+            state.rejection = reason
             self._metrics.count(rejections=1)
-        self._engine.commands.inbound.append(End(name, fatal))
+        self._engine.commands.inbound.append(GiveUp(name, fatal))
 
 
-def _tokens(track: Track) -> int:
-    return track.request.num_prompt_tokens - 1
+def _tokens(state: RequestState) -> int:
+    return state.request.num_prompt_tokens - 1

@@ -15,9 +15,9 @@ from xferkit.vllm.handoff import messages
 from xferkit.vllm.handoff.mailbox import Mailbox
 from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Message, Refuse
 from xferkit.vllm.kv import shards
-from xferkit.vllm.kv.commands import Chunk, Send
+from xferkit.vllm.kv.commands import BlockRange, Send
 from xferkit.vllm.kv.engine import Engine
-from xferkit.vllm.kv.track import Phase, Track
+from xferkit.vllm.kv.request import Phase, RequestState
 from xferkit.vllm.setup import Setup
 
 _MAX_REMEMBERED = 4096
@@ -26,7 +26,7 @@ _MAX_REMEMBERED = 4096
 @attrs.define(eq=False)
 class _Offer:
     transfer_id: str
-    track: Track
+    state: RequestState
     # All but the prompt's last token, which decode computes for its logits.
     tokens: int
     asked: BlockRequest | None = None
@@ -38,7 +38,7 @@ class _Offer:
 
     @property
     def digest(self) -> str | None:
-        return self.track.prefixes.digest(self.tokens) if self.track.prefixes else None
+        return self.state.prefixes.digest(self.tokens) if self.state.prefixes else None
 
 
 class Producer:
@@ -51,7 +51,7 @@ class Producer:
         self._metrics = metrics
         self._engine_id = engine_id
         self._offers: dict[str, _Offer] = {}
-        self._by_track: dict[Track, _Offer] = {}
+        self._by_request: dict[RequestState, _Offer] = {}
         # Messages that came before their request was scheduled, each with its deadline.
         self._early: list[tuple[BlockRequest | Decline, float]] = []
         self._ended: dict[str, None] = {}
@@ -60,14 +60,14 @@ class Producer:
     def busy(self) -> bool:
         return bool(self._offers)
 
-    def add(self, track: Track, transfer_id: str | None) -> None:
+    def add(self, state: RequestState, transfer_id: str | None) -> None:
         if transfer_id in self._offers:
             raise InputError("transfer_id belongs to another request. Give each its own.")
-        tokens = track.request.num_prompt_tokens - 1
+        tokens = state.request.num_prompt_tokens - 1
         if self._engine.has_state and tokens:
-            _stop_before_last_token(track.request, self._engine.manager.block_pool.hash_block_size)
-        offer = _Offer(transfer_id or uuid.uuid4().hex, track, tokens)
-        self._offers[offer.transfer_id] = self._by_track[track] = offer
+            _stop_before_last_token(state.request, self._engine.manager.block_pool.hash_block_size)
+        offer = _Offer(transfer_id or uuid.uuid4().hex, state, tokens)
+        self._offers[offer.transfer_id] = self._by_request[state] = offer
         self._ended.pop(offer.transfer_id, None)
 
     def screen(self, message: Message) -> bool:
@@ -83,7 +83,7 @@ class Producer:
     def hear(self, message: BlockRequest | Decline) -> None:
         self._early.append((message, time.monotonic() + self._setup.settings.handoff_timeout))
 
-    def step(self, progress: Sequence[tuple[Track, int]]) -> None:
+    def step(self, progress: Sequence[tuple[RequestState, int]]) -> None:
         if not self._offers and not self._early:
             return
         now = time.monotonic()
@@ -94,8 +94,8 @@ class Producer:
         ]
         computed = dict(progress)
         for offer in list(self._offers.values()):
-            if offer.held is None and offer.track in computed:
-                self._advance(offer, computed[offer.track])
+            if offer.held is None and offer.state in computed:
+                self._advance(offer, computed[offer.state])
             if offer.held is not None and offer.asked:
                 self._send(offer, offer.unsent, offer.held)
                 self._drop(offer)
@@ -103,10 +103,10 @@ class Producer:
                 self._metrics.count(expiries=1)
                 self._drop(offer)
 
-    def finish(self, track: Track) -> dict[str, Any] | None:
-        if (offer := self._by_track.pop(track, None)) is None:
+    def finish(self, state: RequestState) -> dict[str, Any] | None:
+        if (offer := self._by_request.pop(state, None)) is None:
             return None
-        aborted = track.request.status.name in ("FINISHED_ABORTED", "FINISHED_ERROR")
+        aborted = state.request.status.name in ("FINISHED_ABORTED", "FINISHED_ERROR")
         if self._offers.get(offer.transfer_id) is offer and (aborted or offer.held is None):
             if offer.asked:
                 self._refuse(offer.asked, "the prefill request ended early")
@@ -120,7 +120,7 @@ class Producer:
             "do_remote_decode": False,
             "transfer_id": offer.transfer_id,
             "remote_engine_id": self._engine_id,
-            "remote_request_id": track.request.request_id,
+            "remote_request_id": state.request.request_id,
             "remote_host": where.host,
             "remote_port": where.port,
             # Routers expect the field. Block ids stay inside each instance.
@@ -152,7 +152,7 @@ class Producer:
             if gone := self._gone(message):
                 self._refuse(message, gone)
             return bool(gone)
-        if offer.track.phase is Phase.NEW and not offer.track.prefixes:
+        if offer.state.phase is Phase.NEW and not offer.state.prefixes:
             return False
         if isinstance(message, Decline):
             own = not offer.asked or offer.asked.nonce == message.nonce
@@ -179,10 +179,10 @@ class Producer:
 
     def _advance(self, offer: _Offer, computed: int) -> None:
         engine = self._engine
-        complete = computed >= offer.track.request.num_prompt_tokens
+        complete = computed >= offer.state.request.num_prompt_tokens
         if not complete and not offer.asked:
             return
-        table = engine.table(offer.track.request)
+        table = engine.table(offer.state.request)
         if complete:
             # They are held now, because a sliding window has moved on when the request ends.
             groups = range(len(engine.groups) if offer.tokens else 0)
@@ -205,7 +205,7 @@ class Producer:
             return
         used = [blocks[group, index] for group, chunk in chunks for index in chunk]
         job = self._engine.start_job(used, functools.partial(self._sent, offer))
-        listed = [Chunk(g, c.start, [blocks[g, i].block_id for i in c]) for g, c in chunks]
+        listed = [BlockRange(g, c.start, [blocks[g, i].block_id for i in c]) for g, c in chunks]
         self._engine.commands.outbound.append(
             Send(job, asked.nonce, listed, asked.topology, asked.addresses)
         )

@@ -10,49 +10,74 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from xferkit.vllm.identity import Adapter
 from xferkit.vllm.kv.shards import Topology
+from xferkit.vllm.kv.spans import Run
 
 
 @attrs.frozen
 class RankInfo(KVConnectorHandshakeMetadata):
-    """See `Layout` for the first three."""
+    """See `Layout` for the first four."""
 
     layers: Sequence[tuple[str, ...]]
     heads: Sequence[int]
     descriptions: Mapping[str, str]
+    block_bytes: Sequence[int]
     address: str | None
+    # Names the rank's `Weights`. None if it cannot watch them.
+    weights: str | None
 
 
-class Row(NamedTuple):
-    """One block of one group in the store. Each rank adds its own suffix to `key`."""
+class Values(NamedTuple):
+    """A run's key for each value, and its block ids. Each rank adds its own suffix to the keys."""
 
-    key: str
-    group: int
-    block: int
-    first_token: int
-    shards: int
+    run: Run
+    keys: list[str]
+    blocks: list[int]
+
+    def split(self, count: int) -> tuple["Values", "Values"]:
+        """The first `count` values, and the others."""
+        first, at = self.run.first(count), count * self.run.width
+        second = self.run._replace(start=first.stop)
+        return (
+            Values(first, self.keys[:count], self.blocks[:at]),
+            Values(second, self.keys[count:], self.blocks[at:]),
+        )
 
 
-class Chunk(NamedTuple):
+class Prefix(NamedTuple):
+    """Values of one request, and the adapter that they were named after."""
+
+    values: Sequence[Values]
+    adapter: Adapter | None
+
+
+class BlockRange(NamedTuple):
     """Consecutive blocks of one group, of which the first is number `start` in its request."""
 
     group: int
     start: int
-    blocks: list[int]
+    ids: list[int]
 
 
 @attrs.frozen
 class Save:
     job: int
-    rows: Sequence[Row]
+    prefixes: Sequence[Prefix]
     overwrite: bool
+
+
+@attrs.frozen
+class Touch:
+    job: int
+    prefixes: Sequence[Prefix]
 
 
 @attrs.frozen
 class Send:
     job: int
     nonce: str
-    chunks: Sequence[Chunk]
+    ranges: Sequence[BlockRange]
     target: Topology
     addresses: Sequence[str]
 
@@ -60,12 +85,15 @@ class Send:
 @attrs.frozen
 class Load:
     request: str
-    rows: Sequence[Row]
+    values: Sequence[Values]
+    adapter: Adapter | None
+    # Whether to report how long it took.
+    timed: bool
 
 
 @attrs.frozen
 class Expect:
-    """Starts a load that a `Receive` will fill or an `End` will end."""
+    """Starts a load that a `Receive` will fill or a `GiveUp` will end."""
 
     request: str
 
@@ -74,20 +102,20 @@ class Expect:
 class Receive:
     request: str
     nonce: str
-    chunks: Sequence[Chunk]
+    ranges: Sequence[BlockRange]
     source: Topology
 
 
 @attrs.frozen
-class End:
+class GiveUp:
     """Gives up a load, if it still runs. With `fatal`, vLLM is told that the request failed."""
 
     request: str
     fatal: bool = False
 
 
-Inbound = Load | Expect | Receive | End
-Outbound = Save | Send
+Inbound = Load | Expect | Receive | GiveUp
+Outbound = Save | Touch | Send
 
 
 @attrs.define
@@ -97,6 +125,14 @@ class Commands(KVConnectorMetadata):
     outbound: list[Outbound] = attrs.Factory(list)
     # Sent once.
     topology: Topology | None = None
+    # The weights that each rank is taken to run. Empty for those that all started with.
+    revisions: tuple[str, ...] = ()
+    check_weights: bool = False
+    # Whether this step runs the model, whether all requests wait for loads, and whether there is no
+    # request at all.
+    computes: bool = False
+    only_loads: bool = False
+    idle: bool = False
 
 
 @attrs.define
@@ -108,7 +144,12 @@ class Report(KVConnectorWorkerMetadata):
     failed: list[int] = attrs.Factory(list)
     # For each load that failed, how many of its request's tokens are sound all the same.
     sound_tokens: list[tuple[str, int]] = attrs.Factory(list)
+    load_seconds: list[tuple[str, float]] = attrs.Factory(list)
     evicted: list[str] = attrs.Factory(list)
+    revisions: list[tuple[int, str]] = attrs.Factory(list)
+
+    def is_empty(self) -> bool:
+        return not any(attrs.astuple(self, recurse=False))
 
     def aggregate(self, other: "Report") -> "Report":
         pairs = zip(*(attrs.astuple(one, recurse=False) for one in (self, other)), strict=True)

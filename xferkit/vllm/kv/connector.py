@@ -4,15 +4,20 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed import (
+    get_pp_group,
+    get_tensor_model_parallel_rank,
+    model_parallel_is_initialized,
+)
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
     KVConnectorTransferResults,
     SupportsHMA,
 )
+from vllm.platforms import current_platform
 
-from xferkit.errors import ConfigError
+from xferkit import ConfigError, Connector
 from xferkit.vllm.kv.commands import Commands, RankInfo, Report
 from xferkit.vllm.kv.groups import read_groups, refuse_unmappable
 from xferkit.vllm.kv.scheduler import Scheduler
@@ -27,6 +32,19 @@ def _rank(vllm_config: Any) -> int:
 
 
 class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
+    # Holds this process's staging buffers from before vLLM sizes its KV cache.
+    _early: Connector | None = None
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """A worker asks this before it measures its free memory, and makes its connector only
+        afterwards. Buffers that are taken now are part of vLLM's budget."""
+        if not cls._early and torch.cuda.is_initialized() and model_parallel_is_initialized():
+            setup = Setup(kv_transfer_config.kv_connector_extra_config)
+            cls._early = setup.open(storage=(), transport=None, listen=None)
+            cls._early.prepare([torch.empty(0, device="cuda")])
+        return super().kv_cache_access(kv_transfer_config)
+
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._setup = Setup(vllm_config.kv_transfer_config.kv_connector_extra_config)
@@ -63,11 +81,26 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker.register(kv_caches)
 
+    def unregister_kv_caches(self) -> None:
+        self._worker.release_caches()
+
+    def restore_kv_caches(self) -> None:
+        self._worker.restore_caches()
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """A CPU's forward pass is over when the call returns, so it has no time to poll in."""
+        return not current_platform.is_cpu()
+
     def get_handshake_metadata(self) -> RankInfo:
         return self._worker.info()
 
+    def bind_connector_metadata(self, connector_metadata: Commands) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.begin_step(connector_metadata)
+
     def start_load_kv(self, forward_context: Any, **_: Any) -> None:
-        self._worker.start_inbound(self._get_connector_metadata())
+        """Loads have started already. vLLM may call this only after the forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only after its load has ended and been checked."""
@@ -76,7 +109,7 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
         """A block is saved with all its layers, after the forward pass."""
 
     def wait_for_save(self) -> None:
-        self._worker.start_outbound(self._get_connector_metadata())
+        self._worker.end_step(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         ended, fatal = self._worker.poll()
@@ -105,7 +138,7 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
         return False  # Blocks are held by reference, so a preemption loses none.
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.add(request)
+        self._scheduler.arrived(request)
 
     def may_load_async(self, request: Any) -> bool:
         return bool(self._setup.settings.tiers) or super().may_load_async(request)
@@ -141,7 +174,7 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.frees_soon
 
     def take_events(self) -> Iterable[Any]:
-        return self._scheduler.events.take()
+        return self._scheduler.step_ended()
 
     def reset_cache(self) -> bool:
         self._scheduler.reset()

@@ -7,16 +7,21 @@ from typing import Any
 
 import attrs
 
-from xferkit.errors import ConfigError
+from xferkit import ConfigError
 from xferkit.vllm import identity
-from xferkit.vllm.kv.commands import Commands, RankInfo, Report
+from xferkit.vllm.kv import spans
+from xferkit.vllm.kv.commands import Commands, RankInfo, Report, Values
 from xferkit.vllm.kv.groups import Group, Kind
+from xferkit.vllm.kv.keys import Prefixes
+from xferkit.vllm.kv.request import RequestState
 from xferkit.vllm.kv.shards import Topology
 
 
 @attrs.define
 class _Job:
     blocks: list[Any]
+    # How many of them are not known to be stored, and so may be held for long.
+    new_blocks: int
     on_done: Callable[[bool], None]
     unread: int
     undone: int
@@ -24,7 +29,7 @@ class _Job:
 
 
 class Engine:
-    """Used on the step thread, but for `needed` and the attributes, which never change."""
+    """Used on the step thread, but for `needed`, `keys` and the attributes."""
 
     def __init__(
         self,
@@ -42,26 +47,60 @@ class Engine:
         pages = sorted({pair for info in infos for pair in info.descriptions.items()})
         members = [sorted({n for i in infos for n in i.layers[g]}) for g in range(len(groups))]
         self.identity = {**model, "KV layout": identity.digest([pages, members])}
-        self.label = identity.label(vllm_config, model)
+        self._vllm_config, self._model, self._epoch = vllm_config, model, ""
+        self.rename_weights(())
+        largest = map(max, zip(*(info.block_bytes for info in infos), strict=True))
+        self.uses_spans = [
+            spans.span_width(group) > 1 and nbytes <= spans.MAX_SMALL_BLOCK_BYTES
+            for group, nbytes in zip(groups, largest, strict=True)
+        ]
         self.has_state = any(group.kind is Kind.STATE for group in groups)
         sizes = [group.block_size for group in groups]
         self.step_tokens, self.hit_tokens = math.gcd(*sizes), math.lcm(*sizes)
         self.commands = Commands(topology=self.topology)
         self._jobs: dict[int, _Job] = {}
         self._numbers = itertools.count()
+        self._held = self._held_new = 0
 
     @property
     def busy(self) -> bool:
         return bool(self._jobs or self.commands.inbound or self.commands.outbound)
 
     @property
-    def held_blocks(self) -> int:
-        return sum(len(job.blocks) for job in self._jobs.values())
+    def held_blocks(self) -> tuple[int, int]:
+        """How many blocks jobs hold, and how many of those are new."""
+        return self._held, self._held_new
 
     @property
     def frees_soon(self) -> bool:
         """Whether a job is all that keeps some block from being free."""
         return any(block.ref_cnt == 1 for job in self._jobs.values() for block in job.blocks)
+
+    @property
+    def key_label(self) -> str:
+        """How every key starts."""
+        return f"kv/{self._label}/{self._epoch}"
+
+    def rename_weights(self, revisions: Sequence[str]) -> None:
+        """Weights that have changed since the start are known by each rank's checksum."""
+        model = dict(self._model)
+        if any(revisions):
+            model["weights"] = identity.digest([one or model["weights"] for one in revisions])
+        self.identity["weights"] = model["weights"]
+        self.root = identity.digest(self.identity)
+        self._label = identity.label(self._vllm_config, model)
+
+    def start_epoch(self, name: str) -> None:
+        """Leaves all that is stored behind."""
+        self._epoch = f"{name}-"
+
+    def keys(self, run: spans.Run, prefixes: Prefixes, label: str) -> list[str]:
+        return spans.keys_of(run, self.groups[run.group], prefixes, label)
+
+    def values(self, state: RequestState, run: spans.Run, blocks: Sequence[Any]) -> Values:
+        assert state.prefixes
+        keys = self.keys(run, state.prefixes, self.key_label)
+        return Values(run, keys, [block.block_id for block in blocks])
 
     def needed(self, group: int, local: int, tokens: int) -> range:
         """The blocks that take a request from `local` computed tokens to `tokens`."""
@@ -81,12 +120,49 @@ class Engine:
     def release(self, blocks: Sequence[Any]) -> None:
         self.manager.block_pool.free_blocks(reversed(blocks))
 
-    def start_job(self, blocks: list[Any], on_done: Callable[[bool], None]) -> int:
+    def discard(self, request: Any, sound: int) -> None:
+        """Frees a request's blocks. vLLM may have entered some in its cache before they were
+        filled, so those past `sound` tokens are taken out of it."""
+        unfilled = {
+            block.block_id
+            for group, blocks in zip(self.groups, self.table(request), strict=True)
+            for block in blocks[sound // group.block_size :]
+            if not block.is_null and block.ref_cnt == 1
+        }
+        self.manager.evict_blocks(unfilled)
+        self.manager.free(request)
+        self.manager.evict_blocks(unfilled)
+        request.num_computed_tokens = 0
+
+    def start_job(
+        self, blocks: list[Any], on_done: Callable[[bool], None], new_blocks: int | None = None
+    ) -> int:
         """Holds blocks until every rank has read them. `on_done` learns whether all succeeded."""
         self.hold(blocks)
         job, ranks = next(self._numbers), self.topology.ranks
-        self._jobs[job] = _Job(blocks, on_done, ranks, ranks)
+        new = len(blocks) if new_blocks is None else new_blocks
+        self._jobs[job] = _Job(blocks, new, on_done, ranks, ranks)
+        self._held, self._held_new = self._held + len(blocks), self._held_new + new
         return job
+
+    def after_cache_resets(self, callback: Callable[[], None]) -> None:
+        """vLLM tells no connector that its prefix cache is reset, and refuses while any block is
+        held. An engine that runs in its caller's process takes no step in which jobs could end. So
+        they let go of their blocks for just that moment."""
+        reset = self.manager.reset_prefix_cache
+
+        def reset_prefix_cache() -> bool:
+            held = [block for job in self._jobs.values() for block in job.blocks]
+            self.release(held)
+            try:
+                succeeded: bool = reset()
+            finally:
+                self.hold(held)
+            if succeeded:
+                callback()
+            return succeeded
+
+        self.manager.reset_prefix_cache = reset_prefix_cache
 
     def take_commands(self) -> Commands:
         commands, self.commands = self.commands, Commands()
@@ -99,6 +175,8 @@ class Engine:
             job.unread -= 1
             if not job.unread:
                 self.release(job.blocks)
+                self._held -= len(job.blocks)
+                self._held_new -= job.new_blocks
                 job.blocks = []
         for number in report.done:
             job = self._jobs[number]

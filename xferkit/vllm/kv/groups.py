@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from xferkit.errors import ConfigError
+from xferkit import ConfigError
 
 
 class Kind(enum.Enum):
@@ -60,7 +60,12 @@ def read_groups(kv_cache_config: Any) -> list[Group]:
 
 def refuse_unmappable(vllm_config: Any, groups: list[Group], *, storage: bool) -> None:
     parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
-    speculative = vllm_config.speculative_config
+    speculative, model = vllm_config.speculative_config, vllm_config.model_config
+    if model.pooler_config and not model.is_prefix_caching_supported:
+        raise no_prefixes("its pooler or its attention needs every position of a prompt")
+    non_causal = getattr(vllm_config.attention_config, "use_non_causal", False)
+    if non_causal or not getattr(model.hf_text_config, "is_causal", True):
+        raise no_prefixes("its attention is not causal")
     if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
         raise _refusal("blocks that are split by context parallelism", "context parallelism")
     if speculative and speculative.method not in ("ngram", "ngram_gpu", "suffix"):
@@ -79,6 +84,13 @@ def refuse_unmappable(vllm_config: Any, groups: list[Group], *, storage: bool) -
                 "vLLM keeps recurrent state at block boundaries only with prefix caching, so there "
                 "is none to store. Add --enable-prefix-caching."
             )
+
+
+def no_prefixes(why: str) -> ConfigError:
+    return ConfigError(
+        f"this model cannot start from a prefix's KV, because {why}. Run it without "
+        "XferkitConnector."
+    )
 
 
 def _refusal(what: str, remove: str) -> ConfigError:

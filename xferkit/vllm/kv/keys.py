@@ -4,38 +4,69 @@ vLLM's own block hashes will not do: they leave out an adapter's content, and th
 random in each process.
 """
 
-import hashlib
 import json
+import struct
+import threading
+from hashlib import sha256
 from typing import Any
 
-import numpy as np
 import torch
 
 
 class Prefixes:
-    """One thread at a time may use it."""
+    """A chain of SHA-256 digests, with a link for each `step` tokens."""
 
     def __init__(self, request: Any, root: str, adapter: str | None, step: int) -> None:
         self._request = request
         self._step = step
+        self._lock = threading.Lock()  # Guards additions to the chain.
         seed = json.dumps([root, adapter, request.cache_salt or None])
-        self._chain = [hashlib.sha256(seed.encode()).digest()]
+        self._chain = [sha256(seed.encode()).digest()]
+
+    @property
+    def hashed_tokens(self) -> int:
+        return (len(self._chain) - 1) * self._step
 
     def digest(self, tokens: int) -> str:
         """Covers all that the KV of the first `tokens` tokens depends on."""
-        whole = tokens // self._step
-        while len(self._chain) <= whole:
-            start = (len(self._chain) - 1) * self._step
-            self._chain.append(self._extend(self._chain[-1], start, start + self._step))
-        if tokens == whole * self._step:
+        self.extend(tokens)
+        whole, rest = divmod(tokens, self._step)
+        if not rest:
             return self._chain[whole].hex()
-        return self._extend(self._chain[whole], whole * self._step, tokens).hex()
+        start = tokens - rest
+        return self._link(self._chain[whole], self._token_bytes(start, tokens), start).hex()
 
-    def _extend(self, before: bytes, start: int, stop: int) -> bytes:
-        request = self._request
-        ids = np.asarray(request.all_token_ids[start:stop], dtype="<i8")
-        assert len(ids) == stop - start, "a prefix was asked for before its tokens were known"
-        state = hashlib.sha256(before + len(ids).to_bytes(8, "little") + ids.tobytes())
+    def digests(self, ends: range) -> list[str]:
+        """`digest` of each of these token counts, which are multiples of the step."""
+        if not ends:
+            return []
+        self.extend(ends[-1])
+        step = self._step
+        links = self._chain[ends.start // step : ends[-1] // step + 1 : ends.step // step]
+        return list(map(bytes.hex, links))
+
+    def extend(self, tokens: int) -> None:
+        if tokens < self.hashed_tokens + self._step:
+            return
+        with self._lock:
+            start, stop = self.hashed_tokens, tokens - tokens % self._step
+            data, size = self._token_bytes(start, max(start, stop)), 8 * self._step
+            request, chain, last = self._request, self._chain, self._chain[-1]
+            count = self._step.to_bytes(8, "little")
+            only_text = not request.mm_features and request.prompt_embeds is None
+            for at in range(0, len(data), size):
+                if only_text:  # The same as `_link`, at half its cost.
+                    last = sha256(last + count + data[at : at + size]).digest()
+                else:
+                    last = self._link(last, data[at : at + size], start + at // 8)
+                chain.append(last)
+
+    def _token_bytes(self, start: int, stop: int) -> bytes:
+        return struct.pack(f"<{stop - start}q", *self._request.all_token_ids[start:stop])
+
+    def _link(self, before: bytes, ids: bytes, start: int) -> bytes:
+        request, stop = self._request, start + len(ids) // 8
+        state = sha256(before + (stop - start).to_bytes(8, "little") + ids)
         for feature in request.mm_features:
             place = feature.mm_position
             if place.offset < stop and start < place.offset + place.length:

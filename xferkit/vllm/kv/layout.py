@@ -9,11 +9,12 @@ from typing import Any
 
 import attrs
 import torch
+from vllm import envs
 
-from xferkit.errors import ConfigError
-from xferkit.values import Blocks, PagedCache
-from xferkit.vllm.kv.groups import Group, Kind
+from xferkit import Blocks, ConfigError, PagedCache
+from xferkit.vllm.kv.groups import Group, Kind, no_prefixes
 from xferkit.vllm.kv.shards import Heads
+from xferkit.vllm.kv.spans import span_width
 
 # Back ends whose two head slots are a K and a V plane, each [token, head, channel]. Others with
 # two slots shuffle their planes.
@@ -50,6 +51,8 @@ class Layout:
         model_heads = _uniform_heads(vllm_config.model_config, groups)
         self.layers: list[tuple[str, ...]] = []
         self.heads: list[int] = []
+        self.block_bytes: list[int] = []
+        self._groups = groups
         # What a page's bytes mean, for each layer. The same under any TP size that can share them.
         self.descriptions: dict[str, str] = {}
         self._views: dict[str, torch.Tensor] = {}
@@ -57,6 +60,8 @@ class Layout:
         self._caches: dict[object, tuple[PagedCache, Blocks | None]] = {}
         for group in groups:
             names = _own_layers(group, kv_caches)
+            for name in names:
+                _refuse_non_causal(name, modules.get(name))
             backends = {name: _backend(modules.get(name)) for name in names}
             views = {n: _by_head(kv_caches[n], group.specs[n], backends[n], n) for n in names}
             totals = {_total_heads(group.specs[n], views[n], tp, model_heads) for n in names}
@@ -75,21 +80,47 @@ class Layout:
                         (vllm_config.cache_config.cache_dtype, getattr(spec, "dtypes", None)),
                         (layout_name, backends[name], getattr(module, "isa", None)),
                         [getattr(module, f"_{part}_scale_float", None) for part in "kv"],
+                        *_state_layout(group),
                     )
                 )
             self.layers.append(names)
             self.heads.append(total or tp)
+            self.block_bytes.append(sum(self._views[name][0].nbytes for name in names))
 
     def blocks(self, layers: tuple[str, ...], heads: Heads, ids: Sequence[int]) -> Blocks:
-        """Some heads of some layers. Heads that this rank lacks go to scratch memory, which takes
-        one block at a time."""
-        if (found := self._caches.get((layers, heads))) is None:
-            found = self._caches[layers, heads] = self._cache(layers, heads)
-        cache, like = found
-        blocks = cache.blocks(ids)
-        return _Wider(cache, blocks.ids, blocks.device, like) if like else blocks
+        """Some of this rank's heads of some layers."""
+        return self._cache(layers, heads, spans=False)[0].blocks(ids)
 
-    def _cache(self, layers: tuple[str, ...], heads: Heads) -> tuple[PagedCache, Blocks | None]:
+    def values(
+        self, layers: tuple[str, ...], heads: Heads, ids: Sequence[int], width: int
+    ) -> list[Blocks]:
+        """These blocks, `width` to a value. Heads that this rank lacks go to scratch memory."""
+        cache, like = self._cache(layers, heads, spans=width > 1)
+        values = cache.blocks(ids).split(width)
+        return [_Wider(cache, one.ids, one.device, like) for one in values] if like else values
+
+    def samples(self) -> list[Blocks]:
+        """A value of each form that this rank saves."""
+        samples = []
+        for group, layers in zip(self._groups, self.layers, strict=True):
+            if layers:
+                first = self._first_head[layers[0]]
+                heads = (first, first + self._views[layers[0]].shape[1])
+                for spans in {False, span_width(group) > 1}:
+                    samples.append(self._cache(layers, heads, spans=spans)[0].blocks([0]))
+        return samples
+
+    def _cache(
+        self, layers: tuple[str, ...], heads: Heads, *, spans: bool
+    ) -> tuple[PagedCache, Blocks | None]:
+        if (layers, heads, spans) not in self._caches:
+            make = self._cache_by_head if spans else self._cache_by_layer
+            self._caches[layers, heads, spans] = make(layers, heads)
+        return self._caches[layers, heads, spans]
+
+    def _cache_by_layer(
+        self, layers: tuple[str, ...], heads: Heads
+    ) -> tuple[PagedCache, Blocks | None]:
         pages, scratch = [], []
         for name in layers:
             view = self._views[name]
@@ -104,6 +135,31 @@ class Layout:
             parts = (sink[:, :before], own, sink[:, end - first - after :])
             pages += [part for part in parts if part.shape[1]]
         return PagedCache(pages), PagedCache(scratch).blocks([0]) if scratch else None
+
+    def _cache_by_head(self, layers: tuple[str, ...], heads: Heads) -> tuple[PagedCache, None]:
+        """A span packs head after head, so that a rank can take its own from a wider one."""
+        pages = []
+        for name in layers:
+            view = self._views[name]
+            for head in (head - self._first_head[name] for head in range(*heads)):
+                if 0 <= head < view.shape[1]:
+                    pages.append(view[:, head])
+                else:
+                    pages.append(view.new_empty(view.shape[2:]).expand(len(view), *view.shape[2:]))
+        return PagedCache(pages), None
+
+
+def _state_layout(group: Group) -> list[str]:
+    """vLLM can transpose a convolution's state at equal size. The usual order adds nothing, so that
+    keys stay what they were before this was part of them."""
+    layout = getattr(envs, "VLLM_SSM_CONV_STATE_LAYOUT", None)
+    return [layout] if group.kind is Kind.STATE and layout not in (None, "SD") else []
+
+
+def _refuse_non_causal(name: str, module: object) -> None:
+    kinds = {kind.__name__ for kind in type(module).__mro__}
+    if kinds & {"PrefillPrefixLMAttention", "EncoderOnlyAttention"}:
+        raise no_prefixes(f"{name} attends to later tokens too")
 
 
 def _own_layers(group: Group, kv_caches: Mapping[str, torch.Tensor]) -> tuple[str, ...]:

@@ -1,26 +1,29 @@
 """The scheduler half: follows each request, and decides what the workers move.
 
-Every method runs on the step thread, and none waits. Lookups run on threads of its own.
+Every method runs on the step thread. None waits, but for a few milliseconds for a lookup.
 """
 
 import contextlib
 import logging
-import time
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from xferkit.metrics import Metrics
-from xferkit.runtime.threads import Threads
-from xferkit.vllm import identity
+from xferkit import Metrics
+from xferkit.vllm import callers, identity
 from xferkit.vllm.handoff import Handoff
-from xferkit.vllm.kv.commands import Commands, End, Expect, RankInfo, Report
+from xferkit.vllm.kv.commands import Commands, Expect, GiveUp, RankInfo, Report
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.groups import Group, Kind
 from xferkit.vllm.kv.keys import Prefixes
-from xferkit.vllm.kv.stored import Stored
-from xferkit.vllm.kv.track import Hit, Lookup, Phase, Track
+from xferkit.vllm.kv.loads import Loads
+from xferkit.vllm.kv.lookups import Lookups
+from xferkit.vllm.kv.request import Hit, Phase, RequestState
+from xferkit.vllm.kv.revisions import Revisions
+from xferkit.vllm.kv.saves import Saves
+from xferkit.vllm.kv.search import Search
+from xferkit.vllm.kv.speeds import Speeds
 from xferkit.vllm.metrics import Deltas
 from xferkit.vllm.setup import Setup
 
@@ -36,187 +39,262 @@ class Scheduler:
         manager: Any,
         ranks: Mapping[tuple[int, int], RankInfo],
     ) -> None:
-        self._settings = setup.settings
         model = identity.describe_model(vllm_config, setup.settings.weights_id)
         self._engine = engine = Engine(vllm_config, groups, manager, ranks, model)
-        self._root = identity.digest(engine.identity)
+        self._revisions = Revisions(engine, [ranks[place] for place in sorted(ranks)])
         self._adapters = identity.Adapters()
         self._metrics = Metrics()
-        self._metrics.count(misses=0, recomputes=0, rejections=0, expiries=0)
+        self._metrics.count(misses=0, recomputes=0, declined_loads=0, rejections=0, expiries=0)
         self.events = Events(vllm_config, engine)
-        self._tracks: dict[str, Track] = {}
+        self._states: dict[str, RequestState] = {}
         self._step = 0
-        self._stored = self._handoff = None
+        self._loads, self._speeds = Loads(engine), Speeds()
+        self._saves = Saves(engine, self.events, len(setup.settings.tiers))
+        self._slow_tiers = setup.slow_tiers() if setup.settings.decline_slow_loads else []
+        self._lookups = self._handoff = None
         sources = [self._metrics.snapshot]
         with contextlib.ExitStack() as stack:
+            stack.callback(self._adapters.close)
             if setup.settings.tiers:
                 index = stack.enter_context(setup.open_index())
                 sources.append(index.stats)
-                # Apart from the lookups, so that a long prefix being marked delays no request.
-                upkeep = Threads("upkeep", 1)
-                stack.callback(upkeep.close, timeout=setup.settings.tier_timeout)
-                self._stored = Stored(engine, index, self._metrics, self.events, upkeep.submit)
+                self._lookups = Lookups(index, setup.settings.tier_timeout)
+                stack.callback(self._lookups.close)
             if setup.settings.transport:
                 self._handoff = Handoff(vllm_config, setup, engine, self._metrics)
                 stack.callback(self._handoff.close)
-            self._lookups = Threads("lookup", 4)
-            stack.callback(self._lookups.close, timeout=1)
             self.close = stack.pop_all().close
         self.deltas = Deltas("scheduler", *sources)
+        engine.after_cache_resets(self._cache_was_reset)
 
     @property
     def busy(self) -> bool:
         """Whether the engine must keep stepping, though it may have no request."""
-        return self._engine.busy or bool(self._handoff and self._handoff.busy)
+        return self._engine.busy or self._saves.busy or bool(self._handoff and self._handoff.busy)
 
     @property
     def frees_soon(self) -> bool:
         return self._engine.frees_soon
 
-    def add(self, request: Any) -> Track:
-        if (track := self._tracks.get(request.request_id)) is None:
-            track = self._tracks[request.request_id] = Track(request)
-            if self._handoff:
-                self._handoff.add(track)
-        return track
+    def arrived(self, request: Any) -> None:
+        state = self._state_of(request)
+        # A far tier's answer takes longer than a step, so it is asked for while the request waits.
+        if self._lookups and self._lookups.far and self._named(state):
+            self._looked_up(state)
 
     def match(self, request: Any, local: int) -> int | None:
         """How many tokens past `local` will be loaded, or None if that is not known yet."""
-        track = self.add(request)
-        if track.phase is Phase.ACTIVE:
-            track.move(Phase.NEW)
-            track.lookup = None
-        track.local, track.asked_in_step = local, self._step
-        if track.rejection:
+        state = self._state_of(request)
+        if state.phase is Phase.ACTIVE:  # It was preempted.
+            state.move(Phase.NEW)
+            state.lookup, state.hit, state.load_seconds = None, Hit(), 0.0
+        state.local, state.asked_in_step = local, self._step
+        if state.rejection:
             return 1  # A connector can fail a request only through a load.
-        if not self._looked_up(track):
-            return None
-        if track.load_failed or getattr(request, "skip_reading_prefix_cache", False):
+        named = self._named(state)
+        # vLLM keeps blocks in reserve for a request whose load has ended. Putting it back in the
+        # queue could stop those ahead of it for ever.
+        if state.load_failed:
             return 0
-        remote = self._handoff.consumer.offered_tokens(track) if self._handoff else 0
-        return max(remote or track.hit.tokens, local) - local
+        if not named:
+            return None
+        if self._handoff and (remote := self._handoff.consumer.offered_tokens(state)):
+            return max(remote - local, 0) if _may_skip_tokens(request) else 0
+        if not self._looked_up(state):
+            return None
+        if state.hit.tokens > local and self._loads.is_coming(state):
+            return None
+        return max(state.hit.tokens - local, 0)
 
     def allocated(self, request: Any, external: int) -> None:
-        track = self.add(request)
-        if track.phase is not Phase.NEW:
+        state = self._state_of(request)
+        if state.phase is not Phase.NEW:
             return
-        track.move(Phase.LOADING if external else Phase.ACTIVE)
-        track.saved = min(track.local, track.saved) if track.load_failed else track.local
+        state.move(Phase.LOADING if external else Phase.ACTIVE)
+        from_store = bool(external) and state.local + external == state.hit.tokens
+        if not from_store:
+            state.hit = Hit()
+        if state.local and self._revisions.cache_is_mixed:
+            state.may_save = False
         inbound, name = self._engine.commands.inbound, request.request_id
-        if self._handoff and self._handoff.consumer.ask(track, external):
+        if self._handoff and self._handoff.consumer.ask(state, external):
             return
-        if track.rejection and external:
-            log.warning("failing request %r: %s", name, track.rejection)
+        if state.rejection and external:
+            log.warning("failing request %r: %s", name, state.rejection)
             self._metrics.count(rejections=1)
-            inbound += [Expect(name), End(name, fatal=True)]
-        elif self._stored and external and track.local + external == track.hit.tokens:
-            track.saved = track.hit.tokens
-            self._stored.load(track)
-        elif external:
-            inbound += [Expect(name), End(name)]
+            inbound += [Expect(name), GiveUp(name, fatal=True)]
+        elif external and not (from_store and self._loads.start(state)):
+            inbound += [Expect(name), GiveUp(name)]
 
     def build(self, output: Any) -> Commands:
-        progress = []
+        progress, prompt_tokens = [], 0
         for name, scheduled in output.num_scheduled_tokens.items():
-            track = self._tracks[name]
-            request = track.request
+            state = self._states[name]
+            request = state.request
+            if scheduled > 1:
+                prompt_tokens += scheduled
             # Another connector loads in this very step. If that fails, it is known too late.
-            foreign = request.num_computed_tokens >= track.local + self._engine.hit_tokens
-            if foreign and track.asked_in_step == self._step:
-                track.may_save = False
+            if state.asked_in_step == self._step and (
+                request.num_computed_tokens >= state.local + self._engine.hit_tokens
+            ):
+                state.may_save = False
             # Past `num_tokens` lie drafts, and tokens that are not sampled yet.
             progress.append(
-                (track, min(request.num_computed_tokens + scheduled, request.num_tokens))
+                (state, min(request.num_computed_tokens + scheduled, request.num_tokens))
             )
+        if progress:
+            self._revisions.computing()
         if self._handoff:
             self._handoff.step(progress)
-        if self._stored:
-            state = output.kv_connector_block_state
-            self._stored.save(progress, state.boundary_state_offloads if state else {})
-        if not self._tracks and not (self._handoff and self._handoff.busy):
-            self.deltas.mark()  # This may be the last step for a long time.
+        if self._lookups:
+            block_state = output.kv_connector_block_state
+            self._saves.step(progress, block_state.boundary_state_offloads if block_state else {})
+            self._lookups.next_step()
+            self._speeds.step_began(prompt_tokens)
+        commands = self._engine.take_commands()
+        commands.computes = bool(progress)
+        commands.only_loads = all(state.phase is Phase.LOADING for state in self._states.values())
+        self._revisions.describe(commands)
+        if not self._states and not (self._handoff and self._handoff.busy):
+            commands.idle = True  # This may be the last step for a long time.
+            self.deltas.mark()
         self._step += 1
-        return self._engine.take_commands()
+        return commands
+
+    def step_ended(self) -> list[Any]:
+        """Gives the KV events since the last call."""
+        self._speeds.step_ended()
+        return self.events.take()
 
     def absorb(self, report: Report | None, loads_ended: set[str]) -> None:
         if report:
             self._engine.absorb(report)
             self.events.evicted(report.evicted)
+            if self._revisions.hear(report.revisions):
+                self._rename_all()
             for name, sound in report.sound_tokens:
-                if track := self._tracks.get(name):
-                    track.sound = sound if track.sound is None else min(sound, track.sound)
-        for track in filter(None, map(self._tracks.get, loads_ended)):
-            if track.phase is Phase.LOADING:
+                if state := self._states.get(name):
+                    state.sound = sound if state.sound is None else min(sound, state.sound)
+            for name, seconds in report.load_seconds:
+                if state := self._states.get(name):
+                    state.load_seconds = max(seconds, state.load_seconds)
+        for name in loads_ended:
+            self._loads.ended(name)
+            if (state := self._states.get(name)) and state.phase is Phase.LOADING:
                 if self._handoff:
-                    self._handoff.consumer.finish(track, delivered=track.sound is None)
-                if track.sound is None:
-                    track.move(Phase.ACTIVE)
+                    self._handoff.consumer.finish(state, delivered=state.sound is None)
+                if state.sound is None:
+                    state.move(Phase.ACTIVE)
+                    if (tier := state.hit.slow_tier) and state.load_seconds:
+                        self._speeds.loaded(tier, state.hit.slow_tokens, state.load_seconds)
                 else:
-                    self._recompute(track, track.sound)
+                    self._recompute(state, state.sound)
 
     def finish(self, request: Any) -> dict[str, Any] | None:
         """The request's blocks may be freed at once: a job holds those that it still needs."""
-        track = self.add(request)
-        del self._tracks[request.request_id]
-        if track.phase is Phase.LOADING:
-            self._engine.commands.inbound.append(End(request.request_id))
-        track.move(Phase.FINISHED)
-        if self._stored and not track.saves:
-            self._stored.refresh(track)
-        self.deltas.mark()
-        return self._handoff.finish(track) if self._handoff else None
+        state = self._state_of(request)
+        del self._states[request.request_id]
+        if state.phase is Phase.LOADING:
+            self._engine.commands.inbound.append(GiveUp(request.request_id))
+        state.move(Phase.FINISHED)
+        self._saves.finish(state)
+        return self._handoff.finish(state) if self._handoff else None
 
     def reset(self) -> None:
         """The operator says that what is stored no longer holds. Other instances may still use it,
-        so it is left behind rather than deleted."""
-        if self._stored:
-            self._stored.epoch = uuid.uuid4().hex + "-"
-            for track in self._tracks.values():
-                track.may_save, track.lookup = False, None
+        so it is left behind rather than deleted. A sleep asks for this too, in case the weights
+        change, but keys follow those by themselves."""
+        if self._lookups and not callers.is_pausing():
+            self._engine.start_epoch(uuid.uuid4().hex)
+            self._rename_all()
 
-    def _looked_up(self, track: Track) -> bool:
-        lookup = track.lookup
-        if lookup is None or track.local < lookup.local:
-            remote = self._handoff and self._handoff.consumer.expects(track)
-            search = not remote and not track.load_failed
-            future = self._lookups.submit(self._look_up, track.request, track.local, search)
-            deadline = time.monotonic() + self._settings.tier_timeout
-            lookup = track.lookup = Lookup(track.local, deadline, future)
-            track.hit = Hit()
-        if not lookup.future.done():
-            return time.monotonic() > lookup.deadline
-        track.prefixes, track.hit = lookup.future.result()
+    def _state_of(self, request: Any) -> RequestState:
+        if (state := self._states.get(request.request_id)) is None:
+            state = self._states[request.request_id] = RequestState(request)
+            if self._handoff:
+                self._handoff.add(state)
+        return state
+
+    def _named(self, state: RequestState) -> bool:
+        """Gives a request its prefixes, if it can have any. False while that is not known yet."""
+        if self._revisions.check():
+            self._rename_all()
+        if self._revisions.unknown:
+            return False
+        request = state.request
+        # A resumable request's tokens can be replaced after they are computed.
+        if state.prefixes or request.resumable:
+            return True
+        content = None
+        if lora := request.lora_request:
+            reading = self._adapters.read(lora)
+            if not reading.done():
+                return False
+            if (adapter := reading.result()) is None:
+                return True
+            state.adapter, content = adapter, adapter.content
+        state.prefixes = Prefixes(request, self._engine.root, content, self._engine.step_tokens)
         return True
 
-    def _look_up(self, request: Any, local: int, search: bool) -> tuple[Prefixes | None, Hit]:
-        try:
-            lora = request.lora_request
-            adapter = self._adapters.digest(lora) if lora else None
-            # A resumable request's tokens can be replaced after they are computed.
-            if (lora and not adapter) or request.resumable:
-                return None, Hit()
-            prefixes = Prefixes(request, self._root, adapter, self._engine.step_tokens)
-            prefixes.digest(request.num_tokens)
-            if self._stored and search:
-                return prefixes, self._stored.find(prefixes, local, request.num_tokens)
-            return prefixes, Hit()
-        except Exception:
-            log.exception("request %r goes without the KV store", request.request_id)
-            return None, Hit()
+    def _looked_up(self, state: RequestState) -> bool:
+        request, lookups = state.request, self._lookups
+        if not (lookups and state.prefixes and _may_skip_tokens(request)):
+            return True
+        if self._handoff and self._handoff.consumer.expects(state):
+            return True
+        if state.local + self._engine.hit_tokens >= request.num_tokens:
+            return True
+        if state.lookup is None or state.local < state.lookup.local:
+            search = Search(
+                self._engine, state.prefixes, state.local, request.num_tokens, lookups.first_round
+            )
+            state.lookup, state.hit = lookups.start(search, state.local), Hit()
+        lookup = state.lookup
+        if not lookup.ended:
+            return False
+        if lookup.complete and not lookup.used:
+            lookup.used = True
+            state.hit = lookup.search.hit(self._slow_tiers, self._speeds.worth_loading)
+            declined = state.hit.tokens < lookup.search.hit((), self._speeds.worth_loading).tokens
+            missed = not declined and state.hit.tokens < lookup.search.longest
+            self._metrics.count(misses=missed, declined_loads=declined)
+        return True
 
-    def _recompute(self, track: Track, sound: int) -> None:
+    def _cache_was_reset(self) -> None:
+        self._adapters.forget()
+        if self._revisions.cache_was_reset():
+            self._rename_all()
+        for state in self._states.values():
+            if state.phase is not Phase.LOADING:  # Every request now starts from nothing.
+                state.start_over()
+
+    def _rename_all(self) -> None:
+        """Keys have changed. A request that has KV under the old ones goes on without the store."""
+        for state in self._states.values():
+            if state.phase is Phase.NEW or not state.request.num_computed_tokens:
+                state.start_over()
+            else:
+                state.may_save = False
+
+    def _recompute(self, state: RequestState, sound: int) -> None:
         """Does what vLLM does under `kv_load_failure_policy="recompute"`. Told of the failure, vLLM
         would fail the request by default, and under `MultiConnector` its policy is out of reach."""
-        engine, request = self._engine, track.request
-        track.move(Phase.NEW)
-        track.sound, track.load_failed, track.lookup = None, True, None
-        track.saved = track.local
-        if track.rejection:
-            return
-        self._metrics.count(recomputes=1)
-        if [group.kind for group in engine.groups] == [Kind.FULL] and sound > track.local:
+        engine, request = self._engine, state.request
+        state.move(Phase.NEW)
+        state.sound, state.load_failed, state.lookup, state.hit = None, True, None, Hit()
+        state.next_unsaved, state.save_at, state.taken_over = [], 0, []
+        # If vLLM's policy is to compute a request that was meant to fail, it must not fail again.
+        rejected, state.rejection = state.rejection, None
+        self._metrics.count(recomputes=not rejected)
+        if [group.kind for group in engine.groups] == [Kind.FULL] and sound > state.local:
             # The next attempt finds these in vLLM's own cache.
             engine.manager.cache_blocks(request, sound)
-            track.saved = sound
-        engine.manager.free(request)
-        request.num_computed_tokens = 0
+        else:
+            sound = state.local
+        engine.discard(request, sound)
+
+
+def _may_skip_tokens(request: Any) -> bool:
+    """Not if it needs something of every position, such as the prompt's logprobs."""
+    flags = ("skip_reading_prefix_cache", "skip_reading_external_kv")
+    return not any(getattr(request, flag, False) for flag in flags)

@@ -1,53 +1,83 @@
 """The worker half: turns commands into connector calls, and reports how they ended.
 
-Every method only enqueues or polls.
+Every method only enqueues or polls, but for those that vLLM calls around a sleep.
 """
 
+import concurrent.futures
+import contextlib
 import logging
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
-from typing import Any
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import attrs
 import torch
 
-from xferkit.values import Blocks
-from xferkit.vllm.kv import shards
+from xferkit import Blocks, Operation, backoff
+from xferkit.vllm.kv import revisions, shards
 from xferkit.vllm.kv.commands import (
-    Chunk,
+    BlockRange,
     Commands,
-    End,
     Expect,
+    GiveUp,
     Load,
+    Outbound,
+    Prefix,
     RankInfo,
     Receive,
     Report,
     Save,
     Send,
+    Values,
 )
-from xferkit.vllm.kv.groups import Group
+from xferkit.vllm.kv.groups import Group, Kind
 from xferkit.vllm.kv.layout import Layout
-from xferkit.vllm.kv.shards import Route, Topology
+from xferkit.vllm.kv.shards import Heads, Route, Topology
 from xferkit.vllm.metrics import Deltas
 from xferkit.vllm.setup import Setup
+from xferkit.vllm.weights import Weights
 
 log = logging.getLogger("xferkit")
+
+# A value's place in its prefix, its key, and its blocks.
+Row = tuple[int, str, Blocks]
+ShardsOf = Callable[[int, int], list[Heads]]
+
+# A long load starts with this many values, so that the link is busy while the rest is made ready.
+_HEAD_START = 16
+# An engine with nothing to compute sleeps between its steps. It learns sooner that a load from
+# memory has ended if such a step waits for that a little.
+_IDLE_WAIT = 0.003
+
+
+class _Form(NamedTuple):
+    """Values that have the same layers, heads and number of blocks."""
+
+    group: int
+    layers: tuple[str, ...]
+    heads: Heads
+    width: int
+    places: list[int]
+    keys: list[str]
+    ids: list[int]
 
 
 @attrs.define
 class _Inbound:
     # None until the other instance has said what it will send.
-    futures: list[Future[Any]] | None
-    # For a load from storage, the first token of each key's block.
-    tokens: Mapping[str, int] = attrs.Factory(dict)
-    ended: End | None = None
+    futures: list[Operation[Any]] | None
+    # For a load from storage: each key's first token and blocks, and how long the load took.
+    rows: Sequence[Row] = ()
+    seconds: float | None = 0.0
+    given_up: GiveUp | None = None
 
 
 @attrs.define
 class _Outbound:
-    futures: list[Future[Any]]
-    # A save has read its blocks long before they are stored.
-    read: Any = None
+    futures: list[Operation[Any]]
+    refused: bool = False
     reported_read: bool = False
 
 
@@ -75,10 +105,17 @@ class Worker:
         self._reports_evictions = bool(
             setup.settings.tiers and events and events.enable_kv_cache_events
         )
+        self._loads_need_no_wait = _blocks_come_idle(vllm_config, kv_cache_config, groups)
+        self._on_gpu = self._may_wait = self._computed = False
+        self._idle_stream: torch.cuda.Stream | None = None
         self._layout: Layout
         self._topology: Topology
+        self._weights: Weights
+        self._weights_name = uuid.uuid4().hex
+        self._weights_fit = True
         self._inbound: dict[str, _Inbound] = {}
         self._outbound: dict[int, _Outbound] = {}
+        self._last_load_end = 0.0
         self._report = Report()
 
     def register(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
@@ -86,149 +123,297 @@ class Worker:
         self._layout = Layout(
             self._vllm_config, self._groups, kv_caches, self._layout_name, position
         )
-        # Opens the staging plugin now: one that cannot run should stop the start, not a request.
-        self._connector._stager.fences(kv_caches.values())
+        self._weights = revisions.in_this_process[self._weights_name] = Weights()
+        # A plugin that cannot run should stop the start, and no request should wait for a compiler.
+        samples = self._layout.samples()
+        self._connector.prepare(samples)
+        self._on_gpu = any(sample.device.type == "cuda" for sample in samples)
+        if self._loads_need_no_wait and self._on_gpu:
+            self._idle_stream = torch.cuda.Stream(samples[0].device)
 
     def info(self) -> RankInfo:
         layout = self._layout
-        return RankInfo(layout.layers, layout.heads, layout.descriptions, self._address)
+        self._weights.revision()
+        weights = self._weights_name if self._weights.watched else None
+        return RankInfo(
+            layout.layers,
+            layout.heads,
+            layout.descriptions,
+            layout.block_bytes,
+            self._address,
+            weights,
+        )
 
-    def start_inbound(self, commands: Commands) -> None:
+    def begin_step(self, commands: Commands) -> None:
+        """Loads start before the step's forward pass, so that they run beside it."""
         if commands.topology:
             self._topology = commands.topology
+        if commands.idle:
+            self.deltas.mark()
+        if commands.check_weights:
+            self._weights.suspect()
+        if commands.computes or commands.inbound or commands.check_weights:
+            revision = self._weights.revision()
+            self._weights_fit = revision == (
+                commands.revisions[self._rank] if commands.revisions else ""
+            )
+            if commands.check_weights or not self._weights_fit:
+                self._report.revisions.append((self._rank, revision))
         for command in commands.inbound:
             if isinstance(command, Load):
                 self._inbound[command.request] = self._load(command)
             elif isinstance(command, Expect):
                 self._inbound[command.request] = _Inbound(None)
             elif inbound := self._inbound.get(command.request):
-                if isinstance(command, End):
-                    inbound.ended = inbound.ended or command
-                else:
+                if isinstance(command, GiveUp):
+                    inbound.given_up = inbound.given_up or command
+                elif self._weights_fit:
                     inbound.futures = self._receive(command)
+                else:
+                    inbound.given_up = GiveUp(command.request)
 
-    def start_outbound(self, commands: Commands) -> None:
+    def end_step(self, commands: Commands) -> None:
         for command in commands.outbound:
-            started = self._save(command) if isinstance(command, Save) else self._send(command)
-            self._outbound[command.job] = started
+            self._outbound[command.job] = self._start_outbound(command)
+        self._may_wait, self._computed = commands.only_loads and self._on_gpu, commands.computes
 
     def poll(self) -> tuple[set[str], set[str]]:
         """The requests whose load has ended, and those among them that must fail."""
-        report, ended, fatal = self._report, set(), set()
-        for request, inbound in list(self._inbound.items()):
-            futures = inbound.futures
-            broken = inbound.ended or any(map(_failed, futures or ()))
-            if not broken and (futures is None or not all(f.done() for f in futures)):
-                continue
-            if broken:
-                _abandon(futures or ())
-                report.sound_tokens.append((request, 0))
-            elif futures and inbound.tokens:
-                missing = inbound.tokens.keys() - futures[0].result().keys()
-                if missing:
-                    report.sound_tokens.append((request, min(inbound.tokens[k] for k in missing)))
-            if inbound.ended and inbound.ended.fatal:
-                fatal.add(request)
-            ended.add(request)
-            del self._inbound[request]
-        for job, outbound in list(self._outbound.items()):
-            if failed := any(map(_failed, outbound.futures)):
-                _abandon(outbound.futures)
-            done = all(future.done() for future in outbound.futures)
-            if not outbound.reported_read and (
-                done or (outbound.read and outbound.read.values_free)
-            ):
-                outbound.reported_read = True
-                report.read.append(job)
-            if done:
-                if failed or (outbound.read and not all(outbound.futures[0].result().values())):
-                    report.failed.append(job)
-                report.done.append(job)
-                del self._outbound[job]
-        if ended or report.done:
-            self.deltas.mark()
-            if self._reports_evictions:
-                report.evicted += self._connector._storage().take_evicted()
+        ended: set[str] = set()
+        fatal: set[str] = set()
+        if self._inbound or self._outbound:
+            if self._may_wait:
+                self._wait_a_moment()
+            self._connector.poll()
+            for request, inbound in list(self._inbound.items()):
+                if self._has_ended(request, inbound):
+                    ended.add(request)
+                    if inbound.given_up and inbound.given_up.fatal:
+                        fatal.add(request)
+                    del self._inbound[request]
+            for job, outbound in list(self._outbound.items()):
+                self._poll_outbound(job, outbound)
+            if self._reports_evictions and (ended or self._report.done):
+                self._report.evicted += self._connector.take_evicted()
         return ended, fatal
 
     def take_report(self) -> Report | None:
+        if self._report.is_empty():
+            return None
         report, self._report = self._report, Report()
-        return report if report != self._report else None
+        return report
+
+    def release_caches(self) -> None:
+        """vLLM is about to unmap the KV cache, so nothing may touch it afterwards."""
+        reading = [future for one in self._outbound.values() for future in one.futures]
+        for _ in backoff(self._settings.timeout):
+            if all(future.values_free for future in reading):
+                break
+        writing = [future for one in self._inbound.values() for future in one.futures or ()]
+        for future in (*reading, *writing):
+            if not future.values_free:
+                future.cancel()
+        self._weights.asleep = True
+
+    def restore_caches(self) -> None:
+        self._weights.asleep = False
+        self._weights.suspect()
 
     def close(self) -> None:
         for inbound in self._inbound.values():
             _abandon(inbound.futures or ())
         self._connector.close()
 
+    def _wait_a_moment(self) -> None:
+        self._may_wait, deadline = False, time.monotonic() + _IDLE_WAIT
+        oldest = next(iter(self._inbound.values()), None)
+        if oldest and oldest.rows and oldest.seconds is not None:
+            for future in oldest.futures or ():
+                with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
+                    future.exception(deadline - time.monotonic())
+
+    def _has_ended(self, request: str, inbound: _Inbound) -> bool:
+        futures = inbound.futures or []
+        broken = inbound.given_up or any(map(_failed, futures))
+        if broken:
+            _abandon(futures)
+        # Until a future is done it may still write to the request's blocks.
+        if not all(future.done() for future in futures) or inbound.seconds is None:
+            return False
+        if broken:
+            _log_failure(futures)
+            self._report.sound_tokens.append((request, 0))
+        elif inbound.rows and sum(len(future.result()) for future in futures) < len(inbound.rows):
+            hits = {key for future in futures for key in future.result()}
+            sound = min(token for token, key, _ in inbound.rows if key not in hits)
+            self._report.sound_tokens.append((request, sound))
+        elif inbound.seconds:
+            self._report.load_seconds.append((request, inbound.seconds))
+        return bool(broken) or inbound.futures is not None
+
+    def _poll_outbound(self, job: int, outbound: _Outbound) -> None:
+        report, futures = self._report, outbound.futures
+        if failed := any(map(_failed, futures)):
+            _abandon(futures)
+        done = all(future.done() for future in futures)
+        if not outbound.reported_read and (done or all(future.values_free for future in futures)):
+            outbound.reported_read = True
+            report.read.append(job)
+        if done:
+            _log_failure(futures)
+            # A save's result says which keys were stored. A push has none.
+            results = [future.result() or {} for future in futures if not _failed(future)]
+            if failed or outbound.refused or not all(all(one.values()) for one in results):
+                report.failed.append(job)
+            report.done.append(job)
+            del self._outbound[job]
+
     def _load(self, command: Load) -> _Inbound:
-        into, tokens = {}, {}
-        for row in command.rows:
-            layers = self._topology.layers(self._rank, row.group)
-            own = self._topology.heads_of(self._rank, row.group)
-            for heads in shards.cut(self._topology.heads[row.group], row.shards):
-                if layers and shards.overlap(heads, own):
-                    key = row.key + shards.record_suffix(row.group, layers, heads)
-                    into[key] = self._layout.blocks(layers, heads, [row.block])
-                    tokens[key] = row.first_token
-        return _Inbound([self._connector.load(into, into)], tokens)
+        if not (self._weights_fit and self._weights.runs_adapter(command.adapter)):
+            return _Inbound(None, given_up=GiveUp(command.request))
+        *rest, last = command.values
+        stages = [command.values]
+        if last.run.values > 2 * _HEAD_START and not command.timed:
+            # The tail goes first, since a load marks its keys as used, and the head must be newest.
+            before, tail = last.split(last.run.values - _HEAD_START)
+            stages = [[tail], [*rest, before]]
+        futures, rows = [], list[Row]()
+        # A load waits for the work on the current stream, which may be a long prefill.
+        stream = self._idle_stream if self._computed else None
+        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            for stage in stages:
+                own = self._rows([stage], self._shards_to_load)
+                into = {key: blocks for _, key, blocks in own}
+                futures.append(self._connector.load(into, into))
+                rows += own
+        inbound = _Inbound(futures, rows)
+        if command.timed:
+            self._time(inbound, futures[0])
+        return inbound
 
-    def _save(self, command: Save) -> _Outbound:
-        mine = {}
-        for group in range(len(self._groups)):
-            layers = self._topology.layers(self._rank, group)
-            if layers and self._topology.is_first_replica(self._rank, group):
-                heads = self._topology.heads_of(self._rank, group)
-                mine[group] = (shards.record_suffix(group, layers, heads), layers, heads)
-        values = {}
-        for row in command.rows:
-            if row.group in mine:
-                suffix, layers, heads = mine[row.group]
-                values[row.key + suffix] = self._layout.blocks(layers, heads, [row.block])
-        job = self._connector.save(values, overwrite=command.overwrite)
-        return _Outbound([job], job)
+    def _time(self, inbound: _Inbound, load: concurrent.futures.Future[Any]) -> None:
+        """Measures the storage's own time, without the waits for earlier loads and for a poll."""
+        began, inbound.seconds = time.monotonic(), None
 
-    def _send(self, command: Send) -> _Outbound:
-        return _Outbound(
-            [
-                self._connector.push(
-                    _push_id(command.nonce, chunk, route),
-                    self._blocks(chunk, route),
-                    to=command.addresses[route.target],
+        def ended(_: object) -> None:
+            now = time.monotonic()
+            inbound.seconds = now - max(began, self._last_load_end)
+            self._last_load_end = now
+
+        load.add_done_callback(ended)
+
+    def _start_outbound(self, command: Outbound) -> _Outbound:
+        if not self._weights_fit:
+            return _Outbound([], refused=True)
+        if isinstance(command, Send):
+            return _Outbound(self._send(command))
+        prefixes = [one for one in command.prefixes if self._weights.runs_adapter(one.adapter)]
+        refused = len(prefixes) < len(command.prefixes)
+        if isinstance(command, Save):
+            rows = self._rows([one.values for one in prefixes], self._shards_to_save)
+            values = {key: blocks for _, key, blocks in rows}
+            return _Outbound([self._connector.save(values, overwrite=command.overwrite)], refused)
+        return _Outbound([self._connector.touch(self._sizes(prefixes))], refused)
+
+    def _shards_to_load(self, group: int, count: int) -> list[Heads]:
+        """Of a value that is stored in so many shards, those that this rank needs."""
+        own, stored = self._topology.heads_of(self._rank, group), self._topology.heads[group]
+        return [heads for heads in shards.cut(stored, count) if shards.overlap(heads, own)]
+
+    def _shards_to_save(self, group: int, _: int) -> list[Heads]:
+        first = self._topology.is_first_replica(self._rank, group)
+        return [self._topology.heads_of(self._rank, group)] if first else []
+
+    def _forms(self, prefixes: Iterable[Sequence[Values]], shards_of: ShardsOf) -> Iterator[_Form]:
+        """Gathers the values of one form from all prefixes, since each form has a fixed cost."""
+        forms: dict[tuple[int, ...], tuple[list[int], list[str], list[int]]] = {}
+        for number, prefix in enumerate(prefixes):
+            for run, keys, blocks in prefix:
+                size, origin = self._groups[run.group].block_size, number << 32
+                places, all_keys, ids = forms.setdefault(run[:3], ([], [], []))
+                places += range(
+                    origin + run.start * size, origin + run.stop * size, run.width * size
                 )
-                for chunk in command.chunks
-                for route in shards.routes(self._topology, command.target, chunk.group)
-                if route.source == self._rank
-            ]
-        )
+                all_keys += keys
+                ids += blocks
+        for (group, count, width), (places, all_keys, ids) in forms.items():
+            layers = self._topology.layers(self._rank, group)
+            for heads in shards_of(group, count) if layers else ():
+                suffix = shards.record_suffix(group, layers, heads)
+                yield _Form(
+                    group, layers, heads, width, places, [key + suffix for key in all_keys], ids
+                )
 
-    def _receive(self, command: Receive) -> list[Future[Any]]:
+    def _rows(self, prefixes: Iterable[Sequence[Values]], shards_of: ShardsOf) -> list[Row]:
+        """Prefix after prefix, each from its head. In the first, a place is a first token."""
+        rows: list[Row] = []
+        for form in self._forms(prefixes, shards_of):
+            blocks = self._layout.values(form.layers, form.heads, form.ids, form.width)
+            rows += zip(form.places, form.keys, blocks, strict=True)
+        return sorted(rows, key=itemgetter(0))
+
+    def _sizes(self, prefixes: Iterable[Prefix]) -> dict[str, int]:
+        rows: list[tuple[int, str, int]] = []
+        for form in self._forms((one.values for one in prefixes), self._shards_to_save):
+            nbytes = form.width * self._layout.block_bytes[form.group]
+            rows += zip(form.places, form.keys, [nbytes] * len(form.keys), strict=True)
+        return {key: nbytes for _, key, nbytes in sorted(rows, key=itemgetter(0))}
+
+    def _send(self, command: Send) -> list[Operation[Any]]:
+        return [
+            self._connector.push(
+                _push_id(command.nonce, blocks, route),
+                self._layout.blocks(route.layers, route.heads, blocks.ids),
+                to=command.addresses[route.target],
+            )
+            for blocks in command.ranges
+            for route in shards.routes(self._topology, command.target, blocks.group)
+            if route.source == self._rank
+        ]
+
+    def _receive(self, command: Receive) -> list[Operation[Any]]:
         return [
             self._connector.receive(
-                _push_id(command.nonce, chunk, route),
-                into=self._blocks(chunk, route),
+                _push_id(command.nonce, blocks, route),
+                into=self._layout.blocks(route.layers, route.heads, blocks.ids),
                 timeout=self._settings.handoff_timeout,
             )
-            for chunk in command.chunks
-            for route in shards.routes(command.source, self._topology, chunk.group)
+            for blocks in command.ranges
+            for route in shards.routes(command.source, self._topology, blocks.group)
             if route.target == self._rank
         ]
 
-    def _blocks(self, chunk: Chunk, route: Route) -> Blocks:
-        return self._layout.blocks(route.layers, route.heads, chunk.blocks)
+
+def _blocks_come_idle(vllm_config: Any, kv_cache_config: Any, groups: Sequence[Group]) -> bool:
+    """Whether no step in flight can still touch the blocks that vLLM allocates for a load.
+
+    For a consumer, vLLM frees a block only after the last step that used it has ended. That leaves
+    out a drafter's work, the zeroing of blocks, and what windows and states do with theirs.
+    """
+    return (
+        hasattr(vllm_config, "max_concurrent_batches")
+        and vllm_config.kv_transfer_config.is_kv_consumer
+        and vllm_config.speculative_config is None
+        and not getattr(kv_cache_config, "needs_kv_cache_zeroing", True)
+        and all(group.kind is Kind.FULL for group in groups)
+    )
 
 
-def _push_id(nonce: str, chunk: Chunk, route: Route) -> str:
-    return f"{nonce}/{chunk.group}/{chunk.start}/{route.source}/{route.target}"
+def _push_id(nonce: str, blocks: BlockRange, route: Route) -> str:
+    return f"{nonce}/{blocks.group}/{blocks.start}/{route.source}/{route.target}"
 
 
-def _failed(future: Future[Any]) -> bool:
+def _failed(future: Operation[Any]) -> bool:
     return future.done() and (future.cancelled() or future.exception() is not None)
 
 
-def _abandon(futures: Sequence[Future[Any]]) -> None:
-    """Afterwards none of them touches the engine's blocks."""
-    errors = [f.exception() for f in futures if _failed(f) and not f.cancelled()]
-    if errors:
-        log.warning("a KV transfer failed: %s", errors[0])
+def _abandon(futures: Iterable[Operation[Any]]) -> None:
     for future in futures:
-        future.cancel()
+        future.abandon()
+
+
+def _log_failure(futures: Iterable[Operation[Any]]) -> None:
+    for future in futures:
+        if not future.cancelled() and (error := future.exception()):
+            log.warning("a KV transfer failed: %s", error)
+            return

@@ -1,0 +1,94 @@
+"""Runs each request's search: on the step thread while that is quick, and then on a thread."""
+
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from xferkit import Connector, Operation, Threads
+from xferkit.vllm.kv.search import Search
+
+log = logging.getLogger("xferkit")
+
+_THREADS = 32
+# The most of the step thread's time that one search may work for, and that all of a step's searches
+# together may wait for storage.
+_WORK = 0.005
+_WAIT = 0.005
+# Values in a first round. A far tier answers many as quickly as a few.
+_NEAR_ROUND, _FAR_ROUND = 16, 512
+
+Answer = Operation[list[str | None]]
+
+
+class Lookup:
+    def __init__(self, search: Search, local: int, deadline: float) -> None:
+        self.search, self.local, self.deadline = search, local, deadline
+        self.rounds = search.run()
+        self.complete = self.used = False
+        self.thread: Future[None] | None = None
+
+    @property
+    def ended(self) -> bool:
+        """Whether it is complete, has failed, or has run out of time."""
+        return not self.thread or self.thread.done() or time.monotonic() > self.deadline
+
+
+class Lookups:
+    def __init__(self, index: Connector, timeout: float) -> None:
+        self._index = index
+        self._timeout = timeout
+        self._threads = Threads("lookup", _THREADS)
+        self._patience = _WAIT
+        self._delays: deque[float] = deque([0.0], maxlen=4)
+
+    @property
+    def far(self) -> bool:
+        """Whether storage has lately been too slow to wait for within a step."""
+        return min(tuple(self._delays)) > _WAIT
+
+    @property
+    def first_round(self) -> int:
+        return _FAR_ROUND if self.far else _NEAR_ROUND
+
+    def next_step(self) -> None:
+        self._patience = _WAIT
+
+    def start(self, search: Search, local: int) -> Lookup:
+        lookup = Lookup(search, local, time.monotonic() + self._timeout)
+        stop_working, answer = time.monotonic() + _WORK, None
+        while answer := self._next_round(lookup, answer):
+            began = time.monotonic()
+            if not answer.done() and not self.far:
+                with contextlib.suppress(TimeoutError):
+                    answer.exception(max(self._patience, 0))
+                waited = time.monotonic() - began
+                self._patience, stop_working = self._patience - waited, stop_working + waited
+                if answer.done():
+                    self._delays.append(waited)
+            if not answer.done() or time.monotonic() > stop_working:
+                lookup.thread = self._threads.submit(self._finish, lookup, answer, began)
+                break
+        return lookup
+
+    def close(self) -> None:
+        self._threads.close(timeout=1)
+
+    def _finish(self, lookup: Lookup, answer: Answer | None, began: float) -> None:
+        while answer and time.monotonic() < lookup.deadline:
+            if not answer.done():
+                answer.exception()
+                self._delays.append(time.monotonic() - began)
+            answer, began = self._next_round(lookup, answer), time.monotonic()
+
+    def _next_round(self, lookup: Lookup, last: Answer | None) -> Answer | None:
+        try:
+            tiers: Sequence[str | None] | None = last.result() if last else None
+            return self._index.locate(lookup.rounds.send(tiers))  # type: ignore[arg-type]
+        except StopIteration:
+            lookup.complete = True
+        except Exception:
+            log.exception("a lookup failed, so its request is computed")
+        return None

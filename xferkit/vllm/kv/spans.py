@@ -1,0 +1,86 @@
+"""How a request's blocks are grouped into stored values.
+
+A block is a value of its own, unless it is small. Then a prompt's blocks are stored in *spans* of
+256 tokens, so that a rank with one KV head does not write thousands of small records. Spans start
+at the same tokens under every TP size, so any instance finds another's.
+
+A span is found only by a prompt that has all of its tokens. So the first 1,024 tokens, where that
+could cost much of a hit, stay single blocks. So do a prompt's tail and the answer.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xferkit.vllm.kv.groups import Group, Kind
+from xferkit.vllm.kv.keys import Prefixes
+
+SPAN_TOKENS = 256
+SINGLE_TOKENS = 1024
+# A span of larger blocks would be cut into nearly as many records as it has blocks.
+MAX_SMALL_BLOCK_BYTES = 2 << 20
+
+
+class Run(NamedTuple):
+    """Blocks `start` to `stop` of a request in one KV group, stored `width` to a value, and cut by
+    head into so many `shards`."""
+
+    group: int
+    shards: int
+    width: int
+    start: int
+    stop: int
+
+    @property
+    def values(self) -> int:
+        return (self.stop - self.start) // self.width
+
+    def first(self, values: int) -> "Run":
+        return self._replace(stop=min(self.start + values * self.width, self.stop))
+
+    def covering(self, blocks: range) -> "Run":
+        """Its values that hold any of these blocks."""
+        start = max(blocks.start - (blocks.start - self.start) % self.width, self.start)
+        stop = min(blocks.stop + (self.start - blocks.stop) % self.width, self.stop)
+        return self._replace(start=start, stop=max(start, stop))
+
+
+def span_width(group: Group) -> int:
+    return max(SPAN_TOKENS // group.block_size, 1) if group.kind is Kind.FULL else 1
+
+
+def first_span(group: Group) -> int:
+    """The block at which spans begin."""
+    width = span_width(group)
+    return -(-SINGLE_TOKENS // (group.block_size * width)) * width
+
+
+def lay_out(blocks: Run, group: Group, spans_until: int) -> list[Run]:
+    """Regroups a run of single blocks. Spans end by block `spans_until`, and the blocks of a span
+    that is not complete yet are left out."""
+    width = span_width(group)
+    first = max(-(-blocks.start // width) * width, first_span(group))
+    last = spans_until // width * width
+    runs = [blocks]
+    if width > 1 and first < min(last, blocks.stop):
+        stop = min(blocks.stop // width * width, last)
+        runs = [blocks._replace(stop=first), blocks._replace(width=width, start=first, stop=stop)]
+        runs.append(blocks._replace(start=last))
+    return [run for run in runs if run.start < run.stop]
+
+
+def keys_of(run: Run, group: Group, prefixes: Prefixes, label: str) -> list[str]:
+    """The key of each value. Each rank adds a suffix for its own layers and heads."""
+    size, tokens = group.block_size, run.width * group.block_size
+    digests = prefixes.digests(range(run.start * size + tokens, run.stop * size + 1, tokens))
+    span = f"/span{run.width}" if run.width > 1 else ""
+    return [f"{label}{digest}{span}" for digest in digests]
+
+
+def consecutive(group: int, shards: int, blocks: Sequence[int]) -> list[Run]:
+    """Runs of single blocks that together hold just these, which are in order."""
+    runs: list[Run] = []
+    for _, alike in itertools.groupby(enumerate(blocks), lambda pair: pair[1] - pair[0]):
+        own = [block for _, block in alike]
+        runs.append(Run(group, shards, 1, own[0], own[-1] + 1))
+    return runs

@@ -1,0 +1,68 @@
+"""Measures loading and computing, so that a request never waits for a tier that is slower."""
+
+import logging
+import time
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+log = logging.getLogger("xferkit")
+
+# A smaller step mostly measures the engine's fixed costs.
+_MIN_STEP_TOKENS = 64
+# Loading leaves the GPU to other requests, so it must lose clearly before it is declined.
+_MARGIN_FACTOR, _MARGIN_SECONDS = 1.1, 0.1
+# A tier that is being declined still gets a load this often, to show whether it has recovered.
+_RETRY_EVERY = 60.0
+
+
+class _Sample(NamedTuple):
+    tokens: int
+    seconds: float
+
+
+class Speeds:
+    def __init__(self) -> None:
+        self._started: deque[tuple[int, float]] = deque(maxlen=64)
+        self._last_step_end = 0.0
+        self._steps: deque[_Sample] = deque(maxlen=16)
+        self._loads: dict[str, deque[_Sample]] = defaultdict(lambda: deque(maxlen=3))
+        self._retry_at: dict[str, float] = {}
+
+    def step_began(self, prompt_tokens: int) -> None:
+        self._started.append((prompt_tokens, time.monotonic()))
+
+    def step_ended(self) -> None:
+        """Steps end in the order they began, and one may begin while another still runs."""
+        now = time.monotonic()
+        if self._started:
+            tokens, began = self._started.popleft()
+            if tokens >= _MIN_STEP_TOKENS:
+                self._steps.append(_Sample(tokens, now - max(began, self._last_step_end)))
+        self._last_step_end = now
+
+    def loaded(self, tier: str, tokens: int, seconds: float) -> None:
+        self._loads[tier].append(_Sample(tokens, seconds))
+
+    def worth_loading(self, tier: str, tokens: int) -> bool:
+        """True unless the tier's last loads, at least two, all say that computing is quicker."""
+        loads = self._loads[tier]
+        if len(loads) < 2 or not self._steps:
+            return True
+        # A short load may have been all delay, so it says little about a far longer one.
+        loading = min(one.seconds * min(tokens / one.tokens, 2) for one in loads)
+        all_tokens, all_seconds = map(sum, zip(*self._steps, strict=True))
+        computing = tokens * all_seconds / all_tokens
+        now = time.monotonic()
+        if loading < _MARGIN_FACTOR * computing + _MARGIN_SECONDS:
+            return True
+        if tier not in self._retry_at:
+            self._retry_at[tier] = now + _RETRY_EVERY
+            log.warning(
+                'storage "%s" would take %.0f ms to load %d tokens that the model computes in %.0f '
+                "ms, so such requests are computed. It is measured again in %g s.",
+                *(tier, 1e3 * loading, tokens, 1e3 * computing, _RETRY_EVERY),
+            )
+        elif now > self._retry_at[tier]:
+            del self._retry_at[tier]
+            return True
+        return False
