@@ -27,11 +27,13 @@ PODS = {
 }
 
 
-def enter_pod(pod, root, monkeypatch):
+def enter_pod(name, root, monkeypatch):
     """Makes the pod's mounts under `root`, and gives a function that moves a text's paths there."""
+    pod, fields = PODS[name], {"status.podIP": "10.1.2.3", "metadata.name": f"{name}-1"}
     (container,) = pod["containers"]
     for variable in container["env"]:
-        monkeypatch.setenv(variable["name"], variable.get("value", "10.1.2.3"))
+        value = variable.get("value") or fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
+        monkeypatch.setenv(variable["name"], value)
     maps = {one["metadata"]["name"]: one["data"] for one in MANIFESTS if one["kind"] == "ConfigMap"}
     volumes = {one["name"]: one for one in pod["volumes"]}
     mounts = {one["mountPath"]: volumes[one["name"]] for one in container["volumeMounts"]}
@@ -43,14 +45,14 @@ def enter_pod(pod, root, monkeypatch):
         files = maps[volume["configMap"]["name"]] if "configMap" in volume else {}
         files = {"secret": "hunter2"} if "secret" in volume else files
         Path(moved(path)).mkdir(parents=True)
-        for name, text in files.items():
-            Path(moved(path), name).write_text(moved(text))
+        for file, text in files.items():
+            Path(moved(path), file).write_text(moved(text))
     return moved
 
 
 @pytest.mark.parametrize("name", ["llm", "prefill", "decode"])
 def test_a_pod_finds_its_config_its_variables_and_its_secret(name, tmp_path, monkeypatch):
-    moved = enter_pod(PODS[name], tmp_path, monkeypatch)
+    moved = enter_pod(name, tmp_path, monkeypatch)
     flag, transfer_config = PODS[name]["containers"][0]["args"]
     (target,) = targets.read(moved(transfer_config))
     config = xferkit.Config(**target.values)
@@ -62,6 +64,7 @@ def test_a_pod_finds_its_config_its_variables_and_its_secret(name, tmp_path, mon
         assert settings.tiers == ("memory", "s3") and settings.tier("s3").optional
     else:
         assert (settings.listen, settings.secret) == ("10.1.2.3:7400", "hunter2")
+        assert settings.advertise == f"{name}-1.llm-pair" and settings.advertise in settings.peers
 
 
 def test_the_proxy_is_given_every_pod_of_the_pair():

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 import xferkit
@@ -251,27 +250,34 @@ def queued(trial: Trial) -> None:
     client = StagingClient(trial)
 
     def checksums_of(copy: Any) -> list[int]:
-        copy = trial.watch(copy)
+        copy = trial.watch(copy, SLOW_START)
+        with torch.inference_mode():
+            copy.start()
         trial.eventually(copy.query, "a queued copy never ends")
         return [int(one) for one in copy.checksums()]
 
     for sample in (flat(512 * KIB, client.device), paged(client.device)):
         client.call("prepare", [sample.value])
         cuts = [(0, 4096), (4096, 8192), (8192, 20480), (20480, sample.nbytes)]
-        pieces, packed = client.pieces(sample, cuts), sample.fill(trial.seed())
+        pieces = client.pieces(sample, cuts)
         rows = [(one.start, one.slot.offset, one.slot.nbytes) for one in pieces]
-        starts, offsets, sizes = (np.array(column, np.int64) for column in zip(*rows, strict=True))
+        starts, offsets, sizes = map(list, zip(*rows, strict=True))
         batch = xferkit.Pieces([sample.value] * len(rows), starts, client.region, offsets, sizes)
         client.hold(poison(client.region.nbytes))
-        gathered = checksums_of(client.call("queue_gather", batch))
-        client.expect(client.image(pieces, packed), "the region, after queue_gather()")
-        sound = [xferkit.checksum(piece.slot.view) for piece in pieces]
-        expect(gathered == sound, f"queue_gather() gave a wrong checksum for {sample.name}")
-        pieces[1].slot.view[-1] ^= 1
+        # The value gets its bytes only after the planning, as it does behind a busy stream.
         sample.fill(None)
-        scattered = checksums_of(client.call("queue_scatter", batch, np.array(sound, np.uint64)))
+        gather = client.call("plan_gather", batch)
+        packed = sample.fill(trial.seed())
+        gathered = checksums_of(gather)
+        client.expect(client.image(pieces, packed), "the region, after a planned gather")
+        sound = [xferkit.checksum(piece.slot.view) for piece in pieces]
+        expect(gathered == sound, f"plan_gather() gave a wrong checksum for {sample.name}")
+        pieces[1].slot.view[-1] ^= 1
+        scatter = client.call("plan_scatter", batch, sound)
+        sample.fill(None)
+        scattered = checksums_of(scatter)
         agree = [found == wanted for found, wanted in zip(scattered, sound, strict=True)]
-        seen = f"queue_scatter()'s checksums agree as {agree}, where slot 1 has a flipped bit"
+        seen = f"plan_scatter()'s checksums agree as {agree}, where slot 1 has a flipped bit"
         expect(agree == [True, False, True, True], seen)
         sample.expect(_only([pieces[0], *pieces[2:]], packed), "after a damaged slot was refused")
 

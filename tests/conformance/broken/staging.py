@@ -129,20 +129,34 @@ class ScattersBeforeItChecks(Hashing):
 
 
 class Queueing(Staging):
+    """It is sound."""
+
     def prepare(self, values):
         pass
 
-    def queue_gather(self, pieces):
-        self.gather(list(pieces))
-        return self.ended(pieces)
+    def plan_gather(self, pieces):
+        return self.planned(pieces, lambda: self.gather(list(pieces)))
 
-    def ended(self, pieces):
-        found = [xferkit.checksum(piece.slot.view) for piece in pieces]
-        return types.SimpleNamespace(query=lambda: True, checksums=lambda: found)
+    def plan_scatter(self, pieces, checksums):
+        pairs = zip(pieces, checksums, strict=True)
+        sound = (piece for piece, digest in pairs if xferkit.checksum(piece.slot.view) == digest)
+        return self.planned(pieces, lambda: self.scatter(list(sound)))
+
+    def planned(self, pieces, start):
+        def checksums():
+            return [xferkit.checksum(piece.slot.view) for piece in pieces]
+
+        return types.SimpleNamespace(start=start, query=lambda: True, checksums=checksums)
 
 
 @breaks("staging.queued", "after a damaged slot was refused", offers=(xferkit.Queueing,))
 class QueuesWithoutChecking(Queueing):
-    def queue_scatter(self, pieces, checksums):
-        self.scatter(list(pieces))
-        return self.ended(pieces)
+    def plan_scatter(self, pieces, checksums):
+        return self.planned(pieces, lambda: self.scatter(list(pieces)))
+
+
+@breaks("staging.queued", "after a planned gather", offers=(xferkit.Queueing,))
+class QueuesAsItPlans(Queueing):
+    def plan_gather(self, pieces):
+        self.gather(list(pieces))
+        return self.planned(pieces, lambda: None)
