@@ -1,8 +1,8 @@
 """vLLM's real engine core, scheduler, cache specs and allocator, with stand-ins for the ranks.
 
-A rank runs no model. For each token it writes bytes that follow from the prefix, the layer and the
-head, and before each step it checks every byte that attention would read. So any number of ranks
-and any layout fit in one process, and one wrong byte raises.
+A rank runs no model. For each token it writes bytes that follow from the prefix, the layer, the
+head and its one weight, and before each step it checks every byte that attention would read. So any
+number of ranks and any layout fit in one process, and one wrong byte raises.
 """
 
 import copy
@@ -89,7 +89,24 @@ class Rank:
         self.numbers = {f"layers.{n}.attn": n for n in range(stage * share, (stage + 1) * share)}
         total = 1 if model.page == "mla" else model.heads
         self.heads = position * total // self.tp + np.arange(max(total // self.tp, 1))
-        self.tables = {}
+        self.weights = torch.nn.ParameterDict({"version": torch.zeros(1)})
+
+    def get_model(self):
+        return self.weights
+
+    def reload_weights(self, version):
+        self.weights["version"].data.fill_(version)
+
+    def sleep(self, level):
+        self.connector.unregister_kv_caches()
+        self.poison()
+
+    def wake_up(self, tags):
+        self.connector.restore_kv_caches()
+
+    def poison(self):
+        for cache in self.caches.values():
+            cache[:] = POISON
 
     def get_kv_cache_layer_configs(self):
         return {name: self._layer(self.model.layers[n]) for name, n in self.numbers.items()}
@@ -162,6 +179,9 @@ class Rank:
         self.glue.finish_forward()
         return self.glue.post_forward(output.finished_req_ids)
 
+    def _salt(self, layer):
+        return layer + 100 * int(self.weights["version"].data)
+
     def _attend(self, cache, number, table, digests, start):
         first = max(start - WINDOW + 1, 0) if self.model.layers[number] == "window" else 0
         at = np.arange(first, len(digests))
@@ -173,7 +193,7 @@ class Rank:
         elif self.model.page == "split":
             view = view.reshape(*view.shape[:2], len(self.heads), 2, -1)
         assert np.may_share_memory(view, cache)
-        expected = _content(digests[first:], number, self.heads, view.shape[3:])
+        expected = _content(digests[first:], self._salt(number), self.heads, view.shape[3:])
         old = start - first
         assert np.array_equal(view[blocks[:old], rows[:old]], expected[:old]), "wrong KV"
         view[blocks[old:], rows[old:]] = expected[old:]
@@ -181,7 +201,8 @@ class Rank:
     def _recur(self, cache, number, table, digests, start):
         def place(tokens):
             index = (tokens - 1) // BLOCK if self.config.cache_config.enable_prefix_caching else 0
-            state = _content(digests[tokens - 1 : tokens], number, [self.position], (32,))
+            last = digests[tokens - 1 : tokens]
+            state = _content(last, self._salt(number), [self.position], (32,))
             return cache[table[index], 0, 0], state[0, 0]
 
         assert not start or np.array_equal(*place(start)), "wrong state"
@@ -234,7 +255,7 @@ class Ranks(Executor):
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
         if not hasattr(Rank, method):
             return []
-        return _sent([getattr(rank, method)(*args) for rank in self.ranks])
+        return _sent([getattr(rank, method)(*args, **kwargs or {}) for rank in self.ranks])
 
     def check_health(self):
         pass
@@ -295,9 +316,7 @@ class Engine:
         parallel.world_size = tp * pp
         cache.block_size, cache.num_gpu_blocks_override, cache.kv_cache_layout = BLOCK, blocks, None
         cache.mamba_block_size = BLOCK
-        config.model_config.max_model_len = min(
-            1024, (blocks - 2) * BLOCK // len(set(model.layers))
-        )
+        config.model_config.max_model_len = (blocks - 2) * BLOCK // len(set(model.layers))
         config.scheduler_config.max_num_batched_tokens = batch
         config.scheduler_config.max_num_scheduled_tokens = batch
         config.scheduler_config.async_scheduling = overlap
@@ -307,9 +326,11 @@ class Engine:
         self.scheduler = self.core.scheduler
         self.answers, self.counts = {}, Counter()
 
-    def add(self, tokens, count=3, params=None, **more):
+    def add(self, tokens, count=3, params=None, prompt_logprobs=None, **more):
         extra = None if params is None else {"kv_transfer_params": params}
-        sampling = SamplingParams(max_tokens=count, ignore_eos=True, extra_args=extra)
+        sampling = SamplingParams(
+            max_tokens=count, ignore_eos=True, extra_args=extra, prompt_logprobs=prompt_logprobs
+        )
         name, hasher = uuid.uuid4().hex, self.core.request_block_hasher
         self.core.add_request(
             Request(name, list(tokens), sampling, None, block_hasher=hasher, **more)
@@ -346,8 +367,10 @@ class Engine:
         """Empties vLLM's own cache, and poisons every page."""
         assert self.scheduler.reset_prefix_cache()
         for rank in self.core.model_executor.ranks:
-            for cache in rank.caches.values():
-                cache[:] = POISON
+            rank.poison()
+
+    def reload_weights(self, version):
+        self.core.model_executor.collective_rpc("reload_weights", args=(version,))
 
     def close(self):
         self.scheduler.shutdown()

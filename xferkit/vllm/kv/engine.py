@@ -145,6 +145,10 @@ class Engine:
         self._held, self._held_new = self._held + len(blocks), self._held_new + new
         return job
 
+    def drop_job(self, number: int) -> None:
+        """For a job that no worker has heard of."""
+        self._let_go(self._jobs.pop(number))
+
     def after_cache_resets(self, callback: Callable[[], None]) -> None:
         """vLLM tells no connector that its prefix cache is reset, and refuses while any block is
         held. An engine that runs in its caller's process takes no step in which jobs could end. So
@@ -174,16 +178,19 @@ class Engine:
         for job in map(self._jobs.__getitem__, report.read):
             job.unread -= 1
             if not job.unread:
-                self.release(job.blocks)
-                self._held -= len(job.blocks)
-                self._held_new -= job.new_blocks
-                job.blocks = []
+                self._let_go(job)
         for number in report.done:
             job = self._jobs[number]
             job.undone -= 1
             if not job.undone:
                 del self._jobs[number]
                 job.on_done(not job.failed)
+
+    def _let_go(self, job: _Job) -> None:
+        self.release(job.blocks)
+        self._held -= len(job.blocks)
+        self._held_new -= job.new_blocks
+        job.blocks = []
 
 
 def _topology(parallel: Any, infos: Sequence[RankInfo]) -> Topology:

@@ -105,6 +105,11 @@ class Saves:
             state.saves_since_touch += 1  # Its load has marked its head, but before its tail.
         self._touch(state)
 
+    def withdraw_offers(self) -> None:
+        """The blocks that wait for the next step may be wiped by then, or need other keys."""
+        while self._offers:
+            self._engine.drop_job(self._offers.pop().job)
+
     def _touch(self, state: RequestState) -> None:
         """Marks a prefix that took several saves as used, head last. Its tail was saved later than
         its head, so the head would otherwise be evicted first."""

@@ -262,6 +262,7 @@ class Scheduler:
 
     def _cache_was_reset(self) -> None:
         self._adapters.forget()
+        self._saves.withdraw_offers()
         if self._revisions.cache_was_reset():
             self._rename_all()
         for state in self._states.values():
@@ -270,6 +271,7 @@ class Scheduler:
 
     def _rename_all(self) -> None:
         """Keys have changed. A request that has KV under the old ones goes on without the store."""
+        self._saves.withdraw_offers()
         for state in self._states.values():
             if state.phase is Phase.NEW or not state.request.num_computed_tokens:
                 state.start_over()

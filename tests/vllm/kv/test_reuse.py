@@ -1,8 +1,6 @@
 """A request's way through the store, under vLLM's real scheduler."""
 
-import random
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,51 +12,14 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
 from tests.support import eventually
-from tests.vllm.engines import BLOCK, Model, continuation, run
+from tests.vllm.engines import BLOCK, continuation, run
+from tests.vllm.kv.stores import TOKENS, loaded, records
 from tests.vllm.servers import prompt
 from xferkit import ConfigError
-from xferkit.staging import Stager
-from xferkit.store import record
 from xferkit.vllm.identity import Adapters
 from xferkit.vllm.kv.keys import Prefixes
 
 pytestmark = pytest.mark.vllm
-
-TOKENS = prompt(6 * BLOCK + 5)
-
-
-@pytest.fixture
-def store(tmp_path):
-    return {"file": {"path": str(tmp_path / "store")}}
-
-
-def records(store):
-    """Each record's key and path, the head of a prefix first."""
-    paths = sorted(
-        Path(store["file"]["path"]).glob("records/*/*"), key=lambda p: -p.stat().st_mtime_ns
-    )
-    return {record.verify(path.read_bytes(), path.stem).key.decode(): path for path in paths}
-
-
-def loaded(engine, tokens=TOKENS, **more):
-    """Runs a prompt with vLLM's own cache empty, and gives how many tokens were not computed."""
-    engine.forget()
-    answer = engine.add(tokens, 1, **more)
-    run(engine)
-    assert answer.tokens == continuation(tokens, 1) and engine.blocks_in_use == 0
-    return len(tokens) - answer.computed
-
-
-@pytest.fixture
-def gate(monkeypatch):
-    """While it is shut, no save can read a block and no load can fill one."""
-    gate = threading.Event()
-    gate.set()
-    for name in ("gather", "scatter"):
-        real = getattr(Stager, name)
-        monkeypatch.setattr(Stager, name, lambda *a, real=real: gate.wait(100) and real(*a))
-    yield gate
-    gate.set()
 
 
 def test_whole_blocks_are_stored_once_and_the_last_token_is_always_computed(start, store):
@@ -140,31 +101,6 @@ def test_an_aborted_load_writes_to_no_other_request(start, store, gate):
     run(engine)
     assert other.tokens == continuation(prompt(10 * BLOCK, seed=1), 40)
     assert engine.blocks_in_use == 0
-
-
-@pytest.mark.parametrize("overlap", [False, True], ids=["in step", "async scheduling"])
-@pytest.mark.parametrize("other", ["full", "window", "state"])
-def test_aborts_preemptions_and_damage_give_no_wrong_token(start, store, other, overlap):
-    engine = start(store, Model(layers=(other, "full")), tp=2, blocks=48, batch=64, overlap=overlap)
-    chance, asked = random.Random(1), []
-    for _ in range(60):
-        tokens = prompt(300, chance.randrange(8))[: chance.randrange(1, 200)]
-        asked.append((tokens, engine.add(tokens, chance.randrange(1, 60))))
-        for _ in range(chance.randrange(20)):
-            engine.step()
-        if chance.random() < 0.3:
-            engine.abort(chance.choice(asked[-4:])[1])
-        if chance.random() < 0.2:
-            run(engine)
-            engine.forget()
-            for path in Path(store["file"]["path"]).glob("records/*/*"):
-                if chance.random() < 0.1:
-                    path.write_bytes(path.read_bytes()[:-1])
-    run(engine)
-    for tokens, answer in asked:
-        assert answer.tokens == continuation(tokens, len(answer.tokens))
-        assert answer.reason in ("length", "abort")
-    assert engine.blocks_in_use == 0 and engine.counts["hits"] and engine.counts["recomputes"]
 
 
 def test_another_salt_or_other_weights_give_no_hit(start, store):

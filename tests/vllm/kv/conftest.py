@@ -1,0 +1,22 @@
+import threading
+
+import pytest
+
+from xferkit.staging import Stager
+
+
+@pytest.fixture
+def store(tmp_path):
+    return {"file": {"path": str(tmp_path / "store")}}
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """While it is shut, no save can read a block and no load can fill one."""
+    gate = threading.Event()
+    gate.set()
+    for name in ("gather", "scatter"):
+        real = getattr(Stager, name)
+        monkeypatch.setattr(Stager, name, lambda *a, real=real: gate.wait(100) and real(*a))
+    yield gate
+    gate.set()

@@ -1,0 +1,152 @@
+"""Two engines on one store meet everything at once, in an order that a seed chooses.
+
+The stand-in ranks check every byte of KV that they read. Besides that, every request must end with
+the right tokens and every block must come back. When the faults have stopped, running a prompt must
+make it a hit for everyone. XFERKIT_TEST_SEEDS says how many seeds to try.
+"""
+
+import contextlib
+import os
+import random
+import time
+
+import pytest
+
+from tests.vllm.engines import BLOCK, Model, continuation, run
+from tests.vllm.kv.stores import loaded, paths, skipped
+from tests.vllm.servers import prompt
+
+pytestmark = pytest.mark.vllm
+
+LONGEST = 20 * BLOCK
+
+
+class Player:
+    """Does to one engine what its users and its operator may do."""
+
+    def __init__(self, engine, store, chance):
+        self.engine, self.store, self.chance = engine, store, chance
+        self.asked = []
+
+    def play(self):
+        odds = {
+            self.ask: 30,
+            self.step: 40,
+            self.abort: 5,
+            self.preempt: 5,
+            self.damage: 4,
+            self.lose: 3,
+            self.reset: 3,
+            self.sleep: 3,
+            self.change_weights: 1,
+        }
+        self.chance.choices(list(odds), list(odds.values()))[0]()
+
+    def ask(self):
+        chance = self.chance
+        tokens = shared_prompt(chance.randrange(4))[: chance.randrange(1, LONGEST)]
+        more = {"priority": chance.randrange(3), "prompt_logprobs": chance.choice([None] * 9 + [1])}
+        self.asked.append((tokens, self.engine.add(tokens, chance.randrange(1, 40), **more)))
+
+    def step(self):
+        for _ in range(self.chance.randrange(30)):
+            self.engine.step()
+            time.sleep(0.0005)
+
+    def abort(self):
+        if self.asked:
+            self.engine.abort(self.chance.choice(self.asked[-4:])[1])
+
+    def preempt(self):
+        """vLLM can preempt everything for a reset, unless a request holds blocks for a load."""
+        scheduler = self.engine.scheduler
+        tables = scheduler.kv_cache_manager.get_block_ids
+        if all(
+            one in scheduler.running or not any(tables(name))
+            for name, one in scheduler.requests.items()
+        ):
+            with contextlib.suppress(RuntimeError):  # It frees nothing under a step in flight.
+                scheduler.reset_prefix_cache(reset_running_requests=True)
+
+    def damage(self):
+        for path in self.some_records():
+            with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+                file.seek(4100)
+                file.write(b"damaged!")
+
+    def lose(self):
+        for path in self.some_records():
+            path.unlink(missing_ok=True)
+
+    def reset(self):
+        self.finish_requests()
+        assert self.engine.scheduler.reset_prefix_cache()
+
+    def sleep(self):
+        self.finish_requests()
+        self.engine.core.sleep(1)
+        self.lose()
+        self.engine.core.wake_up()
+
+    def change_weights(self, version=None):
+        self.finish_requests()
+        self.engine.reload_weights(self.chance.randrange(2) if version is None else version)
+        assert self.engine.scheduler.reset_prefix_cache()
+
+    def finish_requests(self):
+        """Takes no step more than `LLM.generate` would, so saves may still be under way."""
+        engine = self.engine
+        run(engine, until=lambda: not engine.scheduler.requests and not engine.core.batch_queue)
+
+    def some_records(self):
+        share = self.chance.choice([0.05, 0.3, 1])
+        with contextlib.suppress(FileNotFoundError):
+            return [path for path in paths(self.store) if self.chance.random() < share]
+        return []
+
+
+def shared_prompt(number):
+    return prompt(5 * BLOCK) + prompt(LONGEST - 5 * BLOCK + 1, seed=1 + number)
+
+
+@pytest.fixture(autouse=True)
+def short_spans(monkeypatch):
+    monkeypatch.setattr("xferkit.vllm.kv.spans.SINGLE_TOKENS", 4 * BLOCK)
+    monkeypatch.setattr("xferkit.vllm.kv.spans.SPAN_TOKENS", 4 * BLOCK)
+
+
+@pytest.mark.parametrize("other", ["full", "window", "state"])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("XFERKIT_TEST_SEEDS", 1))))
+def test_every_request_ends_with_the_right_kv_and_every_block_comes_back(start, store, other, seed):
+    chance, model = random.Random(f"{other} {seed}"), Model(layers=(other, "full"))
+
+    def change(config):
+        config.scheduler_config.policy = "priority"
+        config.cache_config.prefix_cache_retention_interval = 0 if other == "full" else BLOCK
+
+    sizes = {"blocks": 70 if other == "full" else 90, "batch": 4 * BLOCK, "change": change}
+    engines = [
+        start(store, model, tp=tp, overlap=overlap, **sizes)
+        for tp, overlap in ((2 if other == "state" else 1, seed % 2 == 0), (2, seed % 2 == 1))
+    ]
+    players = [Player(engine, store, chance) for engine in engines]
+    for _ in range(300):
+        chance.choice(players).play()
+    run(*engines)
+    for player in players:
+        for tokens, answer in player.asked:
+            assert answer.tokens == continuation(tokens, len(answer.tokens))
+            assert answer.reason in ("length", "abort")
+        assert player.engine.blocks_in_use == 0
+        player.change_weights(0)
+    assert all(sum(engine.counts[name] for engine in engines) for name in ("hits", "recomputes"))
+
+    for number in range(4):
+        tokens = shared_prompt(number)
+        # Damage is found only by loading it, and may lie in a span and in its single blocks.
+        for engine in engines:
+            assert any(loaded(engine, tokens) == LONGEST for _ in range(3))
+        if other == "full":
+            for path in paths(store):
+                path.unlink()
+            assert skipped(engines[0], tokens) == loaded(engines[1], tokens) == LONGEST
