@@ -1,6 +1,7 @@
 """The store stays right and stays useful through evictions, sleeps, resets and new weights."""
 
 import pytest
+from vllm import envs
 from vllm.config import PoolerConfig
 
 from tests.vllm.engines import BLOCK, Model, run
@@ -103,12 +104,10 @@ def test_weights_that_are_written_in_place_are_noticed_at_the_reset(start, store
 
 
 def test_recurrent_state_in_another_layout_gives_no_hit(start, store, monkeypatch):
-    from vllm.model_executor.layers.mamba import mamba_utils
-
     model = Model(layers=("full", "state"))
     loaded(start(store, model))
     assert loaded(start(store, model)) == WHOLE
-    monkeypatch.setattr(mamba_utils, "get_conv_state_layout", lambda: "DS")
+    monkeypatch.setitem(vars(envs), "VLLM_SSM_CONV_STATE_LAYOUT", "DS")
     assert loaded(start(store, model)) == 0
 
 

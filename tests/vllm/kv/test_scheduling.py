@@ -8,6 +8,7 @@ from vllm.v1.request import RequestStatus
 from tests.vllm.engines import BLOCK, Model, continuation, run
 from tests.vllm.kv.stores import TOKENS, damage, loaded, paths, skipped
 from tests.vllm.servers import kv_config, prompt
+from xferkit import RecordDirectory
 from xferkit.vllm.kv import lookups, speeds
 from xferkit_plugins.file import FileStorage
 
@@ -38,9 +39,9 @@ def test_a_miss_is_scheduled_in_its_first_step(start, tmp_path, monkeypatch, tie
 
 
 def test_a_lookup_that_runs_out_of_time_still_lets_its_request_be_saved(start, store, monkeypatch):
-    real = FileStorage.contains
+    real = RecordDirectory.contains
     with monkeypatch.context() as patch:
-        patch.setattr(FileStorage, "contains", lambda *a: time.sleep(0.5) or real(*a))
+        patch.setattr(RecordDirectory, "contains", lambda *a: time.sleep(0.5) or real(*a))
         engine = start(store | {"helpers": False})
         engine.scheduler.connector._half._lookups._timeout = 0.05
         assert loaded(engine) == 0
@@ -93,7 +94,8 @@ def test_a_failed_load_does_not_hold_up_a_more_urgent_request(start, store):
 
 
 def test_bad_transfer_parameters_are_refused_once_when_vllm_recomputes_failed_loads(start):
-    config = kv_config("kv_consumer", transport="tcp", listen="127.0.0.1:0", weights_id="w")
+    pushing = {"transport": "tcp", "listen": "127.0.0.1:0", "peers": ["127.0.0.1"]}
+    config = kv_config("kv_consumer", weights_id="w", **pushing)
     engine = start({}, kv=config | {"kv_load_failure_policy": "recompute"})
     answer = engine.add(TOKENS, 1, {"do_remote_prefill": True})
     run(engine)
