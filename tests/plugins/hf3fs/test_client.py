@@ -295,8 +295,8 @@ def test_memory_that_the_daemon_cannot_register_is_found_at_once(daemon, mount):
 
 def test_a_hung_cluster_stops_no_deadline(daemon, mount):
     client = Hf3fsClient(mount / "kv", SIZE, PAGE, 4)
-    client.batch_write([0], pages(1))
     with services.ended_if_frozen(daemon):
+        client.batch_write([0], pages(1))
         daemon.set(hung=True)
         client.close()
         with pytest.raises(xferkit.DeadlineExceeded):
