@@ -43,7 +43,9 @@ class Levers:
 
 def main(backing, point, scratch, kind, levers):
     levers = Levers(**json.loads(levers))
-    timers, selector = sched.scheduler(), selectors.DefaultSelector()
+    # By default the scheduler sleeps after each event, for as long as a reply takes to make.
+    timers = sched.scheduler(delayfunc=lambda seconds: None)
+    selector = selectors.DefaultSelector()
     rings = Rings(scratch, levers, timers, selector)
     files = rings.files = Files(backing, scratch, levers, timers, rings)
     mount = Mount(point, kind, files, levers, timers)

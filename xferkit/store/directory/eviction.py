@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable
+from operator import attrgetter
 
 from xferkit.store.directory.survey import Record
 
@@ -9,6 +10,8 @@ _REMEMBERED = 65536
 # Where a store is listed in steps, this many records are seen for each that is evicted. So a victim
 # is at worst among the oldest eighth, and is the very oldest once the survey has been round.
 _SEEN_PER_VICTIM = 8
+# Records of the same second stay in the order they were seen, which mixes their folders.
+_last_use = attrgetter("used_at")
 
 
 class EvictionOrder:
@@ -27,11 +30,11 @@ class EvictionOrder:
         records = {record.name: record for record in seen}
         with self._lock:
             if whole_store:
-                self._oldest_last = sorted(records.values(), reverse=True)
+                self._oldest_last = sorted(records.values(), key=_last_use, reverse=True)
                 self._allowance = len(records)
             else:
                 earlier = [record for record in self._oldest_last if record.name not in records]
-                merged = sorted([*earlier, *records.values()], reverse=True)
+                merged = sorted([*earlier, *records.values()], key=_last_use, reverse=True)
                 self._oldest_last = merged[-_REMEMBERED:]
                 self._allowance = len(records) // _SEEN_PER_VICTIM
 

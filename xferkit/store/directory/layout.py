@@ -29,18 +29,17 @@ def record_path(root: Path | str, name: str) -> str:
 
 
 def list_folder(root: Path, folder: str) -> tuple[list[str], list[str]]:
-    """The names of its records, and the paths of its drafts. The names are sorted, so that any part
-    of them is a fair sample, whatever order the file system keeps."""
+    """The names of its records, and the paths of its drafts."""
     path = f"{root}/records/{folder}"
     files = listing(path, _RECORD_OR_DRAFT)
-    names = sorted(file[:64] for file in files if file.endswith(".xfk") and file[:2] == folder)
+    names = [file[:64] for file in files if file.endswith(".xfk") and file[:2] == folder]
     return names, [f"{path}/{file}" for file in files if file.endswith(".draft")]
 
 
 def scan(root: Path) -> Iterator[tuple[str, os.stat_result]]:
     """Every record's name and status."""
     for folder in sorted(listing(root / "records", FOLDER)):
-        for name in list_folder(root, folder)[0]:
+        for name in sorted(list_folder(root, folder)[0]):
             if found := status(record_path(root, name)):
                 yield name, found
 

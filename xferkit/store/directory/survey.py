@@ -13,6 +13,9 @@ from xferkit.store.directory.layout import Map
 
 # How many records one step looks at. A smaller store is listed whole in one step.
 _SAMPLE = 4096
+# Names are listed from this many folders at once, unless they would fill more steps than this.
+_FOLDERS_AT_ONCE = 16
+_MOST_WAITING = 8
 # Processes that a user has seeded alike must still start in different folders.
 _random = random.SystemRandom()
 
@@ -45,14 +48,9 @@ class Survey:
         return self._folders - len(self._unlisted)
 
     def step(self, *, everything: bool = False) -> list[Record]:
-        wanted, at_once = sys.maxsize if everything else _SAMPLE, 1
-        while self._unlisted and len(self._waiting) < wanted:
-            folders, self._unlisted = self._unlisted[:at_once], self._unlisted[at_once:]
-            for names in self._map(self._list, folders):
-                self._waiting += names
-            # Enough folders to fill the step, as far as those so far can tell, but not too many.
-            per_folder = (self._seen + len(self._waiting) + 1) / self.folders_listed
-            at_once = min(math.ceil((wanted - len(self._waiting)) / per_folder), 16 * at_once)
+        wanted = sys.maxsize if everything else _SAMPLE
+        if len(self._waiting) < wanted:
+            self._list_folders(wanted)
         names, self._waiting = self._waiting[:wanted], self._waiting[wanted:]
         records = list(filter(None, self._map(self._look_at, names)))
         self.steps += 1
@@ -69,6 +67,19 @@ class Survey:
         listed = self.folders_listed / self._folders
         scale = (self._seen + len(self._waiting)) / self._seen / listed
         return round(self._bytes * scale), round(3 * math.sqrt(self._squares) * scale)
+
+    def _list_folders(self, wanted: int) -> None:
+        at_once = 1
+        while self._unlisted and len(self._waiting) < wanted:
+            folders, self._unlisted = self._unlisted[:at_once], self._unlisted[at_once:]
+            for names in self._map(self._list, folders):
+                self._waiting += names
+            per_folder = (self._seen + len(self._waiting) + 1) / self.folders_listed
+            # Removals in one folder take turns, so victims should come from many.
+            wanted = max(wanted, int(min(_FOLDERS_AT_ONCE * per_folder, _MOST_WAITING * _SAMPLE)))
+            at_once = min(math.ceil((wanted - len(self._waiting)) / per_folder), 16 * at_once)
+        # This mixes the folders, and makes any part a fair sample whatever order they list in.
+        self._waiting.sort(key=lambda name: name[2:])
 
     def _list(self, folder: str) -> list[str]:
         names, drafts = layout.list_folder(self._root, folder)
