@@ -106,9 +106,15 @@ class Room:
     ) -> list[Record]:
         """One turn at evicting `nbytes` and `count` records, but no more than `most_bytes`."""
         evicted: list[Record] = []
-        tries = TURN
-        while victims := self.order.take(nbytes, count - len(evicted), most_bytes, tries):
-            tries -= len(victims)
+        tried, shared = 0, self._ledger.rivals() > 0
+        while True:
+            at_least = count - len(evicted)
+            if shared and nbytes > 0:
+                # Rivals choose the same victims. Trying one at a time would cost a round trip each.
+                at_least = max(at_least, (tried - len(evicted)) // 4)
+            if not (victims := self.order.take(nbytes, at_least, most_bytes, TURN - tried)):
+                return evicted
+            tried += len(victims)
             for victim, outcome in zip(victims, self._map(self._remove, victims), strict=True):
                 if isinstance(outcome, int):
                     account.change(-outcome)
@@ -118,7 +124,6 @@ class Room:
                     self.order.note_eviction()
                 elif outcome and not isinstance(outcome, PermissionError):
                     raise outcome
-        return evicted
 
     def _remove(self, victim: Record) -> int | OSError | None:
         return attempt(remove, record_path(self._root, victim.name), victim.used_at)
