@@ -13,7 +13,7 @@ from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import Mount
 
 # Nothing can interrupt a wait on the ring, so this bounds how long a new batch sits behind one.
-_POLL = timedelta(milliseconds=1)
+_POLL = timedelta(milliseconds=2)
 _SUSPECT_AFTER = 1.0
 _RETRIES = 3
 _FINAL = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG}

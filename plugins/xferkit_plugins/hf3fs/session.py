@@ -3,49 +3,79 @@
 import contextlib
 import ctypes
 import errno
+import functools
 import itertools
 import os
 import queue
 import stat
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
-from xferkit import Slot
+from xferkit import Slot, Threads
 from xferkit_plugins.hf3fs.buffer import Buffer
-from xferkit_plugins.hf3fs.mount import Mount
+from xferkit_plugins.hf3fs.mount import DAEMON_ENDED, Mount
 from xferkit_plugins.hf3fs.ring import Request, Ring
 
-# A record whose slot the daemon does not know passes through a cell. This size fits the largest
-# that the core makes, and a larger one passes in pieces.
-_CELL_BYTES = (4 << 20) + 4096
-_CELLS_PER_RING = 4
+T = TypeVar("T")
+R = TypeVar("R")
+# The size of a file, None if there is none, or why it could not be moved.
+Outcome = int | Exception | None
+
+# Files go to a ring in groups. A group's bytes fit four of the core's largest records, and its
+# files are few, since each takes two descriptors.
+_GROUP_BYTES = 4 * ((4 << 20) + 4096)
+_GROUP_FILES = 16
+# Opening a file that the kernel has in its cache takes less than this, and needs no other thread.
+_CACHED_OPEN = 1e-3
 # Non-blocking, so that a pipe under a record's name cannot hang the open.
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
-class Session:
-    """Moves whole files to and from slots. Each direction has its own rings and cells, so that
-    stuck writes hold up no read."""
+class _File(NamedTuple):
+    fd: int
+    # Only as much of the caller's slot as the file fills.
+    slot: Slot
 
-    def __init__(self, mount: Mount, rings: int, entries: int) -> None:
+
+class _Way:
+    """What reads have to themselves, and writes likewise, so that neither holds up the other."""
+
+    def __init__(self, reading: bool, rings: int, threads: int) -> None:
+        self.reading = reading
+        self.rings: list[Ring] = []
+        self.groups = Threads("hf3fs-group", 2 * rings)
+        self.files = Threads("hf3fs-file", threads)
+        # Offsets in the session's buffer, each with room for one group.
+        self.free_room: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for number in range(rings):
+            self.free_room.put((reading * rings + number) * _GROUP_BYTES)
+
+    def each(self, action: Callable[[T], R], items: Sequence[T]) -> list[R | Exception]:
+        attempt = functools.partial(_attempt, action)
+        return self.files.map(attempt, items, if_slower_than=_CACHED_OPEN if self.reading else 0)
+
+
+class Session:
+    """Moves whole files to and from slots. Slots outside `pool` are copied through a buffer."""
+
+    def __init__(self, mount: Mount, rings: int, entries: int, threads: int) -> None:
         self.mount = mount
         self.pool: Buffer | None = None
-        self.rings: list[Ring] = []
         self.copied_bytes = 0
         self._turn = itertools.count()
-        cells = rings * _CELLS_PER_RING
-        self._cells: Buffer | None = Buffer(mount, 2 * cells * _CELL_BYTES)
-        self._free_cells: dict[bool, queue.SimpleQueue[int]] = {}
-        for reading in (False, True):
-            self._free_cells[reading] = queue.SimpleQueue()
-            for number in range(cells):
-                self._free_cells[reading].put((reading * cells + number) * _CELL_BYTES)
+        self._reads, self._writes = (_Way(reading, rings, threads) for reading in (True, False))
+        self._buffer: Buffer | None = Buffer(mount, 2 * rings * _GROUP_BYTES)
         try:
-            for reading in [True] * rings + [False] * rings:
-                self.rings.append(Ring(mount, entries, self._cells, reading=reading))
+            for way in [self._reads, self._writes] * rings:
+                way.rings.append(Ring(mount, entries, self._buffer, reading=way.reading))
         except BaseException:
             self.close()
             raise
-        self._rings = {True: self.rings[:rings], False: self.rings[rings:]}
+
+    @property
+    def rings(self) -> list[Ring]:
+        return self._reads.rings + self._writes.rings
 
     @property
     def lost(self) -> bool:
@@ -53,12 +83,62 @@ class Session:
 
     def check_memory(self, path: str) -> None:
         """Raises unless the daemon can use all that was registered. It reads from this file."""
-        with contextlib.suppress(FileNotFoundError), self._registered(os.open(path, _READ)) as fd:
-            for buffer in filter(None, (self._cells, self.pool)):
-                self._rings[True][0].check_memory(buffer, fd)
+        with contextlib.suppress(FileNotFoundError):
+            fd = self.mount.register(os.open(path, _READ))
+            try:
+                for buffer in filter(None, (self._buffer, self.pool)):
+                    self._reads.rings[0].check_memory(buffer, fd)
+            finally:
+                self.mount.close(fd, written=False)
 
-    def read(self, path: str, slot: Slot) -> int | None:
-        """Gives the size of the file, or None if there is none."""
+    def move(self, files: Sequence[tuple[str, Slot]], *, reading: bool) -> list[Outcome]:
+        """Reads or creates each file."""
+        way = self._reads if reading else self._writes
+        groups: list[list[tuple[str, Slot]]] = []
+        room = 0
+        copying = not self._are_in_pool([slot for _, slot in files])
+        for path, slot in files:
+            if not groups or (copying and slot.nbytes > room) or len(groups[-1]) == _GROUP_FILES:
+                groups.append([])
+                room = _GROUP_BYTES
+            groups[-1].append((path, slot))
+            room -= slot.nbytes
+        moved = way.groups.map(lambda group: self._move_group(way, group), groups)
+        outcomes = list(itertools.chain.from_iterable(moved))
+        for outcome in outcomes:
+            if isinstance(outcome, OSError) and outcome.errno in DAEMON_ENDED:
+                raise OSError(*outcome.args)
+        return outcomes
+
+    def close(self, timeout: float = 0) -> None:
+        """What a request in flight still uses is released when that ends."""
+        deadline = time.monotonic() + timeout
+        self.pool = self._buffer = None
+        for way in (self._reads, self._writes):
+            for close in [*(ring.close for ring in way.rings), way.groups.close, way.files.close]:
+                close(max(deadline - time.monotonic(), 0))
+
+    def _move_group(self, way: _Way, group: list[tuple[str, Slot]]) -> list[Outcome]:
+        opened = way.each(self._open if way.reading else self._create, group)
+        files = [one for one in opened if isinstance(one, _File)]
+        try:
+            results = self._transfer(way, files) if files else []
+        finally:
+            errors = way.each(lambda f: self.mount.close(f.fd, written=not way.reading), files)
+        outcomes: list[Outcome] = []
+        for file, result, error in zip(files, results, errors, strict=True):
+            if result < 0:
+                outcomes.append(OSError(-result, os.strerror(-result)))
+            elif way.reading:
+                outcomes.append(result)
+            elif result < file.slot.nbytes:
+                outcomes.append(OSError(errno.EIO, "3FS took only part of a record"))
+            else:
+                outcomes.append(error or result)
+        return [outcomes.pop(0) if isinstance(one, _File) else one for one in opened]
+
+    def _open(self, file: tuple[str, Slot]) -> _File | int | None:
+        path, slot = file
         try:
             fd = os.open(path, _READ)
         except OSError as error:
@@ -74,58 +154,51 @@ class Session:
             if not 0 < found.st_size <= slot.nbytes:
                 return found.st_size
             stack.pop_all()
-        with self._registered(fd):
-            return self._move(fd, slot.cut(0, found.st_size), reading=True)
+        return _File(self.mount.register(fd), slot.cut(0, found.st_size))
 
-    def write(self, path: str, slot: Slot) -> None:
+    def _create(self, file: tuple[str, Slot]) -> _File:
+        path, slot = file
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        with self._registered(fd, written=True):
-            if self._move(fd, slot, reading=False) < slot.nbytes:
-                raise OSError(errno.EIO, "3FS took only part of a record")
+        return _File(self.mount.register(fd), slot)
 
-    def close(self) -> None:
-        """What a request in flight still uses is released when that ends."""
-        for ring in self.rings:
-            ring.close(timeout=0)
-        self.pool = self._cells = None
+    def _are_in_pool(self, slots: Sequence[Slot]) -> bool:
+        return (pool := self.pool) is not None and all(slot.region is pool.region for slot in slots)
 
-    @contextlib.contextmanager
-    def _registered(self, fd: int, *, written: bool = False) -> Iterator[int]:
-        self.mount.register(fd)
+    def _transfer(self, way: _Way, files: list[_File]) -> list[int]:
+        pool, buffer = self.pool, self._buffer
+        if pool and self._are_in_pool([slot for _, slot in files]):
+            return self._run(way, pool, [Request(fd, 0, s.offset, s.nbytes) for fd, s in files])
+        if buffer is None or sum(slot.nbytes for _, slot in files) > _GROUP_BYTES:
+            return [-errno.EFBIG if buffer else -errno.ECANCELED] * len(files)
+        room, base = way.free_room.get(), buffer.region.address
         try:
-            yield fd
+            offsets = list(itertools.accumulate((s.nbytes for _, s in files), initial=room))
+            self.copied_bytes += offsets.pop() - room
+            places = list(zip(files, offsets, strict=True))
+            if not way.reading:
+                for (_, slot), at in places:
+                    ctypes.memmove(base + at, slot.address, slot.nbytes)
+            results = self._run(
+                way, buffer, [Request(fd, 0, at, s.nbytes) for (fd, s), at in places]
+            )
+            if way.reading:
+                for ((_, slot), at), result in zip(places, results, strict=True):
+                    ctypes.memmove(slot.address, base + at, max(result, 0))
+            return results
         finally:
-            self.mount.close(fd, written=written)
+            way.free_room.put(room)
 
-    def _move(self, fd: int, slot: Slot, *, reading: bool) -> int:
-        if (pool := self.pool) and slot.region is pool.region:
-            return self._run(pool, Request(fd, 0, slot.offset, slot.nbytes), reading)
-        if (buffer := self._cells) is None:
-            raise OSError(errno.ECANCELED, "the session is closed")
-        cell = self._free_cells[reading].get()
-        ours, done = buffer.region.address + cell, 0
-        try:
-            while nbytes := min(slot.nbytes - done, _CELL_BYTES):
-                if not reading:
-                    ctypes.memmove(ours, slot.address + done, nbytes)
-                moved = self._run(buffer, Request(fd, done, cell, nbytes), reading)
-                if reading:
-                    ctypes.memmove(slot.address + done, ours, moved)
-                done += moved
-                if moved < nbytes:
-                    break
-        finally:
-            self._free_cells[reading].put(cell)
-        self.copied_bytes += done
-        return done
-
-    def _run(self, buffer: Buffer, request: Request, reading: bool) -> int:
-        rings = self._rings[reading]
-        first = next(self._turn) % len(rings)
-        ring = min(rings[first:] + rings[:first], key=lambda ring: ring.load)
-        batch = ring.start(buffer, [request])
-        # The core has the deadline, and keeps the slot in quarantine until this returns.
+    def _run(self, way: _Way, buffer: Buffer, requests: list[Request]) -> list[int]:
+        first = next(self._turn) % len(way.rings)
+        ring = min(way.rings[first:] + way.rings[:first], key=lambda ring: ring.load)
+        batch = ring.start(buffer, requests)
+        # The core has the deadline, and keeps the slots in quarantine until this returns.
         batch.done.wait()
-        if (result := batch.results[0] or 0) < 0:
-            raise OSError(-result, os.strerror(-result))
-        return result
+        return [result or 0 for result in batch.results]
+
+
+def _attempt(action: Callable[[T], R], item: T) -> R | Exception:
+    try:
+        return action(item)
+    except OSError as error:
+        return error.with_traceback(None)  # That would keep the session's memory registered.

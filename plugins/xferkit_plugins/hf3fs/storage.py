@@ -4,9 +4,8 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import attrs
 
@@ -18,16 +17,14 @@ from xferkit import (
     Seconds,
     Size,
     Slot,
-    Threads,
     TransferError,
     Unavailable,
     option,
 )
 from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import DAEMON_ENDED, Mount, within
-from xferkit_plugins.hf3fs.session import Session
+from xferkit_plugins.hf3fs.session import Outcome, Session
 
-T = TypeVar("T")
 log = logging.getLogger("xferkit.hf3fs")
 
 _FIX = 'Use storage "file", or set hf3fs.path.'
@@ -41,7 +38,7 @@ class Options:
     )
     rings: int = option(4, help="How many rings read, and how many write. Each takes 16 MiB.")
     entries: int = option(32, help="How many records a ring has in flight at once.")
-    threads: int = option(64, help="How many records are read at once, and how many written.")
+    threads: int = option(64, help="How many files are opened or closed at once, each way.")
     open_timeout: Seconds = option(60.0, help="How long opening the store may take.")
 
     def __attrs_post_init__(self) -> None:
@@ -51,13 +48,9 @@ class Options:
 
 
 class Hf3fsStorage:
-    """Each record has a thread from its open to its close, so all their round trips overlap."""
-
     def __init__(self, options: Options, read_only: bool = False) -> None:
         self.capacity = options.capacity
         self._options = options
-        self._readers = Threads("hf3fs-read", options.threads)
-        self._writers = Threads("hf3fs-write", options.threads)
         self._reopening = threading.Lock()  # Guards the change of session.
         self._closed = False
         try:
@@ -84,14 +77,15 @@ class Hf3fsStorage:
         with self._daemon():
             return self._directory.contains(names)
 
-    def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
+    def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Outcome]:
         files = list(zip(map(self._directory.path, names), slots, strict=True))
         with self._daemon() as session:
-            return _each(self._readers, session.read, files)
+            return session.move(files, reading=True)
 
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
         def fill(drafts: Sequence[tuple[int, str]]) -> list[Exception | None]:
-            return _each(self._writers, session.write, [(path, slots[i]) for i, path in drafts])
+            moved = session.move([(path, slots[i]) for i, path in drafts], reading=False)
+            return [one if isinstance(one, Exception) else None for one in moved]
 
         with self._daemon() as session:
             return self._directory.write(names, [slot.nbytes for slot in slots], fill)
@@ -123,9 +117,7 @@ class Hf3fsStorage:
         deadline = time.monotonic() + 1.5
         with contextlib.suppress(DeadlineExceeded):
             within(1.5, "close", lambda: _close_both((self._session, self._directory)))
-        rings = [ring.close for ring in self._session.rings]
-        for close in [self._readers.close, self._writers.close, *rings]:
-            close(max(deadline - time.monotonic(), 0))
+        self._session.close(max(deadline - time.monotonic(), 0))
 
     def _open(self, read_only: bool) -> tuple[Session, RecordDirectory]:
         options = self._options
@@ -138,7 +130,8 @@ class Hf3fsStorage:
             raise
 
     def _new_session(self, mount: Mount, directory: RecordDirectory) -> Session:
-        session = Session(mount, self._options.rings, self._options.entries)
+        options = self._options
+        session = Session(mount, options.rings, options.entries, options.threads)
         try:
             session.check_memory(_marker(directory))
         except BaseException:
@@ -175,21 +168,6 @@ class Hf3fsStorage:
         old.close()
         if self._closed:
             self._session.close()
-
-
-def _each(
-    threads: Threads, move: Callable[[str, Slot], T], files: Sequence[tuple[str, Slot]]
-) -> list[T | Exception]:
-    def attempt(file: tuple[str, Slot]) -> T | Exception:
-        try:
-            return move(*file)
-        except OSError as error:
-            if error.errno in DAEMON_ENDED:
-                raise
-            # Its traceback would keep the session's memory registered.
-            return OSError(*error.args)
-
-    return threads.map(attempt, files)
 
 
 def _marker(directory: RecordDirectory) -> str:

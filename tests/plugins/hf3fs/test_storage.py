@@ -68,7 +68,7 @@ def test_without_a_helper_the_pool_is_the_memory_that_the_rings_move(mount, devi
         assert (own(connector)["ring_requests"], own(connector)["copied_bytes"]) == (12, 0)
 
 
-def test_a_record_larger_than_any_of_the_cores_passes_through_in_pieces(mount):
+def test_the_largest_record_of_the_contract_passes_through_the_buffer(mount):
     region, name = xferkit.Region.allocate(16 * MIB), "a" * 64
     source, target = region.slot(0, 8 * MIB), region.slot(8 * MIB, 8 * MIB)
     source.tensor.copy_(pattern([8 * MIB], torch.uint8))
