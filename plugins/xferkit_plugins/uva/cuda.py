@@ -11,7 +11,7 @@ import importlib.util
 import mmap
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from types import SimpleNamespace
 from typing import Any
@@ -30,6 +30,7 @@ _MAX_PITCH = 1 << 30
 _MAX_ARGUMENTS = 16
 _INLINE_BYTES = 64 << 10
 WARPS = 4
+_THREADS = (32 * WARPS, 1, 1)
 
 _P, _A = c_void_p, c_uint64
 _SIGNATURES = {
@@ -44,6 +45,13 @@ _SIGNATURES = {
     "cuEventRecord": (_P, _P),
     "cuEventSynchronize": (_P,),
     "cuGetErrorName": (c_int, _P),
+    "cuGraphAddKernelNode_v2": (_P, _P, _P, c_size_t, _P),
+    "cuGraphCreate": (_P, c_uint),
+    "cuGraphDestroy": (_P,),
+    "cuGraphExecDestroy": (_P,),
+    "cuGraphExecKernelNodeSetParams_v2": (_P, _P, _P),
+    "cuGraphInstantiateWithFlags": (_P, _P, c_uint64),
+    "cuGraphLaunch": (_P, _P),
     "cuLaunchKernel": (_P, *[c_uint] * 7, _P, _P, _P),
     "cuMemHostGetDevicePointer_v2": (_P, _P, c_uint),
     "cuMemHostRegister_v2": (_P, c_size_t, c_uint),
@@ -209,8 +217,39 @@ class Gpu:
         ends = [(0, 0, _UNIFIED_MEMORY, 0, at, 0, pitch) for at, pitch in (source, target)]
         self._quick.cuMemcpy2DAsync_v2((c_uint64 * 16)(*ends[0], *ends[1], nbytes, rows), stream)
 
-    def kernel(self, name: str, *, may_wait: bool = False, **constants: int) -> Kernel:
-        """A launcher for one thread at a time. `may_wait` is for streams that can be full."""
+    def kernel(self, name: str, **constants: int) -> Kernel:
+        """A launcher for the caller's streams, which can be full. For one thread at a time."""
+        function, shared = self._function(name, constants)
+        values, pointers = _arguments()
+
+        def launch(stream: int, x: int, y: int, *arguments: int) -> None:
+            values[: len(arguments)] = arguments
+            self._slow.cuLaunchKernel(function, x, y, 1, *_THREADS, shared, stream, pointers, None)
+
+        return launch
+
+    def side_kernel(self, name: str, streams: Sequence[int], **constants: int) -> Kernel:
+        """A launcher for streams of our own. For one thread at a time.
+
+        Each launch is a graph of one node. Once plain launches have alternated between streams a
+        few times, the driver spends 0.2 microseconds more on every kernel of the process, for good.
+        That slows each step of a model by up to 9%.
+        """
+        function, shared = self._function(name, constants)
+        values, pointers = _arguments()
+        node = _KernelNode(function, 1, 1, 1, *_THREADS, shared, ctypes.addressof(pointers))
+        with self:
+            graphs = {stream: _Graph(self._quick, node) for stream in streams}
+
+        def launch(stream: int, x: int, y: int, *arguments: int) -> None:
+            values[: len(arguments)] = arguments
+            node.x, node.y, node.arguments = x, y, ctypes.addressof(pointers)
+            graphs[stream].launch(node, stream)
+
+        return launch
+
+    def _function(self, name: str, constants: dict[str, int]) -> tuple[c_void_p, int]:
+        """The compiled kernel, and the shared memory that it needs."""
         key = (name, *constants.items())
         with self._lock, self._compiling():
             if key not in self._functions:
@@ -220,18 +259,7 @@ class Gpu:
                 self._slow.cuModuleLoadData(byref(module), compiled.asm["cubin"])
                 self._slow.cuModuleGetFunction(byref(function), module, name.encode())
                 self._functions[key] = function, compiled.metadata.shared
-        function, shared = self._functions[key]
-        # Triton adds pointers to scratch memory, which these kernels do not use. They stay null.
-        values = (c_uint64 * _MAX_ARGUMENTS)()
-        first = ctypes.addressof(values)
-        pointers = (c_void_p * _MAX_ARGUMENTS)(*range(first, first + ctypes.sizeof(values), 8))
-        call = (self._slow if may_wait else self._quick).cuLaunchKernel
-
-        def launch(stream: int, x: int, y: int, *arguments: int) -> None:
-            values[: len(arguments)] = arguments  # type: ignore[call-overload]
-            call(function, x, y, 1, 32 * WARPS, 1, 1, shared, stream, pointers, None)
-
-        return launch
+        return self._functions[key]
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -275,7 +303,7 @@ class Event:
         self._quick, self._slow = quick, slow
         self._handle = c_void_p()
         quick.cuEventCreate(byref(self._handle), _BLOCKING_EVENT * sleeps | _UNTIMED_EVENT)
-        weakref.finalize(self, _destroy, quick, self._handle).atexit = False
+        weakref.finalize(self, _destroy, quick.cuEventDestroy_v2, self._handle).atexit = False
 
     def record(self, stream: int) -> None:
         """For a stream whose queue may well be full."""
@@ -304,9 +332,44 @@ class Fence:
             return self._event.query()
 
 
-def _destroy(driver: Any, event: c_void_p) -> None:
+class _KernelNode(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS_v2"""
+
+    _fields_ = (
+        ("function", c_void_p),
+        *((name, c_uint) for name in ("x", "y", "z", "threads_x", "threads_y", "threads_z")),
+        ("shared_bytes", c_uint),
+        *((name, c_void_p) for name in ("arguments", "extra", "kernel", "context")),
+    )
+
+
+class _Graph:
+    def __init__(self, driver: Any, node: _KernelNode) -> None:
+        self._driver = driver
+        graph, self._node, self._runnable = c_void_p(), c_void_p(), c_void_p()
+        driver.cuGraphCreate(byref(graph), 0)
+        weakref.finalize(self, _destroy, driver.cuGraphDestroy, graph).atexit = False
+        driver.cuGraphAddKernelNode_v2(byref(self._node), graph, None, 0, byref(node))
+        driver.cuGraphInstantiateWithFlags(byref(self._runnable), graph, 0)
+        weakref.finalize(self, _destroy, driver.cuGraphExecDestroy, self._runnable).atexit = False
+
+    def launch(self, node: _KernelNode, stream: int) -> None:
+        """Launches that are queued already keep the arguments that they had."""
+        self._driver.cuGraphExecKernelNodeSetParams_v2(self._runnable, self._node, byref(node))
+        self._driver.cuGraphLaunch(self._runnable, stream)
+
+
+def _arguments() -> tuple[Any, Any]:
+    """Room for a kernel's arguments, and a pointer to each. Triton adds pointers to scratch memory,
+    which these kernels do not use. They stay null."""
+    values = (c_uint64 * _MAX_ARGUMENTS)()
+    first = ctypes.addressof(values)
+    return values, (c_void_p * _MAX_ARGUMENTS)(*range(first, first + ctypes.sizeof(values), 8))
+
+
+def _destroy(destroy: Callable[[c_void_p], None], handle: c_void_p) -> None:
     with contextlib.suppress(TransferError):
-        driver.cuEventDestroy_v2(event)
+        destroy(handle)
 
 
 _gpus: dict[int, Gpu] = {}

@@ -166,9 +166,8 @@ class Lanes:
 
         if self._outward:
             copy()
-            self._dma(
-                lane, batch
-            )  # Before the hash: beside a busy model, each kernel waits its turn.
+            # This goes before the hash, since beside a busy model each kernel waits its turn.
+            self._dma(lane, batch)
         if receipt:
             if not (self._outward and run >= 64):  # That gather has summed each block already.
                 self._stripes(1024, None)(
@@ -206,7 +205,8 @@ class Lanes:
     def _kernel(self, name: str, **constants: int) -> Kernel:
         key = (name, *constants.values())
         if key not in self._kernels:
-            self._kernels[key] = self.gpu.kernel(name, may_wait=False, **constants)
+            streams = [lane.stream for lane in self._lanes]
+            self._kernels[key] = self.gpu.side_kernel(name, streams, **constants)
         return self._kernels[key]
 
     def _make_receipts(self) -> None:

@@ -243,9 +243,7 @@ class _Writer:
 
     def prepare(self, unit: int) -> None:
         if self._gpu:
-            self._kernels[unit] = self._gpu.kernel(
-                "apply_writes", may_wait=True, WORD=min(unit, 8), WORDS=_WORDS
-            )
+            self._kernels[unit] = self._gpu.kernel("apply_writes", WORD=min(unit, 8), WORDS=_WORDS)
 
     def apply(self, writes: _Writes) -> None:
         edges, rows, columns, values, base, row_bytes, unit = writes

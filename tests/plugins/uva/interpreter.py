@@ -26,7 +26,10 @@ class InterpretedGpu(contextlib.nullcontext):
         while self.queued:
             self.queued.pop(0)()
 
-    def kernel(self, name, may_wait=False, **constants):
+    def side_kernel(self, name, streams, **constants):
+        return self.kernel(name, **constants)
+
+    def kernel(self, name, **constants):
         from triton.runtime.interpreter import InterpretedFunction
 
         from xferkit_plugins.uva import kernels

@@ -17,8 +17,9 @@ _THREADS = 32
 # together may wait for storage.
 _WORK = 0.005
 _WAIT = 0.005
-# Values in a first round. A far tier answers many as quickly as a few.
-_NEAR_ROUND, _FAR_ROUND = 16, 512
+# Values in a first round: after a search that found little, after one that found more, and for a far
+# tier, which answers many as quickly as a few.
+_SHORT_ROUND, _LONG_ROUND, _FAR_ROUND = 16, 128, 512
 
 Answer = Operation[list[str | None]]
 
@@ -42,6 +43,7 @@ class Lookups:
         self._timeout = timeout
         self._threads = Threads("lookup", _THREADS)
         self._patience = _WAIT
+        self._near_round = _SHORT_ROUND
         self._delays: deque[float] = deque([0.0], maxlen=4)
 
     @property
@@ -51,7 +53,7 @@ class Lookups:
 
     @property
     def first_round(self) -> int:
-        return _FAR_ROUND if self.far else _NEAR_ROUND
+        return _FAR_ROUND if self.far else self._near_round
 
     def next_step(self) -> None:
         self._patience = _WAIT
@@ -89,6 +91,7 @@ class Lookups:
             return self._index.locate(lookup.rounds.send(tiers))  # type: ignore[arg-type]
         except StopIteration:
             lookup.complete = True
+            self._near_round = _LONG_ROUND if lookup.search.found > _SHORT_ROUND else _SHORT_ROUND
         except Exception:
             log.exception("a lookup failed, so its request is computed")
         return None

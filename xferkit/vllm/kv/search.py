@@ -40,6 +40,11 @@ class Search:
         # The last token is always computed, for its logits.
         self.longest = (tokens - 1) // engine.hit_tokens * engine.hit_tokens
 
+    @property
+    def found(self) -> int:
+        """How many values it has found."""
+        return sum(run.values for run in self._runs)
+
     def run(self) -> Rounds[None]:
         self._limit = self.longest
         groups = list(enumerate(self._engine.groups))

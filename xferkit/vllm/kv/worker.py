@@ -45,7 +45,7 @@ log = logging.getLogger("xferkit")
 Row = tuple[int, str, Blocks]
 ShardsOf = Callable[[int, int], list[Heads]]
 
-# A long load starts with this many values, so that the link is busy while the rest is made ready.
+# On an idle link, a long load starts with this many values. They move while the rest is made ready.
 _HEAD_START = 16
 # An engine with nothing to compute sleeps between its steps. It learns sooner that a load from
 # memory has ended if such a step waits for that a little.
@@ -273,7 +273,7 @@ class Worker:
             return _Inbound(None, given_up=GiveUp(command.request))
         *rest, last = command.values
         stages = [command.values]
-        if last.run.values > 2 * _HEAD_START and not command.timed:
+        if last.run.values > 2 * _HEAD_START and not (command.timed or self._inbound):
             # The tail goes first, since a load marks its keys as used, and the head must be newest.
             before, tail = last.split(last.run.values - _HEAD_START)
             stages = [[tail], [*rest, before]]
