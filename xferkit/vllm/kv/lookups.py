@@ -17,8 +17,8 @@ _THREADS = 32
 # together may wait for storage.
 _WORK = 0.005
 _WAIT = 0.005
-# Values in a first round: after a search that found little, after one that found more, and for a far
-# tier, which answers many as quickly as a few.
+# Values in a first round: after a search that found little, after one that found more, and for a
+# far tier, which answers many as quickly as a few.
 _SHORT_ROUND, _LONG_ROUND, _FAR_ROUND = 16, 128, 512
 
 Answer = Operation[list[str | None]]
