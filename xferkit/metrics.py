@@ -51,6 +51,9 @@ class Metrics:
     """With no `plugin`, a figure is the connector's own. It is not a sum over plugins: a key that
     misses in one tier and hits in the next is one hit."""
 
+    # For an adapter that exports `stats()`.
+    BUCKETS, COUNTERS, GAUGES, HISTOGRAMS = BUCKETS, COUNTERS, GAUGES, HISTOGRAMS
+
     def __init__(self) -> None:
         self._lock = threading.Lock()  # Guards the tables.
         self._tables: dict[str | None, dict[str, Any]] = defaultdict(dict)

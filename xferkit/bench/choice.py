@@ -4,21 +4,23 @@ import contextlib
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Generator
+import tempfile
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
 
 import attrs
 
 from xferkit.bench import suites
 from xferkit.bench.harness import Case, Setup
+from xferkit.config_file import merge_file
 from xferkit.errors import InputError, suggest
 from xferkit.options import fold
+from xferkit.settings import Settings
 
 Suite = Callable[[], Generator[Case, None, None]]
 
 # A shipped plugin with several hooks has a suite for each, named with these endings.
 _ENDINGS = {"transport": "_write", "storage": "_store"}
-# Host memory and sockets are not their limits, so their suites bring their own.
-_ON_GPUS = {"cuda_ipc"}
 
 
 def suite_names() -> list[str]:
@@ -26,7 +28,22 @@ def suite_names() -> list[str]:
     return [one.name.replace("_", "-") for one in found if one.name[0] != "_"]
 
 
-def choose(setup: Setup, only_key: str | None = None) -> list[Suite]:
+def cases(
+    names: Sequence[str], config: Path | None, parent: Path | None, size: int, model: str
+) -> Generator[Case, None, None]:
+    """Those of these plugins and benchmarks, or else of the config's storage and transport. Scratch
+    files go under `parent`."""
+    values = merge_file({"config": config})
+    with contextlib.ExitStack() as stack:
+        chosen = []
+        for key, name in _wanted(names, values):
+            scratch = stack.enter_context(_scratch(parent))
+            chosen += _suites(Setup(name, values, scratch, size, model), key)
+        for suite in chosen:
+            yield from suite()
+
+
+def _suites(setup: Setup, only_key: str | None) -> list[Suite]:
     """For each hook of a plugin, its own suite if it is shipped with one, or else a generic one."""
     from xferkit.registry import Registry  # Not above, so that --help does not wait for torch.
 
@@ -46,7 +63,7 @@ def choose(setup: Setup, only_key: str | None = None) -> list[Suite]:
     chosen: list[Suite] = []
     for key in [only_key] if only_key else registry.keys(name):
         found = [f"suites.{one}" for one in (name, name + _ENDINGS.get(key, "")) if one in own]
-        if key == "transport" and name not in _ON_GPUS:
+        if key == "transport":
             chosen.append(functools.partial(_pushes, (*found, "generic.transport")[0], setup))
         elif key in ("reservation", "notify"):
             chosen.append(functools.partial(_cases, "generic.control", setup, key))
@@ -63,9 +80,41 @@ def _pushes(module: str, setup: Setup) -> Generator[Case, None, None]:
     from xferkit.bench.limits import Limits
     from xferkit.trial import narrow
 
+    if getattr(importlib.import_module(f"xferkit.bench.{module}"), "HAS_OWN_LIMITS", False):
+        yield from _cases(module, setup)
+        return
     setup = attrs.evolve(setup, config=narrow(setup.config, transport=setup.plugin))
-    with contextlib.closing(_cases(module, setup)) as cases:
-        for case in cases:
+    with contextlib.closing(_cases(module, setup)) as pushes:
+        for case in pushes:
             with contextlib.closing(Limits(case.nbytes, setup.scratch)) as limits:
                 more = limits.in_memory() if case.nbytes else {}
                 yield attrs.evolve(case, contenders={**case.contenders, **more})
+
+
+def _wanted(names: Sequence[str], values: dict[str, object]) -> Sequence[tuple[str | None, str]]:
+    """`(the hook's config key or None for all, name)`. A wrong config is refused before any run."""
+    from xferkit.registry import Registry  # Not above, so that --help does not wait for torch.
+
+    registry = Registry(values)
+    for name, table in values.items():
+        if name not in attrs.fields_dict(Settings) and not isinstance(table, dict):
+            registry.options(name)
+    if names:
+        return [(None, name) for name in names]
+    registry.validate()
+    if wanted := [one for one in registry.settings.selected if one[0] in ("storage", "transport")]:
+        return wanted
+    raise InputError("the config has no storage and no transport. Name a plugin to measure.")
+
+
+@contextlib.contextmanager
+def _scratch(parent: Path | None) -> Iterator[Path]:
+    try:
+        folder = tempfile.TemporaryDirectory("", "xferkit-", parent)
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {parent or 'the temp folder'}: {error.strerror}. Set --dir to a "
+            "directory that this user may write to."
+        ) from None
+    with folder as name:
+        yield Path(name).absolute()

@@ -3,9 +3,7 @@
 import argparse
 import contextlib
 import functools
-import itertools
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
@@ -14,13 +12,11 @@ from rich.markup import escape
 from rich.progress import Progress
 
 from xferkit.bench import plot
-from xferkit.bench.choice import choose, suite_names
-from xferkit.bench.harness import MODEL, Case, Figure, Setup, measure, read_figures
+from xferkit.bench.choice import cases, suite_names
+from xferkit.bench.harness import MODEL, Case, Figure, measure, read_figures
 from xferkit.cli.output import add_json_flag, print_json, print_table
-from xferkit.config_file import merge_file
 from xferkit.errors import InputError
 from xferkit.options import parse_size
-from xferkit.settings import Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -84,46 +80,9 @@ def _measure(args: argparse.Namespace) -> Iterator[Figure]:
         size = parse_size(args.size)
     except ValueError as expected:
         raise InputError(f"--size must be {expected}, not {args.size!r:.80}.") from None
-    values = merge_file({"config": args.config})
-    wanted = _wanted(args.names, values)
-    with contextlib.ExitStack() as stack:
-        chosen = []
-        for key, name in wanted:
-            scratch = stack.enter_context(_scratch(args.dir))
-            chosen.append(choose(Setup(name, values, scratch, size, args.model), key))
-        for suite in itertools.chain(*chosen):
-            with contextlib.closing(suite()) as cases:
-                for case in (case for case in cases if args.only in case.name):
-                    yield from _with_progress(case, args.rounds)
-
-
-def _wanted(names: list[str], values: dict[str, object]) -> Sequence[tuple[str | None, str]]:
-    """`(the hook's config key or None for all, name)`. A wrong config is refused before any run."""
-    from xferkit.registry import Registry  # Not above, so that --help does not wait for torch.
-
-    registry = Registry(values)
-    for name, table in values.items():
-        if name not in attrs.fields_dict(Settings) and not isinstance(table, dict):
-            registry.options(name)
-    if names:
-        return [(None, name) for name in names]
-    registry.validate()
-    if wanted := [one for one in registry.settings.selected if one[0] in ("storage", "transport")]:
-        return wanted
-    raise InputError("the config has no storage and no transport. Name a plugin to measure.")
-
-
-@contextlib.contextmanager
-def _scratch(parent: Path | None) -> Iterator[Path]:
-    try:
-        folder = tempfile.TemporaryDirectory("", "xferkit-", parent)
-    except OSError as error:
-        raise InputError(
-            f"cannot write to {parent or 'the temp folder'}: {error.strerror}. Set --dir to a "
-            "directory that this user may write to."
-        ) from None
-    with folder as name:
-        yield Path(name).absolute()
+    with contextlib.closing(cases(args.names, args.config, args.dir, size, args.model)) as chosen:
+        for case in (case for case in chosen if args.only in case.name):
+            yield from _with_progress(case, args.rounds)
 
 
 def _with_progress(case: Case, rounds: int) -> list[Figure]:

@@ -1,6 +1,6 @@
 """Looks up the call stack for what vLLM does not tell a connector."""
 
-import sys
+import inspect
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -18,7 +18,7 @@ def is_pausing() -> bool:
 
 
 def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
+    frame = inspect.currentframe()
     while frame:
         yield frame
         frame = frame.f_back

@@ -16,7 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from xferkit.metrics import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS
+from xferkit import Metrics
 
 # The `plugin` label of the connector's own figures.
 WHOLE = "all"
@@ -54,11 +54,11 @@ class Deltas:
 
     def _flatten(self, plugin: str, table: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
         for name, value in table.items():
-            if name in COUNTERS:
+            if name in Metrics.COUNTERS:
                 yield f"counter|{name}|{plugin}|", value
-            elif name in GAUGES:
+            elif name in Metrics.GAUGES:
                 yield f"gauge|{name}|{plugin}|{self._process}", value
-            elif name in HISTOGRAMS:
+            elif name in Metrics.HISTOGRAMS:
                 yield f"histogram|{name}|{plugin}|sum", value["sum"]
                 for bucket, count in enumerate(value["counts"]):
                     if count:
@@ -116,7 +116,10 @@ class Exporter:
             # The buckets are exact. A histogram takes only single values, so each gets the mean,
             # moved into its bucket.
             mean = data.get(f"histogram|{name}|{plugin}|sum", 0) / max(buckets.total(), 1)
-            series, edges = self._series(name, engine_idx, plugin), (0, *BUCKETS, float("inf"))
+            series, edges = (
+                self._series(name, engine_idx, plugin),
+                (0, *Metrics.BUCKETS, float("inf")),
+            )
             for bucket in buckets.elements():
                 series.observe(min(max(mean, edges[bucket] * 1.001), edges[bucket + 1]))
 
@@ -131,18 +134,18 @@ def _declare(types: tuple[tuple[type, type], ...], labels: tuple[str, ...]) -> d
     counter, gauge = make[prometheus_client.Counter], make[prometheus_client.Gauge]
     histogram = make[prometheus_client.Histogram]
     metrics = {}
-    for name, text in COUNTERS.items():
+    for name, text in Metrics.COUNTERS.items():
         metrics[name] = counter(name=f"xferkit_{name}", documentation=text, labelnames=labels)
-    for name, text in GAUGES.items():
+    for name, text in Metrics.GAUGES.items():
         metrics[name] = gauge(
             name=f"xferkit_{name}",
             documentation=text,
             labelnames=(*labels, "process"),
             multiprocess_mode="mostrecent",
         )
-    for name, text in HISTOGRAMS.items():
+    for name, text in Metrics.HISTOGRAMS.items():
         metrics[name] = histogram(
-            name=f"xferkit_{name}", documentation=text, labelnames=labels, buckets=BUCKETS
+            name=f"xferkit_{name}", documentation=text, labelnames=labels, buckets=Metrics.BUCKETS
         )
     return metrics
 

@@ -22,6 +22,9 @@ from xferkit.trial import narrow
 _HOST = "127.0.0.1"
 _PATIENCE = 120
 
+# Host memory and sockets, which other pushes are measured against, are not this one's limits.
+HAS_OWN_LIMITS = True
+
 
 def cases(setup: Setup) -> Iterator[Case]:
     _gpu.require()

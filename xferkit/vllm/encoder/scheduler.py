@@ -19,8 +19,7 @@ from vllm.distributed.ec_transfer.ec_connector.utils import (
 from vllm.utils.cache import LRUCache
 from vllm.v1.request import RequestStatus
 
-from xferkit import Address, InputError, XferkitError
-from xferkit.metrics import Metrics
+from xferkit import Address, InputError, Metrics, XferkitError
 from xferkit.vllm.encoder import params
 from xferkit.vllm.encoder.commands import (
     Command,

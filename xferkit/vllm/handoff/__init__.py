@@ -11,8 +11,7 @@ The two requests may run at once, or prefill may have finished long before.
 from collections.abc import Sequence
 from typing import Any
 
-from xferkit import ConfigError, InputError
-from xferkit.metrics import Metrics
+from xferkit import ConfigError, InputError, Metrics
 from xferkit.vllm.handoff import params
 from xferkit.vllm.handoff.consumer import Consumer
 from xferkit.vllm.handoff.mailbox import Mailbox

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from xferkit.metrics import Metrics
+from xferkit import Metrics
 from xferkit.vllm.handoff import messages
 from xferkit.vllm.handoff.mailbox import Mailbox
 from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Refuse

@@ -8,8 +8,7 @@ from typing import Any
 
 import attrs
 
-from xferkit import Address, InputError
-from xferkit.metrics import Metrics
+from xferkit import Address, InputError, Metrics
 from xferkit.vllm.greeting import difference
 from xferkit.vllm.handoff import messages
 from xferkit.vllm.handoff.mailbox import Mailbox
@@ -233,7 +232,7 @@ def _stop_before_last_token(request: Any, hash_block_size: int) -> None:
         del request.prompt_token_ids[-1:]
     if request.prompt_embeds is not None:
         request.prompt_embeds = request.prompt_embeds[:-1]
-    del request._all_token_ids[-1:]
+    del request._all_token_ids[-1:]  # noqa: SLF001  # vLLM's own, with no public way to change it.
     request.num_prompt_tokens -= 1
     request.max_tokens = 1
     del request.block_hashes[request.num_prompt_tokens // hash_block_size :]
