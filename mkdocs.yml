@@ -37,10 +37,11 @@ nav:
       - security.md
       - performance.md
       - hardware.md
-  - Plugins:
+  - Extending:
       - plugin-guide.md
       - contracts.md
       - conformance.md
+      - adapters.md
   - Reference:
       - config.md
       - limits.md
