@@ -21,7 +21,8 @@ def environment(folder):
     (metadata / "entry_points.txt").write_text(
         f"[vllm.general_plugins]\nencoder_shim = {__name__}:register\n"
     )
-    return {"PYTHONPATH": f"{folder}:{Path(__file__).parents[3]}"}
+    paths = [folder, Path(__file__).parents[3], *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": ":".join(map(str, paths))}
 
 
 @functools.cache

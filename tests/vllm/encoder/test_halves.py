@@ -4,6 +4,7 @@ import inspect
 import random
 import select
 import socket
+import threading
 import uuid
 
 import pytest
@@ -17,6 +18,7 @@ from tests.vllm.encoder.engine import NBYTES, ROWS, Engine, vllm_config
 from tests.vllm.servers import free_port
 from xferkit import ConfigError, Connector, InputError
 from xferkit.vllm.encoder.connector import XferkitECConnector
+from xferkit.vllm.encoder.keys import Keys
 
 pytestmark = pytest.mark.vllm
 
@@ -469,6 +471,18 @@ def test_an_adapter_of_the_encoder_counts_by_its_content(start, store, tmp_path)
     assert consumer.run("a", media=False) == FAILED
     assert consumer.run("a", lora=adapter(3, "changed", "second"), media=False) == FAILED
     assert consumer.run("a", lora=adapter(4, "copy", "first"), media=False) == DONE
+
+
+def test_an_adapter_that_cannot_be_read_in_time_holds_up_no_request(start, store, monkeypatch):
+    def with_lora(config):
+        config.lora_config = LoRAConfig(enable_tower_connector_lora=True)
+
+    readable = threading.Event()
+    monkeypatch.setattr(Keys, "_read", lambda *_: readable.wait(100))
+    engine = start("ec_both", edit=with_lora, timeout=0.2, **store)
+    assert engine.run("a", lora=LoRARequest("slow", 1, "/nowhere")) == DONE
+    assert (engine.encoded, engine.stat("saves")) == ({"a": 1}, 0)
+    readable.set()
 
 
 def test_under_the_v1_model_runner_the_scheduler_half_fetches(start, store):

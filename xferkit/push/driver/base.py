@@ -49,7 +49,7 @@ class Parts:
                 torch.cuda.set_device(self.gpu)
             job(*arguments)
         except Exception:
-            log.exception("a push's thread failed")
+            log.exception("a job or a callback raised on a thread of the pushes")
 
 
 class Driver:
