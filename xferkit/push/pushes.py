@@ -38,6 +38,7 @@ class Pushes:
             stack.callback(notify.close)
             self._parts = parts = Parts(registry, stager, metrics, reservation, notify)
             # It moves nothing. It shows at once whether the transport can run, and by which path.
+            # A plugin may also rely on its first object being made on the caller's thread.
             self._idle = Endpoint(parts)
             stack.callback(self._idle.close, doubt=False)
             if settings.listen is not None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import types
 import uuid
 import zlib
 from collections import Counter
@@ -84,6 +85,28 @@ def _runner_output(requests, said):
     return ModelRunnerOutput(req_ids=ids, ec_connector_output=said, **fields)
 
 
+class ModelWorker:
+    """What the connector sees of vLLM's worker. Its weights sway every output."""
+
+    def __init__(self, whole):
+        self.model = torch.nn.ModuleDict({"tower": torch.nn.Linear(1, 1, bias=False)})
+        if whole:
+            self.model["language_model"] = torch.nn.Linear(1, 1)
+        self.model._language_model_names = ("language_model",)
+        self.model.tower.weight.data.zero_()
+        manager = types.SimpleNamespace(_load_adapter=lambda lora: None)
+        self.model_runner = types.SimpleNamespace(lora_manager=manager)
+
+    def get_model(self):
+        return self.model
+
+    def start(self, worker):
+        worker.start_worker_services()
+
+    def reload_weights(self, value):
+        self.model.tower.weight.data.fill_(value)
+
+
 class Engine:
     """Like vLLM's, it raises if a step needs an output that a rank lacks or cannot encode."""
 
@@ -95,7 +118,7 @@ class Engine:
         self.encoded = Counter()
         self.results = {}
         self.caches = [{} for _ in range(config.parallel_config.tensor_parallel_size)]
-        self.workers, self._runners = [], []
+        self.workers, self.models, self._runners = [], [], []
         with mock.patch.object(VllmConfig, "use_v2_model_runner", not v1_runner, create=True):
             kv_config = _kv_cache_config(config.cache_config.num_gpu_blocks)
             kind = AsyncScheduler if self._lag else Scheduler
@@ -104,7 +127,8 @@ class Engine:
                 with mock.patch.object(connector, "_rank", return_value=rank):
                     worker = connector.XferkitECConnector(config, ECConnectorRole.WORKER)
                 self.workers.append(worker)
-                worker.start_worker_services()
+                self.models.append(ModelWorker(whole=config.ec_transfer_config.is_ec_consumer))
+                self.models[-1].start(worker)
                 with mock.patch.object(glue, "get_ec_transfer", return_value=worker):
                     self._runners.append(glue.ActiveECConnector(config, cache))
 
@@ -197,4 +221,5 @@ class Engine:
                     assert same(cache[feature.identifier], self._output(feature))
 
     def _output(self, feature):
-        return output_of(feature.mm_hash, feature.mm_position.length, self.width)
+        weights = sum(int(runner.model.tower.weight) for runner in self.models)
+        return output_of(feature.mm_hash + "'" * weights, feature.mm_position.length, self.width)

@@ -18,7 +18,7 @@ from tests.vllm.encoder.engine import NBYTES, ROWS, Engine, vllm_config
 from tests.vllm.servers import free_port
 from xferkit import ConfigError, Connector, InputError
 from xferkit.vllm.encoder.connector import XferkitECConnector
-from xferkit.vllm.encoder.keys import Keys
+from xferkit.vllm.identity import Adapters
 
 pytestmark = pytest.mark.vllm
 
@@ -473,12 +473,74 @@ def test_an_adapter_of_the_encoder_counts_by_its_content(start, store, tmp_path)
     assert consumer.run("a", lora=adapter(4, "copy", "first"), media=False) == DONE
 
 
+def reload(engine, value, rank=0):
+    engine.models[rank].reload_weights(value)
+    engine.forget()
+
+
+@pytest.mark.parametrize(("ranks", "changed"), [(1, 0), (2, 0), (2, 1)])
+def test_outputs_are_keyed_by_the_weights_that_run_now(start, store, ranks, changed):
+    engine, other = (start("ec_both", ranks, **store) for _ in range(2))
+    engine.run("a")
+    engine.drain()
+    reload(engine, 1, changed)
+    assert engine.run("a", "b") == DONE
+    engine.drain()
+    assert other.run("a", "b") == DONE
+    assert (engine.encoded, other.encoded) == ({"a": 2, "b": 1}, {"b": 1})
+
+    other.drain()
+    reload(other, 1, changed)
+    reload(engine, 0, changed)
+    assert (engine.run("a", "b"), other.run("a", "b")) == (DONE, DONE)
+    assert (engine.encoded, other.encoded) == ({"a": 2, "b": 1}, {"b": 1})
+
+
+def test_an_encoder_only_producer_pairs_with_its_consumer_after_both_reload(start):
+    pair = Pair(start)
+    reload(pair.producer, 1)
+    assert pair.consumer.run("a", params=pair.push("a"), media=False) == FAILED
+    reload(pair.consumer, 1)
+    assert pair.consumer.run("a", params=pair.push("a"), media=False) == DONE
+
+
+def test_a_reload_with_no_reset_loads_no_old_output_and_files_none_as_new(start, store):
+    first, second = (start("ec_both", **store) for _ in range(2))
+    first.run("a")
+    first.drain()
+    second.run("b")
+    second.drain()
+    second.models[0].reload_weights(1)
+    assert (second.run("a"), second.encoded) == (DONE, {"a": 1, "b": 1})
+    with pytest.raises(AssertionError):  # vLLM's own cache serves the old output.
+        second.run("b")
+    second.close()
+    reload(first, 1)
+    assert (first.run("b"), first.encoded) == (DONE, {"a": 1, "b": 1})
+
+
+def test_an_adapter_whose_files_changed_after_it_was_loaded_shares_nothing(start, store, tmp_path):
+    def with_lora(config):
+        config.lora_config = LoRAConfig(enable_tower_connector_lora=True)
+
+    stale, fresh = (start("ec_both", edit=with_lora, **store) for _ in range(2))
+    lora, file = LoRARequest("one", 1, str(tmp_path)), tmp_path / "adapter_model.safetensors"
+    file.write_text("first")
+    stale.models[0].model_runner.lora_manager._load_adapter(lora)
+    file.write_text("second")
+    fresh.run("a", lora=lora)
+    fresh.drain()
+    assert stale.run("a", "b", lora=lora) == DONE
+    stale.drain()
+    assert (stale.encoded, stale.stat("saves")) == ({"a": 1, "b": 1}, 0)
+
+
 def test_an_adapter_that_cannot_be_read_in_time_holds_up_no_request(start, store, monkeypatch):
     def with_lora(config):
         config.lora_config = LoRAConfig(enable_tower_connector_lora=True)
 
     readable = threading.Event()
-    monkeypatch.setattr(Keys, "_read", lambda *_: readable.wait(100))
+    monkeypatch.setattr(Adapters, "_read", lambda *_: readable.wait(100))
     engine = start("ec_both", edit=with_lora, timeout=0.2, **store)
     assert engine.run("a", lora=LoRARequest("slow", 1, "/nowhere")) == DONE
     assert (engine.encoded, engine.stat("saves")) == ({"a": 1}, 0)

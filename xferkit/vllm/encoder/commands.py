@@ -9,6 +9,8 @@ from vllm.distributed.ec_transfer.ec_connector.base import (
     ECConnectorWorkerMetadata,
 )
 
+from xferkit.vllm.identity import Adapter
+
 
 @attrs.frozen
 class Output:
@@ -17,6 +19,7 @@ class Output:
     identifier: str
     key: str
     rows: int
+    adapter: Adapter | None
 
     def fits(self, value: torch.Tensor | None) -> bool:
         return value is not None and value.ndim == 2 and value.shape[0] == self.rows
@@ -81,6 +84,11 @@ Command = Fetch | Install | Release | Publish | Withdraw
 @attrs.define
 class Commands(ECConnectorMetadata):
     commands: list[Command] = attrs.Factory(list)
+    # Whether this step runs the model, the weights that each rank is taken to run, and whether each
+    # must report those that it does run.
+    computes: bool = False
+    revisions: tuple[str, ...] = ()
+    check_weights: bool = False
 
 
 class FetchResult(enum.Enum):
@@ -95,6 +103,7 @@ class Report(ECConnectorWorkerMetadata):
     """A fetch appears once for each rank on which it has ended. With none, it says "busy"."""
 
     fetched: list[tuple[int, FetchResult]]
+    revisions: list[tuple[int, str]]
 
     def aggregate(self, other: "Report") -> "Report":
-        return Report(self.fetched + other.fetched)
+        return Report(self.fetched + other.fetched, self.revisions + other.revisions)

@@ -58,7 +58,8 @@ class XferkitECConnector(ECConnectorBase):
         self._half.close()
 
     def reset(self) -> None:
-        """Neither half mirrors vLLM's cache, and what is held for a request stays sound."""
+        """vLLM's encoder cache has been emptied, perhaps because the weights have changed."""
+        self._half.cache_was_reset()
 
     def get_ec_connector_stats(self) -> EncoderStats | None:
         data = self._half.deltas.take()

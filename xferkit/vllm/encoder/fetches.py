@@ -30,7 +30,7 @@ class Fetches:
         self._ranks = instance.ranks
         self._stored = bool(settings.tiers)
         self._receives = instance.receives
-        # Shards end their own fetches. This is for one that is never heard from.
+        # Ranks end their own fetches. This is for one that is never heard from.
         self._patience = settings.handoff_timeout + 2 * settings.timeout
         self._numbers = itertools.count()
         self._jobs: dict[int, _Job] = {}

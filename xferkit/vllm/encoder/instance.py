@@ -25,6 +25,8 @@ class Instance:
         # never fetch for a request that waits. There the scheduler half fetches, as one rank.
         self.workers_fetch: bool = getattr(vllm_config, "use_v2_model_runner", True)
         self.ranks: int = parallel.tensor_parallel_size if self.workers_fetch else 1
+        lora = vllm_config.lora_config
+        self.adapts_encoder = bool(lora and lora.enable_tower_connector_lora)
         self._first_port = parallel.data_parallel_index * (parallel.tensor_parallel_size + 1)
         self._refuse_unworkable()
 

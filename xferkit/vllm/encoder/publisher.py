@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -11,7 +11,7 @@ import attrs
 import torch
 
 from xferkit import Connector, InputError, Ticket, XferkitError
-from xferkit.vllm.encoder.commands import Publish
+from xferkit.vllm.encoder.commands import Output, Publish
 
 log = logging.getLogger("xferkit")
 
@@ -43,6 +43,10 @@ class _Waiting:
     command: Publish
     ticket: Ticket | None
 
+    def abandon(self) -> None:
+        if self.ticket:
+            self.ticket.future.abandon()
+
 
 class Publisher:
     def __init__(self, connector: Connector, *, saves: bool) -> None:
@@ -60,7 +64,7 @@ class Publisher:
                 ticket = self._connector.reserve(id, shape, push.dtype, to=push.to)
         self._waiting.append(_Waiting(command, ticket))
 
-    def publish(self, cache: Mapping[str, torch.Tensor]) -> None:
+    def publish(self, cache: Mapping[str, torch.Tensor], allowed: Callable[[Output], bool]) -> None:
         """Starts on all that `cache` has. A future keeps its tensor, even if vLLM evicts it."""
         waiting, self._waiting, values = self._waiting, [], {}
         for one in waiting:
@@ -69,18 +73,25 @@ class Publisher:
                 self._waiting.append(one)
                 continue
             assert value is not None
-            values[output.key] = value
-            with _logging_errors():
-                self._push(one, value)
+            if allowed(output):
+                values[output.key] = value
+                with _logging_errors():
+                    self._push(one, value)
+            else:
+                log.warning(_UNDELIVERED, "vLLM's encoder cache must be reset after a reload")
+                one.abandon()
         if values and self._saves:
             with _logging_errors():
                 self._started.append(self._connector.save(values, overwrite=False))
 
-    def withdraw(self, request: str) -> None:
-        for one in self._waiting:
-            if one.ticket and one.command.request == request:
-                one.ticket.future.abandon()
-        self._waiting = [one for one in self._waiting if one.command.request != request]
+    def withdraw(self, request: str | None) -> None:
+        """Gives up what a request waits to publish, or with None what any does."""
+        waiting, self._waiting = self._waiting, []
+        for one in waiting:
+            if request in (None, one.command.request):
+                one.abandon()
+            else:
+                self._waiting.append(one)
 
     def poll(self) -> bool:
         """Whether anything is still on its way."""
@@ -98,7 +109,7 @@ class Publisher:
                 self._started.append(one.ticket.send(value))
                 return
             except InputError:  # This encoder's width or dtype is not the one that was expected.
-                one.ticket.future.abandon()
+                one.abandon()
         if push := one.command.push:
             id = push_id(one.command.output.key, push.transfer)
             self._started.append(self._connector.push(id, value, to=push.to))

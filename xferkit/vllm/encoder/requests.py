@@ -9,6 +9,7 @@ import attrs
 from xferkit.vllm.encoder.commands import Output
 from xferkit.vllm.encoder.params import Params
 from xferkit.vllm.greeting import Card
+from xferkit.vllm.identity import Adapter
 
 
 class ItemStatus(enum.Enum):
@@ -40,7 +41,8 @@ class Item:
 class RequestState:
     request: Any
     params: Params = attrs.Factory(Params)
-    adapter: Future[str | None] | None = None
+    # None if no adapter reaches the encoder. The result is None if its content cannot be known.
+    adapter: Future[Adapter | None] | None = None
     adapter_deadline: float = 0.0
     consumer: Future[Card] | None = None
     items: dict[str, Item] = attrs.Factory(dict)

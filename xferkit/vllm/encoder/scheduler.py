@@ -9,6 +9,7 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -40,7 +41,9 @@ from xferkit.vllm.encoder.holder import REMEMBERED_TRANSFERS, Holder
 from xferkit.vllm.encoder.instance import Instance
 from xferkit.vllm.encoder.keys import Keys
 from xferkit.vllm.encoder.requests import Item, ItemStatus, RequestState
+from xferkit.vllm.encoder.revisions import Revisions
 from xferkit.vllm.greeting import Card, Greeter
+from xferkit.vllm.identity import Adapters
 from xferkit.vllm.metrics import Deltas
 
 log = logging.getLogger("xferkit")
@@ -58,7 +61,7 @@ class Scheduler:
         self._holder: Holder | None = None
         with contextlib.ExitStack() as stack:
             self._keys = Keys(vllm_config, settings.weights_id)
-            stack.callback(self._keys.close)
+            self._adapters = stack.enter_context(contextlib.closing(Adapters()))
             if not instance.workers_fetch and (settings.tiers or instance.receives):
                 connector, cpu = stack.enter_context(instance.open(0)), torch.device("cpu")
                 self._holder = Holder(
@@ -82,6 +85,7 @@ class Scheduler:
         self.cached_rows: Callable[[Any, int], int | None] | None = None
         self._resolver = PlaceholderMetadataResolver(vllm_config.model_config)
         self._fetches = Fetches(instance, self._send)
+        self._revisions = Revisions(vllm_config.parallel_config.tensor_parallel_size)
         self._requests: dict[str, RequestState] = {}
         self._current: RequestState | None = None
         self._commands: list[Command] = []
@@ -157,13 +161,22 @@ class Scheduler:
         self._absorb(self._holder.poll({}) if self._holder else [])
         if not (self._instance.workers_fetch or scheduler_output.total_num_scheduled_tokens):
             return Commands()  # The V1 model runner would not pass them on.
-        commands, self._commands = self._commands, []
-        return Commands(commands)
+        commands = Commands(self._commands, bool(scheduler_output.total_num_scheduled_tokens))
+        self._commands = []
+        self._revisions.describe(commands)
+        return commands
 
     def hear(self, report: Report | None) -> None:
         if report:
             self._busy = True
+            if self._revisions.hear(report.revisions):
+                self._rename_all()
             self._absorb(report.fetched)
+
+    def cache_was_reset(self) -> None:
+        self._adapters.forget()
+        if self._instance.workers_fetch:  # Under the V1 model runner no rank could answer.
+            self._revisions.suspect()
 
     def take_failed(self) -> set[str]:
         """vLLM calls this once a step, before `hear`."""
@@ -194,8 +207,9 @@ class Scheduler:
             try:
                 identifiers = [feature.identifier for feature in request.mm_features]
                 state.params = params.parse(request.ec_transfer_params, identifiers, self._instance)
-                state.adapter = self._keys.adapter(request.lora_request)
-                state.adapter_deadline = time.monotonic() + self._instance.settings.timeout
+                if request.lora_request and self._instance.adapts_encoder:
+                    state.adapter = self._adapters.read(request.lora_request)
+                    state.adapter_deadline = time.monotonic() + self._instance.settings.timeout
                 if state.params.consumer:
                     state.consumer = self._consumers.find(str(state.params.consumer))
                     _skip_prefix_cache(request)
@@ -209,7 +223,9 @@ class Scheduler:
         return state.items.get(request.mm_features[index].identifier) if state else None
 
     def _prepare(self, state: RequestState) -> bool:
-        """Lists the request's items, once its adapter has been read and its consumer found."""
+        """Lists the request's items, once the weights, its adapter and its consumer are known."""
+        if not self._revisions.are_known():
+            return False
         features = state.request.mm_features
         extent = (len(features), features[-1].mm_position.offset)
         if state.extent == extent:
@@ -217,7 +233,8 @@ class Scheduler:
         if state.adapter and not state.adapter.done():
             if time.monotonic() < state.adapter_deadline:
                 return False
-            state.adapter = None  # Its files cannot be read in time, so nothing is shared.
+            state.adapter = Future()
+            state.adapter.set_result(None)
         if state.consumer and not state.consumer.done():
             return False
         adapter = (
@@ -226,8 +243,8 @@ class Scheduler:
         for index, feature in enumerate(features):
             rows, identifier = feature.mm_position.get_num_embeds(), feature.identifier
             output = None
-            if adapter is not None:
-                output = Output(identifier, self._keys.key(feature, adapter), rows)
+            if adapter or not state.adapter:
+                output = Output(identifier, self._keys.key(feature, adapter), rows, adapter)
             promised = identifier in state.params.items and not state.consumer
             transfers = state.params.items[identifier] if promised else ()
             new = Item(index, 0, output, self._has_media(feature), promised, transfers)
@@ -243,6 +260,17 @@ class Scheduler:
             self._plan_pushes(state, state.consumer.result().pool_size)
         state.extent = extent
         return True
+
+    def _rename_all(self) -> None:
+        """The weights have changed, so every request lists its items again, under new keys."""
+        self._keys.rename_weights(self._revisions.known)
+        self._transfers.clear()
+        for state in self._requests.values():
+            while state.items:
+                self._fetches.release(state.items.popitem()[1])
+            if state.published:
+                self._send(Withdraw(state.request.request_id))
+            state.extent, state.published = None, set()
 
     def _has_media(self, feature: Any) -> bool:
         if getattr(feature, "is_metadata_only", False) or not feature.data:

@@ -9,6 +9,7 @@ from xferkit import Connector
 from xferkit.vllm.encoder.commands import (
     Commands,
     Fetch,
+    FetchResult,
     Install,
     Publish,
     Release,
@@ -18,6 +19,7 @@ from xferkit.vllm.encoder.commands import (
 from xferkit.vllm.encoder.holder import Holder
 from xferkit.vllm.encoder.instance import Instance
 from xferkit.vllm.encoder.publisher import Publisher
+from xferkit.vllm.encoder.revisions import RankWeights
 from xferkit.vllm.metrics import Deltas
 
 Cache = MutableMapping[str, torch.Tensor]
@@ -31,6 +33,8 @@ class Worker:
         self._connector: Connector | None = None
         self._holder: Holder | None = None
         self._publisher: Publisher | None = None
+        self._weights: RankWeights | None = None
+        self._report = Report([], [])
         self._cache: Cache = {}
         self._last: Commands | None = None
         self._busy = False
@@ -38,11 +42,14 @@ class Worker:
 
     def start(self) -> None:
         """Opens pools and ports, so that a plugin that cannot run stops the start."""
+        if self._weights or self._rank is None:
+            return
+        self._weights = RankWeights(self._rank)
         instance, settings = self._instance, self._instance.settings
         # Every rank of a producer has the whole output, so only the first publishes it.
         publishes = instance.produces and self._rank == 0
         holds = instance.workers_fetch and (instance.receives or bool(settings.tiers))
-        if self._connector or self._rank is None or not (publishes or holds):
+        if not (publishes or holds):
             return
         sample = torch.empty(1, device=instance.vllm_config.device_config.device)
         self._connector = connector = instance.open(self._rank if holds else None)
@@ -57,10 +64,13 @@ class Worker:
     def carry_out(self, commands: Commands, cache: Cache) -> None:
         """An instance with both roles comes here twice a step."""
         self._cache = cache
-        if commands is self._last or not commands.commands:
+        self.start()
+        if commands is self._last or not (weights := self._weights):
             return
         self._last = commands
-        self.start()
+        self._report.revisions.extend(weights.check(commands, cache))
+        if self._publisher and not weights.fit:
+            self._publisher.withdraw(None)
         for command in commands.commands:
             match command:
                 case Install(output, None) if self._holder:
@@ -68,6 +78,10 @@ class Worker:
                 case Install(output, torch.Tensor() as value):
                     device = self._instance.vllm_config.device_config.device
                     cache[output.identifier] = value.to(device, non_blocking=True)
+                case Fetch() | Publish() if not weights.fit:
+                    pass  # The scheduler starts it again, under the right key.
+                case Fetch(job, output) if self._holder and not weights.runs_adapter(output):
+                    self._report.fetched.append((job, FetchResult.MISSING))
                 case Fetch() if self._holder:
                     self._holder.fetch(command)
                 case Release() if self._holder:
@@ -76,29 +90,34 @@ class Worker:
                     self._publisher.add(command)
                 case Withdraw(request) if self._publisher:
                     self._publisher.withdraw(request)
-        self.publish(cache)
-        self.deltas.mark()
+        if commands.commands:
+            self.publish(cache)
+            self.deltas.mark()
 
     def publish(self, cache: Cache) -> None:
-        if self._publisher:
-            self._publisher.publish(cache)
+        if self._publisher and self._weights:
+            self._publisher.publish(cache, self._weights.may_publish)
+
+    def cache_was_reset(self) -> None:
+        if self._weights:
+            self._weights.cache_was_reset()
 
     def report(self) -> Report | None:
-        self._last = None
-        fetched = self._holder.poll(self._cache) if self._holder else []
+        report, self._report, self._last = self._report, Report([], []), None
+        report.fetched.extend(self._holder.poll(self._cache) if self._holder else [])
         was_busy, self._busy = self._busy, bool(self._publisher and self._publisher.poll())
         # vLLM has taken this step's stats already, so it is kept going for one more.
-        changed = bool(fetched) or (was_busy and not self._busy)
+        changed = bool(report.fetched or report.revisions) or (was_busy and not self._busy)
         if changed:
             self.deltas.mark()
-        return Report(fetched) if changed or self._busy else None
+        return report if changed or self._busy else None
 
     def close(self) -> None:
         if self._connector:
             self._connector.close()
         if self._holder:
             self._holder.close()
-        self._rank = self._holder = self._publisher = None
+        self._rank = self._weights = self._holder = self._publisher = None
 
     def _stats(self) -> dict[str, Any]:
         return self._connector.stats() if self._connector else {"plugins": {}}
