@@ -18,7 +18,8 @@ else:
         "contracts.push": "MAX_MESSAGE_BYTES Channel Extent Notify Reservation Revoking Sharing "
         "Transport",
         "contracts.staging": "Copy Fence Hashing Queueing Staging",
-        "contracts.storage": "Allocating Bounded Evicting Immediate Lending Registering Storage",
+        "contracts.storage": "Allocating Bounded Evicting Immediate Lending Registering "
+        "Reordering Storage",
         "errors": "ConfigError DeadlineExceeded InputError TransferError Unavailable XferkitError",
         "hookspecs": "hookimpl",
         "metrics": "Metrics",
@@ -32,6 +33,8 @@ else:
         "runtime.future": "Operation",
         "runtime.threads": "Threads",
         "store.directory.directory": "RecordDirectory",
+        "store.eviction.history": "UseHistory",
+        "store.tag": "Tag",
     }
     _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
     __all__ = sorted(_HOME_OF)

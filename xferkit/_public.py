@@ -21,6 +21,7 @@ from xferkit.contracts.storage import (
     Immediate,
     Lending,
     Registering,
+    Reordering,
     Storage,
 )
 from xferkit.errors import (
@@ -42,6 +43,8 @@ from xferkit.runtime.backoff import backoff
 from xferkit.runtime.future import Operation
 from xferkit.runtime.threads import Threads
 from xferkit.store.directory.directory import RecordDirectory
+from xferkit.store.eviction.history import UseHistory
+from xferkit.store.tag import Tag
 from xferkit.values import Blocks, PagedCache, Piece, Pieces
 
 __all__ = [
@@ -74,6 +77,7 @@ __all__ = [
     "RecordDirectory",
     "Region",
     "Registering",
+    "Reordering",
     "Reporting",
     "Reservation",
     "Revoking",
@@ -83,12 +87,14 @@ __all__ = [
     "Slot",
     "Staging",
     "Storage",
+    "Tag",
     "Threads",
     "Ticket",
     "Traits",
     "TransferError",
     "Transport",
     "Unavailable",
+    "UseHistory",
     "XferkitError",
     "backoff",
     "checksum",

@@ -18,7 +18,8 @@ from xferkit import RecordDirectory, Size, Slot, Threads, option
 
 CONTRACT = 2
 TRAITS = xferkit.Traits(
-    capabilities=(xferkit.Bounded, xferkit.Evicting, xferkit.Reporting), helper=True
+    capabilities=(xferkit.Bounded, xferkit.Evicting, xferkit.Reordering, xferkit.Reporting),
+    helper=True,
 )
 
 T = TypeVar("T")
@@ -63,6 +64,7 @@ class FileStorage:
         self.contains = directory.contains
         self.delete = directory.delete
         self.touch = directory.touch
+        self.reorder = directory.reorder
         self.take_evicted = directory.take_evicted
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:

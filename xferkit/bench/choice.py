@@ -37,7 +37,7 @@ def cases(
     with contextlib.ExitStack() as stack:
         chosen = []
         for key, name in _wanted(names, values):
-            scratch = stack.enter_context(_scratch(parent))
+            scratch = stack.enter_context(scratch_in(parent))
             chosen += _suites(Setup(name, values, scratch, size, model), key)
         for suite in chosen:
             yield from suite()
@@ -108,7 +108,7 @@ def _wanted(names: Sequence[str], values: dict[str, object]) -> Sequence[tuple[s
 
 
 @contextlib.contextmanager
-def _scratch(parent: Path | None) -> Iterator[Path]:
+def scratch_in(parent: Path | None) -> Iterator[Path]:
     try:
         folder = tempfile.TemporaryDirectory("", "xferkit-", parent)
     except OSError as error:

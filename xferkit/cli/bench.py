@@ -2,8 +2,8 @@
 
 import argparse
 import contextlib
-import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import attrs
@@ -12,11 +12,13 @@ from rich.markup import escape
 from rich.progress import Progress
 
 from xferkit.bench import plot
-from xferkit.bench.choice import cases, suite_names
-from xferkit.bench.harness import MODEL, Case, Figure, measure, read_figures
+from xferkit.bench.choice import cases, scratch_in, suite_names
+from xferkit.bench.harness import MODEL, Figure, measure, read_figures
 from xferkit.cli.output import add_json_flag, print_json, print_table
+from xferkit.config_file import merge_file
 from xferkit.errors import InputError
 from xferkit.options import parse_size
+from xferkit.units import show_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,9 +50,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="measure nothing, and show a run that was saved with --json; repeatable",
     )
     add_json_flag(parser)
+    hits = parser.add_argument_group("hit ratio against capacity (default NAME: memory)")
+    hits.add_argument(
+        "--trace", type=Path, metavar="FILE", help="replay these requests: JSON lines of hash_ids"
+    )
+    hits.add_argument(
+        "--blocks", metavar="N,N", help="the capacities, in blocks (default: 1000,4000,...)"
+    )
+    hits.add_argument(
+        "--block-size",
+        default="64MiB",
+        metavar="SIZE",
+        help="one block's KV, to show sizes (default: 64MiB, 512 tokens of an 8B model)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.trace:
+        return _run_trace(args)
+    if args.blocks:
+        raise InputError("--blocks are the capacities for a trace. Add --trace FILE.")
     if args.plot:
         plot.check(args.plot)
     if args.replay and args.names:
@@ -69,6 +88,53 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _run_trace(args: argparse.Namespace) -> int:
+    from xferkit.bench import replay  # Not above, so that --help does not wait for torch.
+
+    if args.plot or args.replay:
+        raise InputError("--trace takes neither --plot nor --replay. Save it with --json.")
+    block_size, requests = _size("--block-size", args.block_size), replay.read_trace(args.trace)
+    sizes = _counts(args.blocks, replay.MAX_BLOCKS) if args.blocks else None
+    values, points = merge_file({"config": args.config}), []
+    tiers = args.names or ["memory"]
+    try:
+        for tier, blocks in itertools.product(tiers, sizes or replay.default_sizes(requests)):
+            title = f"{tier}, {blocks:,} blocks"
+            with scratch_in(args.dir) as scratch, _progress(title, len(requests), 100) as advance:
+                points.append(replay.measure(requests, values, tier, blocks, scratch, advance))
+    finally:
+        if points and args.json:
+            print_json([attrs.asdict(one) | {"bytes": one.blocks * block_size} for one in points])
+        elif points:
+            rows = [
+                (
+                    *(one.tier, f"{one.blocks:,}", show_size(one.blocks * block_size)),
+                    *(f"{one.hit_ratio:.3f}", f"{one.lru_hit_ratio:.3f}"),
+                    f"{one.hit_ratio / one.lru_hit_ratio:.2f}x" if one.lru_hit_ratio else "",
+                )
+                for one in points
+            ]
+            print_table(("tier", "blocks", "size", "hit ratio", "with LRU", "gain"), rows)
+    return 0
+
+
+def _counts(text: str, most: int) -> list[int]:
+    with contextlib.suppress(ValueError):
+        counts = [int(word) for word in text.split(",")]
+        if min(counts) >= 64 and max(counts) <= most:
+            return counts
+    raise InputError(
+        f"--blocks must be numbers from 64 to {most}, like 1000,4000, not {text!r:.80}."
+    )
+
+
+def _size(flag: str, text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as expected:
+        raise InputError(f"{flag} must be {expected}, not {text!r:.80}.") from None
+
+
 def _replay(args: argparse.Namespace) -> list[Figure]:
     return [one for path in args.replay for one in read_figures(path) if args.only in one.case]
 
@@ -76,16 +142,16 @@ def _replay(args: argparse.Namespace) -> list[Figure]:
 def _measure(args: argparse.Namespace) -> Iterator[Figure]:
     if args.rounds < 1:
         raise InputError("--rounds must be 1 or more.")
-    try:
-        size = parse_size(args.size)
-    except ValueError as expected:
-        raise InputError(f"--size must be {expected}, not {args.size!r:.80}.") from None
+    size = _size("--size", args.size)
     with contextlib.closing(cases(args.names, args.config, args.dir, size, args.model)) as chosen:
         for case in (case for case in chosen if args.only in case.name):
-            yield from _with_progress(case, args.rounds)
+            with _progress(case.name, 1 + args.rounds) as advance:
+                figures = measure(case, args.rounds, advance)
+            yield from figures
 
 
-def _with_progress(case: Case, rounds: int) -> list[Figure]:
+@contextlib.contextmanager
+def _progress(title: str, steps: int, draw_every: int = 1) -> Iterator[Callable[[], None]]:
     console = Console(stderr=True)
     # Drawn between rounds only: a thread that redrew it would disturb the contenders.
     with Progress(
@@ -95,9 +161,8 @@ def _with_progress(case: Case, rounds: int) -> list[Figure]:
         redirect_stdout=False,
         disable=not console.is_terminal,
     ) as progress:
-        task = progress.add_task(escape(case.name), total=1 + rounds)
-        advance = functools.partial(progress.update, task, advance=1, refresh=True)
-        return measure(case, rounds, advance)
+        task, done = progress.add_task(escape(title), total=steps), itertools.count()
+        yield lambda: progress.update(task, advance=1, refresh=not next(done) % draw_every)
 
 
 def _show(figures: list[Figure], as_json: bool) -> None:

@@ -42,13 +42,22 @@ class Storage(Protocol):
 
 @runtime_checkable
 class Evicting(Protocol):
-    """Storage that makes room by dropping its least recently used records."""
+    """Storage that makes room by dropping records, as a rule the least recently used."""
 
     def touch(self, names: Sequence[str]) -> None:
         """Marks records as just used, the first as the most recent. Skips absent ones."""
 
     def take_evicted(self) -> Sequence[str]:
         """The names that this object evicted since the last call; it may forget the oldest."""
+
+
+@runtime_checkable
+class Reordering(Protocol):
+    """`Evicting` storage that counts how often a record is used. `touch` stands for a save or a
+    load, and this for `Connector.touch`, with which a caller only puts a prefix in order."""
+
+    def reorder(self, names: Sequence[str]) -> None:
+        """As `touch`, but counts no use."""
 
 
 @runtime_checkable

@@ -18,6 +18,7 @@ TRAITS = xferkit.Traits(
         xferkit.Evicting,
         xferkit.Immediate,
         xferkit.Lending,
+        xferkit.Reordering,
         xferkit.Reporting,
     ),
     local=True,

@@ -9,6 +9,10 @@ rebuilt from those if a process dies while it holds the lock.
 
 Each use of a record appends its page to the log, and its stamp is that entry's place. So the
 entries that their stamps still point to are the records, the least recently used first.
+
+Eviction takes the log's oldest record, unless the history has an overdue one. A second place in the
+log, `SIFTED`, says up to where there is none. Release 0.1.0 knows nothing of the history, and when
+it compacts the log that place and the history's are wrong for a while. That only costs hits.
 """
 
 import mmap
@@ -18,16 +22,22 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from xferkit import UseHistory
+
 PAGE = 4096
 SEATS = 64
 NAME = np.dtype("S32")
 
 # The words of `state`. The log's entries are those after `LOG_START`, up to `LOG_END`.
 BUSY, SEATED, LOG_START, LOG_END, RECORDS, USED_PAGES, CURSOR, NO_HOLE_OF = range(8)
+# The history's identity, and for which of its standards the log has been sifted how far.
+HISTORY, SIFTED_FOR, SIFTED = range(8, 11)
 
 _STATE_AT = 64
 _TABLE_BYTES_A_PAGE = 8 + NAME.itemsize + 6 * 4 + 1
 _LONGEST_CHAIN = 12
+# The log is sifted in windows for which numpy keeps the GIL, and only so many for one victim.
+_WINDOW, _MOST_WINDOWS = 480, 16
 _TAKEN = b"\1"
 
 Pages = npt.NDArray[np.intp]
@@ -38,7 +48,11 @@ Note = Callable[[Names], None]
 class Index:
     """Every method but `peek` needs the segment's lock."""
 
-    def __init__(self, memory: mmap.mmap) -> None:
+    def __init__(self, memory: mmap.mmap, history: UseHistory) -> None:
+        self.history = history
+        self._followed = 0
+        # Overdue records that have been found, the oldest first, and the stamp that each had.
+        self._overdue = self._overdue_stamps = np.zeros(0, np.intp)
         self._memory = memory
         self.pages = (len(memory) - 3 * PAGE) // (PAGE + _TABLE_BYTES_A_PAGE)
         view, at = memoryview(memory), PAGE
@@ -57,6 +71,12 @@ class Index:
         self._map = table(np.uint8)
         self.data_at = -(-at // PAGE) * PAGE
         self.data = view[self.data_at : self.data_at + self.pages * PAGE]
+
+    def follow_history(self) -> None:
+        """Opens the history that another process has made."""
+        if self.state[HISTORY] != self._followed:
+            self._followed = self.state[HISTORY]
+            self.history.refresh()
 
     def find(self, names: Names) -> Pages:
         """Each record's first page, or 0."""
@@ -80,9 +100,7 @@ class Index:
             some = pages[at : at + self.pages]
             # Early, so that the pause grows with the records and not with the tier.
             if state[LOG_END] + len(some) > min(4 * state[RECORDS] + 4096, 2 * self.pages):
-                records = self._records_in_log(state[LOG_START], state[LOG_END])
-                state[LOG_START] = state[LOG_END] = 0
-                self._append(records)
+                self._compact_log()
             self._append(some)
 
     def claim(self, sizes: Sequence[int], seat_bit: int, evicted: Note) -> Pages:
@@ -101,6 +119,7 @@ class Index:
         self.remove(self.find(names))
         self._names[pages] = names
         self._enter(pages, names)
+        self.history.note_written(names.tobytes())
 
     def remove(self, pages: Pages) -> None:
         """Takes records' names away. Their pages stay until nobody has them on loan."""
@@ -125,6 +144,8 @@ class Index:
         self._buckets[:] = self._map[:] = 0
         for word in range(LOG_START, NO_HOLE_OF + 1):
             self.state[word] = 0
+        self.state[SIFTED] = 0
+        self.history.move_positions(lambda places: [0] * len(places))
         for page in np.flatnonzero(size).tolist():
             self._mark(page, -(-int(size[page]) // PAGE))
         records = np.flatnonzero(stamp)
@@ -141,9 +162,59 @@ class Index:
         self.stamp[pages] = np.arange(first, first + len(pages), dtype=np.uint32)
         self.state[LOG_END] += len(pages)
 
+    def _compact_log(self) -> None:
+        state = self.state
+        records = self._records_in_log(state[LOG_START], state[LOG_END])
+        stamps = self.stamp[records].astype(np.uint64)
+
+        def moved(places: Sequence[int]) -> list[int]:
+            return list(stamps.searchsorted(np.array(places, np.uint64), "right").tolist())
+
+        self.history.move_positions(moved)
+        (state[SIFTED],) = moved([state[SIFTED]])
+        state[LOG_START] = state[LOG_END] = 0
+        self._append(records)
+
     def _records_in_log(self, after: int, last: int) -> Pages:
         pages = self._log[after + 1 : last + 1].astype(np.intp)
         return pages[self.stamp[pages] == np.arange(after + 1, last + 1, dtype=np.uint32)]
+
+    def _victims(self, count: int) -> Pages:
+        """Up to `count` records to evict next. None only if all are on loan."""
+        last = self.history.overdue
+        if not 0 < last <= self.state[LOG_END]:
+            return self._oldest(count)
+        pages, stamps = self._overdue, self._overdue_stamps
+        still = (self.stamp[pages] == stamps) & (self.loans[pages] == 0)
+        self._overdue = pages[still] if np.count_nonzero(still) else self._sift(last)
+        self._overdue_stamps = self.stamp[self._overdue].astype(np.intp)
+        if len(self._overdue):
+            return self._overdue[:count]
+        # Only a few, since more records fall overdue as these are evicted.
+        return self._oldest(min(count, self.state[RECORDS] // 64 + 1))
+
+    def _sift(self, last: int) -> Pages:
+        """The next records on probation, among the log's entries up to `last`."""
+        state = self.state
+        if state[SIFTED_FOR] != self.history.standard or state[SIFTED] > state[LOG_END]:
+            state[SIFTED_FOR], state[SIFTED] = self.history.standard, 0
+        for _ in range(_MOST_WINDOWS):
+            if (after := max(state[SIFTED], state[LOG_START])) >= last:
+                break
+            state[SIFTED] = min(after + _WINDOW, last)
+            pages = self._records_in_log(after, state[SIFTED])
+            on_probation = np.array(self.history.on_probation(self._names[pages].tobytes()), bool)
+            if len(pages := pages[on_probation & (self.loans[pages] == 0)]):
+                state[SIFTED] = int(self.stamp[pages[0]]) - 1
+                return pages
+        return np.zeros(0, np.intp)
+
+    def _evict_now(self, pages: Pages, evicted: Note) -> None:
+        records = self.state[RECORDS]
+        evicted(self._unlink(pages))
+        self.history.note_evicted(len(pages), records, self.state[LOG_END])
+        if identity := self.history.identity:
+            self.state[HISTORY] = self._followed = identity
 
     def _oldest(self, count: int) -> Pages:
         """Up to `count` of the least recently used records that are not on loan."""
@@ -201,12 +272,12 @@ class Index:
     def _room(self, count: int, wanted: int, evicted: Note) -> Pages:
         """Up to `wanted` extents of `count` pages, in a row where possible, for one DMA."""
         if not (page := self._hole(count)) and count <= self.pages:
-            # Most records are alike, so the oldest usually hand over their pages as they are.
-            oldest = self._oldest(wanted)
-            fits = ((self.size[oldest] + (PAGE - 1)) // PAGE == count).tolist()
+            # Most records are alike, so victims usually hand over their pages as they are.
+            victims = self._victims(wanted)
+            fits = ((self.size[victims] + (PAGE - 1)) // PAGE == count).tolist()
             if alike := [*fits, False].index(False):
-                evicted(self._unlink(oldest[:alike]))
-                return np.sort(oldest[:alike])
+                self._evict_now(victims[:alike], evicted)
+                return np.sort(victims[:alike])
             page = self._evict(count, evicted)
         if not page:
             return np.zeros(0, np.intp)
@@ -228,12 +299,12 @@ class Index:
         return 0
 
     def _evict(self, count: int, evicted: Note) -> int:
-        """Drops the oldest records until they leave a hole of `count` pages."""
+        """Drops records until they leave a hole of `count` pages."""
         freed = 0
-        while len(oldest := self._oldest(1)):
-            page = int(oldest[0])
+        while len(victims := self._victims(1)):
+            page = int(victims[0])
             while True:
-                evicted(self._unlink(np.array([page])))
+                self._evict_now(np.array([page]), evicted)
                 length = self._free(page)
                 freed += length
                 start, end = self._hole_around(page, length, 2 * count)

@@ -46,6 +46,7 @@ def check() -> None:
 class Segment:
     def __init__(self, path: Path, capacity: int | None, node: int | None) -> None:
         self.path = path
+        self.history_path = path.with_name(path.name.replace("-memory-", "-history-", 1))
         try:
             with contextlib.ExitStack() as stack:
                 self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -130,6 +131,8 @@ class Segment:
     def _create(self, size: int, node: int | None) -> int:
         try:
             os.ftruncate(self._fd, 0)
+            with contextlib.suppress(OSError):
+                self.history_path.unlink()  # That of a tier that was removed.
             free = os.fstatvfs(self._fd)
             if (free.f_blocks and size > free.f_bavail * free.f_frsize) or size > _available():
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -10,7 +10,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from xferkit import DeadlineExceeded, InputError, Region, Slot, TransferError
+from xferkit import DeadlineExceeded, InputError, Region, Slot, TransferError, UseHistory
 from xferkit_plugins.memory.index import (
     BUSY,
     NAME,
@@ -39,7 +39,7 @@ class MemoryStorage:
 
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
-        self._index = Index(segment.memory)
+        self._index = Index(segment.memory, UseHistory(segment.history_path))
         self.region = Region(self._index.data, file=(segment.fileno(), self._index.data_at))
         self.capacity = self.region.nbytes
         self._lock = threading.Lock()  # Guards the segment's lock, and all that follows.
@@ -118,6 +118,15 @@ class MemoryStorage:
         return [None] * len(names)
 
     def touch(self, names: Sequence[str]) -> None:
+        digests = _digests(names)
+        with self._locked() as index:
+            pages = index.find(digests)
+            if np.count_nonzero(pages) < len(pages):
+                pages, digests = pages[pages > 0], digests[pages > 0]
+            index.touch(pages[::-1])
+            index.history.note_used(digests.tobytes())
+
+    def reorder(self, names: Sequence[str]) -> None:
         digests = _digests(names)
         with self._locked() as index:
             pages = index.find(digests)
@@ -225,6 +234,7 @@ class MemoryStorage:
         if must_lock:
             self._wait_for_lock(timeout or _LOCK_TIMEOUT)
         try:
+            index.follow_history()
             if index.state[BUSY]:
                 index.rebuild()
             # It stays set if this process dies, or is interrupted, halfway through a change.

@@ -6,6 +6,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Sequence
+from itertools import compress
 from pathlib import Path
 
 from xferkit.errors import DeadlineExceeded, Unavailable
@@ -17,6 +18,7 @@ from xferkit.store.directory.ledger import TURN, Ledger
 from xferkit.store.directory.local import FolderDrafts, HostLedger
 from xferkit.store.directory.network import SiblingDrafts, WriterLedger
 from xferkit.store.directory.room import Room
+from xferkit.store.eviction.history import UseHistory
 
 Fill = Callable[[Sequence[tuple[int, str]]], Sequence[Exception | None]]
 
@@ -130,23 +132,12 @@ class RecordDirectory:
         return [_error_in(outcomes[name]) for name in names]
 
     def touch(self, names: Sequence[str]) -> None:
-        first, step = time.time_ns(), self._time_step
-        slack = min(self.capacity / _CAPACITY_PER_SLACK, _MAX_SLACK) * 1e9
-        look_first = self.on_network and slack >= 1e9
-        if step == 10**9 and names and not look_first:
-            # Times in the past would put these behind what was merely written in the same second.
-            first, step = first + _COARSE_SPREAD, min(step, _COARSE_SPREAD // len(names))
-        elif look_first:
-            step = min(step, int(slack / 2) // max(len(names), 1))
+        present = self._mark(names)
+        self._history.refresh()
+        self._history.note_used(bytes.fromhex("".join(present)))
 
-        def mark(position: int) -> None:
-            path, used_at = self.path(names[position]), first - position * step
-            with contextlib.suppress(OSError):
-                if not (look_first and abs(used_at - os.lstat(path).st_mtime_ns) < slack):
-                    os.utime(path, ns=(used_at, used_at), follow_symlinks=False)
-
-        if not self._read_only:
-            self._map(mark, range(len(names)))
+    def reorder(self, names: Sequence[str]) -> None:
+        self._mark(names)
 
     def take_evicted(self) -> list[str]:
         names = []
@@ -157,6 +148,27 @@ class RecordDirectory:
 
     def close(self) -> None:
         self._closing.close()
+
+    def _mark(self, names: Sequence[str]) -> list[str]:
+        """Makes records the newest, and gives those that are present."""
+        first, step = time.time_ns(), self._time_step
+        slack = min(self.capacity / _CAPACITY_PER_SLACK, _MAX_SLACK) * 1e9
+        look_first = self.on_network and slack >= 1e9
+        if step == 10**9 and names and not look_first:
+            # Times in the past would put these behind what was merely written in the same second.
+            first, step = first + _COARSE_SPREAD, min(step, _COARSE_SPREAD // len(names))
+        elif look_first:
+            step = min(step, int(slack / 2) // max(len(names), 1))
+
+        def mark(position: int) -> bool:
+            path, used_at = self.path(names[position]), first - position * step
+            with contextlib.suppress(OSError):
+                if not (look_first and abs(used_at - os.lstat(path).st_mtime_ns) < slack):
+                    os.utime(path, ns=(used_at, used_at), follow_symlinks=False)
+                return True
+            return False
+
+        return [] if self._read_only else list(compress(names, self._map(mark, range(len(names)))))
 
     def _choose_parts(self, spread: Map | None) -> None:
         def overlapping(threads: Threads) -> Map:
@@ -173,7 +185,10 @@ class RecordDirectory:
             self._map = self._map_lookups = lambda action, items: list(map(action, items))
             self._ledger = HostLedger(self.root / "ledgers", self._map)
             self._drafts = FolderDrafts(self.root, self._ledger)
-        self._room = Room(self.root, self._ledger, self._drafts, self._map)
+        # Hosts cannot share a mapped file, and one host's uses alone would mislead.
+        mappable = not self.on_network and filesystem.overwrites_in_place(self.root)
+        self._history = UseHistory(self.root / layout.HISTORY if mappable else None, 0o666)
+        self._room = Room(self.root, self._ledger, self._drafts, self._map, self._history)
         # Saving the ledger may hang with its mount, and `close` waits only so long for the threads.
         self._closing.callback(self._threads.submit, self._ledger.close)
         self._closing.callback(self._drafts.close)
@@ -246,6 +261,7 @@ class RecordDirectory:
             outcomes = dict.fromkeys(batch, error) | outcomes
         if any(map(is_gone, outcomes.values())):
             self._drafts.note_failure()
+        self._history.note_written(bytes.fromhex("".join(names[index] for index in batch)))
         return {index: _error_in(outcome) for index, outcome in outcomes.items()}
 
     def _discard(self, drafts: dict[int, str], claim: object) -> None:

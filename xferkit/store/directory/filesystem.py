@@ -8,6 +8,7 @@ from pathlib import Path
 _LOCAL_KINDS = frozenset(
     "bcachefs btrfs ext2 ext3 ext4 f2fs jfs overlay ramfs tmpfs xfs zfs".split()  # noqa: SIM905
 )
+_IN_PLACE_KINDS = _LOCAL_KINDS - {"bcachefs", "btrfs", "f2fs", "zfs"}
 
 
 def mount_of(path: Path) -> Path:
@@ -18,6 +19,16 @@ def mount_of(path: Path) -> Path:
 
 def is_local(path: Path) -> bool:
     """Whether only this kernel changes the file system, and `flock` works there."""
+    return _is_one_of(_LOCAL_KINDS, path)
+
+
+def overwrites_in_place(path: Path) -> bool:
+    """Whether a file there is safe to map. Any other kind needs new blocks for each change, and on
+    a full disk kills the process for that with SIGBUS."""
+    return _is_one_of(_IN_PLACE_KINDS, path)
+
+
+def _is_one_of(wanted: frozenset[str], path: Path) -> bool:
     existing = next(one for one in (path, *path.parents) if one.exists())
     try:
         fd = os.open(existing, os.O_RDONLY | os.O_NONBLOCK)
@@ -33,7 +44,7 @@ def is_local(path: Path) -> bool:
         os.close(fd)
     kinds = [line.partition(" - ")[2].split()[0] for line in mounts if line.split()[:1] == number]
     # A chroot hides the mount that holds its root.
-    return _LOCAL_KINDS.issuperset(kinds)
+    return wanted.issuperset(kinds)
 
 
 def time_step(path: Path, on_network: bool) -> int:

@@ -17,6 +17,7 @@ Map = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 VERSION = 1
 MARKER = "xferkit-store.json"
+HISTORY = "history"
 FOLDER = re.compile(r"[0-9a-f]{2}")
 # Where no lock shows whether a writer lives, what it has not touched for this long is cleared up.
 ABANDONED_AFTER = 3600

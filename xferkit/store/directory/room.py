@@ -14,6 +14,7 @@ from xferkit.store.directory.eviction import EvictionOrder
 from xferkit.store.directory.layout import Map, attempt, record_path, remove
 from xferkit.store.directory.ledger import PAUSE, TURN, Account, Ledger
 from xferkit.store.directory.survey import Record, Survey
+from xferkit.store.eviction.history import UseHistory
 
 log = logging.getLogger("xferkit")
 
@@ -26,8 +27,12 @@ _MOST_IN_VAIN = 1 << 30
 
 
 class Room:
-    def __init__(self, root: Path, ledger: Ledger, drafts: Drafts, map_calls: Map) -> None:
-        self.order = EvictionOrder()
+    def __init__(
+        self, root: Path, ledger: Ledger, drafts: Drafts, map_calls: Map, history: UseHistory
+    ) -> None:
+        self.order = EvictionOrder(history)
+        self._history = history
+        self._records = 0  # By the latest survey.
         self.evicted: deque[str] = deque(maxlen=65536)
         self._root = root
         self._ledger = ledger
@@ -55,7 +60,9 @@ class Room:
                     # All hosts see an excess at once. If each evicted it, little would be left.
                     shared = ledger.rivals() > 0
                     share = 2 * nbytes - total_size(freed) if shared else math.inf
-                    freed += self.evict(account, min(excess, share))
+                    if evicted := self.evict(account, min(excess, share)):
+                        self._history.note_evicted(len(evicted), self._records, time.time_ns())
+                    freed += evicted
                     over = ledger.used(account) - capacity
                     may_stop = shared or (over > 0 and len(freed) >= _CATCH_UP)
                     if over + nbytes <= 0 or (may_stop and total_size(freed) >= 2 * nbytes):
@@ -145,6 +152,7 @@ class Room:
                 return self._survey.size()[0]
             survey = self._survey
             self.order.learn(survey.step(), whole_store=survey.done and survey.steps == 1)
+            self._records = survey.records
             with ledger.transaction(fresh=True, removing=True) as account:
                 ledger.settle(account, survey, self._churn_before_survey)
             return survey.size()[0]

@@ -47,6 +47,12 @@ class Survey:
     def folders_listed(self) -> int:
         return self._folders - len(self._unlisted)
 
+    @property
+    def records(self) -> int:
+        """How many the store holds, as far as the folders so far can tell."""
+        listed = self._seen + len(self._waiting)
+        return round(listed * self._folders / self.folders_listed) if listed else 0
+
     def step(self, *, everything: bool = False) -> list[Record]:
         wanted = sys.maxsize if everything else _SAMPLE
         if len(self._waiting) < wanted:
@@ -64,8 +70,7 @@ class Survey:
         the sample, or 0 once the pass is done."""
         if self.done or not self._seen:
             return self._bytes, 0
-        listed = self.folders_listed / self._folders
-        scale = (self._seen + len(self._waiting)) / self._seen / listed
+        scale = self.records / self._seen
         return round(self._bytes * scale), round(3 * math.sqrt(self._squares) * scale)
 
     def _list_folders(self, wanted: int) -> None:

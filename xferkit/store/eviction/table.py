@@ -1,0 +1,111 @@
+"""The history's hash table: each remembered record's rank, and when it was last used.
+
+A record has a few slots to choose from, and a new one takes that of the oldest. The table is large
+enough that this is nearly always one that is past the horizon anyway.
+"""
+
+import mmap
+
+import numpy as np
+import numpy.typing as npt
+
+from xferkit.store.eviction import EPOCHS_A_TURNOVER, plan
+from xferkit.store.eviction.plan import HORIZON, RANKS
+
+_SLOTS_A_RECORD = 3 * HORIZON // EPOCHS_A_TURNOVER
+_CHOICES = 4
+# A slot is one word, so that it is read with one access. `tag` is 30 bits of the record's key and
+# two of its rank. The epochs of its last use and of its last rise in rank are kept modulo 65,536.
+_SLOT = np.dtype([("tag", np.uint32), ("used_in", np.uint16), ("ranked_in", np.uint16)])
+_RANK_BITS = np.uint32(3)
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+# For each rank, the epochs that must pass before a use counts as another. One request may load a
+# record and later save it again, and several of an engine's workers may each load it.
+_EPOCHS_BETWEEN_USES = np.array([2, *[EPOCHS_A_TURNOVER] * (RANKS - 1)], np.uint16)
+
+Keys = npt.NDArray[np.uint64]
+Slots = npt.NDArray[np.intp]
+Flags = npt.NDArray[np.bool_]
+
+
+def size_for(records: int) -> int:
+    return plan.STATE.itemsize + records * _SLOTS_A_RECORD * _SLOT.itemsize
+
+
+class Table:
+    """`now` is the present epoch."""
+
+    def __init__(self, memory: mmap.mmap, at: int, records: int) -> None:
+        self.planner = plan.Planner(np.frombuffer(memory, plan.STATE, 1, at))
+        self._words = np.frombuffer(
+            memory, np.uint64, records * _SLOTS_A_RECORD, at + plan.STATE.itemsize
+        )
+
+    def note(self, digests: bytes, may_be_new: bytes, now: int) -> None:
+        """Notes a use of each record. One that is not remembered counts only if it `may_be_new`."""
+        every, epoch = _keys(digests), _epoch(now)
+        newcomers = set(every[np.frombuffer(may_be_new, np.bool_)].tolist())
+        keys = np.array([*newcomers, *set(every.tolist()) - newcomers], np.uint64)
+        slots, known = self._find(keys, epoch)
+        self._use_again(slots[known], epoch)
+        new = ~known
+        new[len(newcomers) :] = False
+        self._enter(keys[new], slots[new], epoch)
+
+    def ranks_below(self, digests: bytes, rank: int, now: int) -> Flags:
+        """False for a record that is not remembered, since its uses may have gone unseen."""
+        slots, known = self._find(_keys(digests), _epoch(now))
+        return known & (self._words[slots].view(_SLOT)["tag"] & _RANK_BITS < rank)
+
+    def _find(self, keys: Keys, epoch: np.uint16) -> tuple[Slots, Flags]:
+        """Each record's slot if it is remembered, and else the slot that it would take."""
+        tags = _tags(keys)
+        # Each choice is a point on a circle of 2**32, scaled to the table's length.
+        point, length = keys >> np.uint64(32), np.uint64(len(self._words))
+        best, best_score = np.zeros(len(keys), np.intp), np.full(len(keys), -1, np.int32)
+        for _ in range(_CHOICES):
+            slots = (point * length >> np.uint64(32)).astype(np.intp)
+            found = self._words[slots].view(_SLOT)
+            ages = epoch - found["used_in"]
+            score = ages.astype(np.int32)
+            score[(found["tag"] ^ tags <= _RANK_BITS) & (ages < HORIZON)] = 1 << 16
+            best = np.where(score > best_score, slots, best)
+            best_score = np.maximum(score, best_score)
+            point = (point + tags) & np.uint64(0xFFFFFFFF)
+        return best, best_score == 1 << 16
+
+    def _use_again(self, slots: Slots, epoch: np.uint16) -> None:
+        entries = self._words[slots].view(_SLOT)
+        ranks = np.minimum(entries["tag"] & _RANK_BITS, RANKS - 1)
+        ages = np.minimum(epoch - entries["used_in"], HORIZON - 1)
+        counts = epoch - entries["ranked_in"] >= _EPOCHS_BETWEEN_USES[ranks]
+        new_ranks = np.minimum(ranks + counts, RANKS - 1)
+        self.planner.count_hits(ranks, ages, new_ranks)
+        entries["tag"] = entries["tag"] & ~_RANK_BITS | new_ranks
+        entries["used_in"] = entries["ranked_in"][counts] = epoch
+        self._words[slots] = entries.view(np.uint64)
+
+    def _enter(self, keys: Keys, slots: Slots, epoch: np.uint16) -> None:
+        self.planner.count_new(len(keys))
+        for _ in range(_CHOICES):  # Of several that want one slot, all but one must try again.
+            entries = np.empty(len(keys), _SLOT)
+            entries["tag"] = _tags(keys)
+            entries["used_in"] = entries["ranked_in"] = epoch
+            self._words[slots] = words = entries.view(np.uint64)
+            if not len(keys := keys[self._words[slots] != words]):
+                return
+            slots, _ = self._find(keys, epoch)
+
+
+def _keys(digests: bytes) -> Keys:
+    words = np.frombuffer(digests, np.uint64)
+    return (words[::4] ^ words[3::4].byteswap()) * _MIXER
+
+
+def _tags(keys: Keys) -> npt.NDArray[np.uint32]:
+    return keys.astype(np.uint32) & ~_RANK_BITS
+
+
+def _epoch(now: int) -> np.uint16:
+    """A new table's slots say 0, and must count as past the horizon."""
+    return np.uint16((now + HORIZON) & 0xFFFF)
