@@ -59,7 +59,7 @@ def test_what_one_request_does_with_a_record_is_one_use(open_tier):
         for keys in itertools.islice(one_offs, requests):
             cache.save(keys)
 
-    replay(documents_among_one_offs(250), cache)
+    replay(documents_among_one_offs(350), cache)
     once, twice = next(one_offs), next(one_offs)
     for _ in range(3):
         cache.save(once), cache.load_prefix(once), cache.save(twice)
