@@ -21,6 +21,7 @@ from xferkit.errors import InputError
 from xferkit.regions import Region, Slot
 
 MAX_DIMENSIONS = 32
+MAX_VALUE_BYTES = 1 << 40
 
 DTYPES: Mapping[str, torch.dtype] = {
     str(dtype).removeprefix("torch."): dtype
@@ -68,11 +69,20 @@ class PagedCache:
         self._dtype = first.dtype if alike else torch.uint8
         self._page_shape = tuple(first.shape[1:]) if alike else None
         storages = {one.untyped_storage().data_ptr(): one.untyped_storage() for one in self.layers}
-        self._storages, self._addresses = list(storages.values()), list(storages)
+        self._storages = list(storages.values())
+        self._memory = self._find_memory()
+        # The most blocks that one value may have, or -1 if none is within the limits.
+        block = Blocks(self, np.zeros(1, np.int64), self.device)
+        self._most_blocks = MAX_VALUE_BYTES // _limited_size(block)
+        if len(block.shape) > MAX_DIMENSIONS:
+            self._most_blocks = -1
+
+    def _find_memory(self) -> list[tuple[int, int]]:
+        return [(storage.data_ptr(), storage.nbytes()) for storage in self._storages]
 
     def _check_memory(self) -> None:
         """Staging remembers where the pages are, so they must not have moved."""
-        if list(map(torch.UntypedStorage.data_ptr, self._storages)) != self._addresses:
+        if self._find_memory() != self._memory:
             raise InputError(
                 "the memory of this PagedCache has been freed or moved. Make a new PagedCache."
             )
@@ -190,11 +200,15 @@ class Pieces:
 def check_values(values: Mapping[str, object], *, writable: bool) -> list[Value]:
     """As `as_source` or `as_destination` for each, but quicker for an engine's many blocks."""
     given: list[Any] = list(values.values())
-    all_blocks = set(map(type, given)) == {Blocks}
-    if all_blocks and not (writable and max(map(len, map(_ids, given))) > 1):
-        for cache in set(map(_cache, given)):
-            cache._check_memory()
-        return given
+    if set(map(type, given)) == {Blocks}:
+        caches, longest = set(map(_cache, given)), max(map(len, map(_ids, given)))
+        if all(longest <= cache._most_blocks for cache in caches):
+            for cache in caches:
+                cache._check_memory()
+            if writable and longest > 1:
+                for name, blocks in zip(values, given, strict=True):
+                    _check_distinct(blocks, name)
+            return given
     return list(map(as_destination if writable else as_source, given, values))
 
 
@@ -202,6 +216,7 @@ def as_source(value: object, name: str) -> Value:
     """Checks something that the caller wants read."""
     if isinstance(value, Blocks):
         value.cache._check_memory()
+        _check_limits(value, name)
         return value
     return _check_tensor(value, name, writable=False).detach().resolve_conj().resolve_neg()
 
@@ -210,9 +225,8 @@ def as_destination(value: object, name: str) -> Value:
     """Checks something that the caller wants filled."""
     if not isinstance(value, Blocks):
         return _check_tensor(value, name, writable=True)
-    value.cache._check_memory()
-    if len(value.ids) > 1 and len(set(value.ids.tolist())) < len(value.ids):
-        raise InputError(f"{name!r:.80} lists a block twice. Give each block once.")
+    as_source(value, name)
+    _check_distinct(value, name)
     return value
 
 
@@ -238,13 +252,34 @@ def _check_tensor(value: object, name: str, *, writable: bool) -> torch.Tensor:
         )
     elif _reach(value) > value.untyped_storage().nbytes():
         problem = "has had its memory freed or shrunk. Pass it while it holds its data."
-    elif value.dim() > MAX_DIMENSIONS:
-        problem = f"has {value.dim()} dimensions. The limit is {MAX_DIMENSIONS}."
     elif writable and (value.is_conj() or value.is_neg() or _overlaps_itself(value)):
         problem = "is an expanded, overlapping or conjugate view. Pass one that can be written."
     else:
+        _check_limits(value, name)
         return value
     raise InputError(f"{name!r:.80} {problem}")
+
+
+def _check_limits(value: Value, name: str) -> None:
+    if (dimensions := len(value.shape)) > MAX_DIMENSIONS:
+        raise InputError(
+            f"{name!r:.80} has {dimensions} dimensions. The limit is {MAX_DIMENSIONS}."
+        )
+    if _limited_size(value) > MAX_VALUE_BYTES:
+        raise InputError(
+            f"{name!r:.80} has the shape {list(value.shape)}, which exceeds the limit of "
+            f"{MAX_VALUE_BYTES} bytes. Split it."
+        )
+
+
+def _limited_size(value: Value) -> int:
+    """The size that the limit applies to. Each 0 in a shape counts as 1."""
+    return math.prod(filter(None, value.shape)) * value.dtype.itemsize
+
+
+def _check_distinct(blocks: Blocks, name: str) -> None:
+    if len(set(blocks.ids.tolist())) < len(blocks.ids):
+        raise InputError(f"{name!r:.80} lists a block twice. Give each block once.")
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:

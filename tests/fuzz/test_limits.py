@@ -31,7 +31,7 @@ from xferkit_plugins.zmq import hub
 SIZES = [
     ("A file", config_file.MAX_FILE_BYTES),
     ("A size", options._MAX_SIZE),
-    ("Size", record.MAX_VALUE_BYTES),
+    ("Size", values.MAX_VALUE_BYTES),
     ("Size", messages.MAX_VALUE_BYTES),
     ("Header", record.HEADER_BYTES),
     ("Payload", record.PART_BYTES),
@@ -102,11 +102,14 @@ PAST_THE_LIMITS = {
     "size of an empty value": lambda: torch.zeros(0, (1 << 40) + 1, dtype=torch.uint8),
     "dimensions": lambda: torch.zeros([1] * 33),
     "dimensions of blocks": lambda: PagedCache([torch.zeros([1] * 32)]).blocks([0]),
+    "size of blocks": lambda: PagedCache([torch.zeros(1, 1 << 22).expand(1 << 17, -1)]).blocks(
+        range(1 << 17)
+    ),
     "sparse": lambda: torch.eye(2).to_sparse(),
 }
 
 
-@pytest.mark.parametrize("call", ["push", "receive"])
+@pytest.mark.parametrize("call", ["save", "load", "push", "receive"])
 @pytest.mark.parametrize("what", PAST_THE_LIMITS)
 def test_a_value_past_a_limit_is_refused_at_once(connector, what, call):
     calls = {

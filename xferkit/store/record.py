@@ -12,13 +12,12 @@ import torch
 from xxhash import xxh3_64_intdigest as checksum
 
 from xferkit.errors import XferkitError
-from xferkit.values import DTYPES, MAX_DIMENSIONS, Blocks, dtype_name
+from xferkit.values import DTYPES, MAX_DIMENSIONS, MAX_VALUE_BYTES, Blocks, dtype_name
 
 VERSION = 1
 HEADER_BYTES = 4096
 PART_BYTES = 4 << 20
 MAX_RECORD_BYTES = HEADER_BYTES + PART_BYTES
-MAX_VALUE_BYTES = 1 << 40
 
 _MAGIC = b"XFERKIT\0"
 _SEAL = struct.Struct("<8sQ")  # Magic, and the checksum of the rest of the header.
