@@ -191,8 +191,8 @@ class Connector:
         return stats
 
     def close(self) -> None:
-        """Cancels receives and unsent tickets, waits up to `timeout` for pushes, saves and loads,
-        then releases all. May be called twice."""
+        """Cancels receives and unsent tickets, waits for pushes, saves and loads unless they stall
+        for `timeout`, and then releases everything. May be called twice."""
         if pending := self._close.detach():
             stack, owner = pending[2]
             _take_down(stack, owner, aside=False)
@@ -234,7 +234,7 @@ def _abandon(stack: contextlib.ExitStack, owner: int) -> None:
 
 
 def _take_down(stack: contextlib.ExitStack, owner: int, *, aside: bool) -> None:
-    """`aside` is for a thread that closing may have to wait for."""
+    """With `aside` another thread does it, since closing may have to wait for this one."""
     if os.getpid() != owner:  # A forked child shares the owner's sockets, and has no threads.
         return
     if aside:
@@ -253,7 +253,8 @@ def _finish_work() -> None:
 
 
 _open_connectors: weakref.WeakSet[Connector] = weakref.WeakSet()
-# Exit handlers are too late for the last work: thread pools that a plugin may use have shut down,
-# and a child of `multiprocessing` runs none. These hooks run first, the latest before the pools'.
+# An `atexit` handler comes too late for work in flight: the thread pools that a plugin may use have
+# shut down by then, and a child of `multiprocessing` runs no such handler. The hooks of `threading`
+# run earlier, in reverse order, so this one runs before that of the thread pools.
 with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.
     threading._register_atexit(_finish_work)  # type: ignore[attr-defined]

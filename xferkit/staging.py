@@ -45,9 +45,10 @@ class Stager:
 
     def unregister(self, region: Region) -> None:
         with self._lock:
-            self._regions.remove(region)
-            for plugin in self._plugins.values():
-                plugin.unregister(region)
+            if region in self._regions:  # Closing has released all regions.
+                self._regions.remove(region)
+                for plugin in self._plugins.values():
+                    plugin.unregister(region)
 
     def fences(self, values: Iterable[Value]) -> list[Fence]:
         """Marks the caller's streams. Call it on the caller's thread, and `wait` before a copy."""

@@ -1,42 +1,15 @@
 import contextlib
+import threading
 
 import pytest
 
 import xferkit
-from tests.store.tiers import far, near
+from tests.store.tiers import far, holds, near, tier
 from tests.support import eventually, pattern, poisoned, same
 
 OLD = {"a": pattern([100], seed=1)}
 NEW = {"a": pattern([100], seed=2)}
 MANY = {"small": pattern([7]), "several parts": pattern([5 << 20], seed=3)}
-
-
-@pytest.fixture
-def connect(tmp_path, monkeypatch):
-    info = tmp_path / "shelves-1.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Name: shelves\nVersion: 1\n")
-    points = [f"{name} = tests.store.tiers:{name}" for name in ("near", "far")]
-    (info / "entry_points.txt").write_text("\n".join(["[xferkit]", *points]))
-    monkeypatch.syspath_prepend(tmp_path)
-    near.reset()
-    far.reset()
-    with contextlib.ExitStack() as stack:
-
-        def connect(storage=("near", "far"), tier_rest=0.01, **config):
-            connector = xferkit.Connector(storage=storage, tier_rest=tier_rest, **config)
-            return stack.enter_context(connector)
-
-        yield connect
-
-
-def holds(connector, values):
-    loaded = connector.load(list(values)).result()
-    return loaded.keys() == values.keys() and all(same(loaded[k], values[k]) for k in values)
-
-
-def tier(connector, name):
-    return connector.stats()["plugins"][name]
 
 
 @contextlib.contextmanager
@@ -140,9 +113,13 @@ def test_an_overdue_write_stores_its_own_bytes_whatever_is_saved_meanwhile(conne
     with hurried(connector, "far"):
         assert connector.save(OLD).result() == {"a": True}
     connector.save(MANY).result()
+    removing = far.stall("delete")
     gate.set()
     eventually(lambda: connector.stats()["pool_used_bytes"] == 0)
     assert holds(connect("far"), OLD)
+    # It may have landed on another connector's newer value, so it does not stay.
+    removing.set()
+    eventually(lambda: not far.records)
 
 
 def test_a_slow_lookup_is_a_miss(connect):
@@ -211,3 +188,66 @@ def test_a_copy_that_a_save_overtook_is_not_served_while_it_is_being_removed(con
     assert holds(connector, NEW)
     removing.set()
     load.result()
+
+
+@pytest.mark.parametrize("overwrite", [True, False])
+@pytest.mark.parametrize("end", ["cancel", "timeout"])
+def test_a_late_write_does_not_stay_over_another_connectors_value(connect, end, overwrite):
+    connector, other = connect("far", tier_timeout=0.1 if end == "timeout" else 30), connect("far")
+    gate = far.stall("write")
+    save = connector.save(OLD, overwrite=overwrite)
+    assert far.waiting.wait(30)
+    if end == "cancel":
+        save.abandon()
+        eventually(lambda: save.values_free)
+        # The change that waits behind it is withdrawn too, so it mends nothing.
+        assert connector.save(OLD).cancel() and save.cancel()
+    else:
+        assert save.result() == {"a": False}
+    other.save(NEW).result()
+    gate.set()
+    eventually(lambda: not far.records)
+    other.save(NEW).result()
+    eventually(lambda: holds(connector, NEW))
+
+
+@pytest.mark.parametrize("end", ["cancel", "timeout"])
+def test_a_late_copy_to_a_faster_tier_does_not_stay_either(connect, end):
+    connector, other = connect(), connect()
+    connect("far").save(OLD).result()
+    gate = near.stall("write")
+    with hurried(connector, "near") if end == "timeout" else contextlib.nullcontext():
+        load = connector.load(["a"])
+        assert near.waiting.wait(30)
+        assert load.result() if end == "timeout" else load.cancel()
+    other.save(NEW).result()
+    gate.set()
+    eventually(lambda: not near.records)
+    assert holds(other, NEW)
+
+
+@pytest.mark.parametrize("first", ["near", "memory"])
+def test_a_full_tier_does_not_keep_the_older_value_for_other_connectors(connect, first):
+    connector = connect((first, "far"))
+    connector.save(OLD).result()
+    far.full = True
+    assert connector.save(NEW).result() == {"a": True}
+    assert connect("far").load(["a"]).result() == {}
+
+
+def test_an_optional_tier_that_hangs_as_it_opens_does_not_hold_up_the_start(connect):
+    gate = far.stall("open")
+    connector = connect(("near", {"plugin": "far", "optional": True}), tier_timeout=0.5)
+    assert tier(connector, "far")["failures"] == 1
+    gate.set()
+    eventually(lambda: connector.save(OLD).result() and far.records)
+    connector.close()
+    assert far.closed
+
+
+def test_an_optional_tier_that_opens_after_its_connector_has_closed_is_closed(connect):
+    gate = far.stall("open")
+    connect([{"plugin": "far", "optional": True}], tier_timeout=0.1).close()
+    gate.set()
+    eventually(lambda: far.closed)
+    eventually(lambda: not any("open-far" in one.name for one in threading.enumerate()))

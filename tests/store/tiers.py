@@ -4,6 +4,8 @@ import collections
 import threading
 
 import xferkit
+from tests.support import same
+from xferkit.store import record
 
 
 class Shelf:
@@ -17,6 +19,7 @@ class Shelf:
         self.calls = collections.Counter()
         self.down = False
         self.full = False
+        self.closed = False
         # For a method's name: what its next call waits for, before it has any effect.
         self.gates = {}
         self.waiting = threading.Event()
@@ -28,6 +31,8 @@ class Shelf:
 
     @xferkit.hookimpl
     def xferkit_storage(self):
+        self._enter("open")
+        del self.calls["open"]
         return self
 
     def contains(self, names):
@@ -56,7 +61,7 @@ class Shelf:
         return [None] * len(names)
 
     def close(self):
-        pass
+        self.closed = True
 
     def _enter(self, method):
         self.calls[method] += 1
@@ -68,3 +73,16 @@ class Shelf:
 
 
 near, far = Shelf(), Shelf()
+
+
+def holds(connector, values):
+    loaded = connector.load(list(values)).result()
+    return loaded.keys() == values.keys() and all(same(loaded[k], values[k]) for k in values)
+
+
+def tier(connector, name):
+    return connector.stats()["plugins"][name]
+
+
+def name_of(key, part):
+    return record.name_of(key.encode(), part)

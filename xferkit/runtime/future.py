@@ -38,8 +38,9 @@ class Operation(Future[R]):
         super().__init__()
         self._withdraw = withdraw
         self._pid = os.getpid()
-        self._guard = threading.Lock()  # Guards the four below.
+        self._guard = threading.Lock()  # Guards the five below.
         self._copies = 0
+        self._delays = 0
         self._outcome: tuple[Any, BaseException | None] | None = None
         self._callbacks: list[Callable[[Self], object]] = []
         self._ended = False
@@ -51,10 +52,10 @@ class Operation(Future[R]):
     @property
     def values_free(self) -> bool:
         """Whether the caller may reuse its values. A save has read them long before it is done."""
-        return self._read_all or self._ended
+        return self._read_all or (self._outcome is not None and not self._copies)
 
     def abandon(self) -> None:
-        """As `cancel`, but it never waits. The values are in use until the future is done."""
+        """As `cancel`, but it never waits. The values are in use until `values_free`."""
         if (withdraw := self._withdraw) and self._in_own_process:
             uninterrupted(withdraw)
 
@@ -144,6 +145,16 @@ class Outcome:
             self.future._copies -= 1
         self._complete()
 
+    def start_delay(self) -> None:
+        """Keeps the future from completing until `end_delay`, for work that touches no value."""
+        with self.future._guard:
+            self.future._delays += 1
+
+    def end_delay(self) -> None:
+        with self.future._guard:
+            self.future._delays -= 1
+        self._complete()
+
     def free_values(self) -> None:
         self.future._read_all = True
 
@@ -159,7 +170,7 @@ class Outcome:
     def _complete(self) -> None:
         future = self.future
         with future._guard:
-            if future._outcome is None or future._copies or future._ended:
+            if future._outcome is None or future._copies or future._delays or future._ended:
                 return
             # A Ctrl-C inside `concurrent.futures.wait` can leave this lock held for good.
             locked = future._condition.acquire(timeout=_LOCK_PATIENCE)

@@ -8,6 +8,7 @@ xferkit's state, signals are only noted, and their handlers run as it leaves.
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it, at many times the cost.
 import contextlib
 import ctypes
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -71,3 +72,13 @@ def _set_handler(number: int, handler: Callable[..., Any]) -> None:
     with contextlib.suppress(ValueError):  # A subinterpreter handles no signals.
         _signal.signal(number, handler)
     _sigaction(number, _kernel_records[number], None)
+
+
+def _stop_holding() -> None:
+    """Another thread may have forked while the main thread held signals back."""
+    global _holding
+    _holding = False
+    _noted.clear()
+
+
+os.register_at_fork(after_in_child=_stop_holding)

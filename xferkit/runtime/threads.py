@@ -37,6 +37,11 @@ class Threads:
         threads._threads, threads._closed = [thread], True
         return threads
 
+    @property
+    def busy(self) -> bool:
+        """Whether a call that was submitted has not ended yet."""
+        return self._unfinished > 0
+
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         """After `close`, the future comes back cancelled."""
         future: Future[T] = Future()

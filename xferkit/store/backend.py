@@ -4,15 +4,32 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from xferkit.contracts import Reporting, Traits
-from xferkit.contracts.storage import Bounded, Evicting, Immediate, Lending
-from xferkit.regions import Slot
+from xferkit.contracts.storage import Bounded, Evicting, Immediate, Lending, Registering
+from xferkit.errors import TransferError, Unavailable
+from xferkit.regions import Region
 from xferkit.runtime.threads import Threads
 from xferkit.store.loop import Loop, Pending
 
-Method = Literal["contains", "read", "write", "delete", "touch"]
+Method = Literal[
+    "contains", "read", "write", "delete", "touch", "borrow", "claim", "publish", "release"
+]
 
 # More than a tier ever has calls in flight, so that no call's deadline runs while it is queued.
-MAX_CALLS = 40
+_THREADS = 64
+_LOANS = ("borrow", "claim", "publish", "release")
+# A healthy process holds the hub's lock for far less than this.
+_LOCK_PATIENCE = 0.05
+
+
+class Locked(TransferError):
+    """Another process keeps the hub locked, so it lends nothing. It can still be read."""
+
+
+def not_open(tier: str, timeout: float) -> Unavailable:
+    return Unavailable(
+        f'storage "{tier}" did not open within {timeout:g} s',
+        "Check that its file system or server answers.",
+    )
 
 
 class Backend(Protocol):
@@ -22,10 +39,12 @@ class Backend(Protocol):
     # The most bytes that it holds, if that is known.
     capacity: int | None
 
-    def start(
-        self, method: Method, names: Sequence[str], slots: Sequence[Slot] | None
-    ) -> Pending[Any]:
-        """The result is set only when nothing can touch the slots any more."""
+    @property
+    def busy(self) -> bool:
+        """Whether a call is running. One may be, even after `close`."""
+
+    def start(self, method: Method, *arguments: Any) -> Pending[Any]:
+        """The result is set only when nothing can touch the call's slots any more."""
 
     def restart(self) -> None:
         """Ends calls that are stuck, if that can be done."""
@@ -44,34 +63,27 @@ class InProcess:
         self.evicts = traits.offers(storage, Evicting)
         self.capacity = storage.capacity if traits.offers(storage, Bounded) else None
         self.lends = traits.offers(storage, Lending)
-        self.immediate = self.lends and traits.offers(storage, Immediate)
+        self._immediate = self.lends and traits.offers(storage, Immediate)
         self._reports = traits.offers(storage, Reporting)
         self._loop = loop
-        self._threads = Threads(name, MAX_CALLS)
+        self._threads = Threads(name, _THREADS)
 
-    def start(
-        self, method: Method, names: Sequence[str], slots: Sequence[Slot] | None
-    ) -> Pending[Any]:
-        if slots is not None:
-            return self.on_thread(method, names, slots)
-        return self.at_once(method, names) or self.on_thread(method, names)
+    @property
+    def busy(self) -> bool:
+        return self._threads.busy
 
-    def at_once(self, method: str, *arguments: object) -> Pending[Any] | None:
-        """Calls a method on this thread, if the storage promises that it will not wait."""
-        result: Pending[Any] = Pending()
-        try:
-            if not (self.immediate and self.storage.try_lock()):
-                return None
-            try:
-                result.set(getattr(self.storage, method)(*arguments))
-            finally:
-                self.storage.unlock()
-        except Exception as error:
-            result.set(error=error)
-        return result
+    def register(self, regions: Sequence[Region]) -> None:
+        if self.traits.offers(self.storage, Registering):
+            for region in regions:
+                self.storage.register(region)
 
-    def on_thread(self, method: str, *arguments: object) -> Pending[Any]:
-        return self._loop.on_thread(self._threads, getattr(self.storage, method), *arguments)
+    def start(self, method: Method, *arguments: Any) -> Pending[Any]:
+        if self._immediate and method not in ("read", "write"):
+            if call := self._at_once(method, arguments):
+                return call
+            if method in _LOANS:
+                return self._loop.spawn(self._when_unlocked(method, arguments))
+        return self._on_thread(method, arguments)
 
     def restart(self) -> None:
         """A thread cannot be stopped."""
@@ -87,3 +99,33 @@ class InProcess:
             self.storage.close()
         finally:
             self._threads.close(timeout=1)
+
+    def _at_once(self, method: Method, arguments: Sequence[Any]) -> Pending[Any] | None:
+        """Calls the method on this thread, if the storage's lock is free."""
+        result: Pending[Any] = Pending()
+        try:
+            if not self.storage.try_lock():
+                return None
+            try:
+                result.set(getattr(self.storage, method)(*arguments))
+            finally:
+                self.storage.unlock()
+        except Exception as error:
+            result.set(error=error)
+        return result
+
+    async def _when_unlocked(self, method: Method, arguments: Sequence[Any]) -> Any:
+        """Polls for the lock at first, since that is quicker than a change of threads."""
+        call: Pending[Any] | None = None
+
+        def try_again() -> bool:
+            nonlocal call
+            call = self._at_once(method, arguments)
+            return call is not None
+
+        if not await self._loop.until(try_again, _LOCK_PATIENCE) and method == "borrow":
+            raise Locked
+        return await (call or self._on_thread(method, arguments))
+
+    def _on_thread(self, method: Method, arguments: Sequence[Any]) -> Pending[Any]:
+        return self._loop.on_thread(self._threads, getattr(self.storage, method), *arguments)

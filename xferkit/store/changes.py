@@ -1,6 +1,6 @@
 """Writes and deletes, kept in order, so that an older value never replaces a newer one.
 
-Three things could let it. Two calls on one record may overtake each other. A call that was
+Three things could cause that. Two calls on one record may overtake each other. A call that was
 cancelled or ran out of time may land late. And a load that copies a record to a faster tier carries
 bytes that were current only when it read them.
 """
@@ -9,9 +9,10 @@ import contextlib
 import itertools
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from operator import and_, attrgetter
+from operator import and_, attrgetter, not_
 from typing import Any
 
+from xferkit.store.backend import Method
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick
 from xferkit.store.loop import Budget, Loop, Pending
 from xferkit.store.record import HEADER_BYTES, Kind, count_parts
@@ -20,7 +21,6 @@ from xferkit.store.tier import Tier, TierDown
 
 _MAX_STALE = 1 << 16
 _MAX_UNTOUCHED = 1 << 16
-_NAMES_PER_CALL = MAX_RECORDS
 
 
 class Watchers:
@@ -63,8 +63,8 @@ class OrderedTier(Tier):
         self._stale: dict[str, None] = {}
         # The names of each copy from a slower tier that is under way, and what has changed since.
         self._copies: dict[object, tuple[set[str], set[str]]] = {}
-        self._untouched = 0
-        # The chunks that are being copied to it from the hub.
+        self._untouched = 0  # How many records wait to be marked as used.
+        # Bounds the chunks that are being copied to it from the hub.
         self.behind = Budget(4)
 
     def trusts(self, names: Sequence[str]) -> list[bool]:
@@ -83,21 +83,9 @@ class OrderedTier(Tier):
     def fitting(self, chunk: Chunk, kinds: Sequence[Kind]) -> Chunk:
         """The records of those values that it `holds`. `kinds` has one for each key."""
         sizes = list(map(attrgetter("nbytes"), pick(kinds, chunk.owners)))
-        return (
-            chunk
-            if self.holds(max(sizes, default=0))
-            else chunk.where(list(map(self.holds, sizes)))
-        )
-
-    def note(self, names: Iterable[str], *, current: bool) -> None:
-        """Records whether this tier got the latest change of these records."""
-        if not current:
-            self._stale.update(dict.fromkeys(names))
-            for name in list(itertools.islice(self._stale, max(len(self._stale) - _MAX_STALE, 0))):
-                del self._stale[name]
-        elif self._stale:
-            for name in names:
-                self._stale.pop(name, None)
+        if self.holds(max(sizes, default=0)):
+            return chunk
+        return chunk.where(list(map(self.holds, sizes)))
 
     async def contains(self, names: Sequence[str]) -> list[bool]:
         """All False if the tier is down."""
@@ -108,47 +96,48 @@ class OrderedTier(Tier):
             return [False] * len(names)
         return list(map(and_, map(bool, found), self.trusts(names)))
 
-    async def write(self, chunk: Chunk, room: Room, void: Callable[[], bool]) -> Chunk:
-        """Gives the records that were stored. `void` says whether the caller has been told that its
-        save did not happen. Such a write is not started, and if it lands it is removed."""
-        async with self._in_order(chunk.names) as is_last:
-            stored = chunk[:0] if void() else await self._write(chunk, room, void)
-            late = list(filter(is_last, stored.names)) if void() else []
-        if late:
-            self.note(late, current=False)
-            await self.delete(late)
+    async def write(
+        self, method: Method, chunk: Chunk, room: Room, too_late: Callable[[], bool]
+    ) -> Chunk:
+        """Writes or publishes records, and gives those that were stored.
+
+        Once it is `too_late`, the caller may have gone on to change these keys through another
+        connector. So no write starts then, and one that lands is removed.
+        """
+        async with self._in_order(chunk.names):
+            stored = chunk[:0] if too_late() else await self._write(method, chunk, room)
+            if too_late():
+                await self._delete(stored.names)
         return stored
 
-    async def copy(self, chunk: Chunk, room: Room, changed: set[str]) -> None:
-        """Writes records that a slower tier gave. No change waits for this: a record that is
-        `changed` meanwhile is hidden, and then removed."""
-        with self.hiding(chunk.names, changed):
-            await self._write(chunk, room, lambda: not changed.isdisjoint(chunk.names))
-            await self.delete([name for name in chunk.names if name in changed])
-
-    @contextlib.contextmanager
-    def hiding(self, names: Sequence[str], changed: set[str]) -> Iterator[None]:
-        self._copies[token := object()] = (set(names), changed)
+    async def copy(
+        self,
+        method: Method,
+        chunk: Chunk,
+        room: Room,
+        too_late: Callable[[], bool],
+        changed: set[str],
+    ) -> None:
+        """As `write`, for records that a slower tier gave. No change waits for this: a record that
+        is `changed` meanwhile is hidden, and then removed."""
+        self._copies[token := object()] = (set(chunk.names), changed)
         try:
-            yield
+            await self._write(method, chunk, room)
+            await self.delete([name for name in chunk.names if name in changed or too_late()])
         finally:
             del self._copies[token]
 
     async def delete(self, names: Sequence[str]) -> bool:
-        """Gives whether all are gone. A read-only tier is its writers' business, and passes."""
+        """Gives whether all are gone. A read-only tier is left as it is, and gives True."""
         if self.read_only or not names:
             return True
-        all_gone = True
         async with self._in_order(names):
-            for batch in _batches(names):
-                try:
-                    errors = await self.call("delete", batch)
-                except TierDown as down:
-                    errors = [down] * len(batch)
-                self.note(batch, current=True)
-                self.note(itertools.compress(batch, errors), current=False)
-                all_gone = all_gone and not any(errors)
-        return all_gone
+            return await self._delete(names)
+
+    async def drop_older(self, names: Sequence[str]) -> None:
+        """For records that were saved to other tiers, but not to this one."""
+        self._mark_stale(names)
+        await self.delete(names)
 
     async def touch(self, names: Sequence[str]) -> None:
         """Marks records as used, the first as the newest. A tier that is far behind skips it."""
@@ -165,49 +154,72 @@ class OrderedTier(Tier):
         finally:
             self._untouched -= len(names)
 
-    async def _write(self, chunk: Chunk, room: Room, void: Callable[[], bool]) -> Chunk:
+    async def _write(self, method: Method, chunk: Chunk, room: Room) -> Chunk:
         began = time.monotonic()
         try:
-            errors = await self.call("write", chunk.names, chunk.slots, room)
+            errors = await self.call(method, chunk.names, chunk.slots, room=room)
         except TierDown as down:
             if down.overdue:
-                down.overdue.then(lambda: self._loop.spawn(self._remove_late(chunk.names, void)))
+                down.overdue.then(lambda: self._loop.spawn(self._remove_overdue(chunk.names)))
             return chunk[:0]
-        if failed := list(filter(None, errors)):
+        stored = chunk
+        if errors.count(None) < len(errors):
+            failed = [error for error in errors if error is not None]
             self.report("failures", f"cannot write a record: {failed[0]}", len(failed))
-        stored = chunk.where([error is None for error in errors])
-        self.note(stored.names, current=True)
+            stored = chunk.where([error is None for error in errors])
+        self._mark_current(stored.names)
         self.count(bytes_saved=sum(stored.sizes))
         self.observe("write_seconds", began)
         return stored
 
-    async def _remove_late(self, names: Sequence[str], void: Callable[[], bool]) -> None:
+    async def _delete(self, names: Sequence[str]) -> bool:
+        all_gone = True
+        for batch in _batches(names):
+            self._mark_stale(batch)
+            try:
+                errors = await self.call("delete", batch)
+            except TierDown as down:
+                errors = [down] * len(batch)
+            self._mark_current(itertools.compress(batch, map(not_, errors)))
+            all_gone = all_gone and not any(errors)
+        return all_gone
+
+    async def _remove_overdue(self, names: Sequence[str]) -> None:
         """An overdue write has returned, and may have replaced what another connector wrote."""
-        if void():
-            self.note(names, current=False)
-            async with self._in_order(names):
-                # This call ignores the rest that the write's own failure has begun.
-                await self._loop.within(self.timeout, self.backend.start("delete", names, None))
+        self._mark_stale(names)
+        async with self._in_order(names):
+            # This call ignores the rest that the write's own failure has begun.
+            call = self.backend.start("delete", names)
+            if await self._loop.within(self._settings.timeout, call) and not call.error:
+                self._mark_current(itertools.compress(names, map(not_, call.value)))
+
+    def _mark_stale(self, names: Iterable[str]) -> None:
+        self._stale.update(dict.fromkeys(names))
+        for name in list(itertools.islice(self._stale, max(len(self._stale) - _MAX_STALE, 0))):
+            del self._stale[name]
+
+    def _mark_current(self, names: Iterable[str]) -> None:
+        if self._stale:
+            for name in names:
+                self._stale.pop(name, None)
 
     @contextlib.asynccontextmanager
-    async def _in_order(self, names: Sequence[str]) -> AsyncIterator[Callable[[str], bool]]:
-        """Waits for earlier changes of these records. Gives a test for "none has come since"."""
+    async def _in_order(self, names: Sequence[str]) -> AsyncIterator[None]:
+        """Encloses a change. It begins when the earlier changes of these records have ended."""
         ended: Pending[None] = Pending()
-        earlier = set(filter(None, map(self._last_change.get, names)))
-        self._last_change.update(dict.fromkeys(names, ended))
-
-        def is_last(name: str) -> bool:
-            return self._last_change.get(name) is ended
-
+        last_change = self._last_change
+        earlier = set(filter(None, map(last_change.get, names)))
+        last_change.update(dict.fromkeys(names, ended))
         try:
             for change in earlier:
                 await change
-            yield is_last
+            yield
         finally:
-            for name in filter(is_last, names):
-                del self._last_change[name]
+            for name in names:
+                if last_change.get(name) is ended:
+                    del last_change[name]
             ended.set()
 
 
 def _batches(names: Sequence[str]) -> list[Sequence[str]]:
-    return [names[at : at + _NAMES_PER_CALL] for at in range(0, len(names), _NAMES_PER_CALL)]
+    return [names[at : at + MAX_RECORDS] for at in range(0, len(names), MAX_RECORDS)]

@@ -32,16 +32,14 @@ class Destinations:
     def __init__(self, keys: Sequence[str], values: list[Any], *, all_given: bool) -> None:
         self.values, self.all_given = values, all_given
         self.kinds: list[Kind] = [UNKNOWN] * len(keys)
-        # For each value of several records, the save that its first sound record came from, and
-        # the values for which a record of another save has been seen.
-        self.save_ids: dict[int, int] = {}
-        self.mixed: set[int] = set()
+        # For each value of several records, the save that its first sound record came from.
+        self._save_ids: dict[int, int] = {}
         self.misfit: InputError | None = None
         self._keys = keys
         self._made: set[int] = set()
 
     def records(self, places: range) -> Chunk:
-        """Those that these keys are known to have."""
+        """The records that these keys are known to have."""
         some = slice(places.start, places.stop)
         if self.all_given:
             self.kinds[some] = record.kinds_of(self.values[some])
@@ -52,6 +50,14 @@ class Destinations:
             ]
         return Chunk.of_kinds(self._keys, places, self.kinds[some])
 
+    def start_again(self, owners: Sequence[int]) -> Chunk:
+        """Forgets what has arrived of these values, and gives the records to ask for."""
+        for owner in owners:
+            self._save_ids.pop(owner, None)
+            if owner in self._made:
+                self.values[owner], self.kinds[owner] = None, UNKNOWN
+        return Chunk.of_kinds(self._keys, owners, pick(self.kinds, owners))
+
     def check(self, chunk: Chunk) -> Verdict:
         kinds, memory = pick(self.kinds, chunk.owners), chunk.slots[0].region.view
         rows = zip(chunk.offsets(), chunk.sizes, chunk.names, kinds, chunk.parts, strict=True)
@@ -59,7 +65,7 @@ class Destinations:
             return self._check_each(chunk)
         checksums, save_ids = expected
         if max(map(attrgetter("parts"), kinds)) > 1:
-            firsts = map(self.save_ids.setdefault, chunk.owners, save_ids)
+            firsts = map(self._save_ids.setdefault, chunk.owners, save_ids)
             if list(firsts) != save_ids:
                 return self._check_each(chunk)
         return Verdict(chunk, checksums)
@@ -94,12 +100,11 @@ class Destinations:
             self._made.add(owner)
             verdict.longer += [owner] * (kind.parts > 1)
         if kind.packed == self.kinds[owner].packed:
-            if kind.parts == 1 or self.save_ids.setdefault(owner, header.save_id) == header.save_id:
-                return True
-        elif not header.part and owner not in self._made:
+            save_id = header.save_id
+            return kind.parts == 1 or self._save_ids.setdefault(owner, save_id) == save_id
+        if not header.part and owner not in self._made:
             try:
                 check_fit(self.values[owner], kind.dtype, kind.shape, self._keys[owner])
             except InputError as error:
                 self.misfit = error
-        self.mixed.add(owner)
         return False

@@ -1,9 +1,10 @@
 """What all work in the store has in common: a future for the caller, and tasks on the loop."""
 
+import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import CancelledError
 from operator import attrgetter, eq
 from typing import Any, Generic, TypeVar
@@ -18,6 +19,9 @@ from xferkit.values import Pieces, Value
 
 R = TypeVar("R")
 T = TypeVar("T")
+
+# How long a cancel waits for writes that have begun. One that lands later is removed again.
+_WRITE_GRACE = 1.0
 
 _ranks = itertools.count()
 
@@ -42,7 +46,7 @@ class Job(Generic[R]):
     def __init__(self, tiers: Tiers, values: Sequence[Value] = ()) -> None:
         self.tiers, self.loop = tiers, tiers.loop
         self.started_at = time.monotonic()
-        # Earlier jobs are served first, so that they end one by one and not all at the last.
+        # Earlier jobs are served first, so that they end one by one and not all together.
         self.rank = next(_ranks)
         devices = set(map(attrgetter("device"), values))
         tiers.before_pinning(devices)
@@ -55,6 +59,7 @@ class Job(Generic[R]):
         )
         self.outcome = Outcome(self.future)
         self._passed: Pending[bool] | None = None
+        self._writes: set[Pending[None]] = set()
         self._tasks = 0
         self._all_ended: Pending[None] = Pending()
 
@@ -79,6 +84,8 @@ class Job(Generic[R]):
     async def execute(self) -> None:
         try:
             self.stop(result=await self.run())
+        except GeneratorExit:  # The loop was closed, and this job is being collected.
+            raise
         except BaseException as error:
             self.stop(error=error)
         while self._tasks:
@@ -87,6 +94,8 @@ class Job(Generic[R]):
     def stop(self, result: R | None = None, error: BaseException | None = None) -> None:
         self.outcome.decide(result, error)
         self.drop_values()
+        for write in list(self._writes):
+            self.loop.within(_WRITE_GRACE, write).then(write.set)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
         """Runs a part of the job beside the others. An error in it ends the job."""
@@ -112,6 +121,21 @@ class Job(Generic[R]):
     def check(self) -> None:
         if self.stopped:
             raise CancelledError
+
+    @contextlib.contextmanager
+    def awaited_by_cancel(self) -> Iterator[None]:
+        """Encloses a write to a tier. A cancelled job is done only after it, or after a short
+        grace, so that what the caller does next comes later for other connectors too."""
+        self.check()
+        ended: Pending[None] = Pending()
+        self.outcome.start_delay()
+        ended.then(self.outcome.end_delay)
+        self._writes.add(ended)
+        try:
+            yield
+        finally:
+            self._writes.discard(ended)
+            ended.set()
 
     async def await_caller(self) -> None:
         """Waits for the work that the caller had queued on its streams."""

@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, not_
 from typing import Any
 
 from xferkit.regions import Slot
 from xferkit.store import record
+from xferkit.store.backend import Locked, Method
 from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import Chunk, pick, windows
 from xferkit.store.destinations import Destinations
-from xferkit.store.hub import Hub, HubBusy
+from xferkit.store.hub import Hub
 from xferkit.store.job import Job
 from xferkit.store.layers import Layers
 from xferkit.store.loop import Pending
@@ -40,11 +42,15 @@ class Load(Job[dict[str, Value]]):
         if not self._into.all_given:
             self.queueing = None  # The others go to new CPU tensors.
         self._layers = Layers(self, values, on_layer) if on_layer else None
+        # The tiers that it asks, and the hub if that is among them.
+        self._sources, self._hub = tiers.all, tiers.hub
         self._planned: list[Chunk] = []
         self._missed: set[int] = set()
+        self._begun: set[int] = set()  # Values of several records whose first one was found.
         self._used_tiers: set[OrderedTier] = set()
+        self._locked: OrderedTier | None = None  # The hub's tier, if it was found locked.
         self._all_answered = True
-        self._order_changed = False
+        self._needs_touch = False  # Records have been added since they were marked as used.
 
     async def run(self) -> dict[str, Value]:
         with self.loop.hurried():
@@ -53,14 +59,14 @@ class Load(Job[dict[str, Value]]):
         # The bytes are on their way, so marking them as used costs this load no time.
         touches = self._touch()
         await self.join()
-        if self._order_changed:
+        if not self._into.misfit and (torn := self._missed & self._begun):
+            await self._retry(torn)
+        if self._needs_touch:
             touches = self._touch()
-        for tier in self._used_tiers:
+        for tier in self._used_tiers - {self._locked}:
             await touches[tier]
         if self._into.misfit:
             raise self._into.misfit
-        if self._missed:
-            await self._remove_torn()
         self.check()
         hits = dict(zip(self._keys, self._into.values, strict=True))
         for key in pick(self._keys, self._missed):
@@ -76,7 +82,9 @@ class Load(Job[dict[str, Value]]):
 
     def _plan(self) -> Iterator[Chunk]:
         if not self._layers:
-            for places in windows(range(len(self._keys)), hurried=bool(self.queueing)):
+            # A short first chunk starts an idle device sooner. Behind other loads it only costs.
+            hurried = bool(self.queueing) and self.tiers.loading.idle
+            for places in windows(range(len(self._keys)), hurried=hurried):
                 self.check()
                 yield from self._into.records(places).cut(self.chunk_bytes)
         elif self._keys:
@@ -89,16 +97,16 @@ class Load(Job[dict[str, Value]]):
 
     async def _start(self, chunk: Chunk) -> None:
         self._planned.append(chunk)
-        if hub := self.tiers.hub:
+        if hub := self._hub:
             await self.tiers.loading.take(chunk.nbytes, self.rank)
             self.spawn(self._from_hub(hub, chunk))
         else:
-            self.spawn(self._from_tiers(self.tiers.slow, chunk))
+            self.spawn(self._from_tiers(self._sources, chunk))
         await self.loop.pause()
 
     async def _start_later_parts(self, owner: int) -> None:
         """For a value whose size has only just been learnt."""
-        self._order_changed = True
+        self._needs_touch = True
         later = Chunk.of_kinds(self._keys, [owner], [self._into.kinds[owner]])[1:]
         await self.loop.pause()
         for chunk in later.cut(self.chunk_bytes):
@@ -113,8 +121,8 @@ class Load(Job[dict[str, Value]]):
                 hub.tier.observe("read_seconds", began)
                 loaded = await self._accept(hub.tier, chunk, room.chunk)
                 hub.tier.count(misses=len(chunk) - len(room.chunk))
-        except HubBusy:
-            remaining = tiers.all
+        except Locked:
+            self._locked, remaining = hub.tier, tiers.all
         except TierDown:
             self._all_answered = False
         finally:
@@ -147,7 +155,7 @@ class Load(Job[dict[str, Value]]):
         room, hub = await self._room_for(tier, chunk)
         with room:
             began = time.monotonic()
-            sizes = await tier.call("read", chunk.names, room.chunk.slots, room)
+            sizes = await tier.call("read", chunk.names, room.chunk.slots, room=room)
             tier.observe("read_seconds", began)
             found = room.chunk
             if sizes != chunk.sizes:
@@ -189,7 +197,8 @@ class Load(Job[dict[str, Value]]):
         tiers, hub = self.tiers, self.tiers.hub
         if not tier.readable:
             raise TierDown(f'storage "{tier.name}" is resting after a failure')
-        if hub and tier is not hub.tier and tiers.reads_into_hub and self._into.all_given:
+        known_sizes = self._into.all_given
+        if hub and tiers.reads_into_hub and known_sizes and hub.tier not in (tier, self._locked):
             room = await hub.claim(hub.tier.fitting(chunk, self._into.kinds))
             if len(room.chunk) == len(chunk):
                 return room, hub
@@ -199,21 +208,28 @@ class Load(Job[dict[str, Value]]):
     async def _copy_up(
         self, source: OrderedTier, chunk: Chunk, room: Room, hub: Hub | None, changed: set[str]
     ) -> None:
+        """`hub` is given if the room is on loan from it."""
         if not len(chunk):
             return
-        faster = self.tiers.all[: self.tiers.all.index(source)]
-        self._order_changed = True
+        tiers = self.tiers
+        faster = [one for one in tiers.all[: tiers.all.index(source)] if one is not self._locked]
+        self._needs_touch = True
         self._used_tiers.update(faster)
-        if hub:
-            with faster.pop(0).hiding(chunk.names, changed):
-                await hub.publish(chunk, time.monotonic())
-                await hub.tier.delete([name for name in chunk.names if name in changed])
-        copies = ((tier, tier.fitting(chunk, self._into.kinds)) for tier in faster)
-        await self.tiers.each(tier.copy(some, room, changed) for tier, some in copies if len(some))
+
+        async def copy_to(tier: OrderedTier) -> None:
+            method: Method = "publish" if hub and tier is hub.tier else "write"
+            if len(fitting := tier.fitting(chunk, self._into.kinds)):
+                await tier.copy(method, fitting, room, self.future.done, changed)
+
+        with self.awaited_by_cancel():
+            await tiers.each(map(copy_to, faster))
 
     async def _accept(self, tier: OrderedTier, asked: Chunk, found: Chunk) -> Chunk:
         """Scatters those of the records found that are sound, and gives them."""
         self.check()
+        kinds = self._into.kinds
+        heads = compress(found.owners, map(not_, found.parts))
+        self._begun.update([owner for owner in heads if kinds[owner].parts > 1])
         if tier is not self.tiers.all[-1]:
             # The next tier may hold another save of a value, so its parts come from one tier.
             found = asked.whole_values(found)
@@ -221,6 +237,7 @@ class Load(Job[dict[str, Value]]):
             return found
         verdict = self._into.check(found)
         for owner in verdict.longer:
+            self._begun.add(owner)
             self.spawn(self._start_later_parts(owner))
         for problem in verdict.unreadable:
             self._all_answered = False
@@ -240,18 +257,30 @@ class Load(Job[dict[str, Value]]):
 
     def _touch(self) -> dict[OrderedTier, Pending[None]]:
         names = Chunk.join(self._keys, self._planned).newest_first()
-        self._order_changed = False
+        self._needs_touch = False
         return {tier: self.loop.spawn(tier.touch(names)) for tier in self.tiers.all}
 
-    async def _remove_torn(self) -> None:
-        """A value that has lost a part, or mixes two saves, can never load. Once its first record
-        is gone, `contains` says so too, and the next save writes it anew."""
-        into = self._into
-        torn = self._missed & (into.mixed | (into.save_ids.keys() if self._all_answered else set()))
-        heads = record.names_of(pick(self._keys, torn), [0] * len(torn))
-        with self.tiers.watchers.watch(heads) as being_saved:
-            heads = [name for name in heads if name not in being_saved]
-        await self.tiers.delete(heads)
+    async def _retry(self, torn: set[int]) -> None:
+        """These values have lost a part, or mix two saves. Each tier is asked alone for them, since
+        it may hold a whole one. If it does not, the value's first record is removed there, so that
+        `contains` turns false and the next save writes it anew."""
+        # The layers that were announced may come from another save, so these stay a miss.
+        still_missed = set(torn) if self._layers else set()
+        self._layers = self._hub = None
+        heads = {owner: record.name_of(record.encode_key(self._keys[owner])) for owner in torn}
+        with self.tiers.watchers.watch(list(heads.values())) as changed:
+            for tier in self.tiers.all:
+                self._sources, self._begun, self._all_answered = [tier], set(), True
+                self._missed -= torn
+                self.check()
+                for chunk in self._into.start_again(sorted(torn)).cut(self.tiers.chunk_bytes):
+                    await self._start(chunk)
+                await self.join()
+                torn &= self._missed
+                if self._all_answered and tier is not self._locked:
+                    names = [heads[owner] for owner in torn & self._begun]
+                    await tier.delete([name for name in names if name not in changed])
+        self._missed |= still_missed
 
     async def _drop(self, tier: OrderedTier, damaged: dict[str, str]) -> None:
         """Removes damaged records, so that they are saved anew."""

@@ -24,13 +24,13 @@ from xferkit.runtime.threads import Threads
 T = TypeVar("T")
 log = logging.getLogger("xferkit")
 
-# How often the loop's own thread checks on a device. It keeps out of the way of a caller that has
-# just polled, since each wake takes the GIL from that caller. It does so for longer if nothing is
-# `hurried`.
+# How often the loop's own thread polls a device.
 _POLL_EVERY = 0.001
-_DEFER_IF_HURRIED = 0.005
+# How long that thread stays asleep after a caller has turned the loop, since each wake takes the
+# GIL from that caller. It is shorter while some work is `hurried`.
 _DEFER = 0.05
-# The most of a caller's time that one turn starts work in.
+_DEFER_IF_HURRIED = 0.005
+# A caller that starts a job or polls begins no further step after this time.
 _CALLERS_TURN = 0.001
 
 # These calls never wait, so they keep the GIL.
@@ -77,6 +77,10 @@ class Budget:
         self._waiting: list[tuple[int, int, int, Pending[None]]] = []
         self._arrivals = itertools.count()
 
+    @property
+    def idle(self) -> bool:
+        return not self._used
+
     async def take(self, amount: int, rank: int = 0) -> None:
         """An amount above the limit is granted when nothing else is in flight."""
         if not self._waiting and self._used + amount <= self.limit:
@@ -96,7 +100,8 @@ class Budget:
 
 
 class Loop:
-    """`post`, `turn`, `attend` and `close` are for any thread. All else is for code on the loop."""
+    """`idle`, `post`, `turn`, `attend` and `close` are for any thread, and all else is for code
+    that runs on the loop."""
 
     def __init__(self) -> None:
         self.progressed_at = time.monotonic()
@@ -121,7 +126,7 @@ class Loop:
 
     @property
     def idle(self) -> bool:
-        return not (self._tasks or self._inbox)
+        return not self._tasks
 
     def post(self, action: Callable[[], object]) -> None:
         """Runs an action on the loop: at once, unless another thread is turning it."""
@@ -136,9 +141,9 @@ class Loop:
     def attend(self, done: Callable[[], bool], deadline: float) -> None:
         """Turns the loop until `done`, in place of its own thread. If another caller is doing so
         already, returns at once."""
-        began, held = time.monotonic(), []
+        began, attendant, held = time.monotonic(), self._attendant, []
         try:
-            uninterrupted(lambda: held.append(self._attendant.acquire(blocking=False)))
+            uninterrupted(lambda: held.append(attendant.acquire(blocking=False)))
             while held[0] and not self._closed:
                 self._attended_at = time.monotonic()
                 uninterrupted(self._turn_if_free, math.inf)
@@ -147,7 +152,7 @@ class Loop:
                 time.sleep(min((now - began) / 200, _POLL_EVERY))
         finally:
             if any(held):
-                uninterrupted(self._stop_attending)
+                uninterrupted(self._stop_attending, attendant)
 
     def close(self) -> None:
         """Work that is left is dropped."""
@@ -228,8 +233,8 @@ class Loop:
         self._inbox.append(action)
         self._turn_if_free(_CALLERS_TURN)
 
-    def _stop_attending(self) -> None:
-        self._attendant.release()
+    def _stop_attending(self, attendant: threading.Lock) -> None:
+        attendant.release()
         self._attended_at = 0.0
         self._post(lambda: None)  # Sets the timer for the loop's own thread.
 
@@ -318,6 +323,8 @@ class Loop:
                     self._attendant.release()
                 elif time.monotonic() < self._attended_at + _DEFER:
                     continue
+                else:  # A signal has stopped its holder, and may have kept it from letting go.
+                    self._attendant = threading.Lock()
                 with self._lock:
                     self._turn(math.inf)
                 if self._inbox:

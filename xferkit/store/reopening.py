@@ -1,41 +1,57 @@
-"""An optional tier that did not open at start-up, and that runs in this process."""
+"""An optional tier that runs in this process. It opens on a thread, since that may hang."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
-from xferkit.contracts.storage import Registering
-from xferkit.regions import Region, Slot
+from xferkit.regions import Region
 from xferkit.runtime.threads import Threads
-from xferkit.store.backend import InProcess, Method
+from xferkit.store.backend import InProcess, Method, not_open
 from xferkit.store.loop import Pending
+
+_CLOSE_TIMEOUT = 3.0
 
 
 class Reopening:
     """A `Backend`. Until the tier is open, each call fails at once and starts another attempt."""
 
-    def __init__(self, name: str, make: Callable[[], InProcess], regions: Sequence[Region]) -> None:
+    def __init__(self, name: str, make: Callable[[], InProcess]) -> None:
         self.evicts = False
         self.capacity: int | None = None
-        self._make, self._regions = make, regions
-        self._thread = Threads(f"open-{name}", 1)
-        self._attempt: Future[None] | None = None
+        self._name, self._make = name, make
+        self._regions: Sequence[Region] = ()
         self._problem = "it is not open yet"
-        self._lock = threading.Lock()  # Guards the two below.
+        self._thread = Threads(f"open-{name}", 1)
+        # The attempt at start-up, until its storage has an owner.
+        self._first: Future[InProcess] | None = self._thread.submit(make)
+        self._attempt: Future[None] | None = None
         self._opened: InProcess | None = None
-        self._closed = False
 
-    def start(
-        self, method: Method, names: Sequence[str], slots: Sequence[Slot] | None
-    ) -> Pending[Any]:
+    def take_if_open(self, timeout: float) -> InProcess:
+        """Hands the tier over, if it opens in time. This object is then no longer needed."""
+        assert self._first
+        if not wait([self._first], timeout).done:
+            raise not_open(self._name, timeout)
+        backend, self._first = self._first.result(), None
+        self.close()
+        return backend
+
+    def keep_trying(self, regions: Sequence[Region]) -> None:
+        self._regions = regions
+        self._attempt = self._thread.submit(self._open)
+
+    def start(self, method: Method, *arguments: Any) -> Pending[Any]:
         if self._opened:
-            return self._opened.start(method, names, slots)
-        if not self._attempt or self._attempt.done():
-            self._attempt = self._thread.submit(self._open)
+            return self._opened.start(method, *arguments)
+        if self._attempt and self._attempt.done():
+            self.keep_trying(self._regions)
         result: Pending[Any] = Pending()
         result.set(error=ConnectionError(self._problem))
         return result
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._opened and self._opened.busy)
 
     def restart(self) -> None:
         """A thread cannot be stopped."""
@@ -47,25 +63,25 @@ class Reopening:
         return self._opened.stats() if self._opened else {}
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        self._thread.close(timeout=1)
-        if self._opened:
-            self._opened.close()
+        """If an attempt hangs, its thread closes whatever it opens in the end."""
+        self._thread.submit(self._close)
+        self._thread.close(_CLOSE_TIMEOUT if self._opened else 0.1)
 
     def _open(self) -> None:
-        backend = None
+        if self._opened:
+            return
+        first, self._first, backend = self._first, None, None
         try:
-            backend = self._make()
-            if backend.traits.offers(backend.storage, Registering):
-                for region in self._regions:
-                    backend.storage.register(region)
-            with self._lock:
-                if not self._closed:
-                    self.evicts, self.capacity = backend.evicts, backend.capacity
-                    self._opened = backend
+            backend = first.result() if first else self._make()
+            backend.register(self._regions)
+            self.evicts, self.capacity, self._opened = backend.evicts, backend.capacity, backend
         except Exception as error:
             self._problem = str(error)
-        finally:
-            if backend and backend is not self._opened:
+            if backend:
                 backend.close()
+
+    def _close(self) -> None:
+        if self._opened:
+            self._opened.close()
+        elif self._first and not self._first.exception():
+            self._first.result().close()

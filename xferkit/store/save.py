@@ -9,27 +9,26 @@ from itertools import compress
 from operator import attrgetter
 
 from xferkit.store import record
+from xferkit.store.backend import Locked, Method
 from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick, windows
 from xferkit.store.hub import Hub
 from xferkit.store.job import Job
-from xferkit.store.loop import Budget, Pending
-from xferkit.store.record import UNKNOWN, Kind
+from xferkit.store.loop import Budget
+from xferkit.store.record import MAX_RECORD_BYTES, UNKNOWN, Kind
 from xferkit.store.room import Room
 from xferkit.store.tier import TierDown
 from xferkit.store.tiers import Tiers
 from xferkit.values import Value
 
-# How long a cancel waits for writes that have begun. One that lands later is removed again.
-_WRITE_GRACE = 1.0
 _MAX_RECORDS_BEHIND = 1 << 16
 
 
 class Save(Job[dict[str, bool]]):
     """Keys are known by their place in `keys`.
 
-    Without `overwrite` a key stands for one value only. Then the order of writes does not matter,
-    and a slower tier that falls behind only loses records.
+    Without `overwrite` a key stands for one value only, so a slower tier that falls behind only
+    loses records. With it, a tier that misses a record must not serve the older one.
     """
 
     def __init__(self, tiers: Tiers, keys: list[str], values: list[Value], overwrite: bool) -> None:
@@ -40,10 +39,8 @@ class Save(Job[dict[str, bool]]):
         self._planned: list[Chunk] = []
         self._kept: set[int] = set()  # Stored already.
         self._failed: set[int] = set()
-        self._chunks_of: Counter[int] = Counter()  # For values of several records.
+        self._written: set[int] = set()  # Some tier took a record of these.
         self._unread = 1  # Chunks that have not been gathered, and one for the plan.
-        self._writes: set[Pending[None]] = set()
-        self._has_result = False
         self._backlog = tiers.backlog if overwrite else Budget(4 * tiers.backlog.limit)
 
     async def run(self) -> dict[str, bool]:
@@ -52,10 +49,8 @@ class Save(Job[dict[str, bool]]):
             for chunk in planned.cut(self.chunk_bytes):
                 self.check()
                 if not hub:
-                    await self.await_caller()  # The pool is too small to wait in.
+                    await self.await_caller()  # Waiting with room would soon fill the pool.
                 self._planned.append(chunk)
-                if any(chunk.parts):
-                    self._chunks_of.update(o for o in set(chunk.owners) if self._kinds[o].parts > 1)
                 self._unread += 1
                 if hub and tiers.slow:
                     await self._backlog.take(chunk.nbytes, self.rank)
@@ -69,13 +64,6 @@ class Save(Job[dict[str, bool]]):
         await self._remove_torn(every)
         await tiers.touch(order)
         return self._result()
-
-    def stop(
-        self, result: dict[str, bool] | None = None, error: BaseException | None = None
-    ) -> None:
-        super().stop(result, error)
-        for write in list(self._writes):
-            self.loop.within(_WRITE_GRACE, write).then(write.set)
 
     def drop_values(self) -> None:
         self._values = []
@@ -118,7 +106,7 @@ class Save(Job[dict[str, bool]]):
         if len(kept):
             self._planned.append(kept)
             self._kept.update(kept.owners)
-            if len(kept) < len(every):  # Or a prefix's new tail could evict its head.
+            if len(kept) < len(every):  # Otherwise a prefix's new tail could evict its head.
                 await tiers.each(tier.touch(kept.newest_first()) for tier in asked)
             if tiers.hub and tiers.slow:
                 self.spawn(self._write_behind(tiers.hub, kept))
@@ -143,15 +131,12 @@ class Save(Job[dict[str, bool]]):
 
     async def _fill_hub(self, hub: Hub, chunk: Chunk) -> Chunk:
         """Gives the records that it took."""
-        began = time.monotonic()
         self.check()
         with await hub.claim(hub.tier.fitting(chunk, self._kinds)) as room:
-            if len(room.chunk):
-                await self._fill(room.chunk)
-                with self._awaited_by_cancel():
-                    if await hub.publish(room.chunk, began):
-                        return room.chunk
-        return chunk[:0]
+            if not len(room.chunk):
+                return room.chunk
+            await self._fill(room.chunk)
+            return await self._write("publish", hub.tier, room.chunk, room)
 
     async def _pass_by_hub(self, hub: Hub, chunk: Chunk) -> None:
         if hub.tier.writable and len(hub.tier.fitting(chunk, self._kinds)):
@@ -176,16 +161,16 @@ class Save(Job[dict[str, bool]]):
                 await self._fill(room.chunk)
                 self._count_read()
                 with tiers.watchers.changing(chunk.names):
-                    written = await tiers.each(self._write(tier, room) for tier in tiers.slow)
+                    written = await tiers.each(self._write_to(tier, room) for tier in tiers.slow)
         finally:
             tiers.writing.give(chunk.nbytes)
         anywhere = set().union(*(some.names for some in written))
         stored = chunk.where([name in anywhere for name in chunk.names])
         self._failed.update(chunk.without(stored).owners)
-        for tier, here in zip(tiers.slow, written, strict=True):
-            self._note_missed(tier, stored.without(here))
-        if tiers.hub and self._overwrite and len(stored):
-            await tiers.hub.tier.delete(stored.names)
+        taken = dict(zip(tiers.slow, written, strict=True))
+        await tiers.each(
+            self._drop_older(tier, stored.without(taken.get(tier, chunk[:0]))) for tier in tiers.all
+        )
 
     async def _write_behind(self, hub: Hub, chunk: Chunk) -> None:
         """Copies records from the hub to the slower tiers. They are not on loan while they wait
@@ -204,7 +189,11 @@ class Save(Job[dict[str, bool]]):
     async def _fill_tier(self, hub: Hub, tier: OrderedTier, chunk: Chunk) -> None:
         if not self._overwrite and tier.writable:
             present = chunk.where(await tier.contains(chunk.names))
-            chunk = chunk.without(chunk.whole_values(present))
+            # Parts of two saves do not make a value. So unless all parts of a value are in this
+            # chunk and in that tier, they are written again.
+            found = Counter(present.owners)
+            whole = [owner for owner, count in found.items() if count == self._kinds[owner].parts]
+            chunk = chunk.of_values(whole, wanted=False)
         smaller = chunk.cut(self.tiers.behind_chunk_bytes)
         await self.tiers.each(self._copy_down(hub, tier, one) for one in smaller)
 
@@ -215,47 +204,27 @@ class Save(Job[dict[str, bool]]):
             if tier.writable and not self.stopped:
                 with await hub.borrow(chunk) as room:
                     self.tiers.metrics.count(skipped_writes=len(chunk) - len(room.chunk))
-                    written = await self._write(tier, room)
-        except TierDown:
+                    written = await self._write_to(tier, room)
+        except (TierDown, Locked):
             pass
         finally:
             tier.behind.give(1)
-            self._note_missed(tier, chunk.without(written))
+        await self._drop_older(tier, chunk.without(written))
 
-    async def _write(self, tier: OrderedTier, room: Room) -> Chunk:
-        """Gives the records that it stored."""
+    async def _write_to(self, tier: OrderedTier, room: Room) -> Chunk:
         chunk = tier.fitting(room.chunk, self._kinds)
-        if not len(chunk):
-            return chunk
-        with self._awaited_by_cancel():
-            return await tier.write(chunk, room, lambda: self._is_void(chunk))
+        return await self._write("write", tier, chunk, room) if len(chunk) else chunk
 
-    def _is_void(self, chunk: Chunk) -> bool:
-        """Whether the caller has been told that these records were not saved."""
-        if not (self._overwrite and self.future.done()):
-            return False
-        return not self._has_result or not self._failed.isdisjoint(chunk.owners)
+    async def _write(self, method: Method, tier: OrderedTier, chunk: Chunk, room: Room) -> Chunk:
+        """Gives the records that the tier stored."""
+        with self.awaited_by_cancel():
+            stored = await tier.write(method, chunk, room, self.future.done)
+        self._written.update(stored.owners)
+        return stored
 
-    def _note_missed(self, tier: OrderedTier, chunk: Chunk) -> None:
-        if self._overwrite and len(chunk):
-            tier.note(chunk.names, current=False)
-
-    @contextlib.contextmanager
-    def _awaited_by_cancel(self) -> Iterator[None]:
-        """Encloses a write. A cancelled save is done only after it, or after a short grace, so
-        that what the caller does next comes later for other connectors too."""
-        self.check()
-        if not (self._overwrite and self.outcome.start_copy()):
-            yield
-            return
-        ended: Pending[None] = Pending()
-        ended.then(self.outcome.end_copy)
-        self._writes.add(ended)
-        try:
-            yield
-        finally:
-            self._writes.discard(ended)
-            ended.set()
+    async def _drop_older(self, tier: OrderedTier, missed: Chunk) -> None:
+        if self._overwrite and len(missed) and not self.stopped:
+            await tier.drop_older(missed.names)
 
     async def _fill(self, chunk: Chunk) -> None:
         self.check()
@@ -272,13 +241,18 @@ class Save(Job[dict[str, bool]]):
 
     async def _remove_torn(self, every: Chunk) -> None:
         """A value of several records is stored whole or not at all."""
+        if not any(every.parts):
+            return
+        several = {owner for owner in self._written if self._kinds[owner].parts > 1}
         # One that took several chunks may have evicted its own parts from a small store.
-        if long := [owner for owner, chunks in self._chunks_of.items() if chunks > 1]:
+        most_parts = self.chunk_bytes // MAX_RECORD_BYTES
+        if long := [owner for owner in several if self._kinds[owner].parts > most_parts]:
             records = every.of_values(long)
             found = await self.tiers.each(tier.contains(records.names) for tier in self.tiers.all)
             nowhere = [not any(answers) for answers in zip(*found, strict=True)]
             self._failed.update(compress(records.owners, nowhere))
-        if torn := self._failed & self._chunks_of.keys():
+        self.check()
+        if torn := self._failed & several:
             await self.tiers.delete(every.of_values(torn).names)
 
     def _result(self) -> dict[str, bool]:
@@ -287,7 +261,5 @@ class Save(Job[dict[str, bool]]):
         nbytes, saves = sum(sizes) - sum(pick(sizes, skipped)), len(sizes) - len(skipped)
         metrics.count(saves=saves, failed_saves=len(self._failed), bytes_saved=nbytes)
         metrics.observe("save_seconds", time.monotonic() - self.started_at)
-        self._has_result = not self.stopped
-        return dict.fromkeys(self._keys, True) | dict.fromkeys(
-            pick(self._keys, self._failed), False
-        )
+        result = dict.fromkeys(self._keys, True)
+        return result | dict.fromkeys(pick(self._keys, self._failed), False)

@@ -1,6 +1,7 @@
 """The storage half of a connector: checks the arguments, and starts a job for each call."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
@@ -11,14 +12,15 @@ from xferkit.metrics import Metrics
 from xferkit.registry import Registry
 from xferkit.runtime.backoff import backoff
 from xferkit.runtime.future import Operation
+from xferkit.runtime.interrupts import uninterrupted
 from xferkit.staging import Stager
 from xferkit.store.job import Job
 from xferkit.store.load import Load
 from xferkit.store.lookups import Delete, Locate, Touch
-from xferkit.store.record import MAX_VALUE_BYTES
+from xferkit.store.opening import close_when
 from xferkit.store.save import Save
 from xferkit.store.tiers import Tiers
-from xferkit.values import Blocks, Value, check_values
+from xferkit.values import MAX_VALUE_BYTES, Blocks, Value, check_values
 
 R = TypeVar("R")
 
@@ -28,19 +30,11 @@ class Store:
         with contextlib.ExitStack() as stack:
             self._tiers = Tiers(registry, stager, metrics, stack)
             self._stack = stack.pop_all()
-        self._jobs: set[Job[Any]] = set()  # Only the loop changes it.
+        self._jobs: set[Job[Any]] = set()  # Any thread adds to it, so it is read through a copy.
         self._closing = False
         self.poll = self._tiers.loop.turn
-        counters = (
-            "hits",
-            "misses",
-            "corrupt",
-            "failures",
-            "saves",
-            "failed_saves",
-            "skipped_writes",
-        )
-        metrics.count(**dict.fromkeys((*counters, "bytes_loaded", "bytes_saved"), 0))
+        metrics.count(hits=0, misses=0, corrupt=0, failures=0, bytes_loaded=0)
+        metrics.count(saves=0, failed_saves=0, skipped_writes=0, bytes_saved=0)
 
     def save(self, values: Mapping[str, object], overwrite: bool) -> Operation[dict[str, bool]]:
         if not isinstance(values, Mapping):
@@ -74,7 +68,7 @@ class Store:
 
     def touch(self, sizes: Mapping[str, int]) -> Operation[None]:
         if not isinstance(sizes, Mapping) or not all(
-            type(size) is int and 0 <= size <= MAX_VALUE_BYTES for size in set(sizes.values())
+            type(size) is int and 0 <= size <= MAX_VALUE_BYTES for size in sizes.values()
         ):
             raise InputError('touch takes a dict of keys to sizes, like {"a": tensor.nbytes}')
         _keys(sizes)
@@ -97,35 +91,49 @@ class Store:
             stats["plugins"].setdefault(tier.name, {}).update(tier.stats())
 
     def drain(self) -> None:
-        """Waits for the work in flight, until it has made no progress for `timeout`."""
-        loop, timeout = self._tiers.loop, self._tiers.timeout
-        for _ in backoff(float("inf")):
-            if loop.idle or time.monotonic() > loop.progressed_at + timeout:
-                return
+        """Waits for the jobs that have begun, but not for those that other threads start later."""
+        begun = self._jobs.copy()
+        self._wait_for(lambda: begun.isdisjoint(self._jobs.copy()))
 
     def close(self) -> None:
-        self.drain()
-        self._closing = True
-        self._tiers.loop.post(self._cancel_all)
-        # A copy that is under way cannot be stopped, and its memory must outlast it.
-        for _ in backoff(self._tiers.timeout):
-            if all(job.future.done() for job in self._jobs.copy()):
-                break
-        self._stack.close()
+        loop = self._tiers.loop
+        try:
+            self._wait_for(lambda: not self._jobs and loop.idle)
+        finally:  # After a Ctrl-C too.
+            self._closing = True
+            loop.post(self._cancel_all)
+            for _ in backoff(self._tiers.timeout):
+                if self._all_done():
+                    break
+            # A copy that is under way cannot be stopped. Its memory must outlast it, and so must
+            # the loop, which completes its future.
+            close_when(self._all_done, self._stack.close)
+
+    def _wait_for(self, condition: Callable[[], bool]) -> None:
+        """Gives up when nothing has made progress for `timeout`."""
+        loop, began = self._tiers.loop, time.monotonic()
+        for _ in backoff(math.inf):
+            deadline = max(began, loop.progressed_at) + self._tiers.timeout
+            if condition() or time.monotonic() > deadline:
+                return
+
+    def _all_done(self) -> bool:
+        return all(job.future.done() for job in self._jobs.copy())
 
     def _start(self, job: Job[R]) -> Operation[R]:
-        def begin() -> None:
-            self._jobs.add(job)
-            loop.spawn(job.execute()).then(lambda: self._jobs.discard(job))
-
-        loop = self._tiers.loop
-        loop.post(begin)
-        if self._closing:  # Another thread is closing the connector, so the job may never run.
-            job.outcome.decide(error=CancelledError())
+        uninterrupted(self._begin, job)
         return job.future
 
+    def _begin(self, job: Job[Any]) -> None:
+        loop = self._tiers.loop
+        self._jobs.add(job)
+        if self._closing:  # Another thread is closing the connector, so the job would never run.
+            job.outcome.decide(error=CancelledError())
+        else:
+            loop.post(lambda: loop.spawn(job.execute()).then(lambda: self._jobs.discard(job)))
+
     def _cancel_all(self) -> None:
-        for job in list(self._jobs):
+        for job in self._jobs.copy():
             job.stop(error=CancelledError())
 
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from xferkit.errors import DeadlineExceeded, TransferError
 from xferkit.metrics import Metrics
-from xferkit.regions import Slot
 from xferkit.settings import Settings
-from xferkit.store.backend import Backend, Method
+from xferkit.store.backend import Backend, Locked, Method
 from xferkit.store.loop import Budget, Loop, Pending
 from xferkit.store.room import Room
 
 log = logging.getLogger("xferkit")
 
-_CALLS_AT_ONCE: dict[Method, int] = {"contains": 8, "read": 12, "write": 8, "delete": 4, "touch": 2}
-_READING = ("contains", "read")
+# How many calls of each method may be in flight.
+_READING: dict[Method, int] = {"contains": 8, "read": 12, "borrow": 8}
+_CHANGING: dict[Method, int] = {"write": 8, "delete": 4, "touch": 2, "claim": 4, "publish": 4}
 _WARN_EVERY = 10.0
 
 
@@ -28,7 +28,7 @@ class TierDown(TransferError):
 
 
 class _Rest:
-    """Whether calls of one sort are held back."""
+    """True while calls are held back after a failure."""
 
     def __init__(self) -> None:
         self.until = 0.0
@@ -54,7 +54,7 @@ class Tier:
         self._loop = loop
         self._settings = settings
         self._metrics = metrics
-        self._turns = {method: Budget(limit) for method, limit in _CALLS_AT_ONCE.items()}
+        self._turns = {method: Budget(limit) for method, limit in (_READING | _CHANGING).items()}
         self._whole, self._changes = _Rest(), _Rest()
         self._pool_bytes = self._quarantined_bytes = 0
         self._quiet_until = 0.0
@@ -69,31 +69,32 @@ class Tier:
         return not (self.read_only or self._whole or self._changes)
 
     async def call(
-        self,
-        method: Method,
-        names: Sequence[str],
-        slots: Sequence[Slot] | None = None,
-        room: Room | None = None,
+        self, method: Method, items: Sequence[Any], *more: object, room: Room | None = None
     ) -> Any:
-        """Gives one result a name, or raises `TierDown`. `room` is held until the call returns."""
+        """Gives one result for each item, or raises `TierDown`. `room` is held until the plugin
+        returns, however late that is."""
         reading = method in _READING
         await self._turns[method].take(1)
         try:
             if not (self.readable if reading else self.writable):
                 raise TierDown(f'storage "{self.name}" is resting after a failure')
-            call = self.backend.start(method, names, slots)
-            if room:
+            call = self.backend.start(method, items, *more)
+            if room and not call.done:
                 self._hold(room, call)
             if not (call.done or await self._loop.within(self.timeout, call)):
                 raise self._give_up(call, room, reading)
         finally:
             self._turns[method].give(1)
+        if isinstance(call.error, Locked):
+            raise call.error
         if call.error:
             raise self.fail(call.error, reading=reading)
-        if method != "touch" and len(call.value) != len(names):
-            problem = TransferError(f"it gave {len(call.value)} results for {len(names)} records")
+        if method in ("touch", "publish"):
+            return [None] * len(items)
+        if len(results := list(() if call.value is None else call.value)) != len(items):
+            problem = TransferError(f"it gave {len(results)} results for {len(items)} records")
             raise self.fail(problem, reading=reading)
-        return call.value if method == "touch" else list(call.value)
+        return results
 
     def fail(self, error: BaseException, *, reading: bool) -> TierDown:
         whole = reading or isinstance(error, ConnectionError)

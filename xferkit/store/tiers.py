@@ -1,31 +1,22 @@
-"""Opens a connector's tiers and its pool, and holds what all jobs share."""
+"""What a connector's jobs share: its tiers, its pool, and the bounds on what is in flight."""
 
 import contextlib
-import functools
-import logging
-from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from xferkit.contracts.storage import Allocating, Registering
-from xferkit.errors import TransferError, Unavailable
 from xferkit.metrics import Metrics
-from xferkit.regions import Region, aligned
 from xferkit.registry import Registry
 from xferkit.runtime.threads import Threads
 from xferkit.staging import Stager
-from xferkit.store.backend import Backend, InProcess
 from xferkit.store.changes import OrderedTier, Watchers
-from xferkit.store.helper.owner import Helper
 from xferkit.store.hub import Hub
 from xferkit.store.loop import Budget, Loop
-from xferkit.store.record import MAX_RECORD_BYTES
-from xferkit.store.reopening import Reopening
-from xferkit.store.room import PoolRooms, shared_region
+from xferkit.store.opening import Backends
+from xferkit.store.room import PoolRooms
 
 T = TypeVar("T")
-log = logging.getLogger("xferkit")
 
 _STAGING_THREADS = 4
 # What a GPU has queued lasts it 20 ms, so it does not run dry while the GIL is taken.
@@ -53,25 +44,21 @@ class Tiers:
             stack.callback(threads.close, timeout=1)
         self.loop = loop = Loop()
         stack.callback(loop.close)
-        backends, regions, down = _open_backends(registry, loop, stack)
+        backends = Backends(registry, loop, stack)
         self.all = [
-            OrderedTier(loop, name, one, settings, metrics) for name, one in backends.items()
+            OrderedTier(loop, name, backends.by_name[name], settings, metrics)
+            for name in settings.tiers
         ]
         for tier in self.all:
-            if tier.name in down:
-                tier.fail(
-                    ConnectionError(f"it is optional, and down: {down[tier.name]}"), reading=True
-                )
-        first = self.all[0].backend
-        self.hub = (
-            Hub(loop, self.all[0], first) if isinstance(first, InProcess) and first.lends else None
-        )
+            if problem := backends.down.get(tier.name):
+                tier.fail(ConnectionError(f"it is optional, and down: {problem}"), reading=True)
+        self.hub = Hub(loop, self.all[0], backends.hub) if backends.hub else None
         self.slow = self.all[1:] if self.hub else self.all
-        self.pool = PoolRooms(loop, regions[0], settings.timeout)
-        for region in regions:
+        self.pool = PoolRooms(loop, backends.pool, settings.timeout)
+        for region in backends.regions:
             stager.register(region)
             stack.callback(stager.unregister, region)
-        stack.callback(loop.close)  # First of all, so that it uses nothing that is closing.
+        stack.callback(loop.close)  # It closes first, so that it uses nothing that is closing.
         self._share_out()
 
     def before_pinning(self, devices: Iterable[torch.device]) -> None:
@@ -114,66 +101,3 @@ class Tiers:
         self.records_behind = 0
         # Room in the hub evicts something even if the read then misses. A large hub can spare it.
         self.reads_into_hub = hub >= 4 * self.reading.limit
-
-
-def _open_backends(
-    registry: Registry, loop: Loop, stack: contextlib.ExitStack
-) -> tuple[dict[str, Backend], list[Region], dict[str, Exception]]:
-    """Gives each tier's back end, the memory that they all use (the pool, then any hub's), and why
-    each optional tier that did not open is down."""
-    settings = registry.settings
-    tiers = {name: tier for name in settings.tiers if (tier := settings.tier(name))}
-    here: dict[str, InProcess] = {}
-    down: dict[str, Exception] = {}
-
-    @contextlib.contextmanager
-    def unless_optional(name: str) -> Iterator[None]:
-        try:
-            yield
-        except (Unavailable, TransferError, OSError) as error:
-            if not tiers[name].optional:
-                raise
-            down[name] = error
-
-    def make(name: str) -> InProcess:
-        backend = InProcess(loop, name, registry.open("storage", name), registry.traits(name))
-        backend.lends &= not tiers[name].read_only  # Every save goes through the hub.
-        return backend
-
-    def open_here(name: str) -> None:
-        with unless_optional(name):
-            here[name] = make(name)
-            stack.callback(here[name].close)
-
-    away = [name for name in settings.tiers if settings.helpers and registry.traits(name).helper]
-    for name in settings.tiers:
-        if name not in away:
-            open_here(name)
-    first = here.get(settings.tiers[0])
-    hub: Region | None = first.storage.region if first and first.lends else None
-    size = max(aligned(settings.pool_size), MAX_RECORD_BYTES)
-    if not hub and "pool_size" not in registry.values:
-        size *= 2  # Every byte passes through it, and it must last while the GIL is taken.
-    makers = [one.storage for one in here.values() if one.traits.offers(one.storage, Allocating)]
-    allocate = makers[0].allocate if makers else shared_region if away else Region.allocate
-    regions = [allocate(size), hub] if hub else [allocate(size)]
-    if away and not all(region.file for region in regions):
-        log.warning("%s runs in this process, since another tier's memory cannot be shared", away)
-        while away:
-            open_here(away.pop(0))
-    for one in here.values():
-        if one.traits.offers(one.storage, Registering):
-            for region in regions[: 1 if one is first else None]:
-                one.storage.register(region)
-    backends: dict[str, Backend] = dict(here)
-    for name in down:
-        backends[name] = Reopening(name, functools.partial(make, name), regions)
-        stack.callback(backends[name].close)
-    helpers = {}
-    for name in away:
-        backends[name] = helpers[name] = Helper(loop, name, registry.tier_config(name), regions)
-        stack.callback(helpers[name].close)
-    for name, helper in helpers.items():
-        with unless_optional(name):
-            helper.wait_until_open(settings.tier_timeout if tiers[name].optional else None)
-    return {name: backends[name] for name in tiers}, regions, down

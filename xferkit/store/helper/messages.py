@@ -1,7 +1,7 @@
 """What an owner and its helper say to each other: MessagePack, each after its 4-byte length."""
 
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -25,20 +25,21 @@ class Failure(msgspec.Struct, array_like=True):
     texts: list[str]
 
 
+# What a plugin gives is not checked for its type here, so that every message can be decoded.
 class Opened(msgspec.Struct, array_like=True, tag=True):
     failure: Failure | None = None
     evicts: bool = False
-    capacity: int | None = None
-    stats: dict[str, str | int | float] = {}
+    capacity: Any = None
+    stats: dict[str, Any] = {}
 
 
 class Reply(msgspec.Struct, array_like=True, tag=True):
     number: int
     # A text stands for an exception that was returned for that record.
-    results: list[bool | int | str | None] | None
+    results: list[Any] | None
     failure: Failure | None
-    evicted: list[str]
-    stats: dict[str, str | int | float]
+    evicted: list[Any]
+    stats: dict[str, Any]
 
 
 class Logged(msgspec.Struct, array_like=True, tag=True):

@@ -21,8 +21,8 @@ import msgspec
 
 from xferkit import errors
 from xferkit.errors import TransferError, Unavailable
-from xferkit.regions import Region, Slot
-from xferkit.store.backend import Method
+from xferkit.regions import Region
+from xferkit.store.backend import Method, not_open
 from xferkit.store.helper.messages import Call, Failure, Logged, Opened, Reply, Unpacker, pack
 from xferkit.store.loop import Loop, Pending
 
@@ -34,7 +34,7 @@ sys.path[:] = start["path"]
 from xferkit.store.helper.child import main
 main(start)
 """
-# A plugin may have to count a large store before it opens.
+# Opening is no operation, so `timeout` does not apply. A plugin may have much memory to set up.
 _OPEN_TIMEOUT = 600.0
 _CLOSE_TIMEOUT = 3.0
 _MAX_EVICTED = 1 << 16
@@ -82,18 +82,14 @@ class Helper:
         """If this raises, a later call starts another process, which tries again."""
         timeout = timeout or _OPEN_TIMEOUT
         if not self._opened.wait(timeout):
-            raise Unavailable(
-                f'storage "{self._start["tier"]}" did not open within {timeout:g} s',
-                "Check that its file system or server answers.",
-            )
+            raise not_open(self._start["tier"], timeout)
         if failure := self._process.failure:
             raise failure
 
-    def start(
-        self, method: Method, names: Sequence[str], slots: Sequence[Slot] | None
-    ) -> Pending[Any]:
-        call, result = Call(next(self._numbers), method, list(names)), Pending[Any]()
-        if slots:
+    def start(self, method: Method, *arguments: Any) -> Pending[Any]:
+        call, result = Call(next(self._numbers), method, list(arguments[0])), Pending[Any]()
+        if method in ("read", "write"):
+            slots = arguments[1]
             call.region = self._regions.index(slots[0].region)
             call.offsets, call.sizes = (list(map(itemgetter(at), slots)) for at in (1, 2))
         try:
@@ -109,6 +105,10 @@ class Helper:
         if not self._process.send(pack(call)):
             self._loop.until(self._process.flush)
         return result
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._process.calls) and self._process.child.poll() is None
 
     def restart(self) -> None:
         self._process.child.kill()

@@ -1,0 +1,123 @@
+"""Opens each tier, in this process or in a helper, and allocates the pool that they share."""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterator
+
+from xferkit.contracts.storage import Allocating
+from xferkit.errors import TransferError, Unavailable
+from xferkit.regions import Region, aligned
+from xferkit.registry import Registry
+from xferkit.runtime.backoff import backoff
+from xferkit.runtime.threads import Threads
+from xferkit.store.backend import Backend, InProcess
+from xferkit.store.helper.owner import Helper
+from xferkit.store.loop import Loop
+from xferkit.store.record import MAX_RECORD_BYTES
+from xferkit.store.reopening import Reopening
+from xferkit.store.room import shared_region
+
+log = logging.getLogger("xferkit")
+
+
+class Backends:
+    def __init__(self, registry: Registry, loop: Loop, stack: contextlib.ExitStack) -> None:
+        """All that it opens is closed with `stack`."""
+        self._registry, self._loop, self._stack = registry, loop, stack
+        settings = self._settings = registry.settings
+        self._tiers = {name: tier for name in settings.tiers if (tier := settings.tier(name))}
+        self.by_name: dict[str, Backend] = {}
+        # Why each optional tier that did not open is down.
+        self.down: dict[str, Exception] = {}
+        self.hub: Region | None = None
+        away = [name for name in self._tiers if settings.helpers and registry.traits(name).helper]
+        for name in self._tiers:
+            if name not in away:
+                self._open_here(name)
+        self.pool = self._allocate_pool(shared=bool(away))
+        self.regions = [self.pool, self.hub] if self.hub else [self.pool]
+        if away and not all(region.file for region in self.regions):
+            log.warning("%s runs in this process, since a tier's memory cannot be shared", away)
+            while away:
+                self._open_here(away.pop(0))
+        for name, backend in self.by_name.items():
+            if isinstance(backend, InProcess):
+                backend.register([self.pool] if name == settings.tiers[0] else self.regions)
+            elif isinstance(backend, Reopening):
+                backend.keep_trying(self.regions)
+        self._open_in_helpers(away)
+
+    def _open_here(self, name: str) -> None:
+        backend: Backend
+        if self._tiers[name].optional:
+            backend = late = Reopening(name, functools.partial(self._make, name))
+            with contextlib.ExitStack() as on_error:
+                on_error.callback(late.close)
+                with self._unless_optional(name):
+                    backend = late.take_if_open(self._settings.tier_timeout)
+                on_error.pop_all()
+        else:
+            backend = self._make(name)
+        self.by_name[name] = backend
+        if name == self._settings.tiers[0] and isinstance(backend, InProcess) and backend.lends:
+            self._stack.callback(self._close_hub, backend)
+            self.hub = backend.storage.region
+        else:
+            self._stack.callback(backend.close)
+
+    def _open_in_helpers(self, names: list[str]) -> None:
+        helpers = {}
+        for name in names:
+            config = self._registry.tier_config(name)
+            self.by_name[name] = helpers[name] = Helper(self._loop, name, config, self.regions)
+            self._stack.callback(helpers[name].close)
+        for name, helper in helpers.items():
+            with self._unless_optional(name):
+                optional = self._tiers[name].optional
+                helper.wait_until_open(self._settings.tier_timeout if optional else None)
+
+    def _make(self, name: str) -> InProcess:
+        storage = self._registry.open("storage", name)
+        backend = InProcess(self._loop, name, storage, self._registry.traits(name))
+        backend.lends &= not self._tiers[name].read_only  # Every save goes through the hub.
+        return backend
+
+    def _allocate_pool(self, *, shared: bool) -> Region:
+        size = max(aligned(self._settings.pool_size), MAX_RECORD_BYTES)
+        if not self.hub and "pool_size" not in self._registry.values:
+            size *= 2  # Every byte passes through it, and it must last while the GIL is taken.
+        for one in self.by_name.values():
+            if isinstance(one, InProcess) and one.traits.offers(one.storage, Allocating):
+                return one.storage.allocate(size)
+        return shared_region(size) if shared else Region.allocate(size)
+
+    def _close_hub(self, hub: Backend) -> None:
+        """Closing ends its loans. A call that is stuck in another tier may still write to one, so
+        the hub stays open until that call has returned."""
+        others = [backend for backend in self.by_name.values() if backend is not hub]
+        close_when(lambda: not any(backend.busy for backend in others), hub.close)
+
+    @contextlib.contextmanager
+    def _unless_optional(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (Unavailable, TransferError, OSError) as error:
+            if not self._tiers[name].optional:
+                raise
+            self.down[name] = error
+
+
+def close_when(unused: Callable[[], bool], close: Callable[[], object]) -> None:
+    """Closes something now if it is unused, and otherwise leaves a thread to do so later."""
+
+    def wait_and_close() -> None:
+        if any(unused() for _ in backoff(math.inf, longest=0.1)):
+            close()
+
+    if unused():
+        close()
+    else:
+        with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+            Threads.spawn("close", wait_and_close)
