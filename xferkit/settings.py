@@ -1,5 +1,6 @@
 """The keys of a config that belong to the core."""
 
+import functools
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ import attrs
 from xferkit.config_file import read_secret
 from xferkit.errors import ConfigError, suggest
 from xferkit.options import Seconds, Size, as_table, build, fold, option
+from xferkit.runtime.peers import Peers
 
 DEFAULT_STAGING = {"cpu": "host", "cuda": "uva"}
 
@@ -72,7 +74,9 @@ class Settings:
     notify: str = option("zmq", help="The plugin that carries notices.")
     listen: str | None = option(None, help="HOST:PORT to receive pushes on. Port 0 picks one.")
     advertise: str | None = option(
-        None, help="The host at which peers reach a wildcard listen. This host's name if unset."
+        None,
+        help="The host that peers are told. For a wildcard listen it is this host's IP address if "
+        "unset, or its name if peers lists names and no network.",
     )
     notify_port: int = option(
         0, help="The port to take notices on, for a firewall. 0 picks one.", role="port"
@@ -95,10 +99,12 @@ class Settings:
         True, help="Whether storage plugins that allow it run in helper processes, or on threads."
     )
     peers: tuple[str, ...] = option(
-        (), help="For vLLM: the instances that this one may contact, as HOST:PORT or HOST."
+        (),
+        help="For vLLM: the hosts, networks and name patterns that this instance may contact, each "
+        "with or without ports.",
     )
     handoff_timeout: Seconds = option(
-        60.0, help="For vLLM: how long one instance waits for another to ask or to deliver."
+        60.0, help="For vLLM: how long one instance waits for another that gives no sign."
     )
     decline_slow_loads: bool = option(
         True, help="For vLLM: compute a prefix if loading it has proved to take longer."
@@ -113,6 +119,11 @@ class Settings:
         if self.secret == "":
             raise ConfigError("secret is empty. Set a long random one, or remove the key.")
         self._check_tier_names()
+        Peers(self.peers)
+
+    @functools.cached_property
+    def peer_list(self) -> Peers:
+        return Peers(self.peers)
 
     @property
     def tiers(self) -> tuple[str, ...]:

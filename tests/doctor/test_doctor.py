@@ -117,6 +117,7 @@ def test_each_xferkit_connector_of_a_vllm_config_is_checked(doctor):
         (kv({}, kv_connector="NixlConnector"), "does not use xferkit", "Set kv_connector"),
         (kv({}, kv_role="both"), "kv_role is 'both'", '"kv_both"'),
         (kv({}, storage="file"), "not a key of vLLM's", "Move it into"),
+        (kv({"peers": ["10.0.0.0/33"]}), "is no host, network or pattern", "a network like"),
         (kv({"transport": "tcp"}), "needs listen and peers", "Set listen"),
     ],
 )
@@ -241,6 +242,9 @@ def test_a_vllm_peer_is_tried_at_its_scheduler_and_its_first_worker(doctor):
         address = eventually(neighbours)
         extra = {"transport": "shm", "listen": "127.0.0.1:0", "peers": ["127.0.0.1:1"], **SMALL}
         result = doctor(kv(extra, kv_role="kv_producer"), "--peer", address)
+        in_network = extra | {"peers": ["127.0.0.0/8"]}
+        listed = doctor(kv(in_network, kv_role="kv_consumer"), "--peer", address)
+    assert listed[0] == 0 and "does not list" not in str(listed)
     assert names(result, 0, f"peers does not list {address}", "Add it to peers")
     assert speeds(result[1])["kv: peer's scheduler"][0].startswith("tcp")
     assert speeds(result[1])["kv: peer's first worker"][0].startswith("shm")

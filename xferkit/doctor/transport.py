@@ -79,10 +79,11 @@ def peer(target: Target, address: Address) -> Iterator[Finding]:
         fix = "Run this on the encoder's host with its config, and give this instance as --peer."
         yield Finding("", "warning", "encoders push to consumers, and do not listen.", fix)
         return
-    listed = {one.strip().lower() for one in Registry(values).settings.peers}
-    if not listed & {str(address), address.host, f"[{address.host}]"}:
+    settings = Registry(values).settings
+    if not settings.peer_list.allows(str(address)):
         found = f"peers does not list {address}, so vLLM would not contact it."
-        yield Finding("", "warning", found, "Add it to peers, spelt as requests will spell it.")
+        fix = "Add it to peers. A network matches no name, and a pattern no IP address."
+        yield Finding("", "warning", found, fix)
     if target.cache == "kv":
         yield attrs.evolve(_probe(values, "tcp", address), check="peer's scheduler")
     if target.role != "consumer":

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from xferkit import Address, ConfigError, Connector, Threads, TransferError
+from xferkit import ConfigError, Connector, DeadlineExceeded, Threads, TransferError
 from xferkit.vllm.setup import Setup
 
 log = logging.getLogger("xferkit")
@@ -42,12 +42,14 @@ class Greeter:
 
     def check_peers(self) -> None:
         """Raises if a peer that is up differs. One that is not up is checked when it is used."""
-        listed = [peer for peer in map(Address.parse, self._settings.peers) if peer and peer.port]
+        listed = self._settings.peer_list.addresses()
         for future in [self.greet(str(peer), _START_UP_SECONDS) for peer in listed]:
             try:
                 future.result()
-            except TransferError as error:
+            except DeadlineExceeded as error:
                 log.info("%s", error)
+            except TransferError as error:
+                log.warning("%s", error)
 
     def close(self) -> None:
         self._threads.close(0)

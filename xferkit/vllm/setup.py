@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from xferkit import Address, Config, Connector, installed_plugins
+from xferkit import Config, Connector, installed_plugins
 
 
 class Setup:
@@ -33,8 +33,4 @@ class Setup:
         return self.config.ports(offset)
 
     def allows(self, address: str, *, any_port: bool = False) -> bool:
-        """Whether `peers` lists an address. Text is compared, so no name is ever resolved."""
-        if (asked := Address.parse(address)) is None:
-            return False
-        listed = (Address.parse(peer, default_port=asked.port) for peer in self.settings.peers)
-        return any(one and one.host == asked.host and (any_port or one == asked) for one in listed)
+        return self.settings.peer_list.allows(address, any_port=any_port)

@@ -16,7 +16,6 @@ from tests.support import eventually, pattern, same
 from xferkit import (
     MAX_MESSAGE_BYTES,
     ConfigError,
-    DeadlineExceeded,
     InputError,
     TransferError,
     open_plugin,
@@ -236,8 +235,8 @@ def test_a_card_goes_only_to_those_who_have_the_secret(connect):
             rx.introduce(card)
     rx.introduce(b"a model")
     assert connect(secret=SECRET).greet(rx.address, timeout=PATIENCE) == b"a model"
-    with pytest.raises(DeadlineExceeded, match=f"nobody answers at {rx.address}.*same secret"):
-        connect(secret="a guess").greet(rx.address, timeout=0.2)
+    with pytest.raises(TransferError, match=r"does not have this connector.*the same secret"):
+        connect(secret="a guess").greet(rx.address, timeout=PATIENCE)
     eventually(lambda: rx.stats()["bad_messages"])
 
 

@@ -2,13 +2,13 @@
 
 import ipaddress
 import secrets
-import socket
 from collections import OrderedDict
 from collections.abc import Callable
 
 import attrs
 
 from xferkit.errors import ConfigError, Unavailable
+from xferkit.push.driver.advertising import own_host
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.wire import Frame, Session, Type, Wire
 from xferkit.runtime.address import Address, resolve
@@ -46,11 +46,13 @@ def locate(settings: Settings) -> Where:
             f'listen = "{text}" lets other hosts push tensors to this process. Set the same secret '
             "on both sides, or insecure = true on a network that you trust."
         )
-    advertised = socket.gethostname() if ip.is_unspecified else listen.host
+    advertised = listen.host
     if settings.advertise is not None:
         advertised = settings.advertise.strip().strip("[]")
         if not Address.parse(str(Address(advertised, 0))):
             raise ConfigError(f"advertise must be a host with no port, not {advertised!r:.80}.")
+    elif ip.is_unspecified:
+        advertised = own_host(settings.peer_list, ipv6=ip.version == 6)
     return Where(host, listen.port, advertised)
 
 
