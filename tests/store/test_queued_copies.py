@@ -2,12 +2,13 @@
 
 import concurrent.futures
 import threading
+import time
 
 import pytest
 import torch
 
 import xferkit
-from tests.store.late_staging import device
+from tests.store.late_staging import Copy, device
 from tests.store.tiers import far, holds, tier
 from tests.support import eventually, pattern, poisoned, same
 
@@ -166,3 +167,19 @@ def test_a_copy_that_outlasts_its_connector_keeps_its_memory_and_ends_its_future
     assert concurrent.futures.wait([load], 30).done and load.cancelled()
     eventually(lambda: not any(one.name == "xferkit-close" for one in threading.enumerate()))
     assert holds(connect("memory"), value)
+
+
+def test_a_layer_is_announced_before_the_last_copy_has_been_started(connect, monkeypatch):
+    connector = connect(["memory"], staging="late", hub="160MiB")
+    value = {"a": xferkit.PagedCache(list(torch.ones(16, 1, 1 << 20))).blocks([0])}
+    assert all(connector.save(value).result().values())
+    start, started = Copy.start, []
+
+    def slow_start(copy):
+        start(copy)
+        eventually(copy.query)
+        time.sleep(0.03)
+
+    monkeypatch.setattr(Copy, "start", slow_start)
+    connector.load(value, value, on_layer=lambda _: started.append(len(device.started))).result()
+    assert len(started) == 16 and started[0] < started[-1]

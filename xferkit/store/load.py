@@ -102,7 +102,8 @@ class Load(Job[dict[str, Value]]):
             self.spawn(self._from_hub(hub, chunk))
         else:
             self.spawn(self._from_tiers(self._sources, chunk))
-        await self.loop.pause()
+        # The first layers are announced while later chunks are still being started.
+        await (self.loop.next_poll() if self._layers else self.loop.pause())
 
     async def _start_later_parts(self, owner: int) -> None:
         """For a value whose size has only just been learnt."""

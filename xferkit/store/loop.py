@@ -183,6 +183,13 @@ class Loop:
         self._ready.append(resumed.set)
         return resumed
 
+    def next_poll(self) -> Pending[bool]:
+        """As `pause`, and also lets the loop notice what has ended meanwhile."""
+        polled: Pending[bool] = Pending()
+        self._polled[polled] = lambda: True
+        polled.then(lambda: self._polled.pop(polled))
+        return polled
+
     def until(self, condition: Callable[[], object], timeout: float = math.inf) -> Pending[bool]:
         """Polls. Gives whether the condition came true in time."""
         met: Pending[bool] = Pending()
