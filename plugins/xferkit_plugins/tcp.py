@@ -4,11 +4,13 @@ A write is a count, a header for each extent, and then their bytes. The answer i
 """
 
 import contextlib
+import os
 import secrets
 import socket
 import struct
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 
 import attrs
@@ -56,6 +58,7 @@ class _Target:
                 f'transport "tcp" cannot listen on {host}, port {port}: {error.strerror}',
                 "Set listen to an address of this host, and tcp.port to a free port or 0.",
             ) from None
+        _servers.add(self._server)
         self.port = self._server.getsockname()[1]
         self._closed = False
         self._acceptor = Threads.spawn("tcp", self._accept)
@@ -258,3 +261,13 @@ def _read_into(stream: socket.socket, view: memoryview) -> None:
 @xferkit.hookimpl
 def xferkit_write(options: Options) -> TcpTransport:
     return TcpTransport(options)
+
+
+def _leave_ports_to_parent() -> None:
+    """A forked child that outlived its parent would keep the port from the parent's successor."""
+    for server in list(_servers):
+        server.close()
+
+
+_servers: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_leave_ports_to_parent)

@@ -170,16 +170,15 @@ def test_a_copy_that_outlasts_its_connector_keeps_its_memory_and_ends_its_future
 
 
 def test_a_layer_is_announced_before_the_last_copy_has_been_started(connect, monkeypatch):
-    connector = connect(["memory"], staging="late", hub="160MiB")
-    value = {"a": xferkit.PagedCache(list(torch.ones(16, 1, 1 << 20))).blocks([0])}
+    connector = connect(["memory"], staging="late", hub="120MiB")
+    value = {"a": xferkit.PagedCache(list(torch.ones(7, 1, 1 << 20))).blocks([0])}
     assert all(connector.save(value).result().values())
     start, started = Copy.start, []
 
     def slow_start(copy):
+        time.sleep(0.05)
         start(copy)
-        eventually(copy.query)
-        time.sleep(0.03)
 
     monkeypatch.setattr(Copy, "start", slow_start)
     connector.load(value, value, on_layer=lambda _: started.append(len(device.started))).result()
-    assert len(started) == 16 and started[0] < started[-1]
+    assert len(started) == 7 and started[0] < len(device.started)

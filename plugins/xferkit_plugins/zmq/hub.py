@@ -8,11 +8,13 @@ import contextlib
 import functools
 import logging
 import math
+import os
 import resource
 import selectors
 import socket
 import threading
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -115,6 +117,7 @@ class Hub:
         self._accepted: OrderedDict[Link, int] = OrderedDict()
         self._kept_bytes = 0
         self._thread = Threads.spawn("zmq", self._run)
+        _hubs.add(self)
 
     def listen(self, socket_type: bytes, host: str, port: int, on_message: OnMessage) -> int:
         family, _, _, _, where = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
@@ -258,3 +261,15 @@ def _hang_up(stream: socket.socket) -> None:
     with contextlib.suppress(OSError):
         stream.shutdown(socket.SHUT_RDWR)
     stream.close()
+
+
+def _leave_sockets_to_parent() -> None:
+    """A forked child that outlived its parent would keep the port from the parent's successor."""
+    for hub in list(_hubs):
+        for key in list((hub.selector.get_map() or {}).values()):
+            assert isinstance(key.fileobj, socket.socket)
+            key.fileobj.close()
+
+
+_hubs: weakref.WeakSet[Hub] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_leave_sockets_to_parent)

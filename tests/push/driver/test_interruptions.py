@@ -129,6 +129,18 @@ def test_a_forked_child_is_refused_all_that_its_parent_was_handed_and_keeps_no_p
     """)
 
 
+def test_a_forked_child_holds_no_port_even_if_its_parent_never_closes():
+    run("""
+        import os, psutil, xferkit
+        rx = xferkit.Connector(transport="tcp", listen="127.0.0.1:0")
+        assert len(psutil.Process().net_connections()) >= 2
+        if not (child := os.fork()):
+            os._exit(len(psutil.Process().net_connections()))
+        assert os.waitpid(child, 0)[1] == 0
+        rx.greet(rx.address)
+    """)
+
+
 @pytest.mark.parametrize("transport", ["tcp", "shm"])
 def test_a_first_push_arrives_at_an_exit_that_refuses_new_threads(connect, transport):
     rx = connect(transport=transport, listen="127.0.0.1:0")
