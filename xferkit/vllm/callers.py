@@ -12,6 +12,13 @@ def model_runner() -> Any:
     return next((one for one in owners if hasattr(type(one), "get_model")), None)
 
 
+def scheduler() -> Any:
+    """vLLM's scheduler, if the engine that owns it is among this call's callers."""
+    owners = (frame.f_locals.get("self") for frame in _frames())
+    engines = (one for one in owners if hasattr(type(one), "step_with_batch_queue"))
+    return getattr(next(engines, None), "scheduler", None)
+
+
 def is_pausing() -> bool:
     """Whether vLLM is clearing its caches for a sleep or a pause, and not on an operator's word."""
     return any(frame.f_code.co_name == "_reset_caches" for frame in _frames())

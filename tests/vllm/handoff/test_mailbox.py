@@ -10,6 +10,7 @@ from tests.support import eventually
 from xferkit import Connector
 from xferkit.vllm.greeting import Card
 from xferkit.vllm.handoff import mailbox, messages
+from xferkit.vllm.handoff.contacts import Contacts
 from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Hello, Refuse
 from xferkit.vllm.kv.shards import Topology
 from xferkit.vllm.setup import Setup
@@ -52,9 +53,11 @@ CARD = (
 def ends():
     setup = Setup({"transport": "tcp", "listen": "127.0.0.1:0", "peers": ["127.0.0.1"]})
     with (
-        contextlib.closing(mailbox.Mailbox(setup, 0, MODEL)) as box,
+        contextlib.closing(mailbox.Mailbox(setup, 0)) as box,
         Connector(transport="tcp", listen="127.0.0.1:0", pool_size="4MiB") as peer,
     ):
+        contacts = Contacts(setup, box, MODEL, 0)
+        box.listen(lambda one: isinstance(one, Hello) and not contacts.hear(one))
         yield box, peer
 
 
@@ -77,7 +80,7 @@ def test_the_greeting_of_a_released_instance_is_answered(ends):
     post(peer, box, "id", messages.encode(Hello({}, peer.address, peer.address)))
     [id] = eventually(peer.arrivals)
     answer = messages.decode(peer.receive(id).result().numpy().data)
-    assert answer == Hello(MODEL, box.address, None)
+    assert answer == Hello(MODEL, box.address, None, None, messages.FEATURES, 60.0)
 
 
 def test_what_is_too_large_or_no_message_is_dropped(ends):

@@ -38,6 +38,11 @@ def where(producer, consumer):
     return {"do_remote_prefill": True} | {k: params[k] for k in ("remote_host", "remote_port")}
 
 
+def has_been_asked(producer):
+    offers = producer.scheduler.connector._half._handoff._producer._offers
+    return any(offer.asked for offer in offers)
+
+
 @pytest.mark.parametrize("length", [1, 2, BLOCK - 1, BLOCK, BLOCK + 1, 256, 257, 700])
 def test_decode_computes_only_the_last_token_of_any_prompt(pair, length):
     producer, consumer = pair
@@ -52,7 +57,7 @@ def test_chunks_travel_while_the_prefill_still_runs(start):
     address, tokens = where(producer, consumer), prompt(1000)
     first = producer.add(tokens, 1, OFFER | {"transfer_id": "t"})
     second = consumer.add(tokens, 1, address | {"transfer_id": "t"})
-    run(consumer, until=lambda: producer.scheduler.connector._half._handoff._mailbox.has_unread)
+    run(consumer, until=lambda: has_been_asked(producer))
     run(producer, until=lambda: first.computed > 512)
     run(consumer, until=lambda: consumer.counts["receipts"] == 1 + 2)
     assert not first.reason

@@ -1,21 +1,31 @@
 """Prefill to decode. The decode instance asks, and the prefill instance pushes.
 
     decode                                      prefill
-    allocates blocks  -- BlockRequest ------>   checks the model and the prompt
-    posts receives    <-- Accept or Refuse --
-                      <== runs of blocks ====   as each is computed, from rank to rank
+    has the request   -- Renew, while it waits -> keeps its *offer* of the prompt's blocks
+    allocates blocks  -- BlockRequest ---------> checks the model and the prompt
+    posts receives    <-- Accept, or Refuse ----  once for each step that computes more
+                      <== runs of blocks =======  from rank to rank
 
-The two requests may run at once, or prefill may have finished long before.
+The two requests may run at once, or prefill may have finished long before. A decode instance that
+will not take the blocks says `Decline`, and an offer that nobody renews expires.
+
+A transfer id stands for one client's request, which may have several sequences. Each has an offer
+of its own, and is found among them by its prompt's digest.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from vllm.outputs import RequestError
+
 from xferkit import ConfigError, InputError, Metrics
+from xferkit.vllm import callers
 from xferkit.vllm.handoff import params
 from xferkit.vllm.handoff.consumer import Consumer
+from xferkit.vllm.handoff.contacts import Contacts
 from xferkit.vllm.handoff.mailbox import Mailbox
-from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Refuse
+from xferkit.vllm.handoff.messages import Accept, Hello, Message, Refuse, Renewed, Sibling
 from xferkit.vllm.handoff.producer import Producer
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.request import RequestState
@@ -33,13 +43,20 @@ class Handoff:
             )
         self._config = vllm_config.kv_transfer_config
         self._setup = setup
+        self._scheduler = callers.scheduler()
         parallel = vllm_config.parallel_config
         offset = parallel.data_parallel_index * (parallel.world_size + 1)
-        self._mailbox = Mailbox(setup, offset, engine.identity)
-        self.close = self._mailbox.close
-        self._producer = Producer(setup, engine, self._mailbox, metrics, self._config.engine_id)
-        self._mailbox.screen = self._producer.screen
-        self.consumer = Consumer(setup, engine, self._mailbox, metrics)
+        with contextlib.ExitStack() as stack:
+            self._mailbox = mailbox = Mailbox(setup, offset)
+            stack.callback(mailbox.close)
+            # An engine can tell the first one of its port only if the two are on one host.
+            beside_first = parallel.data_parallel_rank_local in (None, parallel.data_parallel_index)
+            self._contacts = Contacts(setup, mailbox, engine.identity, offset * beside_first)
+            self._producer = Producer(setup, engine, mailbox, metrics, self._config.engine_id)
+            self.consumer = Consumer(setup, engine, mailbox, self._contacts, metrics, self.explain)
+            mailbox.listen(self._hear)
+            self._contacts.check_at_start_up()
+            self.close = stack.pop_all().close
 
     @property
     def busy(self) -> bool:
@@ -50,17 +67,24 @@ class Handoff:
             asked = params.parse(state.request.kv_transfer_params, self._config, self._setup)
             if asked.do_remote_decode:
                 self._producer.add(state, asked.transfer_id)
+                self._contacts.tell_first_engine()
             elif asked.do_remote_prefill:
                 self.consumer.add(state, asked)
         except InputError as error:
             state.rejection = f"kv_transfer_params: {error}"
             state.request.kv_transfer_params = None  # vLLM reads them too, and trusts their types.
 
+    def explain(self, state: RequestState) -> None:
+        """Has vLLM answer a rejected request with status 400 and the cause. Of a failed load it
+        says only "Internal server error", and its one way to say more was made for bad grammars."""
+        errors = getattr(self._scheduler, "grammar_compile_error_reqs", None)
+        if isinstance(errors, dict) and not self._scheduler.recompute_kv_load_failures:
+            cause = RequestError("validation_error", state.rejection)
+            errors[state.request.request_id] = cause
+
     def step(self, progress: Sequence[tuple[RequestState, int]]) -> None:
         for message in self._mailbox.take():
-            if isinstance(message, BlockRequest | Decline):
-                self._producer.hear(message)
-            elif isinstance(message, Accept | Refuse):
+            if isinstance(message, Accept | Refuse | Renewed):
                 self.consumer.hear(message)
         self._producer.step(progress)
         self.consumer.step()
@@ -68,3 +92,13 @@ class Handoff:
     def finish(self, state: RequestState) -> dict[str, Any] | None:
         self.consumer.finish(state)
         return self._producer.finish(state)
+
+    def _hear(self, message: Message) -> bool:
+        """Runs on the mailbox's thread. False leaves the message for the next step."""
+        if isinstance(message, Accept | Refuse | Renewed):
+            return False
+        if isinstance(message, Hello | Sibling):
+            self._contacts.hear(message)
+        else:
+            self._producer.hear(message)
+        return True

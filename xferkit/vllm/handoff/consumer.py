@@ -1,19 +1,23 @@
-"""The decode side: asks for a request's blocks, and gives up on them in time."""
+"""The decode side: keeps a request's claim alive, asks for its blocks, and gives up in time."""
 
+import itertools
 import logging
 import time
 import uuid
+from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 import attrs
 
 from xferkit import Metrics
-from xferkit.vllm.handoff import messages
+from xferkit.vllm.handoff import cuts, messages
+from xferkit.vllm.handoff.contacts import Contacts
 from xferkit.vllm.handoff.mailbox import Mailbox
-from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Refuse
+from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Refuse, Renew, Renewed
 from xferkit.vllm.handoff.params import Params
-from xferkit.vllm.kv import shards
+from xferkit.vllm.handoff.recent import Recent
 from xferkit.vllm.kv.commands import BlockRange, Expect, GiveUp, Receive
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.request import RequestState
@@ -21,106 +25,246 @@ from xferkit.vllm.setup import Setup
 
 log = logging.getLogger("xferkit")
 
+_SECONDS_BETWEEN_REVIEWS = 0.05
+_MOST_SECONDS_BETWEEN_RENEWALS = 1.0
+_MAX_IDS_IN_A_MESSAGE = 1024
+
+
+@attrs.define(eq=False)
+class _Claim:
+    """A request for which a prefill instance holds blocks, or will."""
+
+    state: RequestState
+    peer: str
+    transfer_id: str
+    prefilled: bool
+    added_at: float
+    renewed_at: float
+    # False while it is not known whether this instance may contact the peer.
+    allowed: bool = False
+
+    @property
+    def digest(self) -> str | None:
+        prefixes = self.state.prefixes
+        return prefixes.digest(_tokens(self.state)) if prefixes else None
+
 
 @attrs.define
 class _Wait:
-    state: RequestState
-    sent: Future[Any]
+    """A claim whose blocks have been asked for."""
+
+    claim: _Claim
+    digest: str
     deadline: float
-    accepted: bool = False
+    # The oldest message about it that has not been seen to arrive.
+    sent: Future[Any] | None
+    accept: Accept | None = None
 
 
 class Consumer:
-    def __init__(self, setup: Setup, engine: Engine, mailbox: Mailbox, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        engine: Engine,
+        mailbox: Mailbox,
+        contacts: Contacts,
+        metrics: Metrics,
+        explain: Callable[[RequestState], None],
+    ) -> None:
         self._timeout = setup.settings.handoff_timeout
         self._engine = engine
         self._mailbox = mailbox
+        self._contacts = contacts
         self._metrics = metrics
-        # Requests whose prefill still holds blocks for them, with the nonce once they have asked.
-        self._owed: dict[RequestState, tuple[Params, str | None]] = {}
+        self._explain = explain
+        self._claims: dict[RequestState, _Claim] = {}
+        self._nonces: dict[RequestState, str] = {}
         self._waits: dict[str, _Wait] = {}
+        # For each transfer that has had a request here, the digests of the prompts that have come.
+        self._delivered: Recent[str, set[str | None]] = Recent()
+        self._next_review = 0.0
 
     def add(self, state: RequestState, params: Params) -> None:
-        self._owed[state] = (params, None)
+        assert params.transfer_id
+        now, prefilled = time.monotonic(), params.remote_engine_id is not None
+        claim = _Claim(state, params.peer, params.transfer_id, prefilled, now, now)
+        claim.allowed = bool(self._contacts.allows(claim.peer, now))
+        if not getattr(state.request, "abort_immediately", False):
+            self._claims[state] = claim
+            self._delivered.setdefault(claim.transfer_id, set())
+        elif claim.allowed and claim.transfer_id not in self._delivered:
+            # It has no prompt, and stands for a request that vLLM refused before any engine saw it.
+            self._mailbox.send(claim.peer, Decline(claim.transfer_id, messages.ANY_PROMPT, None))
 
     def expects(self, state: RequestState) -> bool:
-        return state in self._owed
+        return state in self._claims
+
+    def holds_back(self, state: RequestState) -> bool:
+        """Whether it must wait before it can be told how many of its tokens will come."""
+        if (claim := self._claims.get(state)) is None:
+            return False
+        if not claim.allowed:
+            allowed = self._contacts.allows(claim.peer, claim.added_at)
+            if allowed is False:
+                state.rejection = f"kv_transfer_params: {claim.peer!r} is not listed under peers"
+                del self._claims[state]
+            if not allowed:
+                return True
+            claim.allowed = True
+        if not self._engine.manager.enable_caching or self._sibling_has_it(claim):
+            return False
+        # A sibling is fetching the same prompt, which will then be in vLLM's own cache.
+        fetched = (
+            one for one in self._waits.values() if one.claim.transfer_id == claim.transfer_id
+        )
+        return any(wait.digest == claim.digest for wait in fetched)
 
     def offered_tokens(self, state: RequestState) -> int:
-        return _tokens(state) if self.expects(state) and state.prefixes else 0
+        if (claim := self._claims.get(state)) is None or not state.prefixes:
+            return 0
+        # As on one server, a further sample computes the end of its prompt that fills no block.
+        little_is_left = _tokens(state) - state.local < self._engine.hit_tokens
+        return 0 if little_is_left and self._sibling_has_it(claim) else _tokens(state)
 
     def ask(self, state: RequestState, external: int) -> bool:
         """Asks for the blocks if vLLM has just made room for them, and else lets them go."""
         if not external or state.local + external != self.offered_tokens(state):
             self.finish(state)
             return False
-        engine, nonce = self._engine, uuid.uuid4().hex
-        params, _ = self._owed[state]
-        assert state.prefixes and params.transfer_id
+        engine, claim, nonce = self._engine, self._claims[state], uuid.uuid4().hex
+        digest = claim.digest
+        assert digest
         asked = BlockRequest(
-            params.transfer_id,
+            claim.transfer_id,
             nonce,
             self._mailbox.address,
             engine.identity,
-            state.prefixes.digest(_tokens(state)),
-            params.remote_engine_id is not None,
+            digest,
+            claim.prefilled,
             state.local,
             engine.topology,
             [address or "" for address in engine.addresses],
+            messages.FEATURES,
         )
-        self._owed[state] = (params, nonce)
-        sent = self._mailbox.send(params.peer, asked)
-        self._waits[nonce] = _Wait(state, sent, time.monotonic() + self._timeout)
-        engine.commands.inbound.append(Expect(state.request.request_id))
+        sent = self._mailbox.send(claim.peer, asked)
+        self._nonces[state] = nonce
+        self._waits[nonce] = _Wait(claim, digest, time.monotonic() + self._timeout, sent)
+        engine.commands.inbound.append(Expect(state.request.request_id, nonce))
         return True
 
-    def hear(self, message: Accept | Refuse) -> None:
-        if (wait := self._waits.get(message.nonce)) is None:
-            return
-        engine, state = self._engine, wait.state
-        if isinstance(message, Refuse):
+    def hear(self, message: Accept | Refuse | Renewed) -> None:
+        if isinstance(message, Renewed):
+            self._on_renewed(message)
+        elif message.nonce not in self._waits:
+            pass
+        elif isinstance(message, Refuse):
             self._give_up(message.nonce, message.reason, fatal=message.fatal)
-        elif not messages.fits(engine.topology, message.topology):
-            self._give_up(message.nonce, "the two instances' ranks cannot be mapped to each other")
-        elif not wait.accepted:
-            wait.accepted, wait.deadline = True, time.monotonic() + self._timeout
-            table = engine.table(state.request)
-            chunks = [
-                BlockRange(number, chunk.start, [table[number][index].block_id for index in chunk])
-                for number, group in enumerate(engine.groups)
-                for chunk in shards.chunks(
-                    engine.needed(number, state.local, _tokens(state)), group.block_size
-                )
-            ]
-            name = state.request.request_id
-            engine.commands.inbound.append(Receive(name, message.nonce, chunks, message.topology))
+        else:
+            self._on_accept(self._waits[message.nonce], message)
 
     def step(self) -> None:
+        if not self._claims or (now := time.monotonic()) < self._next_review:
+            return
+        self._next_review = now + _SECONDS_BETWEEN_REVIEWS
         for nonce, wait in list(self._waits.items()):
-            if time.monotonic() > wait.deadline:
+            if now > wait.deadline:
                 self._metrics.count(expiries=1)
                 self._give_up(nonce, f"nothing came within {self._timeout:g} s (handoff_timeout)")
-            elif not wait.accepted and wait.sent.done() and (error := wait.sent.exception()):
-                self._give_up(nonce, str(error))
+            elif wait.sent and wait.sent.done():
+                if error := wait.sent.exception():
+                    self._give_up(nonce, str(error))
+                wait.sent = None
+        by_peer = defaultdict(list)
+        for claim in self._claims.values():
+            if claim.allowed or self._contacts.allows(claim.peer, claim.added_at):
+                by_peer[claim.peer].append(claim)
+        for peer, claims in by_peer.items():
+            self._renew_if_due(peer, claims, now)
 
     def finish(self, state: RequestState, *, delivered: bool = False) -> None:
         """Nothing more is wanted for this request. Telling prefill frees its blocks at once."""
-        if (owed := self._owed.pop(state, None)) is None:
+        if (claim := self._claims.pop(state, None)) is None:
             return
-        params, nonce = owed
+        nonce = self._nonces.pop(state, None)
         self._waits.pop(nonce or "", None)
-        if not delivered and state.prefixes and params.transfer_id:
-            digest = state.prefixes.digest(_tokens(state))
-            self._mailbox.send(params.peer, Decline(params.transfer_id, digest, nonce))
+        if delivered:
+            self._delivered.setdefault(claim.transfer_id, set()).add(claim.digest)
+        elif claim.allowed or self._contacts.allows(claim.peer, claim.added_at):
+            digest = claim.digest or messages.ANY_PROMPT
+            self._mailbox.send(claim.peer, Decline(claim.transfer_id, digest, nonce))
+
+    def _sibling_has_it(self, claim: _Claim) -> bool:
+        delivered = self._delivered.get(claim.transfer_id)
+        return bool(delivered and claim.digest in delivered)
+
+    def _on_accept(self, wait: _Wait, accept: Accept) -> None:
+        engine, state, earlier = self._engine, wait.claim.state, wait.accept
+        tokens = _tokens(state)
+        if not earlier and not messages.fits(engine.topology, accept.topology):
+            return self._give_up(
+                accept.nonce, "the two instances' ranks cannot be mapped to each other"
+            )
+        if accept.cuts is None:
+            if earlier:
+                return
+            chunks, is_last = cuts.fixed(engine, state.local, tokens), True
+        elif not cuts.are_sound(accept.cuts, tokens):
+            return self._give_up(accept.nonce, "the prefill instance cut the prompt wrongly")
+        else:
+            # Each message repeats the cuts of those before it, which it may have overtaken.
+            known = len(earlier.cuts or ()) if earlier else 0
+            if earlier and len(accept.cuts) <= known:
+                return
+            spans = list(itertools.pairwise((0, *accept.cuts)))[known:]
+            chunks = [c for span in spans for c in cuts.between(engine, state.local, tokens, *span)]
+            is_last = tokens in accept.cuts
+        source = earlier.topology if earlier else accept.topology
+        wait.accept = Accept(accept.nonce, source, accept.cuts, accept.boot)
+        wait.deadline = time.monotonic() + self._timeout
+        table = engine.table(state.request)
+        ranges = [
+            BlockRange(g, run.start, [table[g][i].block_id for i in run]) for g, run in chunks
+        ]
+        if ranges or is_last:
+            name = state.request.request_id
+            engine.commands.inbound.append(Receive(name, accept.nonce, ranges, source, is_last))
+
+    def _renew_if_due(self, peer: str, claims: list[_Claim], now: float) -> None:
+        hello = self._contacts.find(peer)
+        if not hello or messages.LEASES not in hello.features:
+            return
+        lease = min(self._timeout, hello.lease or self._timeout)
+        interval = min(lease / 4, _MOST_SECONDS_BETWEEN_RENEWALS)
+        if now - min(claim.renewed_at for claim in claims) < interval:
+            return
+        for at in range(0, len(claims), _MAX_IDS_IN_A_MESSAGE):
+            some = claims[at : at + _MAX_IDS_IN_A_MESSAGE]
+            ids = list({claim.transfer_id for claim in some})
+            sent = self._mailbox.send(peer, Renew(peer, self._mailbox.address, ids))
+            for claim in some:
+                claim.renewed_at = now
+                if wait := self._waits.get(self._nonces.get(claim.state, "")):
+                    wait.sent = wait.sent or sent
+
+    def _on_renewed(self, message: Renewed) -> None:
+        offered = set(message.transfer_ids)
+        for nonce, wait in list(self._waits.items()):
+            if wait.claim.peer != message.to:
+                continue
+            if wait.accept and wait.accept.boot != message.boot:
+                self._give_up(nonce, "the prefill instance has restarted")
+            elif wait.claim.transfer_id in offered:
+                wait.deadline = time.monotonic() + self._timeout
 
     def _give_up(self, nonce: str, reason: str, *, fatal: bool = False) -> None:
-        state = self._waits.pop(nonce).state
+        state = self._waits.pop(nonce).claim.state
         name = state.request.request_id
         outcome = "failing it" if fatal else "computing its prompt here"
         log.warning("no prefill for request %r, so %s: %r", name, outcome, reason[:300])
         if fatal:
-            state.rejection = reason
+            state.rejection = f"kv_transfer_params: {reason[:300]}"
             self._metrics.count(rejections=1)
+            self._explain(state)
         self._engine.commands.inbound.append(GiveUp(name, fatal))
 
 

@@ -1,7 +1,7 @@
 """Messages between schedulers. Each is a small push, so it has a push's secret and limits."""
 
-import contextlib
 import logging
+import time
 import uuid
 from collections import deque
 from collections.abc import Callable
@@ -10,10 +10,9 @@ from concurrent.futures import CancelledError
 import msgspec
 import torch
 
-from xferkit import Operation, XferkitError
-from xferkit.vllm.greeting import Card, Greeter
+from xferkit import Operation, XferkitError, backoff
 from xferkit.vllm.handoff import messages
-from xferkit.vllm.handoff.messages import Hello, Message
+from xferkit.vllm.handoff.messages import Message
 from xferkit.vllm.setup import Setup
 
 log = logging.getLogger("xferkit")
@@ -21,30 +20,42 @@ log = logging.getLogger("xferkit")
 MAX_MESSAGE_BYTES = 1 << 20
 MAX_UNREAD = 4096
 _POOL_BYTES = 16 << 20
+_SECONDS_BETWEEN_WARNINGS = 10.0
+_PARTING_SECONDS = 1.0
 
 
 class Mailbox:
-    def __init__(self, setup: Setup, offset: int, identity: dict[str, str]) -> None:
+    def __init__(self, setup: Setup, offset: int) -> None:
         self._setup = setup
-        self._identity = identity
-        # An idle engine takes no steps, and so reads nothing. What must be answered all the same
-        # is answered by `screen`, on a thread of xferkit's, which says whether to keep the message.
-        self.screen: Callable[[Message], bool] = lambda message: True
         self._unread: deque[Message] = deque(maxlen=MAX_UNREAD)
+        self._next_warning = 0.0
         # Always over tcp: the configured transport may need a GPU, and a scheduler has none.
         changes = {"transport": "tcp", "storage": (), "staging": (), "pool_size": _POOL_BYTES}
-        with contextlib.ExitStack() as stack:
-            self._connector = stack.enter_context(setup.open(**setup.ports(offset), **changes))
-            self.address = self._connector.address
-            self._connector.watch_arrivals(self._read)
-            card = Card(identity, "tcp", 1, _POOL_BYTES)
-            with contextlib.closing(Greeter(self._connector, setup, card, listens=True)) as greeter:
-                greeter.check_peers()
-            self.close = stack.pop_all().close
+        self._connector = setup.open(**setup.ports(offset), **changes)
+        self.address = self._connector.address
+
+    def listen(self, hear: Callable[[Message], bool]) -> None:
+        """An engine that is idle, or in a long step, reads nothing. So `hear` gets each message at
+        once, on a thread of xferkit's. Those for which it gives False are kept for `take`."""
+
+        def deliver(id: str) -> None:
+            if (message := self._read(id)) and not hear(message):
+                self._unread.append(message)
+
+        self._connector.watch_arrivals(deliver)
+
+    def may_answer(self, address: str) -> bool:
+        """Whoever has the secret may name any port of a listed host."""
+        if self._setup.allows(address, any_port=True):
+            return True
+        if time.monotonic() >= self._next_warning:
+            self._next_warning = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+            log.warning("ignoring the instance at %.300r, which is not listed under peers", address)
+        return False
 
     def send(self, to: str, message: Message) -> Operation[None]:
         data = torch.frombuffer(bytearray(messages.encode(message)), dtype=torch.uint8)
-        return self._connector.push(uuid.uuid4().hex, data, to=to)
+        return self._connector.push(uuid.uuid4().hex, data, to=to, request="mail")
 
     @property
     def has_unread(self) -> bool:
@@ -53,21 +64,25 @@ class Mailbox:
     def take(self) -> list[Message]:
         return [self._unread.popleft() for _ in range(len(self._unread))]
 
-    def _read(self, id: str) -> None:
+    def close(self) -> None:
+        """A message to an instance that is down must not hold up a shutdown."""
+        for _ in backoff(_PARTING_SECONDS):
+            if not self._connector.stats().get("pending_pushes"):
+                break
+        else:
+            self._connector.cancel("mail")
+        self._connector.close()
+
+    def _read(self, id: str) -> Message | None:
         try:
             data = self._connector.receive(id).result()
             if not isinstance(data, torch.Tensor) or data.dtype != torch.uint8:
                 raise ValueError("it is not bytes")
             if data.nbytes > MAX_MESSAGE_BYTES:
                 raise ValueError(f"it has more than {MAX_MESSAGE_BYTES} bytes")
-            message = messages.decode(data.numpy().data)
+            return messages.decode(data.numpy().data)
         except (XferkitError, CancelledError):
-            return  # The mailbox is closing.
+            return None  # The mailbox is closing.
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             log.warning("ignoring a push that is no message of an XferkitConnector: %.200r", error)
-            return
-        if not isinstance(message, Hello):
-            if self.screen(message):
-                self._unread.append(message)
-        elif message.reply_to and self._setup.allows(message.reply_to, any_port=True):
-            self.send(message.reply_to, Hello(self._identity, self.address, None))
+            return None

@@ -1,20 +1,47 @@
-"""What the schedulers of two instances tell each other."""
+"""What the schedulers of two instances tell each other.
+
+A message may grow by a field with a default, which earlier releases skip. A new message, or a new
+meaning, is a *feature*, and is used only with an instance that has named it.
+"""
+
+from typing import Annotated
 
 import msgspec
 
 from xferkit.vllm.kv.shards import Topology
 
+# A decode instance takes pushes that are cut where `Accept` says. A prefill instance hears `Renew`.
+CUTS, LEASES = "cuts", "leases"
+FEATURES = (CUTS, LEASES)
+# In place of a digest that the decode instance could not work out.
+ANY_PROMPT = ""
 
-class _Message(msgspec.Struct, frozen=True, tag=True):
+Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     pass
 
 
 class Hello(_Message, frozen=True):
-    """How the first release greets at start-up. It is only answered, with `reply_to` None."""
+    """A greeting, or with `reply_to` None its answer."""
 
     identity: dict[str, str]
     address: str
     reply_to: str | None
+    # The address that the greeting was sent to.
+    to: str | None = None
+    features: tuple[str, ...] = ()
+    # How long it keeps an offer that nobody renews.
+    lease: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    # Where the other data-parallel engines of its instance listen, on its own host.
+    sibling_ports: tuple[Port, ...] = ()
+
+
+class Sibling(_Message, frozen=True):
+    """From a data-parallel engine to the first one of its instance."""
+
+    port: Port
 
 
 class BlockRequest(_Message, frozen=True, tag="Want"):
@@ -31,6 +58,7 @@ class BlockRequest(_Message, frozen=True, tag="Want"):
     local_tokens: int
     topology: Topology
     addresses: list[str]
+    features: tuple[str, ...] = ()
 
 
 class Decline(_Message, frozen=True):
@@ -44,6 +72,10 @@ class Decline(_Message, frozen=True):
 class Accept(_Message, frozen=True):
     nonce: str
     topology: Topology
+    # All cuts so far. With None, the pushes are those of the first release.
+    cuts: tuple[int, ...] | None = None
+    # Random for each start of the prefill instance.
+    boot: str | None = None
 
 
 class Refuse(_Message, frozen=True):
@@ -53,7 +85,23 @@ class Refuse(_Message, frozen=True):
     fatal: bool = False
 
 
-Message = Hello | BlockRequest | Decline | Accept | Refuse
+class Renew(_Message, frozen=True):
+    """The decode instance still has requests for these transfers."""
+
+    to: str
+    reply_to: str
+    transfer_ids: list[str]
+
+
+class Renewed(_Message, frozen=True):
+    """Names those of them that the prefill instance computes or holds."""
+
+    to: str
+    boot: str
+    transfer_ids: list[str]
+
+
+Message = Hello | Sibling | BlockRequest | Decline | Accept | Refuse | Renew | Renewed
 
 encode = msgspec.msgpack.encode
 decode = msgspec.msgpack.Decoder(Message).decode

@@ -43,6 +43,7 @@ def parse(given: object, transfer_config: Any, setup: Setup) -> Params:
         for field in ("transfer_id", "remote_host", "remote_port"):
             if getattr(params, field) is None:
                 raise InputError(f"{field} is missing. Pass on what the prefill instance returned.")
-        if not setup.allows(params.peer):
+        # Another port of a listed host may be a data-parallel engine's, which takes time to learn.
+        if not setup.allows(params.peer, any_port=True):
             raise InputError(f"{params.peer!r} is not listed under peers")
     return params

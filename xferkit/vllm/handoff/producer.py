@@ -1,43 +1,39 @@
-"""The prefill side: offers a request's blocks, and pushes each chunk once it is wanted."""
+"""The prefill side: offers a request's blocks, and pushes those that are wanted, step by step.
 
-import functools
+A message is answered as it comes, so that decode is ready before the step that computes its blocks
+has ended. Blocks are held, sent and released on the step thread alone.
+"""
+
+import threading
 import time
 import uuid
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import attrs
-
-from xferkit import Address, InputError, Metrics
+from xferkit import Address, Metrics
 from xferkit.vllm.greeting import difference
-from xferkit.vllm.handoff import messages
+from xferkit.vllm.handoff import cuts, messages
+from xferkit.vllm.handoff.cuts import Chunk
 from xferkit.vllm.handoff.mailbox import Mailbox
-from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Message, Refuse
-from xferkit.vllm.kv import shards
+from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Refuse, Renew, Renewed
+from xferkit.vllm.handoff.offers import Offer, Offers
+from xferkit.vllm.handoff.recent import Recent
 from xferkit.vllm.kv.commands import BlockRange, Send
 from xferkit.vllm.kv.engine import Engine
-from xferkit.vllm.kv.request import Phase, RequestState
+from xferkit.vllm.kv.request import RequestState
 from xferkit.vllm.setup import Setup
 
-_MAX_REMEMBERED = 4096
+_MAX_EARLY_FOR_AN_ID = 1024
+# The sequences of one request reach an engine within this time of each other.
+_SIBLING_SECONDS = 2.0
+_ANOTHER_PROMPT = "transfer_id belongs to a request with another prompt"
 
 
-@attrs.define(eq=False)
-class _Offer:
-    transfer_id: str
-    state: RequestState
-    # All but the prompt's last token, which decode computes for its logits.
-    tokens: int
-    asked: BlockRequest | None = None
-    # The chunks that are wanted and not yet sent, as (group, block numbers).
-    unsent: list[tuple[int, range]] = attrs.Factory(list)
-    # Once the prompt is computed: every block that could be wanted, by (group, block number).
-    held: dict[tuple[int, int], Any] | None = None
-    deadline: float = float("inf")
+class _Early(NamedTuple):
+    """A message whose offer has not come yet."""
 
-    @property
-    def digest(self) -> str | None:
-        return self.state.prefixes.digest(self.tokens) if self.state.prefixes else None
+    message: BlockRequest | Decline
+    heard_at: float
 
 
 class Producer:
@@ -45,71 +41,84 @@ class Producer:
         self, setup: Setup, engine: Engine, mailbox: Mailbox, metrics: Metrics, engine_id: str
     ) -> None:
         self._setup = setup
+        self._lease = setup.settings.handoff_timeout
         self._engine = engine
         self._mailbox = mailbox
         self._metrics = metrics
         self._engine_id = engine_id
-        self._offers: dict[str, _Offer] = {}
-        self._by_request: dict[RequestState, _Offer] = {}
-        # Messages that came before their request was scheduled, each with its deadline.
-        self._early: list[tuple[BlockRequest | Decline, float]] = []
-        self._ended: dict[str, None] = {}
+        self._boot = uuid.uuid4().hex
+        self._by_request: dict[RequestState, Offer] = {}
+        # The jobs that still push, by the nonce of the request for them.
+        self._jobs: dict[str, set[int]] = {}
+        self._lock = threading.Lock()  # Guards all below, and the offers' fields.
+        self._offers = Offers()
+        self._early: Recent[str, list[_Early]] = Recent()
+        self._stepped_at = 0.0
+        # For the next step: blocks to release, and nonces whose pushes are to be cancelled.
+        self._unwanted_blocks: list[list[Any]] = []
+        self._unwanted_nonces: list[str] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._offers)
+        with self._lock:
+            return bool(self._offers or self._unwanted_blocks)
 
     def add(self, state: RequestState, transfer_id: str | None) -> None:
-        if transfer_id in self._offers:
-            raise InputError("transfer_id belongs to another request. Give each its own.")
         tokens = state.request.num_prompt_tokens - 1
+        with self._lock:
+            self._by_request[state] = self._offers.add(state, transfer_id, tokens)
+            self._stepped_at = time.monotonic()
         if self._engine.has_state and tokens:
             _stop_before_last_token(state.request, self._engine.manager.block_pool.hash_block_size)
-        offer = _Offer(transfer_id or uuid.uuid4().hex, state, tokens)
-        self._offers[offer.transfer_id] = self._by_request[state] = offer
-        self._ended.pop(offer.transfer_id, None)
 
-    def screen(self, message: Message) -> bool:
-        """Refuses at once what can never be given. Runs off the step thread, and only reads."""
-        if not isinstance(message, BlockRequest):
-            return True
-        if not self._setup.allows(message.reply_to, any_port=True):
-            return False
-        if problem := self._problem(message) or self._gone(message):
+    def hear(self, message: BlockRequest | Decline | Renew) -> None:
+        """Runs off the step thread."""
+        if not isinstance(message, Decline) and not self._mailbox.may_answer(message.reply_to):
+            return
+        if isinstance(message, BlockRequest) and (problem := self._problem(message)):
             self._refuse(message, problem)
-        return not problem
-
-    def hear(self, message: BlockRequest | Decline) -> None:
-        self._early.append((message, time.monotonic() + self._setup.settings.handoff_timeout))
+            message = Decline(message.transfer_id, messages.ANY_PROMPT, None)
+        with self._lock:
+            now = time.monotonic()
+            if isinstance(message, Renew):
+                return self._renew(message, now)
+            early = self._early.setdefault(message.transfer_id, [])
+            if isinstance(message, Decline) and message.nonce:
+                if message.nonce in self._jobs:
+                    self._unwanted_nonces.append(message.nonce)
+                early[:] = [one for one in early if one.message.nonce != message.nonce]
+            early.append(_Early(message, now))
+            del early[:-_MAX_EARLY_FOR_AN_ID]
+            self._settle(message.transfer_id, now)
 
     def step(self, progress: Sequence[tuple[RequestState, int]]) -> None:
-        if not self._offers and not self._early:
-            return
-        now = time.monotonic()
-        self._early = [
-            (message, deadline)
-            for message, deadline in self._early[-_MAX_REMEMBERED:]
-            if now < deadline and not self._settle(message)
-        ]
-        computed = dict(progress)
-        for offer in list(self._offers.values()):
-            if offer.held is None and offer.state in computed:
-                self._advance(offer, computed[offer.state])
-            if offer.held is not None and offer.asked:
-                self._send(offer, offer.unsent, offer.held)
-                self._drop(offer)
-            elif now > offer.deadline:
-                self._metrics.count(expiries=1)
-                self._drop(offer)
+        with self._lock:
+            self._stepped_at = now = time.monotonic()
+            for nonce in self._unwanted_nonces:
+                self._engine.commands.cancelled_jobs += self._jobs.get(nonce, ())
+            self._unwanted_nonces.clear()
+            computed = dict(progress) if self._offers else {}
+            for offer in self._offers:
+                if offer.held is None and offer.state in computed:
+                    self._advance(offer, computed[offer.state], now)
+                if offer.transfer_id in self._early:
+                    self._settle(offer.transfer_id, now)
+                if offer.asked and (offer.held is not None or offer.state in computed):
+                    self._send_ready(offer)
+                elif now > offer.deadline and offer in self._offers:
+                    self._metrics.count(expiries=1)
+                    self._drop(offer)
+            while self._unwanted_blocks:
+                self._engine.release(self._unwanted_blocks.pop())
 
     def finish(self, state: RequestState) -> dict[str, Any] | None:
         if (offer := self._by_request.pop(state, None)) is None:
             return None
         aborted = state.request.status.name in ("FINISHED_ABORTED", "FINISHED_ERROR")
-        if self._offers.get(offer.transfer_id) is offer and (aborted or offer.held is None):
-            if offer.asked:
-                self._refuse(offer.asked, "the prefill request ended early")
-            self._drop(offer)
+        with self._lock:
+            if offer in self._offers and (aborted or offer.held is None):
+                self._call_off(offer, "the prefill request ended early")
+                self._settle(offer.transfer_id, time.monotonic())
         if aborted:
             return None
         where = Address.parse(self._mailbox.address)
@@ -136,94 +145,163 @@ class Producer:
             return "the decode instance has ranks that the prefill instance's peers do not list"
         return None
 
-    def _gone(self, asked: BlockRequest) -> str | None:
-        began = asked.prefilled or asked.transfer_id in self._ended
-        if began and asked.transfer_id not in self._offers:
-            return "the prefill has expired, or was taken already"
-        return None
+    def _renew(self, message: Renew, now: float) -> None:
+        for transfer_id in message.transfer_ids:
+            for offer in self._offers.of(transfer_id):
+                offer.deadline = max(offer.deadline, now + self._lease)
+            self._settle(transfer_id, now)
+        # An engine that hangs must not keep others waiting for ever.
+        stepping = now - self._stepped_at < self._lease
+        offered = [one for one in message.transfer_ids if stepping and self._offers.of(one)]
+        self._mailbox.send(message.reply_to, Renewed(message.to, self._boot, offered))
 
-    def _settle(self, message: BlockRequest | Decline) -> bool:
-        """Acts on a message, unless its request has yet to be scheduled."""
-        offer = self._offers.get(message.transfer_id)
-        if offer is None:
+    def _settle(self, transfer_id: str, now: float) -> None:
+        """Acts on those of a transfer's messages that can be acted on, and keeps the others."""
+        left = []
+        for early in self._early.pop(transfer_id, ()):
+            message, waited = early.message, now - early.heard_at
+            if waited > self._lease and not self._offers.of(transfer_id):
+                continue
             if isinstance(message, Decline):
-                return message.transfer_id in self._ended
-            if gone := self._gone(message):
-                self._refuse(message, gone)
-            return bool(gone)
-        if offer.state.phase is Phase.NEW and not offer.state.prefixes:
-            return False
-        if isinstance(message, Decline):
-            own = not offer.asked or offer.asked.nonce == message.nonce
-            if own and message.digest == offer.digest:
+                settled = self._decline(message)
+            else:
+                settled = self._answer(message, waited)
+            if not settled:
+                left.append(early)
+        if left:
+            self._early[transfer_id] = left
+
+    def _decline(self, message: Decline) -> bool:
+        offers = self._offers.of(message.transfer_id)
+        free = [offer for offer in offers if not offer.asked]
+        if message.digest == messages.ANY_PROMPT and not message.nonce:
+            for offer in free:
                 self._drop(offer)
-        elif offer.digest is None or offer.asked:
-            self._refuse(message, "the prefill cannot be identified, or was taken already")
-        elif message.digest != offer.digest or not 0 <= message.local_tokens < offer.tokens:
-            self._refuse(
-                message, "transfer_id belongs to a request with another prompt", fatal=True
-            )
+            return False  # More of its sequences may come.
+        own = [one for one in offers if one.asked and one.asked.nonce == message.nonce]
+        if meant := own or [one for one in free if one.digest == message.digest]:
+            self._drop(meant[0])
+            return True
+        return bool(message.nonce) and message.transfer_id in self._offers.ended
+
+    def _answer(self, asked: BlockRequest, waited: float) -> bool:
+        offers = self._offers.of(asked.transfer_id)
+        alike = [offer for offer in offers if offer.digest == asked.digest]
+        ended = self._offers.ended.get(asked.transfer_id, set())
+        if free := next((offer for offer in alike if not offer.asked), None):
+            self._accept(free, asked)
+        elif any(offer.awaits_digest for offer in offers):
+            return False
+        elif alike or ended & {asked.digest, None} or (asked.prefilled and not offers):
+            self._refuse(asked, "the prefill has expired, or was taken already")
+        elif any(offer.digest is None for offer in offers):
+            self._refuse(asked, "the prefill cannot be identified")
+        elif asked.prefilled:
+            self._refuse(asked, _ANOTHER_PROMPT, fatal=True)
+        elif (offers or ended) and waited > _SIBLING_SECONDS and all(o.answered for o in offers):
+            self._refuse(asked, _ANOTHER_PROMPT)
         else:
-            offer.asked = message
-            offer.unsent = [
-                (number, chunk)
-                for number, group in enumerate(self._engine.groups)
-                for chunk in shards.chunks(
-                    self._engine.needed(number, message.local_tokens, offer.tokens),
-                    group.block_size,
-                )
-            ]
-            self._mailbox.send(message.reply_to, Accept(message.nonce, self._engine.topology))
+            return False
         return True
 
-    def _advance(self, offer: _Offer, computed: int) -> None:
-        engine = self._engine
-        complete = computed >= offer.state.request.num_prompt_tokens
-        if not complete and not offer.asked:
+    def _accept(self, offer: Offer, asked: BlockRequest) -> None:
+        if not 0 <= asked.local_tokens < offer.tokens:
+            return self._refuse(asked, _ANOTHER_PROMPT, fatal=True)
+        offer.asked, offer.root = asked, self._engine.root
+        if messages.CUTS in asked.features:
+            self._cut(offer)
+        else:
+            offer.unsent = cuts.fixed(self._engine, asked.local_tokens, offer.tokens)
+        self._say_accepted(offer)
+
+    def _cut(self, offer: Offer) -> bool:
+        """Adds the pushes for what has been computed since the last cut, if there are any."""
+        assert offer.asked
+        start, stop = offer.cuts[-1] if offer.cuts else 0, offer.tokens
+        if offer.held is None:
+            stop = min(offer.computed, stop - 1) // cuts.GRAIN * cuts.GRAIN
+        chunks = cuts.between(self._engine, offer.asked.local_tokens, offer.tokens, start, stop)
+        if stop <= start or not (chunks or stop == offer.tokens):
+            return False
+        offer.cuts.append(stop)
+        offer.unsent += chunks
+        return True
+
+    def _say_accepted(self, offer: Offer) -> None:
+        assert offer.asked
+        accept = Accept(offer.asked.nonce, self._engine.topology)
+        if messages.CUTS in offer.asked.features:
+            accept = Accept(accept.nonce, accept.topology, tuple(offer.cuts), self._boot)
+        self._mailbox.send(offer.asked.reply_to, accept)
+
+    def _advance(self, offer: Offer, computed: int, now: float) -> None:
+        if offer not in self._offers:
             return
-        table = engine.table(offer.state.request)
-        if complete:
+        engine, offer.computed = self._engine, computed
+        if computed >= offer.state.request.num_prompt_tokens:
             # They are held now, because a sliding window has moved on when the request ends.
+            table = engine.table(offer.state.request)
             groups = range(len(engine.groups) if offer.tokens else 0)
             offer.held = {
                 (g, i): table[g][i] for g in groups for i in engine.needed(g, 0, offer.tokens)
             }
             engine.hold(offer.held.values())
-            offer.deadline = time.monotonic() + self._setup.settings.handoff_timeout
+            offer.deadline = now + self._lease
+        if offer.asked and messages.CUTS in offer.asked.features and self._cut(offer):
+            self._say_accepted(offer)
+
+    def _send_ready(self, offer: Offer) -> None:
+        engine = self._engine
+        if offer not in self._offers:
             return
-        ready = [
-            (g, c) for g, c in offer.unsent if c.stop * engine.groups[g].block_size <= computed
-        ]
-        offer.unsent = [chunk for chunk in offer.unsent if chunk not in ready]
-        self._send(offer, ready, {(g, i): table[g][i] for g, chunk in ready for i in chunk})
+        if offer.root != engine.root:
+            self._call_off(offer, "the prefill instance's weights have changed")
+        elif offer.held is not None:
+            self._send(offer, offer.unsent, offer.held)
+            self._drop(offer)
+        else:
+            sizes = [group.block_size for group in engine.groups]
+            table = engine.table(offer.state.request)
+            ready = [
+                one for one in offer.unsent if one.blocks.stop * sizes[one.group] <= offer.computed
+            ]
+            offer.unsent = [chunk for chunk in offer.unsent if chunk not in ready]
+            self._send(offer, ready, {(g, i): table[g][i] for g, blocks in ready for i in blocks})
 
     def _send(
-        self, offer: _Offer, chunks: list[tuple[int, range]], blocks: dict[tuple[int, int], Any]
+        self, offer: Offer, chunks: list[Chunk], blocks: Mapping[tuple[int, int], Any]
     ) -> None:
         if not chunks or not (asked := offer.asked):
             return
-        used = [blocks[group, index] for group, chunk in chunks for index in chunk]
-        job = self._engine.start_job(used, functools.partial(self._sent, offer))
+
+        def ended(succeeded: bool) -> None:
+            self._jobs[asked.nonce].remove(job)
+            if not self._jobs[asked.nonce]:
+                del self._jobs[asked.nonce]
+            if not succeeded:
+                with self._lock:
+                    self._call_off(offer, "a push failed")
+
+        job = self._engine.start_job([blocks[g, i] for g, run in chunks for i in run], ended)
+        self._jobs.setdefault(asked.nonce, set()).add(job)
         listed = [BlockRange(g, c.start, [blocks[g, i].block_id for i in c]) for g, c in chunks]
         self._engine.commands.outbound.append(
             Send(job, asked.nonce, listed, asked.topology, asked.addresses)
         )
 
-    def _sent(self, offer: _Offer, succeeded: bool) -> None:
-        if not succeeded and offer.asked:
-            self._refuse(offer.asked, "a push failed")
-            self._drop(offer)
-
     def _refuse(self, asked: BlockRequest, reason: str, *, fatal: bool = False) -> None:
         self._mailbox.send(asked.reply_to, Refuse(asked.nonce, reason, fatal))
 
-    def _drop(self, offer: _Offer) -> None:
-        if self._offers.get(offer.transfer_id) is offer:
-            del self._offers[offer.transfer_id]
-            self._engine.release(list((offer.held or {}).values()))
-            self._ended[offer.transfer_id] = None
-            if len(self._ended) > _MAX_REMEMBERED:
-                del self._ended[next(iter(self._ended))]
+    def _call_off(self, offer: Offer, reason: str) -> None:
+        if offer.asked:
+            self._refuse(offer.asked, reason)
+        self._drop(offer)
+
+    def _drop(self, offer: Offer) -> None:
+        if offer in self._offers:
+            self._offers.remove(offer)
+            if offer.held:
+                self._unwanted_blocks.append(list(offer.held.values()))
 
 
 def _stop_before_last_token(request: Any, hash_block_size: int) -> None:

@@ -96,6 +96,7 @@ class Expect:
     """Starts a load that a `Receive` will fill or a `GiveUp` will end."""
 
     request: str
+    nonce: str | None = None
 
 
 @attrs.frozen
@@ -104,6 +105,8 @@ class Receive:
     nonce: str
     ranges: Sequence[BlockRange]
     source: Topology
+    # Whether these are the last of the request's blocks.
+    is_last: bool
 
 
 @attrs.frozen
@@ -123,6 +126,8 @@ class Commands(KVConnectorMetadata):
     inbound: list[Inbound] = attrs.Factory(list)
     # These read what this step computes, so they start after its forward pass.
     outbound: list[Outbound] = attrs.Factory(list)
+    # Jobs of earlier steps whose pushes are no longer wanted.
+    cancelled_jobs: list[int] = attrs.Factory(list)
     # Sent once.
     topology: Topology | None = None
     # The weights that each rank is taken to run. Empty for those that all started with.

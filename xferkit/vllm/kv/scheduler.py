@@ -81,6 +81,9 @@ class Scheduler:
         # A far tier's answer takes longer than a step, so it is asked for while the request waits.
         if self._lookups and self._lookups.far and self._named(state):
             self._looked_up(state)
+        # The other instance may speak of this request while it is still in the queue.
+        if self._handoff and request.kv_transfer_params:
+            self._named(state)
 
     def match(self, request: Any, local: int) -> int | None:
         """How many tokens past `local` will be loaded, or None if that is not known yet."""
@@ -96,7 +99,7 @@ class Scheduler:
         # queue could stop those ahead of it for ever.
         if state.load_failed:
             return 0
-        if not named:
+        if not named or (self._handoff and self._handoff.consumer.holds_back(state)):
             return None
         if self._handoff and (remote := self._handoff.consumer.offered_tokens(state)):
             return max(remote - local, 0) if _may_skip_tokens(request) else 0
@@ -122,6 +125,8 @@ class Scheduler:
         if state.rejection and external:
             log.warning("failing request %r: %s", name, state.rejection)
             self._metrics.count(rejections=1)
+            if self._handoff:
+                self._handoff.explain(state)
             inbound += [Expect(name), GiveUp(name, fatal=True)]
         elif external and not (from_store and self._loads.start(state)):
             inbound += [Expect(name), GiveUp(name)]

@@ -95,10 +95,3 @@ def _routes(source: Topology, target: Topology, group: int) -> Iterator[Route]:
                     # Replicas share the work.
                     sender = number * source.tp + shard * replicas + rank % replicas
                     yield Route(sender, rank, layers, heads)
-
-
-def chunks(blocks: range, block_size: int) -> list[range]:
-    """The pushes that carry some blocks. Both sides cut at the same places without asking."""
-    size = max(256 // block_size, 1)
-    starts = range(blocks.start // size * size, blocks.stop, size) if blocks else ()
-    return [range(max(at, blocks.start), min(at + size, blocks.stop)) for at in starts]

@@ -16,6 +16,7 @@ import attrs
 import torch
 
 from xferkit import Blocks, Operation, backoff
+from xferkit.vllm.handoff.strays import Strays
 from xferkit.vllm.kv import revisions, shards
 from xferkit.vllm.kv.commands import (
     BlockRange,
@@ -66,12 +67,14 @@ class _Form(NamedTuple):
 
 @attrs.define
 class _Inbound:
-    # None until the other instance has said what it will send.
-    futures: list[Operation[Any]] | None
+    futures: list[Operation[Any]]
     # For a load from storage: each key's first token and blocks, and how long the load took.
     rows: Sequence[Row] = ()
     seconds: float | None = 0.0
     given_up: GiveUp | None = None
+    # For a hand-off: what names its pushes, and whether the other instance will announce more.
+    nonce: str | None = None
+    expects_more: bool = False
 
 
 @attrs.define
@@ -100,6 +103,7 @@ class Worker:
         offset = parallel.data_parallel_index * (parallel.world_size + 1) + 1 + rank
         self._connector = setup.open(**(setup.ports(offset) if receives else {"listen": None}))
         self._address = self._connector.address if receives else None
+        self._strays = Strays(self._connector) if receives else None
         self.deltas = Deltas(f"{rank}", self._connector.stats)
         events = vllm_config.kv_events_config
         self._reports_evictions = bool(
@@ -159,16 +163,22 @@ class Worker:
             )
             if commands.check_weights or not self._weights_fit:
                 self._report.revisions.append((self._rank, revision))
+        for job in commands.cancelled_jobs:
+            if outbound := self._outbound.get(job):
+                _abandon(outbound.futures)
         for command in commands.inbound:
             if isinstance(command, Load):
                 self._inbound[command.request] = self._load(command)
             elif isinstance(command, Expect):
-                self._inbound[command.request] = _Inbound(None)
+                self._inbound[command.request] = _Inbound(
+                    [], nonce=command.nonce, expects_more=True
+                )
             elif inbound := self._inbound.get(command.request):
                 if isinstance(command, GiveUp):
                     inbound.given_up = inbound.given_up or command
                 elif self._weights_fit:
-                    inbound.futures = self._receive(command)
+                    inbound.futures += self._receive(command)
+                    inbound.expects_more = not command.is_last
                 else:
                     inbound.given_up = GiveUp(command.request)
 
@@ -209,7 +219,7 @@ class Worker:
         for _ in backoff(self._settings.timeout):
             if all(future.values_free for future in reading):
                 break
-        writing = [future for one in self._inbound.values() for future in one.futures or ()]
+        writing = [future for one in self._inbound.values() for future in one.futures]
         for future in (*reading, *writing):
             if not future.values_free:
                 future.cancel()
@@ -221,19 +231,19 @@ class Worker:
 
     def close(self) -> None:
         for inbound in self._inbound.values():
-            _abandon(inbound.futures or ())
+            _abandon(inbound.futures)
         self._connector.close()
 
     def _wait_a_moment(self) -> None:
         self._may_wait, deadline = False, time.monotonic() + _IDLE_WAIT
         oldest = next(iter(self._inbound.values()), None)
         if oldest and oldest.rows and oldest.seconds is not None:
-            for future in oldest.futures or ():
+            for future in oldest.futures:
                 with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
                     future.exception(deadline - time.monotonic())
 
     def _has_ended(self, request: str, inbound: _Inbound) -> bool:
-        futures = inbound.futures or []
+        futures = inbound.futures
         broken = inbound.given_up or any(map(_failed, futures))
         if broken:
             _abandon(futures)
@@ -243,13 +253,15 @@ class Worker:
         if broken:
             _log_failure(futures)
             self._report.sound_tokens.append((request, 0))
+            if self._strays and inbound.nonce:
+                self._strays.give_up(inbound.nonce)
         elif inbound.rows and sum(len(future.result()) for future in futures) < len(inbound.rows):
             hits = {key for future in futures for key in future.result()}
             sound = min(token for token, key, _ in inbound.rows if key not in hits)
             self._report.sound_tokens.append((request, sound))
         elif inbound.seconds:
             self._report.load_seconds.append((request, inbound.seconds))
-        return bool(broken) or inbound.futures is not None
+        return bool(broken) or not inbound.expects_more
 
     def _poll_outbound(self, job: int, outbound: _Outbound) -> None:
         report, futures = self._report, outbound.futures
@@ -270,7 +282,7 @@ class Worker:
 
     def _load(self, command: Load) -> _Inbound:
         if not (self._weights_fit and self._weights.runs_adapter(command.adapter)):
-            return _Inbound(None, given_up=GiveUp(command.request))
+            return _Inbound([], given_up=GiveUp(command.request))
         *rest, last = command.values
         stages = [command.values]
         if last.run.values > 2 * _HEAD_START and not (command.timed or self._inbound):

@@ -1,0 +1,146 @@
+"""Who holds a hand-off's blocks, and for how long. Two of vLLM's real schedulers take part."""
+
+import logging
+import time
+
+import pytest
+
+from tests.vllm.engines import BLOCK, continuation, run
+from tests.vllm.handoff.test_schedulers import (
+    OFFER,
+    TOKENS,
+    has_been_asked,
+    prefill,
+    pushing,
+    where,
+)
+from tests.vllm.servers import free_port, prompt
+from xferkit.vllm.handoff import messages
+
+pytestmark = pytest.mark.vllm
+
+
+def run_for(seconds, *engines):
+    end = time.monotonic() + seconds
+    run(*engines, until=lambda: time.monotonic() > end)
+
+
+def was_handed_off(answer, tokens=TOKENS):
+    return (answer.tokens, answer.computed) == (continuation(tokens, 1), 1)
+
+
+def test_a_request_keeps_its_prefill_through_a_queue_that_outlasts_the_lease(start):
+    producer, consumer = start(pushing(handoff_timeout=1.5)), start(pushing())
+    where(producer, consumer)
+    pool = consumer.scheduler.kv_cache_manager.block_pool
+    taken = pool.get_new_blocks(pool.get_num_free_blocks())
+    answer = consumer.add(TOKENS, 1, prefill(producer))
+    run_for(3, producer, consumer)
+    assert producer.blocks_in_use and not answer.tokens
+    pool.free_blocks(taken)
+    run(producer, consumer)
+    assert was_handed_off(answer) and not producer.counts["expiries"]
+
+
+def test_decode_waits_for_a_prefill_whose_queue_outlasts_the_lease(start):
+    producer, consumer = start(pushing()), start(pushing(handoff_timeout=1.5))
+    address = where(producer, consumer)
+    pool = producer.scheduler.kv_cache_manager.block_pool
+    taken = pool.get_new_blocks(pool.get_num_free_blocks())
+    producer.add(TOKENS, 1, OFFER | {"transfer_id": "t"})
+    answer = consumer.add(TOKENS, 1, address | {"transfer_id": "t"})
+    run_for(3, producer, consumer)
+    pool.free_blocks(taken)
+    run(producer, consumer)
+    assert was_handed_off(answer)
+
+
+@pytest.mark.parametrize(
+    "why", ["aborted in the queue", "refused by vLLM", "cached", "logprobs", "another model"]
+)
+def test_prefill_gets_its_blocks_back_at_once_when_decode_will_not_take_them(start, why):
+    producer = start(pushing(handoff_timeout=600))
+    consumer = start(pushing(weights_id="other" if why == "another model" else "w"))
+    tokens = TOKENS[: 4 * BLOCK + 1]
+    if why == "cached":
+        consumer.add(tokens, 1)
+        run(consumer)
+    params = prefill(producer, tokens)
+    assert producer.blocks_in_use
+    if why == "refused by vLLM":
+        consumer.add([0], 1, params, abort_immediately=True)
+    else:
+        answer = consumer.add(tokens, 1, params, prompt_logprobs=0 if why == "logprobs" else None)
+    if why == "aborted in the queue":
+        consumer.abort(answer)
+    run(producer, consumer)
+    assert producer.blocks_in_use == consumer.blocks_in_use == 0
+    assert not producer.counts["expiries"]
+
+
+@pytest.mark.parametrize("at_once", [False, True], ids=["in turn", "at once"])
+def test_several_sequences_share_one_transfer_id(start, at_once):
+    producer, consumer = start(pushing()), start(pushing())
+    address = where(producer, consumer) | {"transfer_id": "t"}
+    prompts = [prompt(70, 1), prompt(200, 2), prompt(200, 2)]
+    firsts = [producer.add(tokens, 1, OFFER | {"transfer_id": "t"}) for tokens in prompts]
+    run(producer, until=lambda: at_once or all(first.reason for first in firsts))
+    answers = [consumer.add(tokens, 1, firsts[0].params or address) for tokens in prompts[::-1]]
+    run(producer, consumer)
+    assert [one.tokens for one in answers] == [continuation(one, 1) for one in prompts[::-1]]
+    # The second sample of a prompt finds the first one's whole blocks in vLLM's own cache.
+    assert [one.computed for one in answers] == [1, 200 % BLOCK, 1]
+    assert producer.blocks_in_use == consumer.blocks_in_use == 0
+
+
+@pytest.mark.parametrize(("features", "pushes"), [(messages.FEATURES, 1), ((), 4)])
+def test_a_step_is_one_push_unless_decode_is_of_the_first_release(
+    start, monkeypatch, features, pushes
+):
+    monkeypatch.setattr(messages, "FEATURES", features)
+    producer, consumer = start(pushing(), batch=1024), start(pushing())
+    params = prefill(producer, prompt(1000))
+    answer = consumer.add(prompt(1000), 1, params)
+    run(producer, consumer)
+    assert was_handed_off(answer, prompt(1000))
+    [rank] = consumer.core.model_executor.ranks
+    assert rank.connector._half._connector.stats()["receipts"] == pushes
+
+
+def test_decode_computes_soon_when_prefill_restarts_in_the_middle(start):
+    config = pushing(listen=f"127.0.0.1:{free_port(2)}")
+    producer, consumer = start(config, batch=BLOCK), start(pushing(handoff_timeout=600))
+    address = where(producer, consumer)
+    producer.add(TOKENS, 1, OFFER | {"transfer_id": "t"})
+    answer = consumer.add(TOKENS, 1, address | {"transfer_id": "t"})
+    run(consumer, until=lambda: has_been_asked(producer))
+    producer.close()
+    run(start(config), consumer)
+    assert (answer.tokens, answer.computed) == (continuation(TOKENS, 1), len(TOKENS))
+
+
+def test_one_entry_in_peers_covers_every_data_parallel_engine(start):
+    def as_second_engine(config):
+        parallel = config.parallel_config
+        parallel.data_parallel_index = parallel.data_parallel_rank_local = 1
+
+    port = free_port(4)
+    listen = f"127.0.0.1:{port}"
+    start(pushing(listen=listen))
+    second = start(pushing(listen=listen), change=as_second_engine)
+    consumer = start(pushing(peers=[listen]))
+    params = prefill(second)
+    assert params["remote_port"] == port + 2
+    answer = consumer.add(TOKENS, 1, params)
+    # A worker's port lies in the same run of ports, but is no engine's.
+    stray = consumer.add(TOKENS, 1, params | {"remote_port": port + 1})
+    run(second, consumer)
+    assert was_handed_off(answer) and stray.reason == "error"
+
+
+def test_a_wrong_secret_is_a_warning_at_start_up(start, caplog):
+    address = f"127.0.0.1:{free_port(2)}"
+    start(pushing(listen=address, secret="one secret of some length"))
+    with caplog.at_level(logging.WARNING, "xferkit"):
+        start(pushing(peers=[address], secret="another of some length"))
+    assert "has another secret" in caplog.text

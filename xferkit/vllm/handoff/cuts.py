@@ -1,0 +1,44 @@
+"""Which blocks go in which push. Both sides work that out, and must agree.
+
+A *cut* is a count of a prompt's tokens, and the blocks between two cuts are one push for each KV
+group and route. Prefill makes a cut for each of its steps, and the last is at the prompt's end.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xferkit.vllm.kv.engine import Engine
+
+# The cuts before the last are multiples of this, so that short steps do not make tiny pushes.
+GRAIN = 256
+
+
+class Chunk(NamedTuple):
+    group: int
+    # The numbers of the blocks within their request.
+    blocks: range
+
+
+def between(engine: Engine, local: int, tokens: int, start: int, stop: int) -> list[Chunk]:
+    """Of what takes a request from `local` to `tokens`, the part between two cuts."""
+    chunks = []
+    for number, group in enumerate(engine.groups):
+        needed = engine.needed(number, local, tokens)
+        end = needed.stop if stop == tokens else min(needed.stop, stop // group.block_size)
+        if blocks := range(max(needed.start, start // group.block_size), end):
+            chunks.append(Chunk(number, blocks))
+    return chunks
+
+
+def fixed(engine: Engine, local: int, tokens: int) -> list[Chunk]:
+    """The pushes of the first release, which knows no cuts: one for each 256 tokens."""
+    chunks = []
+    for number, blocks in between(engine, local, tokens, 0, tokens):
+        size = max(GRAIN // engine.groups[number].block_size, 1)
+        for at in range(blocks.start // size * size, blocks.stop, size):
+            chunks.append(Chunk(number, range(max(at, blocks.start), min(at + size, blocks.stop))))
+    return chunks
+
+
+def are_sound(cuts: Sequence[int], tokens: int) -> bool:
+    return list(cuts) == sorted(set(cuts)) and all(0 < cut <= tokens for cut in cuts)
