@@ -32,7 +32,8 @@ memory: {capacity: "${KV_MEMORY}"}
 - The key `config` names a file, and keys beside it take precedence over that file's.
 - A file's first line tells its language, whatever its name. It may be UTF-8, UTF-16 or UTF-32, with
   any line endings.
-- Sizes are bytes, or text: `"200GiB"` is binary and `"1.5 GB"` decimal. Times are seconds.
+- Sizes are bytes, or text: `"200GiB"` is binary and `"1.5 GB"` decimal. Times are seconds, or
+  text such as `"90s"`, `"12h"` and `"7d"`.
 - Keys, plugin names and units may have any letter case, and `-` is `_`.
 - An unknown key is an error, and so are options for a plugin that the config does not use.
 

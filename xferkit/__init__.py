@@ -18,8 +18,8 @@ else:
         "contracts.push": "MAX_MESSAGE_BYTES Channel Extent Notify Reservation Revoking Sharing "
         "Transport",
         "contracts.staging": "Copy Fence Hashing Queueing Staging",
-        "contracts.storage": "Allocating Bounded Evicting Immediate Lending Registering "
-        "Reordering Storage",
+        "contracts.storage": "Allocating Bounded Evicting Expiring Immediate Lending Listing "
+        "Registering Reordering Storage",
         "errors": "ConfigError DeadlineExceeded InputError TransferError Unavailable XferkitError",
         "hookspecs": "hookimpl",
         "metrics": "Metrics",

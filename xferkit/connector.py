@@ -20,6 +20,7 @@ from xferkit.runtime.interrupts import uninterrupted
 from xferkit.staging import Stager
 from xferkit.store.record import encode_key, name_of
 from xferkit.store.store import Store
+from xferkit.store.tag import Tag
 from xferkit.values import Value, as_source
 
 
@@ -50,14 +51,15 @@ class Connector:
         _open_connectors.add(self)
 
     def save(
-        self, values: Mapping[str, Value], *, overwrite: bool = True
+        self, values: Mapping[str, Value], *, overwrite: bool = True, tag: Tag | None = None
     ) -> Operation[dict[str, bool]]:
         """Stores each value under its key. The result says which were stored.
 
         Earlier keys outlive later ones in a full store, so list a prefix from its head. Without
-        `overwrite`, a key that is stored already is only marked as used.
+        `overwrite`, a key that is stored already is only marked as used. `tag` says whose the
+        values are, so that `xferkit cache` can show and purge them by model and by salt.
         """
-        return self._storage().save(values, overwrite)
+        return self._storage().save(values, overwrite, tag)
 
     def load(
         self,
@@ -83,7 +85,10 @@ class Connector:
         return self._storage().locate(keys)
 
     def touch(self, sizes: Mapping[str, int]) -> Operation[None]:
-        """Marks keys as just used, the first as the newest. Give each with its value's `nbytes`."""
+        """Marks keys as just used, the first as the newest. Give each with its value's `nbytes`.
+
+        Unlike a load or a save, it does not count toward how often a key has been used.
+        """
         return self._storage().touch(sizes)
 
     def delete(self, keys: Iterable[str]) -> None:

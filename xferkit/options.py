@@ -20,9 +20,13 @@ T = TypeVar("T")
 
 Size = Annotated[int, "size"]
 Seconds = Annotated[float, "seconds"]
+# As `Seconds`, for a time that nothing waits for, so that it may be years.
+Lifetime = Annotated[float, "lifetime"]
 Role = Literal["port", "directory", "capacity", "donation"]
 
 _MAX_SIZE = 1 << 60
+_TIME = re.compile(r"([0-9.]+) *([smhdw]|(?:sec|second|min|minute|hr|hour|day|week)s?)")
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _MAX_SECONDS = 1_000_000
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgtp])(i?))?b?", re.ASCII)
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:(\w+)\})?", re.ASCII)
@@ -166,6 +170,17 @@ def parse_size(value: object) -> int:
     return size
 
 
+def parse_seconds(value: object, most: int = 1_000_000_000) -> float:
+    """Seconds from a number, or from text such as "90s", "30 min", "12h" or "7 days"."""
+    wanted = f'a number of seconds above 0 and up to {most}, or a time like "12h" or "7d"'
+    unit = 1
+    if isinstance(value, str) and (match := _TIME.fullmatch(value.strip().lower())):
+        value, unit = match[1], _SECONDS_IN[match[2][0]]
+    if not 0 < (seconds := _number(value, float, wanted) * unit) <= most:
+        raise ValueError(wanted)
+    return float(seconds)
+
+
 def _show(value: object) -> str:
     # A table may hold a secret, and the repr of a huge integer raises.
     if isinstance(value, str | float | None) or (isinstance(value, int) and abs(value) < 1 << 99):
@@ -217,10 +232,9 @@ def convert(value: Any, hint: Any) -> Any:
     if hint == Size:
         return parse_size(value)
     if hint == Seconds:
-        wanted = f"a number of seconds above 0 and up to {_MAX_SECONDS}"
-        if not 0 < (seconds := _number(value, float, wanted)) <= _MAX_SECONDS:
-            raise ValueError(wanted)
-        return seconds
+        return parse_seconds(value, _MAX_SECONDS)
+    if hint == Lifetime:
+        return parse_seconds(value)
     if hint is bool:
         if (flag := _BOOLEANS.get(fold(_show(value).strip("'")))) is None:
             raise ValueError("true or false")

@@ -16,6 +16,7 @@ import pluggy
 from xferkit import hookspecs
 from xferkit.config_file import merge_file
 from xferkit.contracts import CONTRACT, Traits, traits_of
+from xferkit.contracts.storage import Expiring, Listing
 from xferkit.errors import ConfigError, Unavailable, suggest
 from xferkit.hookspecs import HOOKS
 from xferkit.options import Role, as_table, build, fold, with_role
@@ -65,6 +66,11 @@ class Registry:
         for key, name in self.settings.selected:
             self._factory(key, name)
             self.options(name)
+        for name in self.settings.tiers if self.settings.ttl else ():
+            if not {Expiring, Listing} & set(self.traits(name).capabilities or ()):
+                raise ConfigError(
+                    f'ttl is set, but storage "{name}" cannot expire records. Remove one of them.'
+                )
         for name in self.unused():
             keys = " or ".join(self.keys(name))
             raise ConfigError(
@@ -86,7 +92,20 @@ class Registry:
         with _blame(f'{key} "{name}"'):
             _check(self.module(name))
             tier = self.settings.tier(name)
-            return factory(options=options, read_only=bool(tier and tier.read_only))
+            opened = factory(options=options, read_only=bool(tier and tier.read_only))
+            if self.settings.ttl and self.traits(name).offers(opened, Expiring):
+                opened.expire_after(self.settings.ttl)
+            return opened
+
+    def exists(self, name: str) -> bool:
+        """False if opening this tier would make it, as far as its plugin says."""
+        with _blame(f'storage "{name}"'):
+            return bool(getattr(self.module(name), "exists", lambda _: True)(self.options(name)))
+
+    def remove(self, name: str) -> int:
+        """For a tier whose plugin has the function `remove`. Gives the bytes that were freed."""
+        with _blame(f'storage "{name}"'):
+            return int(self.module(name).remove(self.options(name)))
 
     def plugin_of(self, name: str) -> str:
         tier = self.settings.tier(name)
@@ -96,7 +115,8 @@ class Registry:
         """A whole config with this tier alone, from which another process can open it."""
         tier = self.settings.tier(name)
         assert tier
-        return {"storage": [attrs.asdict(tier, recurse=False) | {"options": self.table(name)}]}
+        item = attrs.asdict(tier, recurse=False) | {"options": self.table(name)}
+        return {"storage": [item], "ttl": self.settings.ttl}
 
     def traits(self, name: str) -> Traits:
         return traits_of(self.module(name))

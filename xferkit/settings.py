@@ -10,7 +10,7 @@ import attrs
 
 from xferkit.config_file import read_secret
 from xferkit.errors import ConfigError, suggest
-from xferkit.options import Seconds, Size, as_table, build, fold, option
+from xferkit.options import Lifetime, Seconds, Size, as_table, build, fold, option
 from xferkit.runtime.peers import Peers
 
 DEFAULT_STAGING = {"cpu": "host", "cuda": "uva"}
@@ -65,6 +65,9 @@ class Settings:
 
     storage: tuple[Tier, ...] | None = option(
         None, help='The tiers, fastest first. "file" when no transport is set.'
+    )
+    ttl: Lifetime | None = option(
+        None, help="How long a stored record lasts after its last use. For ever if unset."
     )
     staging: tuple[str, ...] = option(
         (), help='Staging plugins to use in place of "host" (CPU) and "uva" (CUDA).'

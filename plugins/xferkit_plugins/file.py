@@ -18,7 +18,14 @@ from xferkit import RecordDirectory, Size, Slot, Threads, option
 
 CONTRACT = 2
 TRAITS = xferkit.Traits(
-    capabilities=(xferkit.Bounded, xferkit.Evicting, xferkit.Reordering, xferkit.Reporting),
+    capabilities=(
+        xferkit.Bounded,
+        xferkit.Evicting,
+        xferkit.Expiring,
+        xferkit.Listing,
+        xferkit.Reordering,
+        xferkit.Reporting,
+    ),
     helper=True,
 )
 
@@ -53,9 +60,7 @@ class Options:
 
 class FileStorage:
     def __init__(self, options: Options, read_only: bool = False) -> None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        root = options.path or cache / "xferkit" / "store"
-        directory = RecordDirectory(root, options.capacity, read_only=read_only)
+        directory = RecordDirectory(_root(options), options.capacity, read_only=read_only)
         self._directory = directory
         self._threads = Threads("file", options.threads or (64 if directory.on_network else 8))
         self.capacity = options.capacity
@@ -64,12 +69,15 @@ class FileStorage:
         self.contains = directory.contains
         self.delete = directory.delete
         self.touch = directory.touch
+        self.expire_after = directory.expire_after
+        self.pages = directory.pages
+        self.read_starts = directory.read_starts
         self.reorder = directory.reorder
         self.take_evicted = directory.take_evicted
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
-        return self._each(
-            self._read, list(zip(map(self._directory.path, names), slots, strict=True))
+        return self._directory.read(
+            names, lambda files: self._each(self._read, [(path, slots[i]) for i, path in files])
         )
 
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
@@ -162,6 +170,15 @@ class FileStorage:
                 "which is slower on a disk. Use ext4 or XFS, or set file.direct to false.",
                 self._directory.root,
             )
+
+
+def _root(options: Options) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return options.path or cache / "xferkit" / "store"
+
+
+def exists(options: Options) -> bool:
+    return RecordDirectory.exists(_root(options))
 
 
 @xferkit.hookimpl

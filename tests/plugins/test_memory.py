@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 import xferkit
 from tests.support import eventually, pattern, poisoned, same
 from xferkit.store import record
-from xferkit_plugins.memory import index, segment
+from xferkit_plugins.memory import index, limits, segment
 
 KIB = 1 << 10
 ROOM = 240  # Pages in a tier of 1 MiB, rounded down to a multiple of 16.
@@ -337,3 +338,46 @@ def test_a_new_tier_asks_for_the_gpus_numa_node(open_tier, monkeypatch):
     open_tier()
     open_tier()
     assert asked == [(1 << 20, 3)]
+
+
+GROUPS = {
+    "own group, version 2": (
+        "0::/",
+        {"memory.max": 1000, "memory.current": 700, "memory.stat": "shmem 9\ninactive_file 50"},
+        350,
+    ),
+    "the pod's limit, version 2": (
+        "0::/pod/box",
+        {"pod/box/memory.max": "max", "pod/box/memory.current": 5, "pod/box/memory.stat": ""}
+        | {"pod/memory.max": 1000, "pod/memory.current": 900, "pod/memory.stat": "anon 900"},
+        100,
+    ),
+    "version 1, seen from inside": (
+        "5:cpu:/x\n4:memory:/docker/abc\n0::/",
+        {"memory/memory.limit_in_bytes": 1000, "memory/memory.usage_in_bytes": 600}
+        | {"memory/memory.stat": "active_file 1\ntotal_active_file 20"},
+        420,
+    ),
+    "no limit": ("0::/", {}, sys.maxsize),
+}
+
+
+@pytest.mark.parametrize(("groups", "files", "left"), GROUPS.values(), ids=GROUPS)
+def test_what_a_containers_limit_leaves_comes_from_its_control_groups(
+    tmp_path, groups, files, left
+):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for path, text in (files | {"proc/self/cgroup": groups}).items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(f"{text}\n")
+    assert limits.container_available(tmp_path) == left
+
+
+def test_a_tier_past_the_containers_limit_is_refused_and_one_that_exists_opens(
+    open_tier, monkeypatch
+):
+    open_tier()
+    monkeypatch.setattr(limits, "container_available", lambda: 500 * KIB)
+    with pytest.raises(xferkit.Unavailable, match=r"container's memory limit.*Lower memory\.cap"):
+        open_tier(name="other")
+    assert put(open_tier(), 0)

@@ -1,9 +1,12 @@
 """The contract of `xferkit_storage`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol, runtime_checkable
 
 from xferkit.regions import Region, Slot
+
+# A record's name, the bytes that it takes, and when it was last used: as `time.time()`, or None.
+Entry = tuple[str, int, float | None]
 
 
 class Storage(Protocol):
@@ -58,6 +61,32 @@ class Reordering(Protocol):
 
     def reorder(self, names: Sequence[str]) -> None:
         """As `touch`, but counts no use."""
+
+
+@runtime_checkable
+class Listing(Protocol):
+    """Storage whose records can be gone through, for `xferkit cache` and for `ttl`. Neither method
+    counts as a use of a record, as far as the back end allows."""
+
+    def pages(self) -> Iterator[Sequence[Entry]]:
+        """Every record, in pages of at most 2,000, with memory that does not grow with the store.
+
+        Records may be written and deleted between two pages. One that stays as it is comes at least
+        once. Storage that does not know of uses gives the time of the record's write.
+        """
+
+    def read_starts(self, names: Sequence[str], nbytes: int) -> Sequence[bytes | Exception | None]:
+        """The first `nbytes` of each record, or all of a shorter one, or None if it is absent."""
+
+
+@runtime_checkable
+class Expiring(Protocol):
+    """Storage that keeps to `ttl` by itself. It need not free a record's room if it is `Listing`,
+    since the core then deletes what has expired."""
+
+    def expire_after(self, seconds: float) -> None:
+        """Called once, before any other method. From then on, a record that has not been used for
+        so long is absent for every method but those of `Listing`."""
 
 
 @runtime_checkable

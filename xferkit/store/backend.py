@@ -3,15 +3,26 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
 
-from xferkit.contracts import Reporting, Traits
-from xferkit.contracts.storage import Bounded, Evicting, Immediate, Lending, Registering
+from xferkit.contracts import Reporting
+from xferkit.contracts.storage import Bounded, Evicting, Immediate, Lending, Registering, Reordering
 from xferkit.errors import TransferError, Unavailable
 from xferkit.regions import Region
+from xferkit.registry import Registry
 from xferkit.runtime.threads import Threads
+from xferkit.store.expiry import start_sweeper
 from xferkit.store.loop import Loop, Pending
 
 Method = Literal[
-    "contains", "read", "write", "delete", "touch", "borrow", "claim", "publish", "release"
+    "contains",
+    "read",
+    "write",
+    "delete",
+    "touch",
+    "reorder",
+    "borrow",
+    "claim",
+    "publish",
+    "release",
 ]
 
 # More than a tier ever has calls in flight, so that no call's deadline runs while it is queued.
@@ -57,16 +68,18 @@ class Backend(Protocol):
 
 
 class InProcess:
-    def __init__(self, loop: Loop, name: str, storage: Any, traits: Traits) -> None:
-        self.storage = storage
-        self.traits = traits
+    def __init__(self, loop: Loop, name: str, registry: Registry) -> None:
+        self.storage = storage = registry.open("storage", name)
+        self.traits = traits = registry.traits(name)
         self.evicts = traits.offers(storage, Evicting)
         self.capacity = storage.capacity if traits.offers(storage, Bounded) else None
         self.lends = traits.offers(storage, Lending)
         self._immediate = self.lends and traits.offers(storage, Immediate)
         self._reports = traits.offers(storage, Reporting)
+        self._reorders = traits.offers(storage, Reordering)
         self._loop = loop
         self._threads = Threads(name, _THREADS)
+        self._sweeper = start_sweeper(registry, name, storage)
 
     @property
     def busy(self) -> bool:
@@ -78,6 +91,8 @@ class InProcess:
                 self.storage.register(region)
 
     def start(self, method: Method, *arguments: Any) -> Pending[Any]:
+        if method == "reorder" and not self._reorders:
+            method = "touch"
         if self._immediate and method not in ("read", "write"):
             if call := self._at_once(method, arguments):
                 return call
@@ -96,6 +111,8 @@ class InProcess:
 
     def close(self) -> None:
         try:
+            if self._sweeper:
+                self._sweeper.close()
             self.storage.close()
         finally:
             self._threads.close(timeout=1)

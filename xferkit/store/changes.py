@@ -139,7 +139,7 @@ class OrderedTier(Tier):
         self._mark_stale(names)
         await self.delete(names)
 
-    async def touch(self, names: Sequence[str]) -> None:
+    async def touch(self, names: Sequence[str], method: Method = "touch") -> None:
         """Marks records as used, the first as the newest. A tier that is far behind skips it."""
         if not self.backend.evicts or self._untouched > _MAX_UNTOUCHED:
             return
@@ -148,7 +148,7 @@ class OrderedTier(Tier):
             for number, batch in enumerate(reversed(_batches(names))):
                 if number:
                     await self._loop.pause()
-                await self.call("touch", batch)
+                await self.call(method, batch)
         except TierDown:
             pass
         finally:

@@ -1,8 +1,10 @@
 """The jobs that move no bytes: finding keys, marking them as used, and deleting them."""
 
+import time
 from collections.abc import Mapping, Sequence
 from itertools import compress
 
+from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick
 from xferkit.store.job import Job
 from xferkit.store.record import names_of
@@ -27,12 +29,20 @@ class Locate(Job[list[str | None]]):
         absent = list(range(len(names)))
         for asked in ([tiers.hub.tier], tiers.slow) if tiers.hub else (tiers.slow,):
             places, some = absent, pick(names, absent)
-            answers = [self.loop.spawn(tier.contains(some)) for tier in asked if some]
+            answers = [self.loop.spawn(self._ask(tier, some)) for tier in asked if some]
             for tier, answer in zip(asked, answers, strict=False):
                 for place in compress(places, await answer):
                     found[place] = found[place] or tier.name
                 if not (absent := [place for place in absent if not found[place]]):
                     break
+        return found
+
+    @staticmethod
+    async def _ask(tier: OrderedTier, names: Sequence[str]) -> list[bool]:
+        began, asked = time.monotonic(), tier.readable
+        found = await tier.contains(names)
+        if asked:
+            tier.observe("lookup_seconds", began)
         return found
 
 
@@ -47,7 +57,7 @@ class Touch(Job[None]):
             chunks.append(chunk)
             if len(chunk.names) < len(every):
                 await self.loop.pause()
-        await self.tiers.touch(Chunk.join(self._keys, chunks).newest_first())
+        await self.tiers.touch(Chunk.join(self._keys, chunks).newest_first(), "reorder")
 
 
 class Delete(Job[None]):

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import os
 import re
-import stat
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ import attrs
 from xferkit.errors import InputError, TransferError
 from xferkit.runtime.threads import Threads
 from xferkit.store import record
-from xferkit.store.directory.layout import MARKER, check_format, scan
+from xferkit.store.directory.layout import MARKER, check_format, read_start, scan
 from xferkit.store.directory.maintenance import Maintenance
 from xferkit.units import show_size
 
@@ -25,7 +24,8 @@ T = TypeVar("T")
 
 # vLLM's keys start with a kind of cache and a model's label, in either order.
 _LABEL = re.compile(r".*-[0-9a-f]{16}")
-_AGES = {"under an hour": 3600, "under a day": 86400, "under a week": 7 * 86400}
+AGES = ("under an hour", "under a day", "under a week", "a week or more")
+_AGE_BOUNDS = (3600, 86400, 7 * 86400)
 _THREADS = 8
 _BATCH = 256
 # Seconds between two removals. Servers poll the store's lock more often, so they get their turn.
@@ -37,9 +37,9 @@ class Tally:
     records: int = 0
     bytes: int = 0
 
-    def add(self, found: os.stat_result) -> None:
+    def add(self, nbytes: int) -> None:
         self.records += 1
-        self.bytes += found.st_size
+        self.bytes += nbytes
 
     def __str__(self) -> str:
         return f"{self.records:,} records, {show_size(self.bytes)}"
@@ -72,15 +72,18 @@ def store_at(root: Path) -> Iterator[None]:
         ) from None
 
 
+def age_of(seconds: float) -> str:
+    return AGES[bisect.bisect(_AGE_BOUNDS, seconds)]
+
+
 def usage(root: Path) -> tuple[Tally, dict[str, Tally], dict[str, Tally]]:
     """The whole store, each model with the largest first, and each time since last use."""
     total, now = Tally(), time.time()
     models: dict[str, Tally] = defaultdict(Tally)
-    ages = {age: Tally() for age in (*_AGES, "a week or more")}
+    ages = {age: Tally() for age in AGES}
     for found, model in _each(root, _model):
-        age = bisect.bisect([*_AGES.values()], now - found.st_mtime)
-        for tally in (total, models[model], [*ages.values()][age]):
-            tally.add(found)
+        for tally in (total, models[model], ages[age_of(now - found.st_mtime)]):
+            tally.add(found.st_size)
     return total, dict(sorted(models.items(), key=lambda item: -item[1].bytes)), ages
 
 
@@ -88,7 +91,7 @@ def verify(root: Path, *, repair: bool) -> tuple[Tally, list[Finding]]:
     """What was checked, and each record that is not sound."""
     total, findings = Tally(), []
     for found, finding in _each(root, _examine):
-        total.add(found)
+        total.add(found.st_size)
         if finding:
             findings.append(finding)
     if repair and any(one.state == "damaged" for one in findings):
@@ -108,7 +111,7 @@ def trim(root: Path, size: int) -> tuple[Tally, Tally]:
 def _count(root: Path) -> Tally:
     tally = Tally()
     for _, found in scan(root):
-        tally.add(found)
+        tally.add(found.st_size)
     return tally
 
 
@@ -143,26 +146,9 @@ def _each(root: Path, look: Callable[[str, str], T]) -> Iterator[tuple[os.stat_r
             yield from filter(None, threads.map(attempt, batch))
 
 
-def _read(path: str, most: int) -> tuple[bytes, int]:
-    """The start of a record, and its size. An open file stays whole even if it is replaced."""
-    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        found = os.fstat(fd)
-        if not stat.S_ISREG(found.st_mode):
-            raise FileNotFoundError(path)
-        with open(fd, "rb", closefd=False) as file:
-            data = file.read(min(most, found.st_size))
-        # A pass over a whole store must not push the servers' files out of the page cache.
-        with contextlib.suppress(OSError, AttributeError):
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-        return data, found.st_size
-    finally:
-        os.close(fd)
-
-
 def _model(path: str, name: str) -> str:
     try:
-        data, size = _read(path, record.HEADER_BYTES)
+        data, size = read_start(path, record.HEADER_BYTES)
         key = record.read_header(data, name, size).key
     except FileNotFoundError:
         raise
@@ -179,7 +165,7 @@ def _model(path: str, name: str) -> str:
 
 def _examine(path: str, name: str) -> Finding | None:
     try:
-        data, size = _read(path, record.MAX_RECORD_BYTES)
+        data, size = read_start(path, record.MAX_RECORD_BYTES)
         record.read_header(data, name, size)  # Catches a file that is longer than any record.
         record.verify(data, name)
     except FileNotFoundError:

@@ -79,8 +79,7 @@ class Backends:
                 helper.wait_until_open(self._settings.tier_timeout if optional else None)
 
     def _make(self, name: str) -> InProcess:
-        storage = self._registry.open("storage", name)
-        backend = InProcess(self._loop, name, storage, self._registry.traits(name))
+        backend = InProcess(self._loop, name, self._registry)
         backend.lends &= not self._tiers[name].read_only  # Every save goes through the hub.
         return backend
 

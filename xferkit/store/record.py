@@ -12,6 +12,7 @@ import torch
 from xxhash import xxh3_64_intdigest as checksum
 
 from xferkit.errors import XferkitError
+from xferkit.store.tag import TAG_BYTES, Tag
 from xferkit.values import DTYPES, MAX_DIMENSIONS, MAX_VALUE_BYTES, Blocks, dtype_name
 
 VERSION = 1
@@ -23,8 +24,8 @@ _MAGIC = b"XFERKIT\0"
 _SEAL = struct.Struct("<8sQ")  # Magic, and the checksum of the rest of the header.
 _KIND = struct.Struct(f"<32sQ{MAX_DIMENSIONS}Q")  # Dtype, number of dimensions, shape.
 _KEY_BYTES = 2048
-# Version, part, payload checksum, save id, name, kind, key length, key, zeros to the end.
-_FIELDS = f"<IIQQ32s{_KIND.size}sQ{_KEY_BYTES}s"
+# Version, part, payload checksum, save id, name, kind, key length, key, tag, zeros to the end.
+_FIELDS = f"<IIQQ32s{_KIND.size}sQ{_KEY_BYTES}s{TAG_BYTES}s"
 _BODY = struct.Struct(f"{_FIELDS}{HEADER_BYTES - _SEAL.size - struct.calcsize(_FIELDS)}x")
 _FRONT = struct.Struct(f"<8sQIIQQ32s{_KIND.size}s")  # The seal and the fields before the key.
 
@@ -106,13 +107,22 @@ def write_headers(
     memory: memoryview,
     save_id: int,
     rows: Iterable[tuple[int, str, str, Kind, int, int]],
+    tag: bytes = b"",
 ) -> None:
     """Each row is a record's offset, name, key, kind, part number and payload checksum."""
     pack_body, pack_seal, from_hex = _BODY.pack, _SEAL.pack, bytes.fromhex
     for offset, name, text, kind, part, payload_checksum in rows:
         key = text.encode("utf-8", "surrogatepass")
         body = pack_body(
-            VERSION, part, payload_checksum, save_id, from_hex(name), kind.packed, len(key), key
+            VERSION,
+            part,
+            payload_checksum,
+            save_id,
+            from_hex(name),
+            kind.packed,
+            len(key),
+            key,
+            tag,
         )
         memory[offset : offset + HEADER_BYTES] = pack_seal(_MAGIC, checksum(body)) + body
 
@@ -143,22 +153,16 @@ def read_expected(
 
 def read_header(record: bytes | memoryview, name: str, size: int) -> Header:
     """Checks all but the payload of a record of `size` bytes, of which `record` is the start."""
-    if size < HEADER_BYTES or len(record) < HEADER_BYTES:
-        raise BadRecord("it is shorter than a header")
-    magic, seal = _SEAL.unpack_from(record)
-    if magic != _MAGIC or seal != checksum(record[_SEAL.size : HEADER_BYTES]):
-        raise BadRecord("its header is damaged")
-    version, part, payload_checksum, save_id, digest, packed, key_length, key = _BODY.unpack_from(
-        record, _SEAL.size
-    )
-    if version != VERSION:
-        raise NewerRecord(f"it has format version {version}, and this xferkit reads {VERSION}")
-    if digest.hex() != name:
-        raise BadRecord("it belongs under another name")
+    _, part, payload_checksum, save_id, _, packed, key_length, key, _ = _fields(record[:size], name)
     kind = _unpack_kind(packed)
     if part >= kind.parts or size != HEADER_BYTES + kind.part_bytes(part):
         raise BadRecord("its length differs from what its header says")
     return Header(kind, part, payload_checksum, save_id, key[:key_length])
+
+
+def read_tag(record: bytes, name: str) -> Tag | None:
+    """`record` need only be the header."""
+    return Tag.unpack(_fields(record, name)[-1])
 
 
 def verify(record: bytes | memoryview, name: str) -> Header:
@@ -167,6 +171,21 @@ def verify(record: bytes | memoryview, name: str) -> Header:
     if checksum(memoryview(record)[HEADER_BYTES:]) != header.checksum:
         raise BadRecord("its payload is damaged")
     return header
+
+
+def _fields(record: bytes | memoryview, name: str) -> tuple[Any, ...]:
+    """Those of a sound header of this format version and this name."""
+    if len(record) < HEADER_BYTES:
+        raise BadRecord("it is shorter than a header")
+    magic, seal = _SEAL.unpack_from(record)
+    if magic != _MAGIC or seal != checksum(record[_SEAL.size : HEADER_BYTES]):
+        raise BadRecord("its header is damaged")
+    version, _, _, _, digest, *_ = fields = _BODY.unpack_from(record, _SEAL.size)
+    if version != VERSION:
+        raise NewerRecord(f"it has format version {version}, and this xferkit reads {VERSION}")
+    if digest.hex() != name:
+        raise BadRecord("it belongs under another name")
+    return fields
 
 
 @functools.lru_cache(maxsize=1024)

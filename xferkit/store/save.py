@@ -17,6 +17,7 @@ from xferkit.store.job import Job
 from xferkit.store.loop import Budget
 from xferkit.store.record import MAX_RECORD_BYTES, UNKNOWN, Kind
 from xferkit.store.room import Room
+from xferkit.store.tag import Tag
 from xferkit.store.tier import TierDown
 from xferkit.store.tiers import Tiers
 from xferkit.values import Value
@@ -31,9 +32,12 @@ class Save(Job[dict[str, bool]]):
     loses records. With it, a tier that misses a record must not serve the older one.
     """
 
-    def __init__(self, tiers: Tiers, keys: list[str], values: list[Value], overwrite: bool) -> None:
+    def __init__(
+        self, tiers: Tiers, keys: list[str], values: list[Value], overwrite: bool, tag: Tag | None
+    ) -> None:
         super().__init__(tiers, values)
         self._keys, self._values, self._overwrite = keys, values, overwrite
+        self._tag = tag.packed if tag else b""
         self._save_id = int.from_bytes(os.urandom(8), "little")
         self._kinds: list[Kind] = [UNKNOWN] * len(keys)
         self._planned: list[Chunk] = []
@@ -231,7 +235,7 @@ class Save(Job[dict[str, bool]]):
         checksums = await self.gather(chunk.pieces(self._values))
         keys, kinds = pick(self._keys, chunk.owners), pick(self._kinds, chunk.owners)
         rows = zip(chunk.offsets(), chunk.names, keys, kinds, chunk.parts, checksums, strict=True)
-        record.write_headers(chunk.slots[0].region.view, self._save_id, rows)
+        record.write_headers(chunk.slots[0].region.view, self._save_id, rows, self._tag)
 
     def _count_read(self) -> None:
         self._unread -= 1

@@ -19,6 +19,7 @@ from xferkit.store.load import Load
 from xferkit.store.lookups import Delete, Locate, Touch
 from xferkit.store.opening import close_when
 from xferkit.store.save import Save
+from xferkit.store.tag import Tag
 from xferkit.store.tiers import Tiers
 from xferkit.values import MAX_VALUE_BYTES, Blocks, Value, check_values
 
@@ -36,11 +37,15 @@ class Store:
         metrics.count(hits=0, misses=0, corrupt=0, failures=0, bytes_loaded=0)
         metrics.count(saves=0, failed_saves=0, skipped_writes=0, bytes_saved=0)
 
-    def save(self, values: Mapping[str, object], overwrite: bool) -> Operation[dict[str, bool]]:
+    def save(
+        self, values: Mapping[str, object], overwrite: bool, tag: Tag | None
+    ) -> Operation[dict[str, bool]]:
         if not isinstance(values, Mapping):
             raise InputError('save takes a dict of keys to values, like {"a": tensor}')
+        if not isinstance(tag, Tag | None):
+            raise InputError(f"tag takes what Tag.of() gives, not a {type(tag).__name__}")
         keys, sources = _keys(values), check_values(values, writable=False)
-        return self._start(Save(self._tiers, keys, sources, overwrite))
+        return self._start(Save(self._tiers, keys, sources, overwrite, tag))
 
     def load(
         self,

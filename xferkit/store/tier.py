@@ -16,7 +16,14 @@ log = logging.getLogger("xferkit")
 
 # How many calls of each method may be in flight.
 _READING: dict[Method, int] = {"contains": 8, "read": 12, "borrow": 8}
-_CHANGING: dict[Method, int] = {"write": 8, "delete": 4, "touch": 2, "claim": 4, "publish": 4}
+_CHANGING: dict[Method, int] = {
+    "write": 8,
+    "delete": 4,
+    "touch": 2,
+    "reorder": 2,
+    "claim": 4,
+    "publish": 4,
+}
 _WARN_EVERY = 10.0
 
 
@@ -89,7 +96,7 @@ class Tier:
             raise call.error
         if call.error:
             raise self.fail(call.error, reading=reading)
-        if method in ("touch", "publish"):
+        if method in ("touch", "reorder", "publish"):
             return [None] * len(items)
         if len(results := list(() if call.value is None else call.value)) != len(items):
             problem = TransferError(f"it gave {len(results)} results for {len(items)} records")

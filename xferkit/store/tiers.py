@@ -10,6 +10,7 @@ from xferkit.metrics import Metrics
 from xferkit.registry import Registry
 from xferkit.runtime.threads import Threads
 from xferkit.staging import Stager
+from xferkit.store.backend import Method
 from xferkit.store.changes import OrderedTier, Watchers
 from xferkit.store.hub import Hub
 from xferkit.store.loop import Budget, Loop
@@ -74,8 +75,8 @@ class Tiers:
                 await task
         return [await task for task in tasks]
 
-    async def touch(self, names: Sequence[str]) -> None:
-        await self.each(tier.touch(names) for tier in self.all)
+    async def touch(self, names: Sequence[str], method: Method = "touch") -> None:
+        await self.each(tier.touch(names, method) for tier in self.all)
 
     async def delete(self, names: Sequence[str]) -> list[str]:
         """Gives the tiers that could not."""

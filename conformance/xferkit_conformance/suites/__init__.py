@@ -7,10 +7,18 @@ from xferkit_conformance.suites import (
     staging,
     storage,
     storage_capabilities,
+    storage_listing,
     write,
 )
 
-_SUITES = (storage.suite, storage_capabilities.suite, staging.suite, write.suite, *control.suites)
+_SUITES = (
+    storage.suite,
+    storage_capabilities.suite,
+    storage_listing.suite,
+    staging.suite,
+    write.suite,
+    *control.suites,
+)
 RULES = {
     rule.name: rule
     for suite in (*_SUITES, connector.suite, connector_faults.suite)

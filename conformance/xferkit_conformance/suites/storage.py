@@ -35,6 +35,7 @@ def opens(trial: Trial) -> None:
         xferkit.Registering,
     )
     capabilities += (xferkit.Bounded, xferkit.Immediate)
+    capabilities += (xferkit.Reordering, xferkit.Listing, xferkit.Expiring)
     expect_shape(trial, xferkit.Storage, *capabilities)
 
 

@@ -91,11 +91,22 @@ def bounded(trial: Trial) -> None:
 
 @suite.rule("evicts-oldest", needs=xferkit.Evicting, fills=True)
 def evicts_oldest(trial: Trial) -> None:
+    _expect_oldest_evicted(trial, "touch")
+
+
+@suite.rule("reorder", needs=xferkit.Reordering, fills=True)
+def reorder(trial: Trial) -> None:
+    _expect_oldest_evicted(trial, "reorder")
+
+
+def _expect_oldest_evicted(trial: Trial, method: str) -> None:
+    """No record here has more uses than the two that are marked, so a policy that counts uses must
+    keep those two as well."""
     client = Client(trial)
     early = _fill(trial, client, _FIT // 2)
     used = early[:2]
     time.sleep(0.02)  # A file's times are as coarse as the kernel's tick.
-    client.storage.touch([used[0], *trial.names(1), used[1]])
+    getattr(client.storage, method)([used[0], *trial.names(1), used[1]])
     time.sleep(0.02)
     for _ in range(_FIT):
         _fill(trial, client, 1)

@@ -23,13 +23,24 @@ __all__ = ["Hf3fsClient"]
 
 CONTRACT = 2
 TRAITS = xferkit.Traits(
-    capabilities=(xferkit.Allocating, xferkit.Bounded, xferkit.Evicting, xferkit.Reporting),
+    capabilities=(
+        xferkit.Allocating,
+        xferkit.Bounded,
+        xferkit.Evicting,
+        xferkit.Expiring,
+        xferkit.Listing,
+        xferkit.Reporting,
+    ),
     helper=True,
 )
 
 
 def check() -> None:
     mount.binding()
+
+
+def exists(options: Options) -> bool:
+    return xferkit.RecordDirectory.exists(options.path)
 
 
 @xferkit.hookimpl

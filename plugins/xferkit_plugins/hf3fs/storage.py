@@ -78,9 +78,11 @@ class Hf3fsStorage:
             return self._directory.contains(names)
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Outcome]:
-        files = list(zip(map(self._directory.path, names), slots, strict=True))
+        def read_files(files: Sequence[tuple[int, str]]) -> list[Outcome]:
+            return session.move([(path, slots[i]) for i, path in files], reading=True)
+
         with self._daemon() as session:
-            return session.move(files, reading=True)
+            return self._directory.read(names, read_files)
 
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
         def fill(drafts: Sequence[tuple[int, str]]) -> list[Exception | None]:
@@ -97,6 +99,17 @@ class Hf3fsStorage:
     def touch(self, names: Sequence[str]) -> None:
         with self._daemon():
             self._directory.touch(names)
+
+    def expire_after(self, seconds: float) -> None:
+        self._directory.expire_after(seconds)
+
+    def pages(self) -> Iterator[Sequence[tuple[str, int, float | None]]]:
+        with self._daemon():
+            yield from self._directory.pages()
+
+    def read_starts(self, names: Sequence[str], nbytes: int) -> list[bytes | Exception | None]:
+        with self._daemon():
+            return self._directory.read_starts(names, nbytes)
 
     def take_evicted(self) -> list[str]:
         return self._directory.take_evicted()

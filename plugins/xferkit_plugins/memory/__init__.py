@@ -16,8 +16,10 @@ TRAITS = xferkit.Traits(
     capabilities=(
         xferkit.Bounded,
         xferkit.Evicting,
+        xferkit.Expiring,
         xferkit.Immediate,
         xferkit.Lending,
+        xferkit.Listing,
         xferkit.Reordering,
         xferkit.Reporting,
     ),
@@ -60,7 +62,27 @@ def check() -> None:
     segment.check()
 
 
+def exists(options: Options) -> bool:
+    if segment.is_made(_path(options)):
+        return True
+    for other in options.directory.glob(f"xferkit-memory-*-{options.name}"):
+        _, _, user, name = other.name.split("-", 3)
+        if name == options.name and other != _path(options):
+            raise xferkit.ConfigError(
+                f"this user has no such tier, but user {user} has: {other}. Run this as that user."
+            )
+    return False
+
+
+def remove(options: Options) -> int:
+    exists(options)
+    return segment.remove(_path(options))
+
+
 @xferkit.hookimpl
 def xferkit_storage(options: Options) -> MemoryStorage:
-    path = options.directory / f"xferkit-memory-{os.geteuid()}-{options.name}"
-    return MemoryStorage(segment.Segment(path, options.capacity, options.numa_node))
+    return MemoryStorage(segment.Segment(_path(options), options.capacity, options.numa_node))
+
+
+def _path(options: Options) -> Path:
+    return options.directory / f"xferkit-memory-{os.geteuid()}-{options.name}"

@@ -13,9 +13,14 @@ entries that their stamps still point to are the records, the least recently use
 Eviction takes the log's oldest record, unless the history has an overdue one. A second place in the
 log, `SIFTED`, says up to where there is none. Release 0.1.0 knows nothing of the history, and when
 it compacts the log that place and the history's are wrong for a while. That only costs hits.
+
+The layout has no table for the time of a record's last use. So that lies in `names`, at its second
+page, XORed with the start of its name. What is there for a record of release 0.1.0 then reads as no
+plausible time. A record of one page has none.
 """
 
 import mmap
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,6 +43,8 @@ _TABLE_BYTES_A_PAGE = 8 + NAME.itemsize + 6 * 4 + 1
 _LONGEST_CHAIN = 12
 # The log is sifted in windows for which numpy keeps the GIL, and only so many for one victim.
 _WINDOW, _MOST_WINDOWS = 480, 16
+# The plausible times, in milliseconds: from 2001 to 2286.
+_EARLIEST, _LATEST = 10**12, 10**13
 _TAKEN = b"\1"
 
 Pages = npt.NDArray[np.intp]
@@ -65,6 +72,7 @@ class Index:
 
         self.state = view[_STATE_AT:PAGE].cast("Q")
         self.loans, self._names = table(np.uint64), table(NAME)
+        self._name_starts = self._names.view(np.uint64)[:: NAME.itemsize // 8]
         self.size, self.stamp, self._buckets, self._chain = (table(np.uint32) for _ in range(4))
         self._log = table(np.uint32, 2)
         self._map_at = at
@@ -95,13 +103,18 @@ class Index:
 
     def touch(self, pages: Pages) -> None:
         """Makes each record in turn the newest."""
-        state = self.state
-        for at in range(0, len(pages), self.pages):
-            some = pages[at : at + self.pages]
-            # Early, so that the pause grows with the records and not with the tier.
-            if state[LOG_END] + len(some) > min(4 * state[RECORDS] + 4096, 2 * self.pages):
-                self._compact_log()
-            self._append(some)
+        self._note_time(pages)
+        self._log_all(pages)
+
+    def used_at(self, pages: Pages, untimed: float) -> npt.NDArray[np.float64]:
+        """Each record's last use, as `time.time()`. That is `untimed` for one that release 0.1.0
+        wrote and nobody has used since, and NaN for one that can have no time."""
+        words = self._name_starts[np.minimum(pages + 1, self.pages)] ^ self._name_starts[pages]
+        times = np.where((words > _EARLIEST) & (words < _LATEST), words / 1000, untimed)
+        return np.where(self.size[pages] > PAGE, times, np.nan)
+
+    def names(self, pages: Pages) -> list[str]:
+        return self._names[pages].tobytes().hex(" ", NAME.itemsize).split()
 
     def claim(self, sizes: Sequence[int], seat_bit: int, evicted: Note) -> Pages:
         """New extents on loan to that seat, made by eviction if need be. 0 where there is none."""
@@ -118,6 +131,7 @@ class Index:
         """Makes claimed extents records. No two may have one name."""
         self.remove(self.find(names))
         self._names[pages] = names
+        self._note_time(pages)
         self._enter(pages, names)
         self.history.note_written(names.tobytes())
 
@@ -155,6 +169,19 @@ class Index:
     def _bucket(self, names: Names) -> Pages:
         words = names.view(np.int64)
         return (words[::4] ^ words[3::4]) % self.pages
+
+    def _note_time(self, pages: Pages) -> None:
+        timed, now = pages[self.size[pages] > PAGE], np.uint64(time.time_ns() // 10**6)
+        self._name_starts[1:][timed] = self._name_starts[timed] ^ now
+
+    def _log_all(self, pages: Pages) -> None:
+        state = self.state
+        for at in range(0, len(pages), self.pages):
+            some = pages[at : at + self.pages]
+            # Early, so that the pause grows with the records and not with the tier.
+            if state[LOG_END] + len(some) > min(4 * state[RECORDS] + 4096, 2 * self.pages):
+                self._compact_log()
+            self._append(some)
 
     def _append(self, pages: Pages) -> None:
         first = self.state[LOG_END] + 1
@@ -230,7 +257,7 @@ class Index:
 
     def _enter(self, pages: Pages, names: Names) -> None:
         self.state[RECORDS] += len(pages)
-        self.touch(pages)
+        self._log_all(pages)
         buckets = self._bucket(names)
         while len(pages):
             self._chain[pages] = self._buckets[buckets]

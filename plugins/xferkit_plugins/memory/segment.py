@@ -1,6 +1,6 @@
 """The shared file: how it is made and placed, and the locks on it. See docs/memory.md.
 
-Both kinds of lock belong to an open file, so the kernel drops them when a process dies.
+Every lock belongs to an open file, so the kernel drops them when a process dies.
 """
 
 import contextlib
@@ -19,7 +19,17 @@ from typing import IO, Any
 
 import torch
 
-from xferkit import ConfigError, DeadlineExceeded, Region, Threads, Unavailable, backoff
+from xferkit import (
+    ConfigError,
+    DeadlineExceeded,
+    Region,
+    Threads,
+    TransferError,
+    Unavailable,
+    backoff,
+)
+from xferkit_plugins.memory import limits
+from xferkit_plugins.memory.index import SEATS
 
 VERSION = 1
 MAX_NODES = 1024
@@ -29,6 +39,8 @@ HEADER = struct.Struct("<8sQQ")
 
 _MAGIC = b"XFERMEM\0"
 _FLOCK = struct.Struct("hhqqi4x")
+# Whoever has the file open shares a lock on this byte. Those before it are the seats'.
+_IN_USE = SEATS
 _CREATION_TIMEOUT = 300.0
 _MBIND = {"x86_64": 237, "aarch64": 235}
 _PREFER_NODE = 1
@@ -46,10 +58,10 @@ def check() -> None:
 class Segment:
     def __init__(self, path: Path, capacity: int | None, node: int | None) -> None:
         self.path = path
-        self.history_path = path.with_name(path.name.replace("-memory-", "-history-", 1))
+        self.history_path = _history_of(path)
         try:
             with contextlib.ExitStack() as stack:
-                self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+                self._fd = _open_as_user(path)
                 self._close = weakref.finalize(self, os.close, self._fd)
                 stack.callback(self._close)
                 _open_segments.add(self)
@@ -63,7 +75,8 @@ class Segment:
                 if capacity not in (None, size):
                     raise ConfigError(
                         f"{path} has {size} bytes, but memory.capacity is {capacity}. Give all its "
-                        "users one capacity, set another memory.name, or remove that file."
+                        "users one capacity, set another memory.name, or remove it with "
+                        "`xferkit cache remove`."
                     )
                 self.memory = self._map(size)
                 stack.pop_all()
@@ -97,11 +110,7 @@ class Segment:
 
     def take_seat(self, seat: int) -> bool:
         """Shows this object as alive under that number until it is closed, if nobody else is."""
-        try:
-            fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, seat, 1, 0))
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
+        return _lock_bytes(self._fd, fcntl.F_WRLCK, seat, 1)
 
     def seat_is_empty(self, seat: int) -> bool:
         """Whether no other object has it."""
@@ -134,8 +143,16 @@ class Segment:
             with contextlib.suppress(OSError):
                 self.history_path.unlink()  # That of a tier that was removed.
             free = os.fstatvfs(self._fd)
-            if (free.f_blocks and size > free.f_bavail * free.f_frsize) or size > _available():
+            if (
+                free.f_blocks and size > free.f_bavail * free.f_frsize
+            ) or size > limits.host_available():
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if size > (left := limits.container_available()):
+                raise Unavailable(
+                    f"cannot allocate {size} bytes ({size / 2**30:.2f} GiB): this container's "
+                    f"memory limit leaves {left / 2**30:.2f} GiB, and shared memory counts too",
+                    "Lower memory.capacity, or raise the limit.",
+                )
             os.pwrite(self._fd, HEADER.pack(_MAGIC, VERSION, 0), 0)
             os.ftruncate(self._fd, size)
             with self._map(size) as memory:
@@ -183,6 +200,37 @@ class Segment:
         return memory
 
 
+def is_made(path: Path) -> bool:
+    try:
+        return path.stat().st_size > 0
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)  # Opening it explains any other error.
+
+
+def remove(path: Path) -> int:
+    """Gives the bytes that it freed. It refuses a tier that is in use, since that would keep its
+    memory and go on serving, out of reach of any purge."""
+    try:
+        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            if not _lock_bytes(fd, fcntl.F_WRLCK, 0, _IN_USE + 1):
+                raise TransferError(
+                    f"{path} is in use. Stop its servers first, or empty it with "
+                    "`xferkit cache purge --all`."
+                )
+            _history_of(path).unlink(missing_ok=True)
+            path.unlink()
+            return os.fstat(fd).st_size
+        finally:
+            os.close(fd)
+    except FileNotFoundError:
+        return 0
+    except OSError as error:
+        raise Unavailable(
+            f"cannot remove {path}: {error.strerror}", "Run this as the user that owns it."
+        ) from None
+
+
 def gpu_node(root: Path = Path("/")) -> int | None:
     """The NUMA node of this process's GPU, or of all GPUs if they share one. Never starts CUDA."""
     if torch.cuda.is_initialized():
@@ -197,6 +245,30 @@ def gpu_node(root: Path = Path("/")) -> int | None:
     return nodes.pop() if len(nodes) == 1 and min(nodes) >= 0 else None
 
 
+def _open_as_user(path: Path) -> int:
+    """Opens the file, and keeps `remove` away. If that is at work, it waits and makes a new one."""
+    for _ in backoff(_CREATION_TIMEOUT):
+        with contextlib.ExitStack() as stack:
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            stack.callback(os.close, fd)
+            if _lock_bytes(fd, fcntl.F_RDLCK, _IN_USE, 1) and os.fstat(fd).st_nlink:
+                stack.pop_all()
+                return fd
+    raise OSError(errno.EBUSY, "it is being removed")
+
+
+def _lock_bytes(fd: int, kind: int, start: int, length: int) -> bool:
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, 0, start, length, 0))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _history_of(path: Path) -> Path:
+    return path.with_name(path.name.replace("-memory-", "-history-", 1))
+
+
 def _prefer(memory: mmap.mmap, node: int) -> bool:
     """On a tmpfs the policy stays with the file, whoever touches its pages."""
     ctypes.set_errno(errno.ENOSYS)
@@ -206,12 +278,6 @@ def _prefer(memory: mmap.mmap, node: int) -> bool:
     head = map(ctypes.c_long, (number, address, len(memory), _PREFER_NODE))
     nodes = (1 << node).to_bytes(MAX_NODES // 8, "little")
     return not _libc.syscall(*head, nodes, ctypes.c_long(MAX_NODES + 1), ctypes.c_long(0))
-
-
-def _available() -> int:
-    """A tmpfs may be larger than the memory that is left, and filling it calls the OOM killer."""
-    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-    return int(fields.get("MemAvailable:", sys.maxsize)) * 1024
 
 
 def _leave_locks_to_parent() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import threading
 import time
 from collections import deque
@@ -30,6 +31,8 @@ _LOCK_TIMEOUT = 5.0
 _READERS_PATIENCE = 0.05
 _SPIN = 200e-6
 _ROLL_CALL_EVERY = 0.2
+# A listing looks through this many pages at once, and gives this many records.
+_STRETCH, _LISTED = 4096, 480
 _MAX_EVICTED_BYTES = NAME.itemsize << 16
 
 
@@ -42,6 +45,8 @@ class MemoryStorage:
         self._index = Index(segment.memory, UseHistory(segment.history_path))
         self.region = Region(self._index.data, file=(segment.fileno(), self._index.data_at))
         self.capacity = self.region.nbytes
+        # A record that has no time of last use expires as if it had been used when `ttl` was set.
+        self._ttl, self._ttl_since = 0.0, math.nan
         self._lock = threading.Lock()  # Guards the segment's lock, and all that follows.
         self._holder: int | None = None  # The thread whose `try_lock` has both locks.
         self._seat_bit = 0
@@ -74,13 +79,16 @@ class MemoryStorage:
         self._segment.unlock()
         self._lock.release()
 
+    def expire_after(self, seconds: float) -> None:
+        self._ttl, self._ttl_since = seconds, time.time()
+
     def contains(self, names: Sequence[str]) -> list[bool]:
         digests = _digests(names)
         try:
             with self._locked(_READERS_PATIENCE) as index:
-                return list((index.find(digests) > 0).tolist())
+                return list((self._unexpired(index.find(digests)) > 0).tolist())
         except DeadlineExceeded:
-            return list((self._index.peek(digests) > 0).tolist())
+            return list((self._unexpired(self._index.peek(digests)) > 0).tolist())
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | None]:
         with self._copying():
@@ -120,7 +128,7 @@ class MemoryStorage:
     def touch(self, names: Sequence[str]) -> None:
         digests = _digests(names)
         with self._locked() as index:
-            pages = index.find(digests)
+            pages = self._unexpired(index.find(digests))
             if np.count_nonzero(pages) < len(pages):
                 pages, digests = pages[pages > 0], digests[pages > 0]
             index.touch(pages[::-1])
@@ -129,7 +137,7 @@ class MemoryStorage:
     def reorder(self, names: Sequence[str]) -> None:
         digests = _digests(names)
         with self._locked() as index:
-            pages = index.find(digests)
+            pages = self._unexpired(index.find(digests))
             index.touch(pages[pages > 0][::-1])
 
     def take_evicted(self) -> list[str]:
@@ -172,6 +180,26 @@ class MemoryStorage:
             with contextlib.suppress(DeadlineExceeded), self._locked():
                 pass
 
+    def pages(self) -> Iterator[list[tuple[str, int, float | None]]]:
+        stamp, found = self._index.stamp, list[int]()
+        for start in range(0, len(stamp), _STRETCH):
+            found += (np.flatnonzero(stamp[start : start + _STRETCH]) + start).tolist()
+            while len(found) >= _LISTED:
+                yield self._entries(found[:_LISTED])
+                del found[:_LISTED]
+        yield self._entries(found)
+
+    def read_starts(self, names: Sequence[str], nbytes: int) -> list[bytes | None]:
+        """Under the lock, so that it needs no seat, and so only a few at a time."""
+        starts: list[bytes | None] = []
+        for at in range(0, len(names), 64):
+            digests = _digests(names[at : at + 64])
+            with self._locked() as index:
+                for page in index.find(digests).tolist():
+                    offset, length = (page - 1) * PAGE, min(int(index.size[page]), nbytes)
+                    starts.append(bytes(index.data[offset : offset + length]) if page else None)
+        return starts
+
     def stats(self) -> dict[str, str | int]:
         state = self._index.state
         return {
@@ -188,11 +216,27 @@ class MemoryStorage:
             if not self._copies:
                 self._segment.close()
 
+    def _unexpired(self, pages: Pages) -> Pages:
+        if self._ttl:
+            pages[self._index.used_at(pages, self._ttl_since) < time.time() - self._ttl] = 0
+        return pages
+
+    def _entries(self, found: list[int]) -> list[tuple[str, int, float | None]]:
+        with self._locked() as index:
+            pages = np.array(found, np.intp)
+            pages = pages[index.stamp[pages] > 0]
+            names, sizes = index.names(pages), index.size[pages].tolist()
+            times = index.used_at(pages, self._ttl_since).tolist()
+        return [
+            (name, size, None if math.isnan(used_at) else used_at)
+            for name, size, used_at in zip(names, sizes, times, strict=True)
+        ]
+
     def _borrow(self, names: Sequence[str], timeout: float) -> list[Slot | None]:
         digests = _digests(names)
         with self._locked(timeout) as index:
             bit = np.uint64(self._seat())
-            pages = index.find(digests)
+            pages = self._unexpired(index.find(digests))
             index.loans[pages[pages > 0]] |= bit
             return self._lend(pages)
 
@@ -201,7 +245,7 @@ class MemoryStorage:
         index, digest = self._index, _digests([name])
 
         def look() -> tuple[int, int, int]:
-            page = int(index.peek(digest)[0])
+            page = int(self._unexpired(index.peek(digest))[0])
             return page, int(index.stamp[page]), int(index.size[page])
 
         for _ in range(3):

@@ -9,7 +9,9 @@ import xferkit
 from xferkit_plugins.redis.options import DEFAULT_PREFIX, Options
 
 CONTRACT = 2
-TRAITS = xferkit.Traits(capabilities=(xferkit.Reporting,), helper=True)
+TRAITS = xferkit.Traits(
+    capabilities=(xferkit.Expiring, xferkit.Listing, xferkit.Reporting), helper=True
+)
 
 
 def check() -> None:

@@ -5,7 +5,7 @@ and it gets every key whose reply is anything but a value or an absence.
 """
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import redis
@@ -16,11 +16,13 @@ _MAX_LINE = 4096
 _SKIP_AT_ONCE = 1 << 20
 
 
-def get(pool: Any, wanted: Mapping[int, tuple[str, Slot]], sizes: dict[int, int | None]) -> None:
-    """Asks one server for each key in one round trip. Adds to `sizes` those that it answers."""
+def get(
+    pool: Any, wanted: Mapping[int, tuple[Sequence[str], Slot]], sizes: dict[int, int | None]
+) -> None:
+    """Sends one server each GET or GETEX in one round trip. Adds its answers to `sizes`."""
     connection = pool.get_connection()
     try:
-        commands = connection.pack_commands([("GET", key) for key, _ in wanted.values()])
+        commands = connection.pack_commands([command for command, _ in wanted.values()])
         connection.send_packed_command(commands)
         # redis-py has no public way to its socket.
         with connection._sock.makefile("rb") as replies:

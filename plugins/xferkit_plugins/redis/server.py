@@ -23,7 +23,7 @@ _FIXES = (
     ("certificate verify failed", "Set ca_file, and use the host name that the certificate has."),
     ("certificate required", "Set cert_file and key_file."),
     ("password|authentic|noauth", "Set the right user and password, in url or in password."),
-    ("permission", "Let this user run EXISTS, GET, SET and DEL on the keys under the prefix."),
+    ("permission", "Let this user run the commands that docs/redis.md lists, under the prefix."),
     ("maxmemory", "Set the server's maxmemory-policy to allkeys-lru or allkeys-lfu."),
     ("read only", "Point url at the primary, or mark this tier read_only."),
     ("db index", "Choose a database that the server has. A cluster has only 0."),
@@ -77,9 +77,18 @@ class Server:
 
     def pool_for(self, key: str) -> Any:
         """The connections to the node that has this key, as far as the client knows."""
+        return self.client_for(key).connection_pool
+
+    def client_for(self, key: str) -> Any:
         if not self.in_cluster:
-            return self.client.connection_pool
-        return self.client.get_redis_connection(self.client.get_node_from_key(key)).connection_pool
+            return self.client
+        return self.client.get_redis_connection(self.client.get_node_from_key(key))
+
+    def primaries(self) -> list[Any]:
+        """A client for each server that has keys of its own."""
+        if not self.in_cluster:
+            return [self.client]
+        return list(map(self.client.get_redis_connection, self.client.get_primaries()))
 
     def reconnect(self) -> None:
         """Drops the idle connections, so that the next ones look the server's name up again."""

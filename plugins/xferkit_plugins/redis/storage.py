@@ -7,13 +7,13 @@ import itertools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import redis
 
 from xferkit import Slot, Threads, TransferError
-from xferkit_plugins.redis import direct
+from xferkit_plugins.redis import direct, listing
 from xferkit_plugins.redis.options import Options
 from xferkit_plugins.redis.server import ERRORS, Server
 
@@ -35,13 +35,22 @@ class RedisStorage:
         self._server = server = Server(options)
         # Enough for several calls at once, so that none waits for another's round trip.
         self._threads = Threads("redis", 16 * options.connections)
-        self._closed = False
+        self._closed, self._read_only = False, read_only
+        # The commands, and what follows the key or the value in each.
+        self._get, self._get_ending = "GET", list[str]()
+        self._set_ending: list[str] = []
         if not read_only and not server.evicts():
             log.warning(
                 'storage "redis": %s never evicts these records, so it will fill up. Set its '
                 "maxmemory, and its maxmemory-policy to allkeys-lru or allkeys-lfu.",
                 server.address,
             )
+
+    def expire_after(self, seconds: float) -> None:
+        """The server does it. A load renews the record, unless this tier may change nothing."""
+        self._set_ending = ["PX", str(math.ceil(seconds * 1000))]
+        if not self._read_only:
+            self._get, self._get_ending = "GETEX", self._set_ending
 
     def contains(self, names: Sequence[str]) -> list[bool]:
         replies = self._ask("EXISTS", names)
@@ -55,12 +64,27 @@ class RedisStorage:
 
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
         def write_some(part: slice) -> list[Exception | None]:
-            return _errors(self._ask("SET", names[part], [slot.view for slot in slots[part]]))
+            views = [slot.view for slot in slots[part]]
+            return _errors(self._ask("SET", names[part], views, ending=self._set_ending))
 
         return self._side_by_side(write_some, slots)
 
     def delete(self, names: Sequence[str]) -> list[Exception | None]:
         return _errors(self._ask("DEL", names))
+
+    def pages(self) -> Iterator[list[tuple[str, int, float | None]]]:
+        try:
+            yield from listing.pages(self._server, self._prefix)
+        except ERRORS as error:
+            raise ConnectionError(self._describe(error)) from None
+
+    def read_starts(self, names: Sequence[str], nbytes: int) -> list[bytes | Exception | None]:
+        try:
+            keys = [self._prefix + name for name in names]
+            replies = listing.read_starts(self._server, keys, nbytes)
+        except ERRORS as error:
+            raise ConnectionError(self._describe(error)) from None
+        return [self._refusal(one) if isinstance(one, Exception) else one for one in replies]
 
     def stats(self) -> dict[str, str]:
         mode = "cluster" if self._server.in_cluster else "single"
@@ -73,18 +97,22 @@ class RedisStorage:
 
     def _read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
         results: dict[int, Any] = {}
-        by_node: dict[Any, dict[int, tuple[str, Slot]]] = defaultdict(dict)
+        by_node: dict[Any, dict[int, tuple[Sequence[str], Slot]]] = defaultdict(dict)
         try:
             for index, name in enumerate([] if self._closed else names):
                 key = self._prefix + name
-                by_node[self._server.pool_for(key)][index] = key, slots[index]
+                by_node[self._server.pool_for(key)][index] = (
+                    (self._get, key, *self._get_ending),
+                    slots[index],
+                )
             self._threads.map(lambda pool: direct.get(pool, by_node[pool], results), [*by_node])
         except (TimeoutError, redis.TimeoutError) as error:
             raise ConnectionError(self._describe(error)) from None
         except ERRORS:
             pass  # The pipeline below connects anew, follows a cluster's changes, or says why not.
         if left := [index for index in range(len(names)) if index not in results]:
-            for index, reply in zip(left, self._ask("GET", [names[i] for i in left]), strict=True):
+            replies = self._ask(self._get, [names[i] for i in left], ending=self._get_ending)
+            for index, reply in zip(left, replies, strict=True):
                 if isinstance(reply, bytes) and len(reply) <= slots[index].nbytes:
                     slots[index].view[: len(reply)] = reply
                 results[index] = len(reply) if isinstance(reply, bytes) else reply
@@ -96,14 +124,20 @@ class RedisStorage:
         parts = [slice(start, start + step) for start in range(0, len(slots), step)]
         return list(itertools.chain.from_iterable(self._threads.map(work, parts)))
 
-    def _ask(self, command: str, names: Sequence[str], *values: Sequence[memoryview]) -> list[Any]:
+    def _ask(
+        self,
+        command: str,
+        names: Sequence[str],
+        *values: Sequence[memoryview],
+        ending: Sequence[str] = (),
+    ) -> list[Any]:
         """Each command's reply, or an exception for one that was refused."""
         if self._closed:
             raise TransferError("it is closed")
         try:
             with self._server.client.pipeline(transaction=False) as pipeline:
                 for name, *value in zip(names, *values, strict=True):
-                    pipeline.execute_command(command, self._prefix + name, *value)
+                    pipeline.execute_command(command, self._prefix + name, *value, *ending)
                 replies = pipeline.execute(raise_on_error=False)
         except ERRORS as error:
             raise ConnectionError(self._describe(error)) from None

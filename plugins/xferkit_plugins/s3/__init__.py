@@ -9,7 +9,9 @@ import xferkit
 from xferkit_plugins.s3.options import DEFAULT_PREFIX, Options
 
 CONTRACT = 2
-TRAITS = xferkit.Traits(capabilities=(xferkit.Reporting,), helper=True)
+TRAITS = xferkit.Traits(
+    capabilities=(xferkit.Expiring, xferkit.Listing, xferkit.Reporting), helper=True
+)
 
 
 def check() -> None:
@@ -34,8 +36,8 @@ def scratch(options: Mapping[str, Any], label: str) -> Iterator[dict[str, str]]:
         with contextlib.suppress(xferkit.XferkitError, ConnectionError):
             storage = xferkit.open_plugin("storage", "s3", {**options, **changes})
             with contextlib.closing(storage):
-                for names in storage.pages():
-                    storage.delete(names)
+                for page in storage.pages():
+                    storage.delete([name for name, _, _ in page])
 
 
 @xferkit.hookimpl

@@ -4,9 +4,12 @@ The threads only wait: obstore does its I/O outside the GIL.
 """
 
 import ctypes
+import math
 import re
 import secrets
+import time
 from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
 from typing import TypeVar
 
 from xferkit import Slot, Threads, TransferError, Unavailable
@@ -42,14 +45,23 @@ class S3Storage:
         self._reads = Threads("s3-read", options.connections)
         self._changes = Threads("s3-write", max(options.connections // 4, 1))
         self._closed = False
+        self._ttl = math.inf
+
+    def expire_after(self, seconds: float) -> None:
+        """S3 knows only when an object was written, so that is its last use."""
+        self._ttl = seconds
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        found = self._each(self._lookups, lambda index: self._store.head(names[index]), len(names))
-        return [not isinstance(one, Exception | None) for one in found]
+        def is_there(index: int) -> bool:
+            return self._is_fresh(self._store.head(names[index])["last_modified"])
+
+        return [one is True for one in self._each(self._lookups, is_there, len(names))]
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
-        def read_one(index: int) -> int | Exception:
+        def read_one(index: int) -> int | Exception | None:
             reply, slot = self._store.get(names[index]), slots[index]
+            if not self._is_fresh(reply.meta["last_modified"]):
+                return None
             if (size := reply.meta["size"]) > slot.nbytes:
                 return size
             received = 0
@@ -74,13 +86,22 @@ class S3Storage:
     def delete(self, names: Sequence[str]) -> list[Exception | None]:
         return self._each(self._changes, lambda index: self._store.delete(names[index]), len(names))
 
-    def pages(self) -> Iterator[list[str]]:
-        """The names of all records under the prefix, a page at a time."""
+    def pages(self) -> Iterator[list[tuple[str, int, float]]]:
         try:
             for page in self._store.list(chunk_size=_PAGE):
-                yield [one["path"] for one in page if _NAME.fullmatch(one["path"])]
+                yield [
+                    (one["path"], one["size"], one["last_modified"].timestamp())
+                    for one in page
+                    if _NAME.fullmatch(one["path"])
+                ]
         except ERRORS as error:
             raise Problem.of(error).as_error() from None
+
+    def read_starts(self, names: Sequence[str], nbytes: int) -> list[bytes | Exception | None]:
+        def read_start(index: int) -> bytes:
+            return bytes(self._store.get_range(names[index], start=0, end=nbytes))
+
+        return self._each(self._reads, read_start, len(names))
 
     def stats(self) -> dict[str, str]:
         return self._stats
@@ -89,6 +110,10 @@ class S3Storage:
         self._closed = True
         for threads in (self._lookups, self._reads, self._changes):
             threads.close(timeout=0.2)
+
+    def _is_fresh(self, written_at: datetime) -> bool:
+        """The server's time is cut to whole seconds."""
+        return time.time() - written_at.timestamp() < self._ttl + 1
 
     def _each(
         self, threads: Threads, request: Callable[[int], T], count: int, may_be_absent: bool = True

@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from tests.conformance.broken import breaks
-from xferkit import Bounded, Immediate, Region
+from xferkit import Bounded, Expiring, Immediate, Listing, Region
 from xferkit.scaffold.templates.storage import Options, Storage
 
 __all__ = ["Options"]
@@ -263,3 +263,44 @@ class WaitsForItsLock(Storage):
         return [None] * len(names)
 
     claim = release = borrow
+
+
+class Lists(Storage):
+    def pages(self):
+        names = sorted(name for name in os.listdir(self.path) if len(name) == 64)
+        for at in range(0, len(names), 1000):
+            yield [self.entry(name) for name in names[at : at + 1000]]
+
+    def entry(self, name):
+        found = (self.path / name).stat()
+        return name, found.st_size, found.st_mtime
+
+    def read_starts(self, names, nbytes):
+        paths = [self.path / name for name in names]
+        return [path.read_bytes()[:nbytes] if path.exists() else None for path in paths]
+
+
+@breaks("storage.listing", "gave the time", offers=(Listing,))
+class ListsMilliseconds(Lists):
+    def entry(self, name):
+        name, size, used_at = super().entry(name)
+        return name, size, 1000 * used_at
+
+
+@breaks("storage.listing-under-deletes", "skipped 1000 records", offers=(Listing,))
+class PagesByOffset(Lists):
+    def pages(self):
+        for number in range(100):
+            yield from list(super().pages())[number : number + 1]
+
+
+@breaks("storage.read-starts", "expected 4096 bytes, found 4097", offers=(Listing,))
+class TakesARangesEndAsItsLastByte(Lists):
+    def read_starts(self, names, nbytes):
+        return super().read_starts(names, nbytes + 1)
+
+
+@breaks("storage.expiry", "after its ttl", offers=(Expiring,))
+class NeverExpires(Storage):
+    def expire_after(self, seconds):
+        pass

@@ -3,13 +3,15 @@
 import contextlib
 import errno
 import functools
+import math
 import os
 import time
-from collections.abc import Callable, Sequence
-from itertools import compress
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress, islice
 from pathlib import Path
 
-from xferkit.errors import DeadlineExceeded, Unavailable
+from xferkit.contracts.storage import Entry
+from xferkit.errors import ConfigError, DeadlineExceeded, Unavailable
 from xferkit.runtime.threads import Threads
 from xferkit.store.directory import filesystem, layout
 from xferkit.store.directory.drafts import Drafts
@@ -21,7 +23,9 @@ from xferkit.store.directory.room import Room
 from xferkit.store.eviction.history import UseHistory
 
 Fill = Callable[[Sequence[tuple[int, str]]], Sequence[Exception | None]]
+Read = Callable[[Sequence[tuple[int, str]]], Sequence[int | Exception | None]]
 
+_PAGE = 1000
 _FULL_DISK_RETRIES = 4
 _NETWORK_THREADS = 64
 # A call that the kernel answers from its cache takes far less than this.
@@ -50,6 +54,7 @@ class RecordDirectory:
         self.root = root.absolute()
         self.capacity = capacity
         self._read_only = read_only
+        self._ttl = math.inf
         self._threads = Threads("directory", _NETWORK_THREADS)
         self._closing = contextlib.ExitStack()
         self._closing.callback(self._threads.close, timeout=1)
@@ -81,11 +86,52 @@ class RecordDirectory:
                 f"Choose a path that this user may {use}, or fix its permissions.",
             ) from None
 
+    @staticmethod
+    def exists(root: Path) -> bool:
+        """Whether it is a store already, for a command that must neither make nor spoil one."""
+        try:
+            owner = (root / layout.MARKER).stat().st_uid
+        except OSError as error:
+            return not is_gone(error)  # Opening it explains any other error.
+        if os.geteuid() == 0 and owner != 0:
+            raise ConfigError(
+                f"{root} belongs to user {owner}, and a file of root's in it could lock out the "
+                f"servers. Run this as that user, as with `sudo -u '#{owner}'`."
+            )
+        return True
+
+    def expire_after(self, seconds: float) -> None:
+        self._ttl = seconds
+
     def path(self, name: str) -> str:
         return layout.record_path(self.root, name)
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        return self._map_lookups(lambda name: status(self.path(name)) is not None, names)
+        return self._map_lookups(self._has, names)
+
+    def read(self, names: Sequence[str], read_files: Read) -> list[int | Exception | None]:
+        """Has the plugin read the records that have not expired. `read_files` gets
+        `(index in names, path)` for each, and gives what `Storage.read` does."""
+        files = list(enumerate(map(self.path, names)))
+        if self._ttl < math.inf:
+            files = list(compress(files, self.contains(names)))
+        sizes = dict(zip((index for index, _ in files), read_files(files), strict=True))
+        return list(map(sizes.get, range(len(names))))
+
+    def pages(self) -> Iterator[list[Entry]]:
+        names = layout.each_name(self.root)
+        while page := list(islice(names, _PAGE)):
+            found = zip(page, self._map(lambda name: status(self.path(name)), page), strict=True)
+            yield [(name, one.st_size, one.st_mtime) for name, one in found if one]
+
+    def read_starts(self, names: Sequence[str], nbytes: int) -> list[bytes | Exception | None]:
+        def read_start(name: str) -> bytes | Exception | None:
+            try:
+                return layout.read_start(self.path(name), nbytes)[0]
+            except OSError as error:
+                return None if is_gone(error) else error
+
+        return self._threads.map(read_start, names, if_slower_than=_ROUND_TRIP)
 
     def write(
         self, names: Sequence[str], sizes: Sequence[int], fill: Fill
@@ -149,10 +195,14 @@ class RecordDirectory:
     def close(self) -> None:
         self._closing.close()
 
+    def _has(self, name: str) -> bool:
+        found = status(self.path(name))
+        return found is not None and time.time() - found.st_mtime < self._ttl
+
     def _mark(self, names: Sequence[str]) -> list[str]:
         """Makes records the newest, and gives those that are present."""
         first, step = time.time_ns(), self._time_step
-        slack = min(self.capacity / _CAPACITY_PER_SLACK, _MAX_SLACK) * 1e9
+        slack = min(self.capacity / _CAPACITY_PER_SLACK, _MAX_SLACK, self._ttl / 10) * 1e9
         look_first = self.on_network and slack >= 1e9
         if step == 10**9 and names and not look_first:
             # Times in the past would put these behind what was merely written in the same second.
@@ -163,6 +213,8 @@ class RecordDirectory:
         def mark(position: int) -> bool:
             path, used_at = self.path(names[position]), first - position * step
             with contextlib.suppress(OSError):
+                if self._ttl < math.inf and not self._has(names[position]):
+                    return False
                 if not (look_first and abs(used_at - os.lstat(path).st_mtime_ns) < slack):
                     os.utime(path, ns=(used_at, used_at), follow_symlinks=False)
                 return True

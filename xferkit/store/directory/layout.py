@@ -1,5 +1,6 @@
 """What lies where in a store directory. Whatever does not fit these patterns is not ours."""
 
+import contextlib
 import errno
 import json
 import os
@@ -39,10 +40,22 @@ def list_folder(root: Path, folder: str) -> tuple[list[str], list[str]]:
 
 def scan(root: Path) -> Iterator[tuple[str, os.stat_result]]:
     """Every record's name and status."""
+    for name in each_name(root):
+        if found := status(record_path(root, name)):
+            yield name, found
+
+
+def each_name(root: Path) -> Iterator[str]:
+    """Every record's name. It holds no folder's listing whole."""
     for folder in sorted(listing(root / "records", FOLDER)):
-        for name in sorted(list_folder(root, folder)[0]):
-            if found := status(record_path(root, name)):
-                yield name, found
+        try:
+            with os.scandir(f"{root}/records/{folder}") as files:
+                for file in (one.name for one in files):
+                    if file[:2] == folder and file[64:] == ".xfk" and _RECORD_OR_DRAFT.match(file):
+                        yield file[:64]
+        except OSError as error:
+            if not is_gone(error):
+                raise
 
 
 def check_format(root: Path) -> bool:
@@ -90,6 +103,23 @@ def listing(folder: Path | str, pattern: re.Pattern[str]) -> list[str]:
         if is_gone(error):
             return []
         raise
+
+
+def read_start(path: str, most: int) -> tuple[bytes, int]:
+    """The start of a record, and its size. An open file stays whole even if it is replaced."""
+    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        found = os.fstat(fd)
+        if not stat.S_ISREG(found.st_mode):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        with open(fd, "rb", closefd=False) as file:
+            data = file.read(min(most, found.st_size))
+        # A pass over a whole store must not push the servers' files out of the page cache.
+        with contextlib.suppress(OSError, AttributeError):
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        return data, found.st_size
+    finally:
+        os.close(fd)
 
 
 def remove(path: str, last_used_at: int | None = None) -> int | None:

@@ -12,11 +12,12 @@ from typing import Any
 import msgspec
 
 from xferkit.contracts import Reporting
-from xferkit.contracts.storage import Bounded, Evicting, Registering
+from xferkit.contracts.storage import Bounded, Evicting, Registering, Reordering
 from xferkit.errors import ConfigError, DeadlineExceeded, Unavailable
 from xferkit.regions import Region
 from xferkit.registry import Registry
 from xferkit.runtime.threads import Threads
+from xferkit.store.expiry import start_sweeper
 from xferkit.store.helper.messages import (
     Call,
     Failure,
@@ -45,6 +46,8 @@ class _Helper(logging.Handler):
             storage = self._storage = registry.open("storage", start["tier"])
             traits = registry.traits(start["tier"])
             self._evicts = traits.offers(storage, Evicting)
+            self._reorders = traits.offers(storage, Reordering)
+            self._sweeper = start_sweeper(registry, start["tier"], storage)
             self._reports = traits.offers(storage, Reporting)
             self._regions = [Region.map(*place) for place in start["regions"]]
             if traits.offers(storage, Registering):
@@ -63,6 +66,8 @@ class _Helper(logging.Handler):
             while data := self._connection.recv(1 << 18):
                 for call in unpacker.feed(data):
                     threads.submit(self._answer, call)
+        if self._sweeper:
+            self._sweeper.close()
         self._storage.close()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -73,7 +78,8 @@ class _Helper(logging.Handler):
         try:
             if call.region >= 0:
                 arguments.append(self._regions[call.region].slots(call.offsets, call.sizes))
-            results = getattr(self._storage, call.method)(*arguments)
+            method = "touch" if call.method == "reorder" and not self._reorders else call.method
+            results = getattr(self._storage, method)(*arguments)
             if results is not None:
                 results = [printable(r) if isinstance(r, Exception) else r for r in results]
             evicted = list(self._storage.take_evicted()) if self._evicts else []
