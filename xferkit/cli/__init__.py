@@ -17,6 +17,7 @@ COMMANDS = {
     "plugins": "list the installed plugins, and whether each can run here",
     "doctor": "check a config, and move real bytes along its path",
     "bench": "measure a plugin beside its raw back end and the physical limit",
+    "cache": "show what a config's tiers hold, or purge a model, a tenant or old records",
     "store": "inspect, verify or trim a store directory",
     "proxy": "serve prefill and decode instances behind one address",
     "conformance": "check that a plugin cannot corrupt, hang or leak",

@@ -18,6 +18,11 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
+def print_text(text: str) -> None:
+    """Control characters in it take no effect."""
+    print(_printable(text))
+
+
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Cells are plain text: neither markup nor control characters in them take effect."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

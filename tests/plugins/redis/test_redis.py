@@ -13,6 +13,7 @@ import torch
 import xferkit
 import xferkit_conformance as conformance
 from tests import cloud
+from tests.cache import tenants
 from tests.conformance.outcomes import assert_conforms
 from tests.services import benchmark_cases
 from tests.support import eventually, pattern, same
@@ -92,6 +93,7 @@ def test_valkey_works_alike_and_so_does_a_socket(start):
 def test_a_cluster_is_found_from_one_node_and_followed_as_slots_move(cluster):
     first, second, third = cluster
     rules = ["storage.exact-bytes", "storage.order", "storage.large-batch", "storage.threads"]
+    rules += ["storage.listing-under-deletes", "storage.read-starts", "storage.expiry"]
     assert_conforms(conformance.run("redis", first.options, only=[*rules, "storage.no-leaks"]))
     with connect(first.options, tier_rest=0.2) as connector:
         round_trip(connector, VALUES | MANY)
@@ -112,6 +114,32 @@ def test_a_cluster_is_found_from_one_node_and_followed_as_slots_move(cluster):
         third.start()
         eventually(lambda: all(connector.save(MANY).result().values()), timeout=60)
         assert second.keys()
+
+
+@system
+@pytest.mark.parametrize("program", ["redis-server", "valkey-server"])
+def test_a_purge_takes_only_records_under_its_own_prefix(start, cli, tmp_path, program):
+    server = start(program=program)
+    others = [b"a1:" + b"0" * 64, b"a[1]*:other:" + b"0" * 64, b"a[1]*:\xff"]
+    server.admin.mset(dict.fromkeys(others, "kept"))
+    options = server.options | {"prefix": "a[1]*:"}
+    path = tenants.write_config(tmp_path / "c.json", storage="redis", redis=options)
+    tenants.check_info_and_purges(cli, path)
+    assert server.keys() == sorted(others)
+
+
+@system
+def test_ttl_is_renewed_by_a_load_and_reaches_records_from_before_it_was_set(server):
+    with connect(server.options, ttl="1h") as connector:
+        round_trip(connector, {"a": torch.ones(3)})
+        (key,) = server.keys()
+        assert 3500 < server.admin.ttl(key) <= 3600
+        server.admin.expire(key, 100)
+        assert_loads(connector, {"a": torch.ones(3)})
+        assert server.admin.ttl(key) > 3500
+    server.admin.persist(key)
+    with connect(server.options, ttl=1):
+        eventually(lambda: not server.keys())
 
 
 @system

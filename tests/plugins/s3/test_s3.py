@@ -13,6 +13,7 @@ import torch
 import xferkit
 import xferkit_conformance as conformance
 from tests import cloud
+from tests.cache import tenants
 from tests.conformance.outcomes import assert_conforms
 from tests.services import benchmark_cases
 from tests.support import eventually, pattern, same
@@ -86,8 +87,34 @@ def test_a_scratch_area_of_several_pages_is_emptied_and_nothing_beside_it(server
         contextlib.closing(xferkit.open_plugin("storage", "s3", area.options)) as storage,
     ):
         assert not any(storage.write(names, [xferkit.Region.allocate(4096).slot(0, 8)] * 1100))
-        assert sorted(name for page in storage.pages() for name in page) == sorted(names)
+        assert sorted(name for page in storage.pages() for name, _, _ in page) == sorted(names)
     assert server.keys() == before
+
+
+@system
+def test_a_bucket_is_inspected_and_purged_and_bad_input_removes_nothing(
+    server, options, cli, tmp_path
+):
+    path, file = tmp_path / "c.json", {"path": tmp_path / "store"}
+    tenants.check_info_and_purges(cli, tenants.write_config(path, storage="s3", s3=options))
+    with xferkit.Connector(file=file, helpers=False) as local:
+        tenants.fill(local)
+        for change, said in [
+            ({"bucket": "absent"}, "Create the bucket"),
+            ({"secret_access_key": "wrong-hunter2"}, "Check access_key_id"),
+        ]:
+            tenants.write_config(path, storage=["file", "s3"], file=file, s3=options | change)
+            status, _, err = cli("cache", "purge", "--config", path, "--all")
+            assert status == 2 and said in err and "hunter2" not in err
+        assert tenants.owners_left(local) == {*tenants.TAGS}
+
+
+@system
+def test_ttl_removes_objects(server, options):
+    with connect(options) as writer:
+        round_trip(writer)
+        with connect(options, ttl=1):
+            eventually(lambda: not any(k.startswith(options["prefix"]) for k in server.keys()))  # noqa: SIM118
 
 
 @system

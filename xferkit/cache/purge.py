@@ -1,0 +1,89 @@
+"""Removes the records that a selector names, and counts those that it cannot judge."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from xferkit.cache.owners import Unknown, owners
+from xferkit.cache.tiers import OpenTier
+from xferkit.contracts.storage import Entry
+from xferkit.errors import TransferError
+from xferkit.store.maintenance import Tally
+from xferkit.store.tag import Tag
+
+# Given a tier and a page of it, says of each record whether it goes, or else why that is not known.
+Selector = Callable[[Any, Sequence[Entry]], Iterable[tuple[Entry, bool | str]]]
+
+
+@attrs.define
+class Outcome:
+    removed: Tally = attrs.Factory(Tally)
+    kept: Tally = attrs.Factory(Tally)
+    # Records that may be among those meant, under what is wrong with them.
+    out_of_reach: dict[str, Tally] = attrs.Factory(dict)
+    # Why the tier, or the rest of it, was not purged.
+    problem: str = ""
+
+    @property
+    def complete(self) -> bool:
+        return not (self.out_of_reach or self.problem)
+
+
+def everything() -> Selector:
+    return lambda _, page: ((entry, True) for entry in page)
+
+
+def older_than(seconds: float) -> Selector:
+    last = time.time() - seconds
+    return lambda _, page: (
+        (entry, "have no time of last use" if entry[2] is None else entry[2] < last)
+        for entry in page
+    )
+
+
+def of_model(name: str) -> Selector:
+    return _by_tag(lambda tag: tag.is_of_model(name))
+
+
+def of_salt(salt: str) -> Selector:
+    return _by_tag(lambda tag: "are shared by all salts" if tag.shared else tag.has_salt(salt))
+
+
+def purge(tier: OpenTier, selector: Selector) -> Outcome:
+    if not tier.storage:
+        # Nothing is left in a tier that this host lacks. A shared one may only be unmounted.
+        return Outcome(problem="" if tier.absent and tier.local else tier.problem)
+    outcome = Outcome()
+    out_of_reach: dict[str, Tally] = defaultdict(Tally)
+    try:
+        for page in tier.storage.pages():
+            doomed = {}
+            for (name, size, _), verdict in selector(tier.storage, page):
+                if isinstance(verdict, str):
+                    out_of_reach[verdict].add(size)
+                elif not verdict:
+                    outcome.kept.add(size)
+                elif tier.read_only:
+                    out_of_reach["match, but the tier is read-only in this config"].add(size)
+                else:
+                    doomed[name] = size
+            errors = tier.storage.delete(list(doomed)) if doomed else []
+            for size, error in zip(doomed.values(), errors, strict=True):
+                (out_of_reach["could not be removed"] if error else outcome.removed).add(size)
+                if error:
+                    outcome.problem = f"a removal failed: {error}"
+    except (TransferError, OSError) as error:
+        outcome.problem = f"the purge broke off: {error}"
+    outcome.out_of_reach = dict(out_of_reach)
+    return outcome
+
+
+def _by_tag(judge: Callable[[Tag], bool | str]) -> Selector:
+    def select(storage: Any, page: Sequence[Entry]) -> Iterator[tuple[Entry, bool | str]]:
+        for entry, owner in owners(storage, page):
+            yield entry, owner.value if isinstance(owner, Unknown) else judge(owner)
+
+    return select

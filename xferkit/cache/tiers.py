@@ -1,0 +1,75 @@
+"""Opens the tiers of some configs for a command, and never makes one that does not exist."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from xferkit.contracts import Reporting
+from xferkit.contracts.storage import Bounded, Listing
+from xferkit.errors import ConfigError, TransferError, Unavailable
+from xferkit.registry import Registry
+from xferkit.settings import Tier
+
+
+@attrs.define
+class OpenTier:
+    name: str
+    # Whether other hosts have a tier of their own in its place.
+    local: bool
+    read_only: bool
+    # None if it cannot be listed, and then `problem` says why.
+    storage: Any = None
+    problem: str = ""
+    absent: bool = False
+    place: str = ""
+    capacity: int | None = None
+
+
+def each_tier(configs: Iterable[Mapping[str, Any]]) -> list[tuple[Registry, Tier]]:
+    """Fastest first. A tier that several of the configs have is given once."""
+    found: list[tuple[Registry, Tier]] = []
+    seen = []
+    for values in configs:
+        registry = Registry(values)
+        registry.validate()
+        for tier in filter(None, map(registry.settings.tier, registry.settings.tiers)):
+            if (options := registry.options(tier.name)) not in seen:
+                seen.append(options)
+                found.append((registry, tier))
+    if not found:
+        raise ConfigError("this config has no storage. Give the config of a server that has.")
+    return found
+
+
+@contextlib.contextmanager
+def open_tiers(configs: Iterable[Mapping[str, Any]], *, changing: bool) -> Iterator[list[OpenTier]]:
+    """Raises if a tier that is not optional cannot be opened, so before anything is changed."""
+    with contextlib.ExitStack() as stack:
+        yield [_open(stack, registry, tier, changing) for registry, tier in each_tier(configs)]
+
+
+def _open(stack: contextlib.ExitStack, whole: Registry, tier: Tier, changing: bool) -> OpenTier:
+    name, traits = tier.name, whole.traits(tier.name)
+    opened = OpenTier(name, traits.local, tier.read_only)
+    if Listing not in (traits.capabilities or ()):
+        opened.problem = f'the plugin "{tier.plugin}" cannot list its records'
+        return opened
+    # Without the config's `ttl`, so that records which have expired are seen too.
+    (item,) = whole.tier_config(name)["storage"]
+    registry = Registry({"storage": [item | {"read_only": tier.read_only or not changing}]})
+    try:
+        if not registry.exists(name):
+            opened.absent, opened.problem = True, "it does not exist on this host"
+            return opened
+        storage = stack.enter_context(contextlib.closing(registry.open("storage", name)))
+    except (Unavailable, TransferError, OSError) as error:
+        if not tier.optional:
+            raise
+        opened.problem = f"it is down: {error}"
+        return opened
+    facts = storage.stats() if traits.offers(storage, Reporting) else {}
+    opened.storage, opened.place = storage, str(facts.get("path") or facts.get("server", ""))
+    opened.capacity = storage.capacity if traits.offers(storage, Bounded) else None
+    return opened
