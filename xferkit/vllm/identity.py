@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import vllm
 
-from xferkit import ConfigError, Threads
+from xferkit import ConfigError, Tag, Threads
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # These say where a config came from, not what it computes.
@@ -29,6 +29,7 @@ _MULTIMODAL = (
 )
 _PROCESSOR_FILES = "*process*_config.json"
 _ADAPTER_SECONDS = 1.0
+_SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[^/]+/?")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
@@ -72,6 +73,16 @@ def describe_model(vllm_config: Any, weights_id: str | None) -> dict[str, str]:
 def label(vllm_config: Any, identity: Mapping[str, str]) -> str:
     """Starts every key, so that people can tell a store's models apart."""
     return f"{vllm_config.model_config.hf_config.model_type}-{digest(identity)[:16]}"
+
+
+def tag(vllm_config: Any, salt: str | None = None, *, shared: bool = False) -> Tag:
+    """Names the model as it was given to vLLM, and also as it is served."""
+    model = vllm_config.model_config
+    name = getattr(model, "model_weights", None) or model.model
+    if snapshot := _SNAPSHOT.fullmatch(name):  # Offline, vLLM puts this path in place of the name.
+        name = snapshot[1].replace("--", "/")
+    aliases = filter(None, [model.served_model_name, name.rstrip("/")])
+    return Tag.of(name, salt=salt, aliases=list(aliases), shared=shared)
 
 
 def hash_files(paths: Sequence[Path]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import torch
 
-from xferkit import Connector, InputError, Ticket, XferkitError
+from xferkit import Connector, InputError, Tag, Ticket, XferkitError
 from xferkit.vllm.encoder.commands import Output, Publish
 
 log = logging.getLogger("xferkit")
@@ -49,8 +49,9 @@ class _Waiting:
 
 
 class Publisher:
-    def __init__(self, connector: Connector, *, saves: bool) -> None:
+    def __init__(self, connector: Connector, tag: Tag, *, saves: bool) -> None:
         self._connector = connector
+        self._tag = tag
         self._saves = saves
         self._waiting: list[_Waiting] = []
         self._started: list[Future[Any]] = []
@@ -82,7 +83,7 @@ class Publisher:
                 one.abandon()
         if values and self._saves:
             with _logging_errors():
-                self._started.append(self._connector.save(values, overwrite=False))
+                self._started.append(self._connector.save(values, overwrite=False, tag=self._tag))
 
     def withdraw(self, request: str | None) -> None:
         """Gives up what a request waits to publish, or with None what any does."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from xferkit import Connector
+from xferkit.vllm import identity
 from xferkit.vllm.encoder.commands import (
     Commands,
     Fetch,
@@ -59,7 +60,9 @@ class Worker:
             )
         if publishes:
             connector.prepare([sample])
-            self._publisher = Publisher(connector, saves=bool(settings.tiers))
+            # An output's key covers no salt, so all tenants share it.
+            tag = identity.tag(instance.vllm_config, shared=True)
+            self._publisher = Publisher(connector, tag, saves=bool(settings.tiers))
 
     def carry_out(self, commands: Commands, cache: Cache) -> None:
         """An instance with both roles comes here twice a step."""

@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from xferkit import Tag
 from xferkit.vllm.identity import Adapter
 from xferkit.vllm.kv.shards import Topology
 from xferkit.vllm.kv.spans import Run
@@ -46,10 +47,11 @@ class Values(NamedTuple):
 
 
 class Prefix(NamedTuple):
-    """Values of one request, and the adapter that they were named after."""
+    """Values of one request, the adapter that they were named after, and whose they are."""
 
     values: Sequence[Values]
     adapter: Adapter | None
+    tag: Tag
 
 
 class BlockRange(NamedTuple):

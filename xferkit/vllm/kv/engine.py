@@ -1,5 +1,6 @@
 """What the scheduler half knows of its engine, and the blocks that it holds in it."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -48,6 +49,7 @@ class Engine:
         members = [sorted({n for i in infos for n in i.layers[g]}) for g in range(len(groups))]
         self.identity = {**model, "KV layout": identity.digest([pages, members])}
         self._vllm_config, self._model, self._epoch = vllm_config, model, ""
+        self.tag_of_salt = functools.lru_cache(1024)(functools.partial(identity.tag, vllm_config))
         self.rename_weights(())
         largest = map(max, zip(*(info.block_bytes for info in infos), strict=True))
         self.uses_spans = [

@@ -177,7 +177,8 @@ class Saves:
         return placed
 
     def _prefix(self, state: RequestState, placed: Placed) -> Prefix:
-        return Prefix([self._engine.values(state, *pair) for pair in placed], state.adapter)
+        values = [self._engine.values(state, *pair) for pair in placed]
+        return Prefix(values, state.adapter, self._engine.tag_of_salt(state.request.cache_salt))
 
     def _send(self, batch: _Batch, *, overwrite: bool) -> None:
         batch.prefixes = [self._prefix(*pair) for pair in batch.requests]

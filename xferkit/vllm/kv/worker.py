@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
-from xferkit import Blocks, Operation, backoff
+from xferkit import Blocks, Operation, Tag, backoff
 from xferkit.vllm.handoff.strays import Strays
 from xferkit.vllm.kv import revisions, shards
 from xferkit.vllm.kv.commands import (
@@ -322,10 +322,19 @@ class Worker:
         prefixes = [one for one in command.prefixes if self._weights.runs_adapter(one.adapter)]
         refused = len(prefixes) < len(command.prefixes)
         if isinstance(command, Save):
-            rows = self._rows([one.values for one in prefixes], self._shards_to_save)
-            values = {key: blocks for _, key, blocks in rows}
-            return _Outbound([self._connector.save(values, overwrite=command.overwrite)], refused)
+            return _Outbound(self._save(prefixes, command.overwrite), refused)
         return _Outbound([self._connector.touch(self._sizes(prefixes))], refused)
+
+    def _save(self, prefixes: Iterable[Prefix], overwrite: bool) -> list[Operation[Any]]:
+        """One call for each salt."""
+        by_tag: dict[Tag, list[Sequence[Values]]] = {}
+        for prefix in prefixes:
+            by_tag.setdefault(prefix.tag, []).append(prefix.values)
+        futures = []
+        for tag, own in by_tag.items():
+            values = {key: blocks for _, key, blocks in self._rows(own, self._shards_to_save)}
+            futures.append(self._connector.save(values, overwrite=overwrite, tag=tag))
+        return futures
 
     def _shards_to_load(self, group: int, count: int) -> list[Heads]:
         """Of a value that is stored in so many shards, those that this rank needs."""
