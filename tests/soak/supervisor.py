@@ -1,5 +1,6 @@
 """Starts the workers, injects the faults, and checks between rounds that all has recovered."""
 
+import contextlib
 import functools
 import multiprocessing
 import multiprocessing.connection
@@ -16,18 +17,22 @@ import psutil
 from tests.soak import worker, world
 
 _PATIENCE = 90.0
-_FAULTS = ("kill", "freeze", "full disk", "link down", "damage")
+_FROM_OUTSIDE = ("kill", "freeze", "full disk", "link down", "damage", "kill helper", "stranger")
+# A worker does these to itself when it is told to.
+_FROM_INSIDE = ("fork", "interrupt", "oversize")
+FAULTS = (*_FROM_OUTSIDE, *_FROM_INSIDE)
 # These are frozen but never killed, so that what they leak adds up.
 _VETERANS = (0, 2)
 _PATHS = [
     f"{call} {path} ok" for call in ("push", "receive") for path in ("shm", "link 0", "link 1")
 ]
-# Allowed growth after the first round. Pools fault their pages in, and threads start, as needed.
+# Allowed growth after the first round. Pages, threads and connections come as they are needed.
 _SLACK = {
     "private MiB": 48,
     "shared MiB": 32,
     "Python objects": 15_000,
-    "descriptors": 4,
+    "sockets": 12,
+    "other descriptors": 2,
     "/dev/shm MiB": 0,
 }
 
@@ -66,11 +71,14 @@ class Child:
     def usage(self):
         lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
         status = {line.partition(":")[0]: line.split()[1:] for line in lines}
+        opened = [os.readlink(one) for one in Path(f"/proc/{self.process.pid}/fd").iterdir()]
+        sockets = sum(one.startswith("socket:") for one in opened)
         return {
             "private MiB": int(status["RssAnon"][0]) >> 10,
             "shared MiB": int(status["RssShmem"][0]) >> 10,
             "Python objects": self.objects,
-            "descriptors": psutil.Process(self.process.pid).num_fds(),
+            "sockets": sockets,
+            "other descriptors": len(opened) - sockets,
             "/dev/shm MiB": world.used_bytes("/dev/shm") >> 20,
             "threads": int(status["Threads"][0]),
         }
@@ -114,12 +122,22 @@ class Supervisor:
         # Some end within the timeout, and some outlast both a lease and its quarantine.
         seconds = dice.choice((0.1, 0.4, 1.1, 2.2)) * worker.TIMEOUT
         thing = number if kind in ("kill", "freeze") else kind
-        if thing in self.broken:
-            self.broken.pop(thing)[1]()
+        for needed in (thing, number if kind in (*_FROM_INSIDE, "kill helper") else None):
+            if needed in self.broken:
+                self.broken.pop(needed)[1]()
         # Transfers start on a tick, so this lands among them.
         tick = (time.monotonic() - self.epoch) // worker.TICK + 1
         self.wait(self.epoch + tick * worker.TICK + dice.random() ** 2 * 0.06)
-        if kind == "kill":
+        mend = lambda: None  # noqa: E731
+        if kind in _FROM_INSIDE:
+            self.children[number].pipe.send(kind)
+        elif kind == "kill helper":
+            for helper in psutil.Process(self.children[number].process.pid).children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    helper.kill()
+        elif kind == "stranger":
+            mend = world.flood(number // 2, worker.address_of(number, near=False))
+        elif kind == "kill":
             self.children[number].kill()
             self.of_the_dead += self.children.pop(number).counts
             mend = functools.partial(self.start, number)
@@ -134,7 +152,6 @@ class Supervisor:
             mend = functools.partial(world.set_link, number // 2, "up")
         else:
             world.damage_records(random.Random(dice.random()))
-            mend = lambda: None  # noqa: E731
         self.broken[thing] = (time.monotonic() + seconds, mend)
         self.faults[kind] += 1
 
@@ -152,24 +169,28 @@ class Supervisor:
 
     def checkpoint(self):
         self.expect_every_path_to_work()
-        self.tell(working=False)
+        self.tell("rest")
         self.expect(lambda: {n: child.busy for n, child in self.children.items() if child.busy})
+        for child in self.children.values():
+            healed = child.counts["heal"]
+            child.pipe.send("heal")
+            self.expect(lambda c=child, n=healed: c.counts["heal"] == n or c.busy)
         usage = {number: self.children[number].usage() for number in _VETERANS}
         drafts = list(world.STORE.glob("drafts/*/*"))
         assert not drafts, f"drafts were left behind: {drafts}"
-        self.tell(working=True)
+        self.tell("work")
         return usage
 
-    def tell(self, working):
+    def tell(self, order):
         for child in self.children.values():
-            child.pipe.send(working)
+            child.pipe.send(order)
 
 
 def soak(seconds, faults, checkpoints, seed, transport):
     world.build()
     supervisor = Supervisor(seed, transport)
     supervisor.expect_every_path_to_work()
-    kinds = [_FAULTS[n % len(_FAULTS)] for n in range(faults)]
+    kinds = [FAULTS[n % len(FAULTS)] for n in range(faults)]
     supervisor.dice.shuffle(kinds)
     history = []
     for turn in range(checkpoints):

@@ -13,7 +13,7 @@ def test_a_short_soak_shows_no_wrong_byte_hang_or_leak(pytestconfig):
     )
     assert ran.returncode == 0, ran.stderr[-5000:]
     report = json.loads(ran.stdout)
-    assert sum(report["faults"].values()) == 20 and len(report["faults"]) == 5
+    assert sum(report["faults"].values()) == 20 and len(report["faults"]) == 10
     calls = report["calls"]
     assert calls["bytes checked"] > 50 << 20
     # The faults were felt.

@@ -4,8 +4,10 @@ import contextlib
 import gc
 import logging
 import logging.handlers
+import os
 import queue
 import random
+import signal
 import sys
 import threading
 import time
@@ -28,7 +30,9 @@ _HANG_TICKS = 160
 _KEYS = 80
 # In 8-byte words. The largest is stored as two records.
 _SIZES = (1, 512, 8191, 8191, 65536, 65536, 200_000, 600_000)
-_NOISE = np.random.default_rng(0).integers(1 << 62, size=max(_SIZES), dtype=np.int64)
+# Values of three records. All workers save the first few, and each has one more to itself.
+_LARGE_KEYS, _LARGE_WORDS = ("large 0", "large 1"), 1_100_000
+_NOISE = np.random.default_rng(0).integers(1 << 62, size=_LARGE_WORDS, dtype=np.int64)
 _POISON = -0x5A5A5A5A5A5A5A5B
 _LAYERS, _PAGE = 4, 1024
 # Faults from outside are warnings. An error in the log is a fault in xferkit.
@@ -77,15 +81,18 @@ class Worker:
             storage |= {"storage": ["memory", "file"], "memory": {"capacity": "16MiB"}}
         options = {"mooncake": {"protocol": "tcp"}} if transport == "mooncake" else {}
         self.store = xferkit.Connector(**storage, tier_rest=0.5, **common)
-        self.near = xferkit.Connector(transport="shm", listen=_address(number, True), **common)
+        self.near = xferkit.Connector(transport="shm", listen=address_of(number, True), **common)
         self.far = xferkit.Connector(
-            transport=transport, listen=_address(number, False), **options, **common
+            transport=transport, listen=address_of(number, False), **options, **common
         )
         self.counts = Counter()
         self.age, self.was_busy = 0, True
         self.pending = []
         # Destinations of finished calls, poisoned again. Nothing may write to them.
         self.watched = deque()
+        # For this worker's own key: the last save, and the oldest version that may be current.
+        self.own_save, self.own_version = None, 0
+        self.forked = []
 
     def run(self, pipe):
         working = True
@@ -94,17 +101,23 @@ class Worker:
             time.sleep(max(self.epoch + tick * TICK - time.monotonic(), 0))
             self.age += 1
             while pipe.poll():
-                working = pipe.recv()
+                if (order := pipe.recv()) in ("work", "rest"):
+                    working = order == "work"
+                else:
+                    getattr(self, order)()
+                    self.counts[order] += 1
             assert _errors.empty(), _errors.get().getMessage()
             self.collect()
             if working:
                 self.push_and_receive(tick)
                 self.use_store(random.Random(f"{self.seed} store {tick} {self.number}"))
+                self.use_large_values(tick, random.Random(f"{self.seed} {tick} {self.number}"))
+            self.forked = [pid for pid in self.forked if not os.waitpid(pid, os.WNOHANG)[0]]
             stats = [one.stats() for one in (self.store, self.near, self.far)]
             held = sum(one["pool_used_bytes"] + one["quarantined_bytes"] for one in stats)
             names = ("corrupt", "expiries", "retirements")
             counts = self.counts + Counter({n: sum(one.get(n, 0) for one in stats) for n in names})
-            busy = working or held or len(self.pending) or len(self.watched)
+            busy = working or held or len(self.pending) or len(self.watched) or len(self.forked)
             if self.was_busy and not busy:
                 gc.collect()
             self.was_busy = busy
@@ -146,7 +159,7 @@ class Worker:
             return id, dice.choice(_SIZES), dice.random(), dice.random()
 
         id, words, sends, _ = plan(self.number)
-        value, to = content(id, tick, words), _address(partner, near)
+        value, to = content(id, tick, words), address_of(partner, near)
         if sends < 0.3:
             future = connector.reserve(id, value.shape, value.dtype, to=to).send(value)
         else:
@@ -189,16 +202,83 @@ class Worker:
             with contextlib.suppress(xferkit.TransferError):
                 self.store.delete(sizes)
 
-    def load(self, key, words, into):
+    def use_large_values(self, tick, dice):
+        """A save of the worker's own key starts when the last one has ended, however it ended."""
+        roll, own = dice.random(), f"own {self.number}"
+        if self.own_save and self.own_save[0].done():
+            future, version = self.own_save
+            self.own_save = None
+            if not future.cancelled() and not future.exception() and future.result()[own]:
+                self.own_version = version
+        if roll < 0.1:
+            key = dice.choice(_LARGE_KEYS)
+            future = self.store.save({key: content(key, tick, _LARGE_WORDS)})
+            self.track("save", future, _check_saved)
+        elif roll < 0.2:
+            future = self.load(dice.choice(_LARGE_KEYS), _LARGE_WORDS, poison(_LARGE_WORDS))
+        elif roll < 0.3 and not self.own_save:
+            future = self.store.save({own: content(own, tick, _LARGE_WORDS)})
+            self.own_save = future, tick
+            self.track("save", future, _check_saved)
+        elif 0.3 <= roll < 0.4:
+            future = self.load(own, _LARGE_WORDS, None, oldest=self.own_version)
+        else:
+            return
+        if dice.random() < 0.1:
+            future.add_done_callback(lambda _: time.sleep(1.5 * TIMEOUT))
+        elif dice.random() < 0.3:
+            time.sleep(dice.random() ** 2 * 0.02)
+            future.cancel()
+
+    # The supervisor's orders.
+
+    def fork(self):
+        """The child holds a copy of every descriptor and lock for a while."""
+        if not (pid := os.fork()):
+            time.sleep(2 * TIMEOUT)
+            os._exit(0)
+        self.forked.append(pid)
+
+    def interrupt(self):
+        """Ctrl-C strikes somewhere in a run of calls."""
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        values = {"interrupted": content("interrupted", 0, 512)}
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.05))
+            while True:
+                with contextlib.suppress(xferkit.TransferError):
+                    self.store.save(values).result()
+                    self.store.load(values).result()
+
+    def oversize(self):
+        value = torch.zeros(1, dtype=torch.uint8).expand(60 << 20)
+
+        def check(saved):
+            assert saved == {"oversized": False}, "a value larger than every tier was saved"
+
+        self.track("oversized save", self.store.save({"oversized": value}), check)
+
+    def heal(self):
+        """With no fault and no other work, one save makes any key loadable."""
+        for key in _LARGE_KEYS:
+            self.store.load([key]).result()  # Only a load can find damage.
+            saved = self.store.save({key: content(key, 0, _LARGE_WORDS)}, overwrite=False).result()
+            found = self.store.load([key]).result()
+            assert saved[key] and key in found, f"{key} is a miss after a save"
+            assert holds(found[key], key, _LARGE_WORDS), f"{key} has a wrong byte"
+
+    def load(self, key, words, into, oldest=0):
         def check(found):
             if key not in found:
                 assert into is None or into.nbytes > 4 << 20 or untouched(into), "a miss wrote"
                 return "missed"
             assert holds(found[key], key, words), f"{key} has a wrong byte"
+            assert found[key][0] >= oldest, f"{key} is older than a save that had ended"
             self.counts["bytes checked"] += 8 * words
 
         future = self.store.load([key], None if into is None else {key: into})
         self.track("load", future, check, into)
+        return future
 
     def load_blocks(self, key, ids):
         pages = poison(_LAYERS, 6, _PAGE)
@@ -219,5 +299,5 @@ def _check_saved(saved):
     return None if all(saved.values()) else "failed"
 
 
-def _address(number, near):
+def address_of(number, near):
     return f"{world.HOSTS[number // 2]}:{7400 + 10 * near + number}"

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import socket
 import subprocess
 from pathlib import Path
 
@@ -54,6 +55,21 @@ def damage_records(random):
         with contextlib.suppress(FileNotFoundError), open(path, "r+b") as file:
             at = random.randrange(os.fstat(file.fileno()).st_size)
             os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 0x10]), at)
+
+
+def flood(host, address):
+    """A peer without the secret starts many large messages and ends none. Gives what stops it."""
+    # A ZeroMQ greeting and handshake, and most of a message of 1 MB.
+    greeting = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
+    ready = b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
+    data = greeting + ready + b"\x02" + (10**6).to_bytes(8, "big") + bytes(900_000)
+    name, port = address.split(":")
+    connections = contextlib.ExitStack()
+    enter(host)
+    with contextlib.suppress(OSError):  # It may be cut off, and the worker may be dead or frozen.
+        for _ in range(80):
+            connections.enter_context(socket.create_connection((name, port), 0.3)).sendall(data)
+    return connections.close
 
 
 def used_bytes(path):

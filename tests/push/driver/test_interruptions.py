@@ -137,7 +137,8 @@ def test_a_forked_child_holds_no_port_even_if_its_parent_never_closes():
         if not (child := os.fork()):
             os._exit(len(psutil.Process().net_connections()))
         assert os.waitpid(child, 0)[1] == 0
-        rx.greet(rx.address)
+        rx.introduce(b"card")
+        assert rx.greet(rx.address) == b"card"
     """)
 
 
