@@ -59,6 +59,8 @@ class OrderedTier(Tier):
         super().__init__(loop, *arguments)
         # For each record, the end of the last change that was asked for.
         self._last_change: dict[str, Pending[None]] = {}
+        # A change that runs alone, as most of the hub's do, is entered there only if another comes.
+        self._alone: tuple[Sequence[str], Pending[None]] | None = None
         # Records whose last change this tier missed. It may hold an older value of them.
         self._stale: dict[str, None] = {}
         # The names of each copy from a slower tier that is under way, and what has changed since.
@@ -207,17 +209,26 @@ class OrderedTier(Tier):
     async def _in_order(self, names: Sequence[str]) -> AsyncIterator[None]:
         """Encloses a change. It begins when the earlier changes of these records have ended."""
         ended: Pending[None] = Pending()
-        last_change = self._last_change
-        earlier = set(filter(None, map(last_change.get, names)))
-        last_change.update(dict.fromkeys(names, ended))
+        last_change, earlier = self._last_change, set[Pending[None]]()
+        if self._alone:
+            last_change.update(dict.fromkeys(*self._alone))
+            self._alone = None
+        if last_change:
+            earlier.update(filter(None, map(last_change.get, names)))
+            last_change.update(dict.fromkeys(names, ended))
+        else:
+            self._alone = names, ended
         try:
             for change in earlier:
                 await change
             yield
         finally:
-            for name in names:
-                if last_change.get(name) is ended:
-                    del last_change[name]
+            if self._alone and self._alone[1] is ended:
+                self._alone = None
+            else:
+                for name in names:
+                    if last_change.get(name) is ended:
+                        del last_change[name]
             ended.set()
 
 

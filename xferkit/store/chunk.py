@@ -13,7 +13,7 @@ from itertools import accumulate, chain, compress
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
-from xferkit.regions import ALIGNMENT, Slot
+from xferkit.regions import Slot, aligned
 from xferkit.store.record import HEADER_BYTES, PART_BYTES, Kind, names_of
 from xferkit.values import Pieces
 
@@ -85,7 +85,8 @@ class Chunk:
     @functools.cached_property
     def ends(self) -> list[int]:
         """Where each record's room ends, if they lie side by side."""
-        return list(accumulate([-(-size // ALIGNMENT) * ALIGNMENT for size in self.sizes]))
+        room = {size: aligned(size) for size in set(self.sizes)}
+        return list(accumulate(map(room.__getitem__, self.sizes)))
 
     @property
     def nbytes(self) -> int:
@@ -154,7 +155,9 @@ class Chunk:
     def newest_first(self) -> list[str]:
         """The order for marking as used. The first key is the newest, so a prefix loses its tail
         first. A value's first part is its oldest, so `contains` turns false when it loses any."""
-        ranks = [(owner << 20) - part for owner, part in zip(self.owners, self.parts, strict=True)]
+        ranks = self.owners
+        if any(self.parts):
+            ranks = [(owner << 20) - part for owner, part in zip(ranks, self.parts, strict=True)]
         return pick(self.names, sorted(range(len(ranks)), key=ranks.__getitem__))
 
 

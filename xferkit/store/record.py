@@ -25,8 +25,8 @@ _SEAL = struct.Struct("<8sQ")  # Magic, and the checksum of the rest of the head
 _KIND = struct.Struct(f"<32sQ{MAX_DIMENSIONS}Q")  # Dtype, number of dimensions, shape.
 _KEY_BYTES = 2048
 # Version, part, payload checksum, save id, name, kind, key length, key, tag, zeros to the end.
-_FIELDS = f"<IIQQ32s{_KIND.size}sQ{_KEY_BYTES}s{TAG_BYTES}s"
-_BODY = struct.Struct(f"{_FIELDS}{HEADER_BYTES - _SEAL.size - struct.calcsize(_FIELDS)}x")
+_BEFORE_TAG = struct.Struct(f"<IIQQ32s{_KIND.size}sQ{_KEY_BYTES}s")
+_BODY = struct.Struct(f"{_BEFORE_TAG.format}{TAG_BYTES}s")
 _FRONT = struct.Struct(f"<8sQIIQQ32s{_KIND.size}s")  # The seal and the fields before the key.
 
 
@@ -110,21 +110,15 @@ def write_headers(
     tag: bytes = b"",
 ) -> None:
     """Each row is a record's offset, name, key, kind, part number and payload checksum."""
-    pack_body, pack_seal, from_hex = _BODY.pack, _SEAL.pack, bytes.fromhex
-    for offset, name, text, kind, part, payload_checksum in rows:
+    header = bytearray(bytes(_SEAL.size + _BEFORE_TAG.size) + tag).ljust(HEADER_BYTES, b"\0")
+    body, from_hex = memoryview(header)[_SEAL.size :], bytes.fromhex
+    fill, seal = _BEFORE_TAG.pack_into, _SEAL.pack_into
+    for offset, name, text, kind, part, payload_sum in rows:
         key = text.encode("utf-8", "surrogatepass")
-        body = pack_body(
-            VERSION,
-            part,
-            payload_checksum,
-            save_id,
-            from_hex(name),
-            kind.packed,
-            len(key),
-            key,
-            tag,
-        )
-        memory[offset : offset + HEADER_BYTES] = pack_seal(_MAGIC, checksum(body)) + body
+        digest = from_hex(name)
+        fill(body, 0, VERSION, part, payload_sum, save_id, digest, kind.packed, len(key), key)
+        seal(header, 0, _MAGIC, checksum(body))
+        memory[offset : offset + HEADER_BYTES] = header
 
 
 def read_expected(

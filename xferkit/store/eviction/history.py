@@ -81,9 +81,9 @@ class UseHistory:
                 file.append(digests, may_be_new=True)
 
     def note_written(self, digests: bytes) -> None:
-        """Counts a use of those that were here before. The others are first noted when their save
-        has ended, so that none is evicted early while it still waits for a slower tier."""
-        if file := self._file:
+        """Keeps records off probation while they may still wait for a slower tier. One that was
+        here before gets another use, and the others stay unknown until their save has ended."""
+        if (file := self._file) and self.standard:
             with self._noting:
                 file.append(digests, may_be_new=False)
 

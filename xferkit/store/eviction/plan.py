@@ -104,6 +104,8 @@ class Planner:
 
     def _choose(self, records: int) -> tuple[int, int]:
         """Finds the plan with the most hits in the tier's room, and puts it on trial."""
+        if not any(map(np.count_nonzero, self._mean_hits)):
+            return 0, 0
         room = [_up_to_each_age(row) for row in self._mean_alive]
         hits = [_up_to_each_age(row) for row in self._mean_hits]
         lru_age = float(np.interp(records, _total(room), _AGES))

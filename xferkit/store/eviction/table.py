@@ -1,7 +1,7 @@
 """The history's hash table: each remembered record's rank, and when it was last used.
 
-A record has a few slots to choose from, and a new one takes that of the oldest. The table is large
-enough that this is nearly always one that is past the horizon anyway.
+A record may lie in any slot of one bucket, and a new one takes that of the oldest. The table is
+large enough that this is nearly always one that is past the horizon anyway.
 """
 
 import mmap
@@ -17,6 +17,9 @@ _CHOICES = 4
 # A slot is one word, so that it is read with one access. `tag` is 30 bits of the record's key and
 # two of its rank. The epochs of its last use and of its last rise in rank are kept modulo 65,536.
 _SLOT = np.dtype([("tag", np.uint32), ("used_in", np.uint16), ("ranked_in", np.uint16)])
+# A bucket is fetched as one element, which costs one cache miss.
+_BUCKET = np.dtype((np.void, _CHOICES * _SLOT.itemsize))
+_FOUND = np.int32(1 << 16)
 _RANK_BITS = np.uint32(3)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 # For each rank, the epochs that must pass before a use counts as another. One request may load a
@@ -40,17 +43,18 @@ class Table:
         self._words = np.frombuffer(
             memory, np.uint64, records * _SLOTS_A_RECORD, at + plan.STATE.itemsize
         )
+        self._buckets = self._words.view(_BUCKET)
 
     def note(self, digests: bytes, may_be_new: bytes, now: int) -> None:
         """Notes a use of each record. One that is not remembered counts only if it `may_be_new`."""
-        every, epoch = _keys(digests), _epoch(now)
-        newcomers = set(every[np.frombuffer(may_be_new, np.bool_)].tolist())
-        keys = np.array([*newcomers, *set(every.tolist()) - newcomers], np.uint64)
+        keys, epoch = _keys(digests), _epoch(now)
+        if len(distinct := dict(zip(keys.tolist(), may_be_new, strict=True))) < len(keys):
+            keys, may_be_new = np.array(list(distinct), np.uint64), bytes(distinct.values())
         slots, known = self._find(keys, epoch)
-        self._use_again(slots[known], epoch)
-        new = ~known
-        new[len(newcomers) :] = False
-        self._enter(keys[new], slots[new], epoch)
+        if np.count_nonzero(known):
+            self._use_again(slots[known], epoch)
+        if np.count_nonzero(new := ~known & np.frombuffer(may_be_new, np.bool_)):
+            self._enter(keys[new], slots[new], epoch)
 
     def ranks_below(self, digests: bytes, rank: int, now: int) -> Flags:
         """False for a record that is not remembered, since its uses may have gone unseen."""
@@ -59,20 +63,15 @@ class Table:
 
     def _find(self, keys: Keys, epoch: np.uint16) -> tuple[Slots, Flags]:
         """Each record's slot if it is remembered, and else the slot that it would take."""
-        tags = _tags(keys)
-        # Each choice is a point on a circle of 2**32, scaled to the table's length.
-        point, length = keys >> np.uint64(32), np.uint64(len(self._words))
-        best, best_score = np.zeros(len(keys), np.intp), np.full(len(keys), -1, np.int32)
-        for _ in range(_CHOICES):
-            slots = (point * length >> np.uint64(32)).astype(np.intp)
-            found = self._words[slots].view(_SLOT)
-            ages = epoch - found["used_in"]
-            score = ages.astype(np.int32)
-            score[(found["tag"] ^ tags <= _RANK_BITS) & (ages < HORIZON)] = 1 << 16
-            best = np.where(score > best_score, slots, best)
-            best_score = np.maximum(score, best_score)
-            point = (point + tags) & np.uint64(0xFFFFFFFF)
-        return best, best_score == 1 << 16
+        tags, best = _tags(keys), np.zeros(len(keys), np.int32)
+        buckets = ((keys >> 32) * np.uint64(len(self._buckets)) >> 32).astype(np.intp)
+        found = self._buckets.take(buckets).view(_SLOT)
+        for choice in range(_CHOICES):
+            ages = epoch - found["used_in"][choice::_CHOICES]
+            its_own = (found["tag"][choice::_CHOICES] ^ tags <= _RANK_BITS) & (ages < HORIZON)
+            # The highest score wins, and its remainder says which slot has it.
+            best = np.maximum(best, np.where(its_own, _FOUND, ages) * _CHOICES + choice)
+        return buckets * _CHOICES + best % _CHOICES, best >= _FOUND * _CHOICES
 
     def _use_again(self, slots: Slots, epoch: np.uint16) -> None:
         entries = self._words[slots].view(_SLOT)
