@@ -87,8 +87,8 @@ class FileStorage:
             lambda drafts: self._each(self._write, [(path, slots[i]) for i, path in drafts]),
         )
 
-    def stats(self) -> dict[str, str]:
-        return {"io": "direct" if self._direct else "buffered", "path": str(self._directory.root)}
+    def stats(self) -> dict[str, str | int]:
+        return {"io": "direct" if self._direct else "buffered", **self._directory.stats()}
 
     def close(self) -> None:
         self._threads.close(timeout=0)

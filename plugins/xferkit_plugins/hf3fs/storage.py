@@ -117,7 +117,7 @@ class Hf3fsStorage:
     def stats(self) -> dict[str, str | int]:
         session = self._session
         return {
-            "path": str(self._directory.root),
+            **self._directory.stats(),
             "ring_requests": sum(ring.requests for ring in session.rings),
             "ring_retries": sum(ring.retries for ring in session.rings),
             "copied_bytes": session.copied_bytes,

@@ -51,8 +51,8 @@ class MemoryStorage:
         self._holder: int | None = None  # The thread whose `try_lock` has both locks.
         self._seat_bit = 0
         self._loans = np.zeros(self._index.pages + 1, np.int64)  # This object's, on each extent.
-        self._noting = threading.Lock()  # Guards the names below, and is never held for long.
-        self._evicted = bytearray()
+        self._noting = threading.Lock()  # Guards the two below, and is never held for long.
+        self._evicted, self._evictions = bytearray(), 0
         self._next_roll_call = 0.0
         self._closing = threading.Lock()  # Guards changes to the two below.
         self._copies = 0
@@ -207,6 +207,7 @@ class MemoryStorage:
             "capacity_bytes": self._index.pages * PAGE,
             "used_bytes": state[USED_PAGES] * PAGE,
             "records": state[RECORDS],
+            "evictions": self._evictions,
         }
 
     def close(self) -> None:
@@ -320,6 +321,7 @@ class MemoryStorage:
 
     def _note_evicted(self, names: Names) -> None:
         with self._noting:
+            self._evictions += len(names)
             self._evicted += names.tobytes()
             del self._evicted[:-_MAX_EVICTED_BYTES]
 

@@ -192,6 +192,13 @@ class RecordDirectory:
                 names.append(self._room.evicted.popleft())
         return names
 
+    def stats(self) -> dict[str, str | int]:
+        """The store's use is known only once this object has written to it."""
+        facts: dict[str, str | int] = {"path": str(self.root), "capacity_bytes": self.capacity}
+        if (used := self._room.used_bytes) is not None:
+            facts["used_bytes"] = used
+        return facts | {"evictions": self._room.evictions}
+
     def close(self) -> None:
         self._closing.close()
 

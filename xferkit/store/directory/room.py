@@ -34,6 +34,8 @@ class Room:
         self._history = history
         self._records = 0  # By the latest survey.
         self.evicted: deque[str] = deque(maxlen=65536)
+        self.evictions = 0
+        self.used_bytes: int | None = None  # The store's, as of this writer's last claim.
         self._root = root
         self._ledger = ledger
         self._drafts = drafts
@@ -67,6 +69,7 @@ class Room:
                     may_stop = shared or (over > 0 and len(freed) >= _CATCH_UP)
                     if over + nbytes <= 0 or (may_stop and total_size(freed) >= 2 * nbytes):
                         ledger.claims[batch] = nbytes
+                        self.used_bytes = max(over + capacity, 0) + nbytes
                         return
             if time.monotonic() > deadline:
                 raise DeadlineExceeded(
@@ -128,6 +131,7 @@ class Room:
                     nbytes, most_bytes = nbytes - outcome, most_bytes - outcome
                     evicted.append(victim)
                     self.evicted.append(victim.name)
+                    self.evictions += 1
                     self.order.note_eviction()
                 elif outcome and not isinstance(outcome, PermissionError):
                     raise outcome
