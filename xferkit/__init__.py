@@ -15,8 +15,8 @@ else:
         "config": "Config",
         "connector": "Connector",
         "contracts": "CONTRACT Reporting Traits",
-        "contracts.push": "MAX_MESSAGE_BYTES Channel Extent Notify Reservation Revoking Sharing "
-        "Transport",
+        "contracts.push": "MAX_MESSAGE_BYTES Channel Extent Multiplexing Notify Reservation "
+        "Revoking Sharing Transport",
         "contracts.staging": "Copy Fence Hashing Queueing Staging",
         "contracts.storage": "Allocating Bounded Evicting Expiring Immediate Lending Listing "
         "Registering Reordering Storage",

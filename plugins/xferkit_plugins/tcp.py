@@ -4,6 +4,7 @@ A write is a count, a header for each extent, and then their bytes. The answer i
 """
 
 import contextlib
+import functools
 import os
 import secrets
 import socket
@@ -11,15 +12,25 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 
 import attrs
 
 import xferkit
-from xferkit import Extent, Region, Slot, Threads, TransferError, Unavailable, option
+from xferkit import (
+    DeadlineExceeded,
+    Extent,
+    Region,
+    Slot,
+    Threads,
+    TransferError,
+    Unavailable,
+    option,
+)
 
 CONTRACT = 2
-TRAITS = xferkit.Traits(capabilities=(xferkit.Reporting, xferkit.Revoking))
+TRAITS = xferkit.Traits(capabilities=(xferkit.Multiplexing, xferkit.Reporting, xferkit.Revoking))
 
 _KEY_BYTES = 16
 _DESCRIPTOR = struct.Struct(f"!H{_KEY_BYTES}s")
@@ -36,6 +47,11 @@ class Options:
     port: int = option(
         0, help="The port to take bytes on, for a firewall. 0 picks one.", role="port"
     )
+    streams: int = option(4, help="The most connections that a sender writes on to one receiver.")
+
+    def __attrs_post_init__(self) -> None:
+        if not 1 <= self.streams <= 16:
+            raise xferkit.ConfigError(f"tcp.streams must be from 1 to 16, not {self.streams}.")
 
 
 class _Target:
@@ -153,7 +169,9 @@ class TcpTransport:
         self._options = options
         self._region: Region | None = None
         self._target: _Target | None = None
-        self._stream: socket.socket | None = None
+        self._dial: Callable[[], socket.socket]
+        # Connections that no write is using. A write that finds none makes another.
+        self._idle: deque[socket.socket] = deque()
 
     def allocate(self, nbytes: int) -> Region:
         self._region = Region.allocate(nbytes)
@@ -176,33 +194,29 @@ class TcpTransport:
         if len(descriptor) != _DESCRIPTOR.size:
             raise TransferError('its descriptor is not one of transport "tcp".')
         port, key = _DESCRIPTOR.unpack(descriptor)
-        try:
-            self._stream = stream = socket.create_connection((host, port), timeout)
-            _tune(stream)
-            stream.sendall(key)
-            _read(stream, 1)
-        except OSError as error:
-            raise TransferError(
-                f"cannot connect to its port {port} ({error}). If a firewall is in the way, set "
-                "tcp.port there and open that port."
-            ) from None
-        # With the kernel's own timeouts, a batch is one system call and not one for each buffer.
-        stream.settimeout(None)
-        limit = struct.pack("ll", int(timeout), max(int(timeout % 1 * 1e6), 1))
-        for name in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-            stream.setsockopt(socket.SOL_SOCKET, name, limit)
+        self._dial = functools.partial(_connect, host, port, key, timeout)
+        self._idle.append(self._dial())
+
+    def streams(self) -> int:
+        return self._options.streams
 
     def write(self, extents: Sequence[Extent]) -> Sequence[Exception | None]:
+        try:
+            stream = self._idle.pop()
+        except IndexError:
+            stream = self._dial()
         answers = b""
         try:
             for at in range(0, len(extents), _MAX_EXTENTS):
-                answers += self._write(extents[at : at + _MAX_EXTENTS])
-        except BlockingIOError:
-            raise xferkit.DeadlineExceeded("it stopped reading. Check that it is alive.") from None
+                answers += _write(stream, extents[at : at + _MAX_EXTENTS])
         except OSError as error:
+            _hang_up(stream)  # It may have stopped in the middle of an extent.
+            if isinstance(error, BlockingIOError):
+                raise DeadlineExceeded("it stopped reading. Check that it is alive.") from None
             raise TransferError(
                 f"the connection broke ({error}). Check that it is alive."
             ) from None
+        self._idle.append(stream)
         refusal = "the write lies outside its grant, or the grant has ended."
         return [TransferError(refusal) if answer else None for answer in answers]
 
@@ -210,27 +224,51 @@ class TcpTransport:
         return {"path": "tcp"}
 
     def close(self) -> None:
-        target, stream = self._target, self._stream
-        self._target = self._stream = self._region = None
+        target, self._target, self._region = self._target, None, None
         if target:
             target.close()
-        if stream:
-            _interrupt(stream)  # To close it would not be enough while a forked child has a copy.
-            stream.close()
+        while self._idle:
+            _hang_up(self._idle.pop())
 
-    def _write(self, extents: Sequence[Extent]) -> bytearray:
-        assert self._stream
-        # A negative offset wraps to one that no grant holds.
-        headers = (_HEADER.pack(e.token, e.offset % (1 << 64), e.source.nbytes) for e in extents)
-        views = [memoryview(_COUNT.pack(len(extents)) + b"".join(headers))]
-        views += [extent.source.view for extent in extents]
-        while views:
-            sent = self._stream.sendmsg(views, (), socket.MSG_NOSIGNAL)
-            while views and sent >= len(views[0]):
-                sent -= len(views.pop(0))
-            if sent:
-                views[0] = views[0][sent:]
-        return _read(self._stream, len(extents))
+
+def _connect(host: str, port: int, key: bytes, timeout: float) -> socket.socket:
+    try:
+        with contextlib.ExitStack() as stack:
+            stream = stack.enter_context(socket.create_connection((host, port), timeout))
+            _tune(stream)
+            stream.sendall(key)
+            _read(stream, 1)
+            stack.pop_all()
+    except OSError as error:
+        raise TransferError(
+            f"cannot connect to its port {port} ({error}). If a firewall is in the way, set "
+            "tcp.port there and open that port."
+        ) from None
+    # With the kernel's own timeouts, a batch is one system call and not one for each buffer.
+    stream.settimeout(None)
+    limit = struct.pack("ll", int(timeout), max(int(timeout % 1 * 1e6), 1))
+    for name in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+        stream.setsockopt(socket.SOL_SOCKET, name, limit)
+    return stream
+
+
+def _write(stream: socket.socket, extents: Sequence[Extent]) -> bytearray:
+    # A negative offset wraps to one that no grant holds.
+    headers = (_HEADER.pack(e.token, e.offset % (1 << 64), e.source.nbytes) for e in extents)
+    views = [memoryview(_COUNT.pack(len(extents)) + b"".join(headers))]
+    views += [extent.source.view for extent in extents]
+    while views:
+        sent = stream.sendmsg(views, (), socket.MSG_NOSIGNAL)
+        while views and sent >= len(views[0]):
+            sent -= len(views.pop(0))
+        if sent:
+            views[0] = views[0][sent:]
+    return _read(stream, len(extents))
+
+
+def _hang_up(stream: socket.socket) -> None:
+    _interrupt(stream)  # To close it would not be enough while a forked child has a copy.
+    stream.close()
 
 
 def _tune(stream: socket.socket) -> None:

@@ -50,6 +50,12 @@ SEEDS = [
         (Type.NOTICES, [m.Abandoned(1, True)]),
     ),
     _seed(
+        (Type.REQUESTS, [m.Enclosed(1, "a", "uint8", (2,), False, b"ab", 2)]),
+        (Type.REQUESTS, [m.Reserve(2, "b", *_KIND), m.StillWaiting(0, [2, 3], [1, 2])]),
+        (Type.WELCOME, _WELCOME),
+        _replies(m.Queued(1, m.Wait.ROOM), m.Renewed(0, [1, 2])),
+    ),
+    _seed(
         (Type.WELCOME, _WELCOME),
         _replies(m.Queued(1, m.Wait.ROOM), m.Granted(1, 1, 1, 0, b"t", 1 << 14, 2, 0)),
         _replies(m.Granted(1, 1, 1, 0, b"t", 1 << 14, 2, 2)),
@@ -64,7 +70,7 @@ SEEDS = [
     _seed((Type.REQUESTS, None)) + _NEXT + b"\x04" + b"\x91" * 3000,
 ]
 WORDS = [_NEXT, b"xfer", b"\xcf" + b"\xff" * 8, b"\xce\x00\x10\x00\x00", b"\xdd\xff\xff\xff\xff"]
-WORDS += (msgspec.msgpack.encode(kind.__name__) for kind in m._About.__subclasses__())
+WORDS += (msgspec.msgpack.encode(one.__name__) for one in (*m._About.__subclasses__(), m.Enclosed))
 
 
 def check(data):

@@ -83,8 +83,8 @@ class Transport(Protocol):
     An object plays one part. A *target* gets `allocate`, `listen` and `close`, and serves any
     number of writers. A *writer* gets `allocate`, `connect`, many `write`s and `close`, and serves
     one target. A process has many objects at a time, and some get only `close`: so make the
-    factory cheap. Calls on one object come from any thread, but never two at once. The factory
-    runs on the GPU that was current when the connector was made.
+    factory cheap. Calls on one object come from any thread, but never two at once unless it is
+    `Multiplexing`. The factory runs on the GPU that was current when the connector was made.
 
     No transport has to stop a write. When one may still land, the core *retires* the object at
     either end: it opens a new one with a new region, closes the old one, and never uses that
@@ -152,3 +152,12 @@ class Sharing(Protocol):
 
         It stays safe to store to until `close`, even if the target is closed or dead.
         """
+
+
+@runtime_checkable
+class Multiplexing(Protocol):
+    """A writer that takes several calls of `write` at once, each from a thread of its own."""
+
+    def streams(self) -> int:
+        """How many, from 1 to 16. After one has raised no other starts, and `close` comes when
+        all have ended."""

@@ -52,7 +52,7 @@ def _expect_refused(results: Sequence[object], refused: dict[int, str]) -> None:
 
 @suite.rule("opens")
 def opens(trial: Trial) -> None:
-    expect_shape(trial, xferkit.Transport, xferkit.Revoking, xferkit.Sharing)
+    expect_shape(trial, xferkit.Transport, xferkit.Revoking, xferkit.Sharing, xferkit.Multiplexing)
     Target(trial, 4096)
 
 
@@ -327,3 +327,18 @@ def sharing(trial: Trial) -> None:
     for end in (target.retire, target.kill):
         end()
         data.store(shared, 0, trial.data(REGION))
+
+
+@suite.rule("streams", needs=xferkit.Multiplexing)
+def streams(trial: Trial) -> None:
+    target, writer = _pair(trial)
+    count = writer.transport.streams()
+    expect(
+        isinstance(count, int) and 1 <= count <= 16, f"streams() gave {count!r:.80}, not 1 to 16"
+    )
+    for _ in range(6):
+        wanted = payloads(trial, [REGION // count - trial.random.randrange(KIB)] * count)
+        target.wipe()
+        extents = writer.stage(wanted)
+        together(lambda one: expect_success("write", writer.transport.write([one]), [one]), extents)
+        target.expect(wanted, f"after {count} writes at once")

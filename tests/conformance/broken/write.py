@@ -4,7 +4,7 @@ import threading
 import time
 
 from tests.conformance.broken import breaks
-from xferkit import Extent, TransferError
+from xferkit import Extent, Multiplexing, Revoking, TransferError
 from xferkit.scaffold.templates.write import Transport
 from xferkit_plugins import tcp
 
@@ -113,3 +113,11 @@ class LeaksASocket(Transport):
     def listen(self, host, advertised):
         socket.socket().detach()
         return super().listen(host, advertised)
+
+
+@breaks("write.streams", "writes at once", offers=(Multiplexing, Revoking))
+class KeepsOneCallsExtents(Tcp):
+    def write(self, extents):
+        self.extents = extents
+        time.sleep(0.05)
+        return super().write(self.extents)

@@ -129,6 +129,7 @@ def test_the_secret_is_never_sent_logged_or_shown(connect, monkeypatch, caplog):
     caplog.set_level(logging.DEBUG)
     rx, tx = connect(listen="127.0.0.1:0", secret=SECRET), connect(secret=SECRET)
     assert_serves(tx, rx)
+    tx.push("written", VALUE.new_zeros(20_000), to=rx.address).result(PATIENCE)
     error = connect(secret=SECRET + "!").push("id", VALUE, to=rx.address).exception(PATIENCE)
     with pytest.raises(ConfigError) as wrong:
         connect(secret=[SECRET])

@@ -64,7 +64,7 @@ def test_a_value_that_nobody_collects_expires_while_the_receiver_is_idle(tx, con
         rx.receive("id", timeout=0.05).result(PATIENCE)
 
 
-@pytest.mark.parametrize("nbytes", [100, MIB, 2 * POOL])
+@pytest.mark.parametrize("nbytes", [20_000, MIB, 2 * POOL])
 @pytest.mark.parametrize("asked_first", [False, True])
 def test_damaged_bytes_are_never_published(tx, rx, monkeypatch, nbytes, asked_first):
     write = TcpTransport.write

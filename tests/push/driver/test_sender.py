@@ -3,6 +3,7 @@
 import concurrent.futures
 import gc
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -14,10 +15,12 @@ import torch
 from tests.push.party import MIB, PATIENCE, TIMEOUT
 from tests.support import eventually, pattern, same
 from xferkit import Connector, DeadlineExceeded, InputError, TransferError
+from xferkit.push.protocol import messages as m
 from xferkit_plugins.host import HostStaging
 from xferkit_plugins.tcp import TcpTransport
 
-VALUE = pattern((64, 32))
+# Too large to be enclosed in its reservation.
+VALUE = pattern((64, 160))
 
 
 def reserve(tx, id, to, **more):
@@ -98,7 +101,7 @@ def test_the_same_id_with_another_destination_or_shape_is_an_error(tx, rx, conne
         ticket.send(VALUE).result(PATIENCE)
     other = connect(listen="127.0.0.1:0").address
     for value, to in (VALUE, other), (VALUE.T, rx.address), (VALUE.bfloat16(), rx.address):
-        with pytest.raises(InputError, match=r"already stands for float16 of shape \[64, 32\]"):
+        with pytest.raises(InputError, match=r"already stands for float16 of shape \[64, 160\]"):
             tx.push("id", value, to=to)
     with pytest.raises(InputError, match="was reserved as"):
         ticket.send(VALUE[1:])
@@ -240,6 +243,54 @@ def test_a_write_in_doubt_fails_its_push_and_its_buffer_is_never_used_again(tx, 
     tx.push("second", VALUE, to=rx.address)
     assert same(received(rx, "second"), VALUE)
     assert abs(regions[0] - regions[1]) >= 4 * MIB
+
+
+@pytest.mark.parametrize("nbytes", [0, 1, m.MAX_ENCLOSED_BYTES])
+def test_a_small_value_travels_in_its_reservation(tx, rx, nbytes):
+    values = [pattern((nbytes,), torch.uint8, seed) for seed in range(200)]
+    waiting = rx.receive("0", torch.zeros_like(values[0]))
+    for future in [tx.push(str(n), value, to=rx.address) for n, value in enumerate(values)]:
+        future.result(PATIENCE)
+    arrived = [waiting.result(PATIENCE), *(received(rx, str(n)) for n in range(1, 200))]
+    assert all(map(same, arrived, values))
+    assert tx.stats()["write_batches"] == 0
+
+
+def test_a_small_value_that_finds_no_room_is_written_when_there_is_some(tx, rx):
+    tx.push("filler", torch.zeros(MIB), to=rx.address).result(PATIENCE)
+    future = tx.push("small", VALUE[0], to=rx.address)
+    eventually(lambda: len(rx._transport().receiver._table.incoming) == 2)
+    assert not future.done() and rx.discard("filler")
+    assert same(received(rx, "small"), VALUE[0])
+
+
+def test_a_large_value_is_written_on_several_streams_at_once(connect, monkeypatch):
+    together, write = threading.Barrier(4), TcpTransport.write
+    monkeypatch.setattr(TcpTransport, "write", lambda *a: (together.wait(PATIENCE), write(*a))[1])
+    rx, value = connect(listen="127.0.0.1:0", pool_size=16 * MIB), pattern((8 * MIB,))
+    connect().push("id", value, to=rx.address).result(PATIENCE)
+    assert same(received(rx, "id"), value)
+
+
+def test_a_receiver_that_returns_under_its_name_at_another_address_is_found(
+    tx, connect, clock, monkeypatch
+):
+    hosts, look_up = ["127.0.0.2"], socket.getaddrinfo
+    monkeypatch.setattr(
+        socket,
+        "getaddrinfo",
+        lambda host, *a, **k: look_up(hosts[-1] if host == "pod.test" else host, *a, **k),
+    )
+    first = connect(listen="127.0.0.2:0")
+    port = first.address.rpartition(":")[2]
+    tx.push("before", VALUE, to=f"pod.test:{port}").result(PATIENCE)
+    first.close()
+    future = tx.push("meanwhile", VALUE, to=f"pod.test:{port}")
+    second = connect(listen=f"127.0.0.3:{port}")
+    hosts.append("127.0.0.3")
+    clock.skip(2)
+    future.result(PATIENCE)
+    assert same(received(second, "meanwhile"), VALUE)
 
 
 def test_an_idle_receiver_is_forgotten_and_found_again(tx, rx, clock):

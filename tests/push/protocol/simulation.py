@@ -71,6 +71,7 @@ class World:
         self.now = 0.0
         self.revoking = rng.random() < 0.3
         self.frost = rng.choice([0, 0.05, 0.3])
+        self.features = rng.choice([(), (m.ENCLOSURES, m.BULK_RENEWALS)])
         self.numbers = itertools.count(1)
         self.arenas = {}
         self.receivers = {address: self.new_receiver() for address in ADDRESSES}
@@ -198,10 +199,15 @@ class World:
         to = self.random.choice([ADDRESSES[:1], ADDRESSES[1:], ADDRESSES])
         kind = kind_of(id)
         new = outgoing.Transfer(id, kind, kind.measure(), to, call=len(self.transfers))
+        if encloses := len(to) == 1 and new.nbytes <= PAGE and self.random.random() < 0.5:
+            new.enclosure = bytes(new.nbytes), hash((new.call, 0)) % 2**64
         try:
             if table.begin(new, self.now) is new:
                 self.transfers.append(new)
                 self.owners[new] = table
+                if encloses:
+                    table.supply(new, self.now)
+                    table.source_ready(new, self.now)
         except InputError:
             assert set(table.live[id].to) != set(to)
 
@@ -241,7 +247,7 @@ class World:
             if not peer.in_session:
                 theirs = self.receivers[peer.address]
                 self.sessions[peer] = (table, peer, theirs)
-                table.on_welcome(peer, theirs.boot, TIMEOUT, self.now)
+                table.on_welcome(peer, theirs.boot, TIMEOUT, self.now, self.features)
 
     def deliver(self):
         if not self.network:
@@ -254,7 +260,13 @@ class World:
             if current:
                 table.on_reply(peer, message, self.now)
         elif self.receivers[peer.address] is theirs:
+            is_new = message.serial not in theirs.incoming
             theirs.on_message(session, message, self.now)
+            if is_new and (push := theirs.incoming.get(message.serial)) and push.enclosed:
+                labels = ((one.call, 0) for one in self.transfers)
+                label = next(one for one in labels if hash(one) % 2**64 == message.checksum)
+                touched = pages(push.grant.slot.offset, push.nbytes)
+                push.grant.arena.endpoint.labels |= dict.fromkeys(touched, label)
         elif current and isinstance(message, m.Request):
             peer.in_session = False
 

@@ -87,6 +87,7 @@ def test_each_message_reads_and_is_written_as_it_was(type, body, meaning):
     assert wire.unpack(signed(type, 3, 1, body)).body == meaning
     # The release skips a field that follows the ones that it knows.
     grown = body.replace(b"\x93\xa6Queued\t\x00", b"\x94\xa6Queued\t\x00\x00")
+    grown = b"\x96" + body[1:] + b"\x90" if type is Type.WELCOME else grown
     assert wire.pack(type, 3, 1, meaning) == signed(type, 3, 1, grown)
 
 

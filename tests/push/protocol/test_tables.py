@@ -261,3 +261,28 @@ def test_later_pushes_that_overtake_one_do_not_put_off_its_deadline():
         assert traffic.push(0, str(number)).state is State.DONE
         traffic.wait()
     assert "had no room" in str(too_large.error)
+
+
+def test_thousands_of_waiting_deliveries_are_kept_up_by_one_message_each_way():
+    sender, receiver = Sending().table, receiving()
+    for number in range(3000):
+        sender.begin(Transfer(str(number), KIND, PAGE, ("a:1",)), 0)
+    [peer] = sender.peers.values()
+    sender.on_welcome(peer, 1, TIMEOUT, 0, [m.BULK_RENEWALS])
+    for now in range(5 * TIMEOUT):
+        requests, peer.requests = peer.requests, []
+        for request in requests:
+            receiver.on_message(0, request, now)
+        replies = receiver.replies.pop(0)
+        for reply in replies:
+            sender.on_reply(peer, reply, now)
+        assert not now or len(requests) == len(replies) == 1
+        sender.tick(now + 1)
+        receiver.tick(now + 1)
+    assert len(sender.live) == len(receiver.incoming) == 3000
+
+
+def test_an_enclosed_value_of_the_wrong_size_is_refused():
+    table = receiving()
+    table.on_message(0, m.Enclosed(1, "id", *KIND, data=bytes(PAGE + 1)), 0)
+    assert "came with 4097 bytes" in table.replies[0][-1].reason and not table.incoming

@@ -1,10 +1,12 @@
-"""What pushes are compared with: NIXL, Mooncake's engine and pyzmq, each used bare."""
+"""What pushes are compared with: NIXL, Mooncake's engine, sockets and pyzmq, each used bare."""
 
 import importlib.util
 import os
+import socket
 import statistics
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ SMALL_TURNS = 200
 _NIXL = ("nixl_cu12._api", "nixl_cu13._api", "nixl._api")
 # Half of what Mooncake can have in flight to one peer.
 _MOONCAKE_BATCH = 1024
+_PAGES_A_CALL = 128
 
 
 def nixl_module() -> str | None:
@@ -116,6 +119,56 @@ class MooncakeWriter:
             if self._engine.batch_transfer_sync_write(self._name, sources, targets, sizes):
                 raise TransferError("Mooncake's write failed")
         return time.perf_counter() - began, self._digest
+
+
+class SocketTarget(_Target):
+    """Reads straight into the pages, on several connections, and checks nothing."""
+
+    def __init__(self, size: int, streams: int) -> None:
+        self.pages = Pages(size, source=False)
+        self._server = socket.create_server(("127.0.0.1", 0))
+        self._shares = _shares(self.pages, streams)
+        for _ in range(streams):
+            threading.Thread(target=self._serve, daemon=True).start()
+
+    def describe(self) -> object:
+        return self._server.getsockname()
+
+    def _serve(self) -> None:
+        stream, _ = self._server.accept()
+        while number := stream.recv(1):
+            for views in self._shares[number[0]]:
+                stream.recvmsg_into(views, 0, socket.MSG_WAITALL)
+            stream.sendall(b"!")
+
+
+class SocketWriter:
+    def __init__(self, address: tuple[str, int], size: int, streams: int) -> None:
+        pages = Pages(size, source=True)
+        self._digest, self._shares = pages.digest(), _shares(pages, streams)
+        self._streams = [socket.create_connection(address) for _ in range(streams)]
+        for stream in self._streams:
+            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._threads = ThreadPoolExecutor(streams)
+
+    def send(self) -> tuple[float, int]:
+        began = time.perf_counter()
+        list(self._threads.map(self._write, range(len(self._streams))))
+        return time.perf_counter() - began, self._digest
+
+    def _write(self, number: int) -> None:
+        stream = self._streams[number]
+        stream.sendall(bytes([number]))
+        for views in self._shares[number]:
+            stream.sendmsg(views)
+        stream.recv(1)
+
+
+def _shares(pages: Pages, streams: int) -> list[list[list[memoryview]]]:
+    """For each stream, the pages of each of its system calls."""
+    views = [pages.region.slot(n * PAGE_BYTES, PAGE_BYTES).view for n in pages.numbers.tolist()]
+    calls = [views[at : at + _PAGES_A_CALL] for at in range(0, len(views), _PAGES_A_CALL)]
+    return [calls[number::streams] for number in range(streams)]
 
 
 class ZmqAnswerer:

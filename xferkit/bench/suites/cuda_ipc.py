@@ -21,6 +21,7 @@ from xferkit.trial import narrow
 
 _HOST = "127.0.0.1"
 _PATIENCE = 120
+_PAGE_BYTES = 32 << 10
 
 # Host memory and sockets, which other pushes are measured against, are not this one's limits.
 HAS_OWN_LIMITS = True
@@ -63,17 +64,21 @@ def cases(setup: Setup) -> Iterator[Case]:
         address, serial = _answer(pipe), itertools.count()
         sender = stack.enter_context(Connector(**config))
 
+        pages = _gpu.Scattered(_PAGE_BYTES, size, _blocks_in(size))
+        sent = _pages_digest(pages)
+
         def push() -> float:
             pipe.send(name := f"push-{next(serial)}")
             _answer(pipe)
             began = time.monotonic()
-            sender.push(name, source.tensor, to=address).result()
+            sender.push(name, pages.blocks[0], to=address).result()
             ended, digest = _answer(pipe)
-            if digest != expected:
+            if digest != sent:
                 raise TransferError("the benchmark's push did not arrive")
             return float(ended - began)
 
-        yield Case("cuda-ipc push, checked", size, {"cuda-ipc": push, "copy on the GPU": copy})
+        contenders = {"cuda-ipc": push, "copy on the GPU": copy}
+        yield Case("cuda-ipc push of scattered 32 KiB pages, checked", pages.nbytes, contenders)
 
 
 def _serve(pipe: Connection, config: Mapping[str, Any], size: int) -> None:
@@ -85,14 +90,15 @@ def _serve(pipe: Connection, config: Mapping[str, Any], size: int) -> None:
         pipe.recv()
         with Connector(**{**config, "listen": f"{_HOST}:0"}) as receiver:
             pipe.send(receiver.address)
-            into = torch.empty_like(region.tensor)
+            pages = _gpu.Scattered(_PAGE_BYTES, size, _blocks_in(size))
             while name := pipe.recv():
-                into.zero_()
+                for layer in pages.cache.layers:
+                    layer.zero_()
                 torch.cuda.synchronize()
-                arrival = receiver.receive(name, into=into)
+                arrival = receiver.receive(name, into=pages.blocks[0])
                 pipe.send(None)
                 arrival.result()
-                pipe.send((time.monotonic(), _digest(into)))
+                pipe.send((time.monotonic(), _pages_digest(pages)))
 
 
 def _transport(config: Mapping[str, Any]) -> Any:
@@ -101,6 +107,15 @@ def _transport(config: Mapping[str, Any]) -> Any:
 
 def _digest(tensor: torch.Tensor) -> int:
     return int(tensor.view(torch.int64).sum())
+
+
+def _blocks_in(size: int) -> int:
+    return max(size // (_gpu.LAYERS * _PAGE_BYTES), 1)
+
+
+def _pages_digest(pages: _gpu.Scattered) -> list[int]:
+    ids = torch.from_numpy(pages.ids[0]).cuda()
+    return [_digest(layer[ids]) for layer in pages.cache.layers]
 
 
 def _answer(pipe: Connection) -> Any:

@@ -1,10 +1,17 @@
-"""`tcp` against NIXL over TCP."""
+"""`tcp` against plain sockets, as many as it has streams, and against NIXL over TCP."""
 
+import contextlib
 from collections.abc import Iterator
 
 from xferkit.bench.harness import Case, Setup
-from xferkit.bench.suites import write
+from xferkit.bench.suites import _rivals, write
+from xferkit.bench.suites._pair import Pair
+from xferkit.registry import Registry
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    yield from write.against(setup, "tcp", write.nixl(setup, over_tcp=True))
+    with contextlib.closing(Registry(setup.config).open("transport", "tcp")) as bare:
+        streams = bare.streams()
+    ends = (_rivals.SocketWriter, _rivals.SocketTarget)
+    sockets = {f"{streams} plain sockets": lambda: Pair(*ends, setup.size, streams)}
+    yield from write.against(setup, "tcp", {**sockets, **write.nixl(setup, over_tcp=True)})

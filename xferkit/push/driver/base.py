@@ -8,7 +8,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import attrs
 import torch
@@ -86,6 +86,11 @@ class Driver:
     def later(self, function: Callable[..., object], *arguments: Any) -> None:
         """Calls the function as soon as the lock, which the caller holds, is released."""
         self._later.append(functools.partial(function, *arguments))
+
+    def is_plain(self, value: Value | None) -> TypeGuard[torch.Tensor]:
+        """Whether one `memmove` does all that staging would."""
+        packed = isinstance(value, torch.Tensor) and value.is_cpu and value.is_contiguous()
+        return packed and not self._settings.staging
 
     def tally(self) -> None:
         """Hands the figures to the metrics, which is too slow to do for each small push."""

@@ -1,5 +1,6 @@
 """A sender's ties to one receiver: control channels, the session on them, and writers."""
 
+import math
 import secrets
 
 from xferkit.contracts.push import Channel, Notify
@@ -27,6 +28,8 @@ class Peer:
         self.state = state
         self.writers = writers
         self.host = ""
+        # Infinite for a numeric address, and while its name is being looked up.
+        self.looked_up_at = math.inf
         self._settings = settings
         self._wire = wire
         self._notify = notify
@@ -38,8 +41,13 @@ class Peer:
         self._unanswered_since: float | None = None
 
     def open(self, host: str, requests: Channel, now: float) -> None:
+        """Also for a receiver that has moved."""
+        self._close_channels()
         self.host, self._requests = host, requests
-        self._say_hello(now)
+        self._start_over(now)
+
+    def is_silent(self, seconds: float, now: float) -> bool:
+        return now - (self._unanswered_since or now) > seconds
 
     def send(self, now: float) -> None:
         """Sends the messages that the table has left for this receiver."""
@@ -59,8 +67,7 @@ class Peer:
         if not frame.authentic or frame.session != self._session.id:
             return None
         if frame.type == Type.STALE:
-            self._session, self._nonce, self.state.in_session = None, secrets.randbits(64), False
-            self._say_hello(now)
+            self._start_over(now)
         elif frame.type == Type.REPLIES and self._session.accept(frame.number):
             self._heard_at, self._unanswered_since = now, None
             return frame.body
@@ -70,7 +77,7 @@ class Peer:
         """Repeats what has had no answer. False if the receiver should be forgotten."""
         state, timeout = self.state, self._settings.timeout
         if not state.deliveries:
-            silent = not state.in_session or now - (self._unanswered_since or now) > timeout / 2
+            silent = not state.in_session or self.is_silent(timeout / 2, now)
             if silent or now - self._used_at > _IDLE_TIMEOUTS * timeout:
                 return False
             # A writer that maps a dead receiver's pool keeps that memory in use. So an idle
@@ -83,13 +90,20 @@ class Peer:
 
     def close(self) -> None:
         self.writers.close()
+        self._close_channels()
+
+    def _close_channels(self) -> None:
         for channel in filter(None, (self._requests, self._notices)):
             channel.close()
         self._requests = self._notices = None
 
+    def _start_over(self, now: float) -> None:
+        self._session, self._nonce, self.state.in_session = None, secrets.randbits(64), False
+        self._say_hello(now)
+
     def _say_hello(self, now: float) -> None:
         if self._requests:
-            self._hello_at = now
+            self._hello_at, self._unanswered_since = now, self._unanswered_since or now
             self._requests.send(self._wire.pack(Type.HELLO, 0, self._nonce))
 
     def _ask(self, requests: list[m.Request], now: float) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +22,7 @@ from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.outgoing import LIVE, PeerState, State, Transfer
 from xferkit.push.protocol.sender_table import SenderTable
 from xferkit.push.protocol.wire import Wire
+from xferkit.regions import checksum
 from xferkit.runtime.address import Address, is_numeric, resolve
 from xferkit.runtime.backoff import backoff
 from xferkit.runtime.future import Operation
@@ -68,6 +71,12 @@ class Sender(Driver):
     def begin(self, transfer: Transfer, value: Value | None) -> Ticket:
         transfer.call = Call(functools.partial(self._enter, self._table.cancel, transfer))
         fences = () if value is None else self.parts.stager.fences([value])
+        # A probe is there to try the transport. And of several receivers, none may get the value
+        # before all have agreed to take it.
+        alone = len(transfer.to) == 1 and not (fences or transfer.probe)
+        if alone and transfer.nbytes <= m.MAX_ENCLOSED_BYTES and self.is_plain(value):
+            data = ctypes.string_at(value.data_ptr(), transfer.nbytes)
+            transfer.enclosure = data, checksum(data)
         return Ticket(self, self._enter(self._begin, transfer, value, fences))
 
     def send(self, transfer: Transfer, value: Value) -> None:
@@ -191,18 +200,23 @@ class Sender(Driver):
         if is_numeric(where.host):
             self._connect(peer, where, time.monotonic())
         else:
-            self.later(self.lookups.submit, self._look_up, peer, where)
+            self.later(self.lookups.submit, self._look_up, peer)
 
-    def _look_up(self, peer: Peer, where: Address) -> None:
-        problem = None
+    def _look_up(self, peer: Peer) -> None:
+        """Runs again while the receiver is silent, since it may be back at another address."""
+        where, problem = Address.parse(peer.state.address), None
+        assert where
         try:
             where = Address(resolve(where.host), where.port)
         except OSError as error:
             problem = f"cannot be resolved ({error}). Check the host name."
         with self as now:
-            if peer.state in self._peers and problem:
+            peer.looked_up_at = now
+            if peer.state not in self._peers:
+                pass
+            elif problem and not peer.host:
                 self._give_up(peer, problem, now)
-            elif peer.state in self._peers:
+            elif not problem and where.host != peer.host:
                 self._connect(peer, where, now)
 
     def _connect(self, peer: Peer, where: Address, now: float) -> None:
@@ -227,7 +241,7 @@ class Sender(Driver):
                 self._give_up(peer, str(error), now)
                 return
             if isinstance(heard, m.Welcome):
-                self._table.on_welcome(peer.state, heard.boot, heard.lease, now)
+                self._table.on_welcome(peer.state, heard.boot, heard.lease, now, heard.features)
                 self._tick_soon()  # Its leases may be shorter than any so far.
             elif heard:
                 for reply in heard.replies:
@@ -243,6 +257,9 @@ class Sender(Driver):
             if not peer.keep_up(interval, now):
                 self._forget(peer)
                 continue
+            if peer.is_silent(interval, now) and peer.looked_up_at < now - interval:
+                peer.looked_up_at = math.inf
+                self.later(self.lookups.submit, self._look_up, peer)
             peer.writers.close_unused(now)
             if state.ready:  # Its writer may just have been closed.
                 self._table.with_work[state] = None

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from xferkit.contracts.push import Extent, Sharing
+from xferkit.contracts.push import Extent, Multiplexing, Sharing
 from xferkit.errors import InputError
 from xferkit.push.driver.base import INLINE_BYTES, Driver, log
 from xferkit.push.driver.call import borrowed
@@ -22,10 +22,10 @@ from xferkit.push.protocol.outgoing import Fragment, PeerState, WriteResult
 from xferkit.push.protocol.sender_table import SenderTable
 from xferkit.regions import ALIGNMENT, Region, Slot, aligned, checksum
 from xferkit.runtime.threads import Threads
-from xferkit.values import Piece, Value
+from xferkit.values import Piece
 
-# One gathers a batch while the other writes one.
-_THREADS = 2
+# With fewer, none would gather a batch while another writes one.
+_MIN_THREADS, _MAX_THREADS = 2, 16
 # A CPU's batch should stay in its cache. A GPU's must be worth the fixed cost of starting a copy.
 _CPU_BATCH_BYTES = MAX_FRAGMENT_BYTES
 _GPU_BATCH_BYTES = 64 << 20
@@ -40,29 +40,32 @@ class Writer:
         self, sender: Driver, table: SenderTable, peer: PeerState, pool: int, to: tuple[str, bytes]
     ) -> None:
         self._sender, self._table, self._peer, self._pool = sender, table, peer, pool
-        self._settings = settings = sender.parts.registry.settings
-        share = aligned(settings.pool_size // 16)
-        self._buffer_bytes = min(max(share, _CPU_BATCH_BYTES), _GPU_BATCH_BYTES)
-        self._threads = Threads("write", _THREADS)
+        self._settings = sender.parts.registry.settings
+        self._threads = Threads("write", _MAX_THREADS)
         self.released = threading.Event()
         self.endpoint: Endpoint | None = None
         # The receiver's pool, if the transport maps it. Fragments are then gathered straight in.
         self._mapped: Region | None = None
         # Once set, it takes no more fragments, and should be closed.
         self.stopped = False
-        self.in_call_since: float | None = time.monotonic()
-        self._writing = threading.Lock()  # Guards the transport, and the doubt below.
+        # When each call of the transport that is under way began, by thread. 0 is for connecting.
+        self._calls = {0: time.monotonic()}
+        self._streams = threading.Semaphore()  # Held during a write.
         self._doubt: str | None = None
         self._idle_buffers: list[Slot] = []
         self._holders = 1  # Counts each job, and the sender until it closes this.
         self._start_job(self._connect, *to)
+
+    @property
+    def in_call_since(self) -> float | None:
+        return min([*self._calls.values()], default=None)
 
     def start_writing(self, now: float) -> None:
         """Copies small values at once, and leaves all else to a job. No transfer can end while the
         lock is held, so the values need no borrowing here."""
         while delivery := self._peer.next_ready(self._pool):
             value = delivery.transfer.call.value
-            small = delivery.transfer.nbytes <= INLINE_BYTES and self._is_plain(value)
+            small = delivery.transfer.nbytes <= INLINE_BYTES and self._sender.is_plain(value)
             if not (small and self._mapped and self._mapped.on_host):
                 if self._idle_buffers:
                     self._start_job(self._write_batches, self._idle_buffers.pop())
@@ -109,8 +112,12 @@ class Writer:
         try:
             self.endpoint = endpoint = Endpoint(self._sender.parts)
             sharing = endpoint.offering(Sharing)
-            size = ALIGNMENT if sharing else self._buffer_bytes
-            region = endpoint.allocate(_THREADS * size)
+            multiplexing = endpoint.offering(Multiplexing)
+            streams = min(multiplexing.streams(), _MAX_THREADS) if multiplexing else 1
+            self._streams, threads = threading.Semaphore(streams), max(streams, _MIN_THREADS)
+            share = aligned(self._settings.pool_size // 8 // threads)
+            size = ALIGNMENT if sharing else min(max(share, _CPU_BATCH_BYTES), _GPU_BATCH_BYTES)
+            region = endpoint.allocate(threads * size)
             endpoint.transport.connect(host, descriptor, self._settings.timeout)
             mapped = sharing.target_region() if sharing else None
             endpoint.stage_in(mapped or region)
@@ -118,7 +125,7 @@ class Writer:
             transport = self._settings.transport
             problem = f'cannot be reached by transport "{transport}": {_explain(error)}'
         with self._sender as now:
-            self.in_call_since = None
+            del self._calls[0]
             if problem and not self.stopped:
                 self.stopped = True
                 granted = (one for one in self._peer.deliveries.values() if one.grant)
@@ -126,7 +133,7 @@ class Writer:
                 self._table.fail_deliveries(lost, problem, now)
             elif not self.stopped:
                 self._mapped = mapped
-                self._idle_buffers = [region.slot(n * size, size) for n in range(_THREADS)]
+                self._idle_buffers = [region.slot(n * size, size) for n in range(threads)]
                 self._table.with_work[self._peer] = None
             self._let_go()
 
@@ -137,23 +144,23 @@ class Writer:
             with self._sender as now:
                 for fragment, result in zip(batch, results, strict=True):
                     self._table.on_write(fragment, result, now)
-                if not (batch := self._take_batch()):
+                if not (batch := self._take_batch(buffer)):
                     self._idle_buffers.append(buffer)
                     self._let_go()
                     return
             results = self._carry(batch, buffer)
 
-    def _take_batch(self) -> list[Fragment]:
+    def _take_batch(self, buffer: Slot) -> list[Fragment]:
         if self.stopped or not (first := self._peer.next_ready(self._pool)):
             return []
-        room = self._buffer_bytes
+        room = buffer.nbytes
         if first.transfer.call.value.device.type == "cpu":
             room = _CPU_BATCH_BYTES
         elif self._mapped:
             room = _GPU_BATCH_BYTES if self._mapped.on_host else 4 * _GPU_BATCH_BYTES
         batch = self._peer.take_batch(self._pool, room)
         self._sender.counts["write_batches"] += 1
-        if self._peer.ready:  # The other thread may take what is left.
+        if self._peer.ready:  # Another thread may take what is left.
             self._table.with_work[self._peer] = None
         return batch
 
@@ -187,7 +194,7 @@ class Writer:
                     indices.append(index)
                     pieces.append(Piece(values[call], fragment.start, slot))
             on_host = (self._mapped or buffer.region).on_host
-            if on_host and all(map(self._is_plain, values.values())):
+            if on_host and all(map(self._sender.is_plain, values.values())):
                 digests = list(map(_copy, pieces))
             else:
                 digests = self._sender.parts.stager.gather(pieces)
@@ -195,17 +202,12 @@ class Writer:
             pieces.clear()  # Nothing may keep a value once its future is done.
         return list(zip(indices, slots, digests, strict=True))
 
-    def _is_plain(self, value: Value | None) -> bool:
-        """Whether one `memmove` does all that staging would."""
-        packed = isinstance(value, torch.Tensor) and value.is_cpu and value.is_contiguous()
-        return packed and not self._settings.staging
-
     def _write(self, extents: Sequence[Extent]) -> list[WriteResult | None]:
         assert self.endpoint
-        with self._writing:
+        with self._streams:
             if self._doubt is not None:
                 return [WriteResult(error=self._doubt)] * len(extents)
-            self.in_call_since = time.monotonic()
+            self._calls[threading.get_ident()] = time.monotonic()
             try:
                 errors = zip(extents, self.endpoint.transport.write(extents), strict=True)
                 return [WriteResult(error=_explain(one)) if one else None for _, one in errors]
@@ -215,7 +217,7 @@ class Writer:
                 late = isinstance(error, TimeoutError)
                 return [WriteResult(error=self._doubt, doubt=True, timed_out=late)] * len(extents)
             finally:
-                self.in_call_since = None
+                del self._calls[threading.get_ident()]
 
 
 def _copy(piece: Piece) -> int:

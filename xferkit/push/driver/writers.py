@@ -46,8 +46,9 @@ class Writers:
 
     def close_unused(self, now: float) -> None:
         """Also closes a writer that has failed, or is stuck in its plugin."""
-        used = {one.grant.pool for one in self._peer.deliveries.values() if one.grant}
-        for pool in self._descriptors.keys() - used - {self.kept_pool}:
+        if unused := self._descriptors.keys() - {self.kept_pool}:
+            unused -= {one.grant.pool for one in self._peer.deliveries.values() if one.grant}
+        for pool in unused:
             del self._descriptors[pool]
             self._peer.ready.pop(pool, None)
         for pool, writer in list(self._writers.items()):

@@ -41,7 +41,8 @@ class Arenas:
     def __init__(self, first: Arena) -> None:
         self.capacity = first.pool.capacity
         quarter = self.capacity // 4 // ALIGNMENT * ALIGNMENT
-        most = HOST_FRAGMENT_BYTES if first.pool.region.on_host else MAX_FRAGMENT_BYTES
+        self.on_host = first.pool.region.on_host
+        most = HOST_FRAGMENT_BYTES if self.on_host else MAX_FRAGMENT_BYTES
         self.fragment_bytes = min(max(quarter, ALIGNMENT), most)
         self.current: Arena | None = first
         self.open = {first.number: first}

@@ -82,8 +82,11 @@ class Incoming:
     # Counts up in the order of reservation. It waits behind pushes whose order is below `behind`.
     order: int
     behind: int = 0
-    # How often those have been seen to move, which its sender is told.
+    # How often those have been seen to move, and how much of that its sender has been told.
     progress: int = 0
+    told_progress: int = 0
+    # Whether its value came with its reservation. Its sender must then never hear of the grant.
+    enclosed: bool = False
     state: State = State.QUEUED
     grant: Grant | None = None
     window: int = 0

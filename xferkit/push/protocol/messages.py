@@ -1,7 +1,8 @@
 """What senders and receivers say to each other.
 
 A message travels as its class's name and its fields in order. It may grow by a last field with a
-default, which earlier releases skip. Any other change needs a new `VERSION`.
+default, which earlier releases skip. A new message is a *feature*, and is sent only to a receiver
+whose `Welcome` names it. Any other change needs a new `VERSION`.
 
 A *serial* is the sender's random number for one delivery, so that a late message about an id never
 touches a later transfer of that id.
@@ -23,9 +24,15 @@ MAX_FRAGMENT_BYTES = 4 << 20
 MAX_BATCH = 256
 MAX_REASON = 400
 MAX_POOLS = 4
+MAX_ENCLOSED_BYTES = 16 << 10
+MAX_SERIALS = 8192
+
+# The receiver takes `Enclosed`, and `StillWaiting`.
+ENCLOSURES, BULK_RENEWALS = "enclosures", "bulk renewals"
 
 Count = Annotated[int, Meta(ge=0)]
 Name = Annotated[str, Meta(max_length=100)]
+Serials = Annotated[list[Count], Meta(max_length=MAX_SERIALS)]
 
 
 class Kind(NamedTuple):
@@ -64,6 +71,7 @@ class Welcome(Struct, array_like=True, frozen=True):
     transport: Name
     notify: Name
     notify_port: Annotated[int, Meta(gt=0, le=65535)]
+    features: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
 
 
 class _About(Struct, array_like=True, frozen=True, tag=True, gc=False):
@@ -78,8 +86,23 @@ class Reserve(_About, frozen=True):
     probe: bool = False
 
 
+class Enclosed(Reserve, frozen=True):
+    """A reservation with its small value. If there is no room at once, the value is dropped."""
+
+    data: Annotated[bytes, Meta(max_length=MAX_ENCLOSED_BYTES)] = b""
+    checksum: Count = 0
+
+
 class Renew(_About, frozen=True):
     pass
+
+
+class StillWaiting(_About, frozen=True):
+    """Renews deliveries that wait for room, or have a grant and nothing to write yet. Those for
+    which that is no longer true get a reply of their own. Its own serial is 0."""
+
+    queued: Serials
+    granted: Serials
 
 
 class Cancel(_About, frozen=True):
@@ -133,9 +156,15 @@ class Released(_About, frozen=True):
     """Answers `Abandoned`."""
 
 
-Request = Reserve | Renew | Cancel
+class Renewed(_About, frozen=True):
+    """Answers `StillWaiting`, and names the queued deliveries whose queue has moved since."""
+
+    advanced: Serials
+
+
+Request = Reserve | Enclosed | Renew | StillWaiting | Cancel
 Notice = Written | Abandoned
-Reply = Queued | Granted | Delivered | Refused | Released
+Reply = Queued | Granted | Delivered | Refused | Released | Renewed
 
 Requests = Annotated[list[Request], Meta(max_length=MAX_BATCH)]
 Notices = Annotated[list[Notice], Meta(max_length=MAX_BATCH)]

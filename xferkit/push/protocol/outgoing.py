@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -39,14 +39,14 @@ LIVE = (State.WAITING_INPUTS, State.WRITING, State.NOTIFYING)
 TRANSFER = Transitions(
     ([State.WAITING_INPUTS], "start", State.WRITING),
     ([State.WRITING], "written", State.NOTIFYING),
-    ([State.NOTIFYING], "delivered", State.DONE),
+    ([State.WAITING_INPUTS, State.NOTIFYING], "delivered", State.DONE),
     (LIVE, "fail", State.FAILED),
     (LIVE, "cancel", State.CANCEL_PENDING),
     ([State.CANCEL_PENDING], "released", State.CANCELLED),
 )
 DELIVERY = Transitions(
     ([Stage.ASKING], "grant", Stage.GRANTED),
-    ([Stage.GRANTED], "delivered", Stage.DELIVERED),
+    ([Stage.ASKING, Stage.GRANTED], "delivered", Stage.DELIVERED),
     ([Stage.ASKING, Stage.GRANTED, Stage.DELIVERED], "stop", Stage.ABANDONING),
     ([Stage.DELIVERED, Stage.ABANDONING], "end", Stage.ENDED),
 )
@@ -67,6 +67,8 @@ class Transfer:
     supplied_at: float | None = None
     source_ready: bool = False
     error: Exception | None = None
+    # A small value's bytes and checksum, until its first reservation has been sent.
+    enclosure: tuple[bytes, int] | None = None
 
 
 @attrs.define(eq=False)
@@ -80,6 +82,7 @@ class Delivery:
     progressed_at: float
     sent_at: float | None = None
     stage: Stage = Stage.ASKING
+    enclosed: bool = False
     queued: m.Queued | None = None
     grant: m.Granted | None = None
     # Counts of fragments: in all, handed to a writer, still with a writer, and written.
@@ -130,14 +133,20 @@ class PeerState:
     in_session: bool = False
     boot: int | None = None
     lease: float = math.inf
+    features: Collection[str] = ()
     deliveries: dict[int, Delivery] = attrs.Factory(dict)
     # For each of its pools, the deliveries that have a fragment to write.
     ready: dict[int, deque[Delivery]] = attrs.Factory(dict)
     requests: list[m.Request] = attrs.Factory(list)
     notices: list[m.Notice] = attrs.Factory(list)
     wrote_at: float = -math.inf
-    # The `order` of the oldest delivery that has made progress since the last tick.
+    # The `order` of the oldest delivery that has made progress since the last review.
     oldest_moved: float = math.inf
+    # When its deliveries must next be looked at, when the waiting ones were last renewed, and when
+    # the receiver last answered that.
+    review_at: float = -math.inf
+    renewed_at: float = -math.inf
+    confirmed_at: float = -math.inf
 
     def next_ready(self, pool: int) -> Delivery | None:
         """The delivery whose turn it is to write to this pool."""

@@ -10,7 +10,7 @@ from xferkit.push.protocol.incoming import INCOMING, Check, Incoming
 # The windows to try, in fragments. A small one stays in the CPU's cache, but a GPU's copies are
 # worth starting only for many fragments at a time.
 _WINDOWS = (32, 4, 1)
-_GPU_WINDOWS = (128, *_WINDOWS)
+_GPU_WINDOWS = (128, 64, *_WINDOWS)
 
 
 class RoomQueue:

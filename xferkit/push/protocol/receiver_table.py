@@ -38,6 +38,8 @@ class ReceiverTable:
         self._order = itertools.count()
 
     def on_message(self, session: int, message: m.Request | m.Notice, now: float) -> None:
+        if isinstance(message, m.StillWaiting):
+            return self._on_still_waiting(session, message, now)
         serial = message.serial
         if push := self.incoming.get(serial):
             push.session = session
@@ -48,8 +50,7 @@ class ReceiverTable:
         elif push is None and isinstance(message, m.Reserve) and serial not in self.tombstones:
             self._on_reserve(session, message, now)
         elif push is None:
-            unknown = m.Refused(serial, "it has no record of it. Push again under a new id.")
-            self.replies[session].append(self.tombstones.get(serial, unknown))
+            self._reply_for_ended(session, serial)
         elif not isinstance(message, m.Written):
             self._reply(push)
         elif push.state is State.GRANTED:
@@ -162,6 +163,8 @@ class ReceiverTable:
                 raise ValueError(f"it has {MAX_INCOMING} transfers open. Push fewer at a time")
             if id in self.held:
                 raise ValueError("it holds another push of this id. Use an id of your own")
+            if isinstance(request, m.Enclosed) and len(request.data) != nbytes:
+                raise ValueError(f"it came with {len(request.data)} bytes, but {kind} has {nbytes}")
         except ValueError as error:
             refusal = m.Refused(serial, f"{error}.")
             self.tombstones.add(serial, refusal)
@@ -178,9 +181,31 @@ class ReceiverTable:
         self._waiting.add(push, order)
         if receive := self.receives.get(id):
             self._match(push, receive, now)
+        push.enclosed = isinstance(request, m.Enclosed) and fragments == 1 and self.arenas.on_host
         self.admit()
-        if push.state is State.QUEUED:
+        if push.grant is None:
+            push.enclosed = False
             self._reply(push)
+        elif push.enclosed:
+            assert isinstance(request, m.Enclosed)
+            push.grant.slot.view[:] = request.data
+            self._on_written(push, m.Written(serial, 0, request.checksum), now)
+
+    def _on_still_waiting(self, session: int, message: m.StillWaiting, now: float) -> None:
+        deadline, advanced = now + self._lease, []
+        for serials, state in ((message.queued, State.QUEUED), (message.granted, State.GRANTED)):
+            for serial in serials:
+                push = self.incoming.get(serial)
+                if push is None:
+                    self._reply_for_ended(session, serial)
+                elif push.state is not state or not (push.grant or push in self._waiting):
+                    self.on_message(session, m.Renew(serial), now)
+                else:
+                    push.session, push.deadline = session, deadline
+                    if push.progress > push.told_progress and not push.grant:
+                        push.told_progress = push.progress
+                        advanced.append(serial)
+        self.replies[session].append(m.Renewed(0, advanced))
 
     def _on_written(self, push: Incoming, notice: m.Written, now: float) -> None:
         number = notice.index
@@ -257,6 +282,8 @@ class ReceiverTable:
 
     def _reply(self, push: Incoming) -> None:
         reply = push.final_reply
+        if reply is None and push.enclosed:
+            return
         if reply is None and (grant := push.grant):
             where = (self.boot, grant.arena.number, grant.slot.offset, grant.token)
             how = (self.arenas.fragment_bytes, push.window, push.checked.low)
@@ -265,6 +292,10 @@ class ReceiverTable:
             awaits = m.Wait.ROOM if push in self._waiting else m.Wait.DESTINATION
             reply = m.Queued(push.serial, awaits, push.progress)
         self.replies[push.session].append(reply)
+
+    def _reply_for_ended(self, session: int, serial: int) -> None:
+        unknown = m.Refused(serial, "it has no record of it. Push again under a new id.")
+        self.replies[session].append(self.tombstones.get(serial, unknown))
 
     def _decide(self, receive: Receive, error: Exception | None) -> None:
         receive.error = error

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -85,16 +85,27 @@ class SenderTable:
         for delivery in list(deliveries):
             self.fail(delivery.transfer, TransferError(delivery.explain(problem)), now)
 
-    def on_welcome(self, peer: PeerState, boot: int, lease: float, now: float) -> None:
+    def on_welcome(
+        self, peer: PeerState, boot: int, lease: float, now: float, features: Collection[str] = ()
+    ) -> None:
         restarted = peer.boot not in (None, boot)
-        peer.in_session, peer.boot, peer.lease = True, boot, lease
+        peer.in_session, peer.boot, peer.lease, peer.features = True, boot, lease, features
+        peer.review_at = now
         if restarted:
+            for delivery in peer.deliveries.values():
+                delivery.queued = None
             lost = (delivery for delivery in peer.deliveries.values() if delivery.grant)
             self.fail_deliveries(lost, "has restarted. Push again under a new id.", now)
         for delivery in list(peer.deliveries.values()):
             self._send_state(delivery, now)
 
     def on_reply(self, peer: PeerState, reply: m.Reply, now: float) -> None:
+        if isinstance(reply, m.Renewed):
+            peer.confirmed_at = now
+            for advanced in filter(None, map(peer.deliveries.get, reply.advanced)):
+                if advanced.stage is Stage.ASKING:
+                    advanced.progressed_at = now
+            return
         delivery = peer.deliveries.get(reply.serial)
         if delivery is None or delivery.stage is Stage.DELIVERED:
             return
@@ -113,6 +124,7 @@ class SenderTable:
             if queue_moved or delivery.transfer.supplied_at is None:
                 delivery.progressed_at = now
             delivery.queued = reply
+            delivery.enclosed &= reply.awaits is m.Wait.ID  # Or else it has dropped the value.
             self._try_start(delivery.transfer, now)
 
     def on_write(self, fragment: Fragment, result: WriteResult, now: float) -> None:
@@ -145,20 +157,62 @@ class SenderTable:
 
     def tick(self, now: float) -> None:
         for peer in self.peers.values():
-            repeat_before = now - self.repeat_interval(peer)
-            for delivery in list(peer.deliveries.values()):
-                if delivery.stage in (Stage.DELIVERED, Stage.ENDED):
-                    continue
-                # To wait behind earlier deliveries that move counts as progress.
-                if delivery.waits_for_room and peer.oldest_moved < delivery.order:
-                    delivery.progressed_at = now
+            if now >= peer.review_at:
+                self._review(peer, now)
+
+    def _review(self, peer: PeerState, now: float) -> None:
+        """Keeps deadlines, and repeats what is due. Thousands of deliveries may wait, so for those
+        it does as little as it can."""
+        interval, in_bulk = self.repeat_interval(peer), m.BULK_RENEWALS in peer.features
+        oldest_progress = oldest_sent = now
+        queued: list[int] = []
+        granted: list[int] = []
+        asking, has_grant, unstarted = Stage.ASKING, Stage.GRANTED, State.WAITING_INPUTS
+        for delivery in list(peer.deliveries.values()):
+            stage, transfer, waiting = delivery.stage, delivery.transfer, None
+            if stage is asking:
+                if delivery.waits_for_room:
+                    waiting = queued
+                    # To wait behind earlier deliveries that move counts as progress.
+                    if peer.oldest_moved < delivery.order:
+                        delivery.progressed_at = now
+                    elif transfer.supplied_at is None:
+                        delivery.progressed_at = max(delivery.progressed_at, peer.confirmed_at)
+            elif stage is has_grant:
+                if transfer.state is unstarted:
+                    waiting = granted
+                    delivery.progressed_at = max(delivery.progressed_at, peer.confirmed_at)
                 elif delivery.can_write:
                     delivery.progressed_at = max(delivery.progressed_at, peer.wrote_at)
+            elif stage is not Stage.ABANDONING:
+                continue
+            if delivery.progressed_at < oldest_progress:
                 if now >= delivery.progressed_at + self._timeout:
                     self._expire(delivery, now)
-                elif delivery.sent_at is None or delivery.sent_at <= repeat_before:
-                    self._send_state(delivery, now)
-            peer.oldest_moved = math.inf
+                    continue
+                oldest_progress = delivery.progressed_at
+            if waiting is not None and in_bulk:
+                waiting.append(delivery.serial)
+            elif not peer.in_session:
+                pass  # The next welcome sends everything.
+            elif delivery.sent_at is None or delivery.sent_at <= now - interval:
+                self._send_state(delivery, now)
+            else:
+                oldest_sent = min(oldest_sent, delivery.sent_at)
+        if (queued or granted) and peer.in_session:
+            if peer.renewed_at <= now - interval:
+                self._renew_in_bulk(peer, queued, granted, now)
+            oldest_sent = min(oldest_sent, peer.renewed_at)
+        peer.oldest_moved = math.inf
+        peer.review_at = min(oldest_sent + interval, oldest_progress + self._timeout)
+
+    def _renew_in_bulk(
+        self, peer: PeerState, queued: list[int], granted: list[int], now: float
+    ) -> None:
+        peer.renewed_at, self.with_work[peer] = now, None
+        for at in range(0, max(len(queued), len(granted)), m.MAX_SERIALS):
+            some = slice(at, at + m.MAX_SERIALS)
+            peer.requests.append(m.StillWaiting(0, queued[some], granted[some]))
 
     def _open_delivery(self, transfer: Transfer, address: str, now: float) -> Delivery:
         if (peer := self.peers.get(address)) is None:
@@ -201,7 +255,7 @@ class SenderTable:
 
     def _on_delivered(self, delivery: Delivery) -> None:
         transfer = delivery.transfer
-        if delivery.grant is None or delivery.written < delivery.fragments:
+        if not (delivery.written == delivery.fragments if delivery.grant else delivery.enclosed):
             return
         delivery.stage = DELIVERY.after(delivery.stage, "delivered")
         if all(one.stage is Stage.DELIVERED for one in transfer.deliveries):
@@ -229,6 +283,7 @@ class SenderTable:
     def _decide(self, transfer: Transfer, event: str) -> None:
         transfer.state = TRANSFER.after(transfer.state, event)
         self.tombstones.add(transfer.id, self.live.pop(transfer.id))
+        transfer.enclosure = None
         self.decided.append(transfer)
 
     def _stop(self, transfer: Transfer, event: str, now: float) -> None:
@@ -259,7 +314,14 @@ class SenderTable:
             return
         delivery.sent_at = now
         if delivery.stage is Stage.ASKING:
-            peer.requests.append(m.Reserve(serial, transfer.id, *transfer.kind, transfer.probe))
+            reservation = (serial, transfer.id, *transfer.kind, transfer.probe)
+            enclosure, transfer.enclosure = transfer.enclosure, None
+            # Behind a backlog the receiver would drop it, or the control channel would.
+            if enclosure and m.ENCLOSURES in peer.features and len(peer.deliveries) <= m.MAX_BATCH:
+                delivery.enclosed = True
+                peer.requests.append(m.Enclosed(*reservation, *enclosure))
+            else:
+                peer.requests.append(m.Reserve(*reservation))
         elif delivery.stage is Stage.GRANTED:
             peer.requests.append(m.Renew(serial))
             peer.notices.extend(delivery.unchecked.values())

@@ -121,5 +121,19 @@ _WINDOW = (1 << _REORDERING) - 1
 
 
 def batches(items: list[T]) -> Iterator[list[T]]:
-    for at in range(0, len(items), messages.MAX_BATCH):
-        yield items[at : at + messages.MAX_BATCH]
+    """Each fits in a frame."""
+    start = large = 0
+    for stop, item in enumerate(items, 1):
+        large += _SHARES.get(type(item), 0)
+        if stop == len(items) or stop - start == messages.MAX_BATCH or large >= _LARGE_BYTES:
+            yield items[start:stop]
+            start, large = stop, 0
+
+
+# The most bytes of each kind of message that can be large, and how many of those fill a frame.
+_SHARES: dict[type, int] = {
+    messages.Enclosed: messages.MAX_ENCLOSED_BYTES,
+    messages.StillWaiting: 2 * 9 * messages.MAX_SERIALS,
+    messages.Renewed: 9 * messages.MAX_SERIALS,
+}
+_LARGE_BYTES = MAX_MESSAGE_BYTES // 4
