@@ -31,7 +31,7 @@ def enter_pod(name, root, monkeypatch):
     """Makes the pod's mounts under `root`, and gives a function that moves a text's paths there."""
     pod, fields = PODS[name], {"status.podIP": "10.1.2.3", "metadata.name": f"{name}-1"}
     (container,) = pod["containers"]
-    for variable in container["env"]:
+    for variable in container.get("env", ()):
         value = variable.get("value") or fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
         monkeypatch.setenv(variable["name"], value)
     maps = {one["metadata"]["name"]: one["data"] for one in MANIFESTS if one["kind"] == "ConfigMap"}
@@ -63,8 +63,8 @@ def test_a_pod_finds_its_config_its_variables_and_its_secret(name, tmp_path, mon
     if name == "llm":
         assert settings.tiers == ("memory", "s3") and settings.tier("s3").optional
     else:
-        assert (settings.listen, settings.secret) == ("10.1.2.3:7400", "hunter2")
-        assert settings.advertise == f"{name}-1.llm-pair" and settings.advertise in settings.peers
+        assert (settings.listen, settings.secret) == ("0.0.0.0:7400", "hunter2")
+        assert settings.advertise is None and settings.peer_list.allows("10.244.1.2:7400")
 
 
 def test_the_proxy_is_given_every_pod_of_the_pair():

@@ -250,6 +250,20 @@ def test_a_vllm_peer_is_tried_at_its_scheduler_and_its_first_worker(doctor):
     assert speeds(result[1])["kv: peer's first worker"][0].startswith("shm")
 
 
+@pytest.mark.parametrize(
+    ("advertise", "peers", "warns"),
+    [
+        ("127.0.0.1", ["*.svc"], True),
+        ("pod.svc", ["127.0.0.0/8"], True),
+        ("pod.svc", ["127.0.0.0/8", "*.svc"], False),
+    ],
+)
+def test_peers_of_a_kind_that_it_does_not_advertise_are_named(doctor, advertise, peers, warns):
+    extra = {"transport": "tcp", "listen": "127.0.0.1:0", "advertise": advertise, "peers": peers}
+    status, checks = doctor(kv(extra | SMALL))
+    assert status == 0 and ("never match" in str(checks)) == warns
+
+
 def test_a_peer_of_another_version_is_named(doctor):
     def reject(hello, reply):
         magic, version, _, _, number = wire._HEADER.unpack_from(hello)

@@ -16,7 +16,7 @@ from xferkit.doctor.targets import Target
 from xferkit.errors import DeadlineExceeded, TransferError, Unavailable
 from xferkit.push.driver.listener import locate
 from xferkit.registry import Registry
-from xferkit.runtime.address import Address
+from xferkit.runtime.address import Address, is_numeric
 from xferkit.trial import narrow
 
 # Small, so that a live peer's pool has room for its own work.
@@ -50,6 +50,14 @@ def listen(registry: Registry) -> Iterator[Finding]:
                 yield Finding("", "warning", f"{cause}.", fix)
                 return
     yield Finding("", "ok", f"peers reach it at {Address(where.advertised, where.port)}")
+    # The instances of a fleet mostly share one list, so it should match this one too.
+    wide = any(one.is_network or one.is_pattern for one in settings.peer_list.entries)
+    kinds = {isinstance(one.hosts, str) for one in settings.peer_list.entries}
+    if wide and (is_name := not is_numeric(where.advertised)) not in kinds:
+        own, listed = ("a name", "networks") if is_name else ("an IP address", "names")
+        found = f"it advertises {own}, but peers lists only {listed}, which never match one."
+        fix = "If the others are set up alike, change advertise or add an entry of that kind."
+        yield Finding("peers", "warning", found, fix)
 
 
 def loop(values: Mapping[str, Any]) -> Iterator[Finding]:

@@ -328,6 +328,13 @@ def test_an_address_outside_peers_is_never_contacted(start):
         assert not select.select([unlisted], [], [], 0.1)[0]
 
 
+def test_a_consumer_with_another_secret_is_a_warning_at_start_up(start, caplog):
+    address = f"127.0.0.1:{free_port(2)}"
+    start("ec_consumer", transport="tcp", listen=address, secret="one")
+    start("ec_producer", transport="tcp", peers=[address], secret="another")
+    assert [one.levelname for one in caplog.records if "secret" in one.getMessage()] == ["WARNING"]
+
+
 @pytest.mark.parametrize(
     ("consumer", "complaint"),
     [
