@@ -15,7 +15,7 @@ from tests.vllm.handoff.test_schedulers import (
     where,
 )
 from tests.vllm.servers import free_port, prompt
-from xferkit.vllm.handoff import messages
+from xferkit.vllm.handoff import messages, rank
 
 pytestmark = pytest.mark.vllm
 
@@ -93,18 +93,21 @@ def test_several_sequences_share_one_transfer_id(start, at_once):
     assert producer.blocks_in_use == consumer.blocks_in_use == 0
 
 
-@pytest.mark.parametrize(("features", "pushes"), [(messages.FEATURES, 1), ((), 4)])
-def test_a_step_is_one_push_unless_decode_is_of_the_first_release(
-    start, monkeypatch, features, pushes
-):
+@pytest.mark.parametrize(
+    ("features", "slice_bytes", "pushes"),
+    [(messages.FEATURES, rank.SLICE_BYTES, 1), (messages.FEATURES, 1, 2), ((), 1, 4)],
+    ids=["one for a step", "one for each layer", "for the first release, one for 256 tokens"],
+)
+def test_both_sides_agree_on_the_pushes(start, monkeypatch, features, slice_bytes, pushes):
+    monkeypatch.setattr(rank, "SLICE_BYTES", slice_bytes)
     monkeypatch.setattr(messages, "FEATURES", features)
     producer, consumer = start(pushing(), batch=1024), start(pushing())
     params = prefill(producer, prompt(1000))
     answer = consumer.add(prompt(1000), 1, params)
     run(producer, consumer)
     assert was_handed_off(answer, prompt(1000))
-    [rank] = consumer.core.model_executor.ranks
-    assert rank.connector._half._connector.stats()["receipts"] == pushes
+    [worker] = consumer.core.model_executor.ranks
+    assert worker.connector._half._connector.stats()["receipts"] == pushes
 
 
 def test_decode_computes_soon_when_prefill_restarts_in_the_middle(start):

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,21 +29,32 @@ def free_port() -> int:
 
 class Server:
     def __init__(
-        self, model: str, folder: Path, kv: Mapping[str, Any] | None, env: Mapping[str, str] = {}
+        self,
+        model: str,
+        folder: Path,
+        kv: Mapping[str, Any] | None,
+        env: Mapping[str, str] = {},
+        *,
+        flags: Sequence[str] = (),
+        small: bool = True,
     ) -> None:
-        port = free_port()
-        self._url, self._log = f"http://127.0.0.1:{port}", folder / f"server-{port}.log"
-        command = [*_SERVE, model, "--host=127.0.0.1", f"--port={port}"]
-        command += ["--max-model-len=2048", "--kv-cache-memory-bytes=268435456", "--enforce-eager"]
-        command += ["--distributed-executor-backend=uni", "--gpu-memory-utilization=0.05"]
+        command = [*_SERVE, model, "--distributed-executor-backend=uni", *flags]
+        if small:
+            command += ["--max-model-len=2048", "--kv-cache-memory-bytes=268435456"]
+            command += ["--enforce-eager", "--gpu-memory-utilization=0.05"]
         # Most CPUs are ten times slower in 16 bits, which would hide what a connector costs.
         command += [] if torch.cuda.is_available() else ["--dtype=float32"]
         command += [f"--kv-transfer-config={json.dumps(kv)}"] if kv else []
         # Without it, a CPU gets a worker process whatever the executor asked for.
-        fixed = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        self._start(command, folder, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **env})
+
+    def _start(self, command: Sequence[str], folder: Path, env: Mapping[str, str]) -> None:
+        port = free_port()
+        self._url, self._log = f"http://127.0.0.1:{port}", folder / f"server-{port}.log"
+        command = [*command, "--host=127.0.0.1", f"--port={port}"]
         with open(self._log, "w") as log:
             self._process = subprocess.Popen(
-                command, stdout=log, stderr=log, env={**os.environ, **fixed, **env}, process_group=0
+                command, stdout=log, stderr=log, env={**os.environ, **env}, process_group=0
             )
 
     def wait(self) -> None:
@@ -82,3 +93,9 @@ class Server:
         """The log ends with the front end's traceback, and the cause stands far above that."""
         lines = self._log.read_text(errors="replace").splitlines()
         return "\n".join([line for line in lines if "Error" in line][-20:] or lines[-20:])
+
+
+class Proxy(Server):
+    def __init__(self, folder: Path, prefill: Server, decode: Server) -> None:
+        command = [sys.executable, "-m", "xferkit", "proxy"]
+        self._start([*command, "--prefill", prefill._url, "--decode", decode._url], folder, {})

@@ -226,8 +226,9 @@ class Consumer:
             BlockRange(g, run.start, [table[g][i].block_id for i in run]) for g, run in chunks
         ]
         if ranges or is_last:
-            name = state.request.request_id
-            engine.commands.inbound.append(Receive(name, accept.nonce, ranges, source, is_last))
+            name, sliced = state.request.request_id, accept.cuts is not None
+            receive = Receive(name, accept.nonce, ranges, source, sliced, is_last)
+            engine.commands.inbound.append(receive)
 
     def _renew_if_due(self, peer: str, claims: list[_Claim], now: float) -> None:
         hello = self._contacts.find(peer)

@@ -10,7 +10,8 @@ import msgspec
 
 from xferkit.vllm.kv.shards import Topology
 
-# A decode instance takes pushes that are cut where `Accept` says. A prefill instance hears `Renew`.
+# A decode instance takes pushes that are cut where `Accept` says, and sliced by layer. A prefill
+# instance hears `Renew`.
 CUTS, LEASES = "cuts", "leases"
 FEATURES = (CUTS, LEASES)
 # In place of a digest that the decode instance could not work out.

@@ -26,6 +26,8 @@ from xferkit.vllm.setup import Setup
 _MAX_EARLY_FOR_AN_ID = 1024
 # The sequences of one request reach an engine within this time of each other.
 _SIBLING_SECONDS = 2.0
+# A GPU has computed a shorter step almost as soon as it is launched.
+_TOKENS_WORTH_MARKS = 2048
 _ANOTHER_PROMPT = "transfer_id belongs to a request with another prompt"
 
 
@@ -237,7 +239,9 @@ class Producer:
     def _advance(self, offer: Offer, computed: int, now: float) -> None:
         if offer not in self._offers:
             return
-        engine, offer.computed = self._engine, computed
+        engine = self._engine
+        engine.commands.marks_layers |= computed - offer.computed >= _TOKENS_WORTH_MARKS
+        offer.computed = computed
         if computed >= offer.state.request.num_prompt_tokens:
             # They are held now, because a sliding window has moved on when the request ends.
             table = engine.table(offer.state.request)
@@ -285,8 +289,9 @@ class Producer:
         job = self._engine.start_job([blocks[g, i] for g, run in chunks for i in run], ended)
         self._jobs.setdefault(asked.nonce, set()).add(job)
         listed = [BlockRange(g, c.start, [blocks[g, i].block_id for i in c]) for g, c in chunks]
+        sliced = messages.CUTS in asked.features
         self._engine.commands.outbound.append(
-            Send(job, asked.nonce, listed, asked.topology, asked.addresses)
+            Send(job, asked.nonce, listed, asked.topology, asked.addresses, sliced)
         )
 
     def _refuse(self, asked: BlockRequest, reason: str, *, fatal: bool = False) -> None:

@@ -82,6 +82,8 @@ class Send:
     ranges: Sequence[BlockRange]
     target: Topology
     addresses: Sequence[str]
+    # Whether the other instance knows pushes that are sliced by layer.
+    sliced: bool
 
 
 @attrs.frozen
@@ -107,6 +109,7 @@ class Receive:
     nonce: str
     ranges: Sequence[BlockRange]
     source: Topology
+    sliced: bool
     # Whether these are the last of the request's blocks.
     is_last: bool
 
@@ -130,6 +133,8 @@ class Commands(KVConnectorMetadata):
     outbound: list[Outbound] = attrs.Factory(list)
     # Jobs of earlier steps whose pushes are no longer wanted.
     cancelled_jobs: list[int] = attrs.Factory(list)
+    # Whether this step computes enough for a hand-off that its layers are worth pushing one by one.
+    marks_layers: bool = False
     # Sent once.
     topology: Topology | None = None
     # The weights that each rank is taken to run. Empty for those that all started with.

@@ -105,8 +105,9 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only after its load has ended and been checked."""
 
-    def save_kv_layer(self, *_: Any, **__: Any) -> None:
-        """A block is saved with all its layers, after the forward pass."""
+    def save_kv_layer(self, layer_name: str, *_: Any, **__: Any) -> None:
+        """A block is saved with all its layers, after the forward pass. A push may start sooner."""
+        self._worker.layer_computed(layer_name)
 
     def wait_for_save(self) -> None:
         self._worker.end_step(self._get_connector_metadata())

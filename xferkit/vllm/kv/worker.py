@@ -16,10 +16,9 @@ import attrs
 import torch
 
 from xferkit import Blocks, Operation, Tag, backoff
-from xferkit.vllm.handoff.strays import Strays
+from xferkit.vllm.handoff.rank import RankHandoff
 from xferkit.vllm.kv import revisions, shards
 from xferkit.vllm.kv.commands import (
-    BlockRange,
     Commands,
     Expect,
     GiveUp,
@@ -27,7 +26,6 @@ from xferkit.vllm.kv.commands import (
     Outbound,
     Prefix,
     RankInfo,
-    Receive,
     Report,
     Save,
     Send,
@@ -35,7 +33,7 @@ from xferkit.vllm.kv.commands import (
 )
 from xferkit.vllm.kv.groups import Group, Kind
 from xferkit.vllm.kv.layout import Layout
-from xferkit.vllm.kv.shards import Heads, Route, Topology
+from xferkit.vllm.kv.shards import Heads, Topology
 from xferkit.vllm.metrics import Deltas
 from xferkit.vllm.setup import Setup
 from xferkit.vllm.weights import Weights
@@ -103,7 +101,7 @@ class Worker:
         offset = parallel.data_parallel_index * (parallel.world_size + 1) + 1 + rank
         self._connector = setup.open(**(setup.ports(offset) if receives else {"listen": None}))
         self._address = self._connector.address if receives else None
-        self._strays = Strays(self._connector) if receives else None
+        self._handoff: RankHandoff | None = None
         self.deltas = Deltas(f"{rank}", self._connector.stats)
         events = vllm_config.kv_events_config
         self._reports_evictions = bool(
@@ -131,6 +129,9 @@ class Worker:
         # A plugin that cannot run should stop the start, and no request should wait for a compiler.
         samples = self._layout.samples()
         self._connector.prepare(samples)
+        if self._settings.transport:
+            parts = (self._connector, self._layout, self._rank, self._settings.handoff_timeout)
+            self._handoff = RankHandoff(self._vllm_config, *parts)
         self._on_gpu = any(sample.device.type == "cuda" for sample in samples)
         if self._loads_need_no_wait and self._on_gpu:
             self._idle_stream = torch.cuda.Stream(samples[0].device)
@@ -163,6 +164,8 @@ class Worker:
             )
             if commands.check_weights or not self._weights_fit:
                 self._report.revisions.append((self._rank, revision))
+        if self._handoff and self._handoff.marks:
+            self._handoff.marks.begin_step(commands)
         for job in commands.cancelled_jobs:
             if outbound := self._outbound.get(job):
                 _abandon(outbound.futures)
@@ -176,11 +179,15 @@ class Worker:
             elif inbound := self._inbound.get(command.request):
                 if isinstance(command, GiveUp):
                     inbound.given_up = inbound.given_up or command
-                elif self._weights_fit:
-                    inbound.futures += self._receive(command)
+                elif self._weights_fit and self._handoff:
+                    inbound.futures += self._handoff.receive(command, self._topology)
                     inbound.expects_more = not command.is_last
                 else:
                     inbound.given_up = GiveUp(command.request)
+
+    def layer_computed(self, name: str) -> None:
+        if self._handoff and self._handoff.marks:
+            self._handoff.marks.mark(name)
 
     def end_step(self, commands: Commands) -> None:
         for command in commands.outbound:
@@ -237,7 +244,7 @@ class Worker:
     def _wait_a_moment(self) -> None:
         self._may_wait, deadline = False, time.monotonic() + _IDLE_WAIT
         oldest = next(iter(self._inbound.values()), None)
-        if oldest and oldest.rows and oldest.seconds is not None:
+        if oldest and not oldest.expects_more and oldest.seconds is not None:
             for future in oldest.futures:
                 with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
                     future.exception(deadline - time.monotonic())
@@ -253,8 +260,8 @@ class Worker:
         if broken:
             _log_failure(futures)
             self._report.sound_tokens.append((request, 0))
-            if self._strays and inbound.nonce:
-                self._strays.give_up(inbound.nonce)
+            if self._handoff and inbound.nonce:
+                self._handoff.give_up(inbound.nonce)
         elif inbound.rows and sum(len(future.result()) for future in futures) < len(inbound.rows):
             hits = {key for future in futures for key in future.result()}
             sound = min(token for token, key, _ in inbound.rows if key not in hits)
@@ -318,7 +325,8 @@ class Worker:
         if not self._weights_fit:
             return _Outbound([], refused=True)
         if isinstance(command, Send):
-            return _Outbound(self._send(command))
+            assert self._handoff
+            return _Outbound(self._handoff.send(command, self._topology))
         prefixes = [one for one in command.prefixes if self._weights.runs_adapter(one.adapter)]
         refused = len(prefixes) < len(command.prefixes)
         if isinstance(command, Save):
@@ -380,30 +388,6 @@ class Worker:
             rows += zip(form.places, form.keys, [nbytes] * len(form.keys), strict=True)
         return {key: nbytes for _, key, nbytes in sorted(rows, key=itemgetter(0))}
 
-    def _send(self, command: Send) -> list[Operation[Any]]:
-        return [
-            self._connector.push(
-                _push_id(command.nonce, blocks, route),
-                self._layout.blocks(route.layers, route.heads, blocks.ids),
-                to=command.addresses[route.target],
-            )
-            for blocks in command.ranges
-            for route in shards.routes(self._topology, command.target, blocks.group)
-            if route.source == self._rank
-        ]
-
-    def _receive(self, command: Receive) -> list[Operation[Any]]:
-        return [
-            self._connector.receive(
-                _push_id(command.nonce, blocks, route),
-                into=self._layout.blocks(route.layers, route.heads, blocks.ids),
-                timeout=self._settings.handoff_timeout,
-            )
-            for blocks in command.ranges
-            for route in shards.routes(command.source, self._topology, blocks.group)
-            if route.target == self._rank
-        ]
-
 
 def _blocks_come_idle(vllm_config: Any, kv_cache_config: Any, groups: Sequence[Group]) -> bool:
     """Whether no step in flight can still touch the blocks that vLLM allocates for a load.
@@ -418,10 +402,6 @@ def _blocks_come_idle(vllm_config: Any, kv_cache_config: Any, groups: Sequence[G
         and not getattr(kv_cache_config, "needs_kv_cache_zeroing", True)
         and all(group.kind is Kind.FULL for group in groups)
     )
-
-
-def _push_id(nonce: str, blocks: BlockRange, route: Route) -> str:
-    return f"{nonce}/{blocks.group}/{blocks.start}/{route.source}/{route.target}"
 
 
 def _failed(future: Operation[Any]) -> bool:
