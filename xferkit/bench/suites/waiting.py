@@ -14,7 +14,7 @@ from xferkit.runtime.backoff import backoff
 from xferkit.trial import narrow
 
 _PUSHES = 10_000
-_SECONDS = 3.0
+_SECONDS = 5.0
 _VALUE_BYTES = 4096
 _PATIENCE = 600
 

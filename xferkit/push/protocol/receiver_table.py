@@ -33,6 +33,7 @@ class ReceiverTable:
         self.counts: Counter[str] = Counter()
         self._lease = lease
         self._hold = hold
+        self._first_deadline = 0.0  # No push expires before this.
         self._by_id: dict[str, Incoming] = {}
         self._waiting = RoomQueue(arenas)
         self._order = itertools.count()
@@ -131,6 +132,16 @@ class ReceiverTable:
             push.progress += 1
             if push.receive:
                 push.receive.progressed_at = now
+        if now >= self._first_deadline:
+            self._expire_pushes(now)
+        for receive in list(self.receives.values()):
+            if now >= receive.progressed_at + receive.timeout:
+                problem = f"{self._why_late(receive)} Waited {receive.timeout:g} s."
+                error = DeadlineExceeded(f"receive {receive.id!r:.80}: {problem}")
+                self.withdraw(receive, error, now)
+        self.admit()
+
+    def _expire_pushes(self, now: float) -> None:
         for push in [one for one in self.incoming.values() if now >= one.deadline]:
             if push.state is State.HELD and push.receive:
                 continue
@@ -139,12 +150,8 @@ class ReceiverTable:
                 self._drop(push, _EXPIRED, now)
             if push.state is State.QUARANTINED:  # Its sender will not say how the write ended.
                 self._end(push, "clear", doubt=True)
-        for receive in list(self.receives.values()):
-            if now >= receive.progressed_at + receive.timeout:
-                problem = f"{self._why_late(receive)} Waited {receive.timeout:g} s."
-                error = DeadlineExceeded(f"receive {receive.id!r:.80}: {problem}")
-                self.withdraw(receive, error, now)
-        self.admit()
+        soonest_new = now + min(self._lease, self._hold)
+        self._first_deadline = min([soonest_new, *(one.deadline for one in self.incoming.values())])
 
     def _why_late(self, receive: Receive) -> str:
         if (push := self._by_id.get(receive.id)) is None:

@@ -23,6 +23,9 @@ from xferkit.push.protocol.outgoing import (
 )
 from xferkit.push.protocol.states import Tombstones
 
+# The more deliveries wait, the less often they are looked at, as far as their deadlines allow.
+_REVIEWS_A_SECOND = 4000
+
 _SILENT = "did not answer. Check that a connector listens there, and that its port is open."
 _STALLED = "stopped taking the bytes. Check that it is alive, or raise timeout."
 _KEPT_WAITING = {
@@ -164,7 +167,7 @@ class SenderTable:
         """Keeps deadlines, and repeats what is due. Thousands of deliveries may wait, so for those
         it does as little as it can."""
         interval, in_bulk = self.repeat_interval(peer), m.BULK_RENEWALS in peer.features
-        oldest_progress = oldest_sent = now
+        oldest_progress, oldest_sent = now, math.inf
         queued: list[int] = []
         granted: list[int] = []
         asking, has_grant, unstarted = Stage.ASKING, Stage.GRANTED, State.WAITING_INPUTS
@@ -197,14 +200,18 @@ class SenderTable:
                 pass  # The next welcome sends everything.
             elif delivery.sent_at is None or delivery.sent_at <= now - interval:
                 self._send_state(delivery, now)
+                oldest_sent = min(oldest_sent, now)
             else:
                 oldest_sent = min(oldest_sent, delivery.sent_at)
+        rest = len(peer.deliveries) / _REVIEWS_A_SECOND
+        rest = max(min(rest, self._timeout / 4, peer.lease / 4), interval)
+        due = now + rest
         if (queued or granted) and peer.in_session:
-            if peer.renewed_at <= now - interval:
+            if peer.renewed_at <= now - rest:
                 self._renew_in_bulk(peer, queued, granted, now)
-            oldest_sent = min(oldest_sent, peer.renewed_at)
+            due = peer.renewed_at + rest
         peer.oldest_moved = math.inf
-        peer.review_at = min(oldest_sent + interval, oldest_progress + self._timeout)
+        peer.review_at = min(due, oldest_sent + interval, oldest_progress + self._timeout)
 
     def _renew_in_bulk(
         self, peer: PeerState, queued: list[int], granted: list[int], now: float
@@ -313,6 +320,7 @@ class SenderTable:
         if not peer.in_session:
             return
         delivery.sent_at = now
+        peer.review_at = min(peer.review_at, now + self.repeat_interval(peer))
         if delivery.stage is Stage.ASKING:
             reservation = (serial, transfer.id, *transfer.kind, transfer.probe)
             enclosure, transfer.enclosure = transfer.enclosure, None
