@@ -31,6 +31,7 @@ nav:
       - uva-toolkit.md
   - Production:
       - operations.md
+      - cache.md
       - kubernetes.md
       - troubleshooting.md
       - guarantees.md

@@ -102,8 +102,13 @@ class Registry:
         with _blame(f'storage "{name}"'):
             return bool(getattr(self.module(name), "exists", lambda _: True)(self.options(name)))
 
+    def can_remove(self, name: str) -> bool:
+        """In a plugin that does not declare `Listing`, the name `remove` may mean anything."""
+        lists = Listing in (self.traits(name).capabilities or ())
+        return lists and hasattr(self.module(name), "remove")
+
     def remove(self, name: str) -> int:
-        """For a tier whose plugin has the function `remove`. Gives the bytes that were freed."""
+        """Gives the bytes that were freed."""
         with _blame(f'storage "{name}"'):
             return int(self.module(name).remove(self.options(name)))
 

@@ -112,7 +112,7 @@ def _remove(configs: Configs, args: argparse.Namespace) -> int:
     removable = [
         (registry, tier.name)
         for registry, tier in each_tier(configs)
-        if hasattr(registry.module(tier.name), "remove") and not tier.read_only
+        if registry.can_remove(tier.name) and not tier.read_only
     ]
     if not removable:
         raise ConfigError(
