@@ -1,6 +1,7 @@
 """Drives the receiver's table: takes the callers' receives, and gives it ports and threads."""
 
 import functools
+import os
 import queue
 import secrets
 import time
@@ -27,7 +28,8 @@ from xferkit.runtime.future import Operation
 from xferkit.runtime.threads import Threads
 from xferkit.values import DTYPES, Value
 
-_CHECKERS = 2
+# A thread checks and copies about as fast as one or two connections deliver.
+_CHECKERS = 4 if (os.cpu_count() or 1) >= 8 else 2
 
 Watcher = Callable[[str], object]
 

@@ -24,8 +24,9 @@ from xferkit.regions import ALIGNMENT, Region, Slot, aligned, checksum
 from xferkit.runtime.threads import Threads
 from xferkit.values import Piece
 
-# With fewer, none would gather a batch while another writes one.
-_MIN_THREADS, _MAX_THREADS = 2, 16
+# One gathers a batch while the other writes one.
+_THREADS_A_STREAM = 2
+_MAX_STREAMS = 16
 # A CPU's batch should stay in its cache. A GPU's must be worth the fixed cost of starting a copy.
 _CPU_BATCH_BYTES = MAX_FRAGMENT_BYTES
 _GPU_BATCH_BYTES = 64 << 20
@@ -41,7 +42,7 @@ class Writer:
     ) -> None:
         self._sender, self._table, self._peer, self._pool = sender, table, peer, pool
         self._settings = sender.parts.registry.settings
-        self._threads = Threads("write", _MAX_THREADS)
+        self._threads = Threads("write", _THREADS_A_STREAM * _MAX_STREAMS)
         self.released = threading.Event()
         self.endpoint: Endpoint | None = None
         # The receiver's pool, if the transport maps it. Fragments are then gathered straight in.
@@ -113,8 +114,8 @@ class Writer:
             self.endpoint = endpoint = Endpoint(self._sender.parts)
             sharing = endpoint.offering(Sharing)
             multiplexing = endpoint.offering(Multiplexing)
-            streams = min(multiplexing.streams(), _MAX_THREADS) if multiplexing else 1
-            self._streams, threads = threading.Semaphore(streams), max(streams, _MIN_THREADS)
+            streams = min(multiplexing.streams(), _MAX_STREAMS) if multiplexing else 1
+            self._streams, threads = threading.Semaphore(streams), _THREADS_A_STREAM * streams
             share = aligned(self._settings.pool_size // 8 // threads)
             size = ALIGNMENT if sharing else min(max(share, _CPU_BATCH_BYTES), _GPU_BATCH_BYTES)
             region = endpoint.allocate(threads * size)
