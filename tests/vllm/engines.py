@@ -324,7 +324,7 @@ class Engine:
             change(config)
         self.core = EngineCore(config, Ranks, True)
         self.scheduler = self.core.scheduler
-        self.answers, self.counts = {}, Counter()
+        self.answers, self.counts, self.sources = {}, Counter(), Counter()
 
     def add(self, tokens, count=3, params=None, prompt_logprobs=None, **more):
         extra = None if params is None else {"kv_transfer_params": params}
@@ -353,6 +353,10 @@ class Engine:
                     )
             if outputs.scheduler_stats and (data := outputs.scheduler_stats.kv_connector_stats):
                 self.counts.update(KVStats(data).reduce())
+            if outputs.scheduler_stats:
+                self.sources.update(
+                    outputs.scheduler_stats.connector_prefix_cache_stats.hits_by_source
+                )
 
     @property
     def idle(self):

@@ -49,6 +49,7 @@ def test_decode_computes_only_the_last_token_of_any_prompt(pair, length):
     answer = consumer.add(prompt(length), 1, prefill(producer, prompt(length)))
     run(*pair)
     assert (answer.tokens, answer.computed) == (continuation(prompt(length), 1), 1)
+    assert consumer.sources == ({"p2p": length - 1} if length > 1 else {})
     assert producer.blocks_in_use == consumer.blocks_in_use == 0
 
 

@@ -153,6 +153,13 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         return tuple(range(len(self._groups)))
 
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
+        # Older releases have no such module, and never ask.
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+        sources = self._scheduler.hit_sources(request, num_external_tokens)
+        return {CacheHitSource(name): tokens for name, tokens in sources.items() if tokens}
+
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, num_external_tokens)
 

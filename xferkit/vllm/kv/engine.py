@@ -30,7 +30,7 @@ class _Job:
 
 
 class Engine:
-    """Used on the step thread, but for `needed`, `keys` and the attributes."""
+    """Used on the step thread. A search also calls the methods that only calculate."""
 
     def __init__(
         self,
@@ -39,8 +39,10 @@ class Engine:
         manager: Any,
         ranks: Mapping[tuple[int, int], RankInfo],
         model: Mapping[str, str],
+        tiers: Sequence[str],
     ) -> None:
         self.groups = groups
+        self.tiers = tiers
         self.manager = manager
         infos = [ranks[place] for place in sorted(ranks)]
         self.topology = _topology(vllm_config.parallel_config, infos)
@@ -59,6 +61,11 @@ class Engine:
         self.has_state = any(group.kind is Kind.STATE for group in groups)
         sizes = [group.block_size for group in groups]
         self.step_tokens, self.hit_tokens = math.gcd(*sizes), math.lcm(*sizes)
+        self.match_tokens, self.lookahead = self.hit_tokens, 0
+        numbers = range(len(groups))
+        self.full_groups = [one for one in numbers if groups[one].kind is Kind.FULL]
+        self.sparse_groups = [one for one in numbers if one not in self.full_groups]
+        self.shardings = [self.topology.shardings(one) for one in numbers]
         self.commands = Commands(topology=self.topology)
         self._jobs: dict[int, _Job] = {}
         self._numbers = itertools.count()
@@ -103,6 +110,18 @@ class Engine:
         assert state.prefixes
         keys = self.keys(run, state.prefixes, self.key_label)
         return Values(run, keys, [block.block_id for block in blocks])
+
+    def slowest(self, tiers: Iterable[str | None]) -> str:
+        return max(filter(None, tiers), key=self.tiers.index)
+
+    def hit_within(self, tokens: int) -> int:
+        """The most tokens, up to so many, at which a hit can end."""
+        return tokens - tokens % self.match_tokens
+
+    def longest_hit(self, state: RequestState) -> int:
+        """The last token is always computed, for its logits, and keys need their lookahead."""
+        most = state.request.num_tokens - max(self.lookahead, 1)
+        return self.hit_within(min(most, state.local + state.max_loaded))
 
     def needed(self, group: int, local: int, tokens: int) -> range:
         """The blocks that take a request from `local` computed tokens to `tokens`."""

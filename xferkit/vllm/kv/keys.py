@@ -16,9 +16,12 @@ import torch
 class Prefixes:
     """A chain of SHA-256 digests, with a link for each `step` tokens."""
 
-    def __init__(self, request: Any, root: str, adapter: str | None, step: int) -> None:
+    def __init__(
+        self, request: Any, root: str, adapter: str | None, step: int, lookahead: int = 0
+    ) -> None:
+        """A drafter's KV for a token depends on the `lookahead` tokens after it too."""
         self._request = request
-        self._step = step
+        self._step, self._lookahead = step, lookahead
         self._lock = threading.Lock()  # Guards additions to the chain.
         seed = json.dumps([root, adapter, request.cache_salt or None])
         self._chain = [sha256(seed.encode()).digest()]
@@ -28,7 +31,7 @@ class Prefixes:
         return (len(self._chain) - 1) * self._step
 
     def digest(self, tokens: int) -> str:
-        """Covers all that the KV of the first `tokens` tokens depends on."""
+        """Covers the first `tokens` tokens, with their images and embeddings."""
         self.extend(tokens)
         whole, rest = divmod(tokens, self._step)
         if not rest:
@@ -36,11 +39,17 @@ class Prefixes:
         start = tokens - rest
         return self._link(self._chain[whole], self._token_bytes(start, tokens), start).hex()
 
-    def digests(self, ends: range) -> list[str]:
-        """`digest` of each of these token counts, which are multiples of the step."""
+    def name(self, tokens: int) -> str:
+        """Covers all that the KV of the first `tokens` tokens depends on."""
+        return self.digest(tokens + self._lookahead)
+
+    def names(self, ends: range) -> list[str]:
+        """`name` of each of these token counts, which are multiples of the step."""
         if not ends:
             return []
         self.extend(ends[-1])
+        if self._lookahead:
+            return list(map(self.name, ends))
         step = self._step
         links = self._chain[ends.start // step : ends[-1] // step + 1 : ends.step // step]
         return list(map(bytes.hex, links))

@@ -1,6 +1,8 @@
 """What the scheduler half knows of one request."""
 
 import enum
+import logging
+import sys
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -11,6 +13,8 @@ from xferkit.vllm.kv.spans import Run
 
 if TYPE_CHECKING:
     from xferkit.vllm.kv.lookups import Lookup
+
+log = logging.getLogger("xferkit")
 
 
 class Phase(enum.Enum):
@@ -34,14 +38,29 @@ class Hit:
 
     tokens: int = 0
     runs: tuple[Run, ...] = ()
+    # Each token from which on the prefix lies in another tier, with that tier.
+    tiers: tuple[tuple[int, str], ...] = ()
     # The slowest tier that it needs, if that is a slow one, and how many tokens lie there.
     slow_tier: str | None = None
     slow_tokens: int = 0
+
+    def tokens_by_tier(self, local: int) -> dict[str, int]:
+        """Where its tokens lie, but for the first `local`, which vLLM's own cache has."""
+        counts: dict[str, int] = {}
+        stop = self.tokens
+        for first, tier in reversed(self.tiers):
+            if (start := max(first, local)) < stop:
+                counts[tier] = counts.get(tier, 0) + stop - start
+                stop = start
+        return counts
 
 
 @attrs.define(eq=False)
 class RequestState:
     request: Any
+    # The client's limits: how many tokens may be loaded, and how many from the start may be saved.
+    max_loaded: int = sys.maxsize
+    max_saved: int = sys.maxsize
     phase: Phase = Phase.NEW
     # None until they have been made, and for a request whose inputs cannot be named.
     prefixes: Prefixes | None = None
@@ -72,6 +91,11 @@ class RequestState:
     saves_in_flight: int = 0
     saves_since_touch: int = 0
 
+    def __attrs_post_init__(self) -> None:
+        if isinstance(params := self.request.kv_transfer_params, dict):
+            self.max_loaded = _limit(params, "max_load_tokens")
+            self.max_saved = _limit(params, "max_offload_tokens")
+
     def move(self, phase: Phase) -> None:
         if phase not in _MOVES[self.phase]:
             raise RuntimeError(f"a request cannot go from {self.phase.value} to {phase.value}")
@@ -81,5 +105,19 @@ class RequestState:
         """For a request that holds no KV, when its keys may have changed."""
         self.prefixes = self.adapter = self.lookup = None
         self.hit, self.may_save = Hit(), True
+        self.forget_saves()
+
+    def forget_saves(self) -> None:
+        """For a request that has lost its blocks. What it gets in their place may not be filled."""
         self.next_unsaved, self.save_at, self.saved, self.saves_since_touch = [], 0, [], 0
         self.taken_over_tokens, self.taken_over = 0, []
+
+
+def _limit(params: dict[str, Any], name: str) -> int:
+    """As vLLM's own connectors read it."""
+    given = params.get(name)
+    if type(given) is int and given >= 0:
+        return given
+    if given is not None:
+        log.warning("ignoring %s=%.80r. Give a whole number of tokens, 0 or more.", name, given)
+    return sys.maxsize

@@ -41,10 +41,10 @@ class _Batch:
 
 
 class Saves:
-    def __init__(self, engine: Engine, events: Events, tiers: int) -> None:
+    def __init__(self, engine: Engine, events: Events) -> None:
         self._engine = engine
         self._events = events
-        self._one_tier = tiers == 1
+        self._one_tier = len(engine.tiers) == 1
         self._shards = [engine.topology.shards(group) for group in range(len(engine.groups))]
         # What requests that have ended left for the next step.
         self._offers: list[_Batch] = []
@@ -121,6 +121,9 @@ class Saves:
         self, state: RequestState, computed: int, snapshots: Sequence[Snapshot]
     ) -> Placed:
         engine, runs = self._engine, []
+        step, prompt = engine.step_tokens, min(state.request.num_prompt_tokens, state.max_saved)
+        state.save_at = (computed // step + 1) * step
+        computed = min(computed, state.max_saved)
         if not state.next_unsaved:
             self._take_over(state)
         for number, group in enumerate(engine.groups):
@@ -128,9 +131,7 @@ class Saves:
             if group.kind is not Kind.STATE and start < stop:
                 own = [Run(number, self._shards[number], 1, start, stop)]
                 if engine.uses_spans[number]:
-                    own = lay_out(
-                        own[0], group, state.request.num_prompt_tokens // group.block_size
-                    )
+                    own = lay_out(own[0], group, prompt // group.block_size)
                 state.next_unsaved[number] = own[-1].stop if own else start
                 runs += own
         placed = self._place(runs, engine.table(state.request)) if runs else []
@@ -139,14 +140,13 @@ class Saves:
             block = engine.manager.block_pool.blocks[block_id]
             if not rest and tokens <= computed and not block.is_null:
                 placed.append((Run(number, self._shards[number], 1, blocks - 1, blocks), [block]))
-        state.save_at = (computed // engine.step_tokens + 1) * engine.step_tokens
         state.saved += [run for run, _ in placed]
         return placed
 
     def _take_over(self, state: RequestState) -> None:
         """Notes the blocks that the request did not compute, in the form they are stored in."""
         engine = self._engine
-        state.taken_over_tokens = tokens = max(state.local, state.hit.tokens)
+        state.taken_over_tokens = tokens = min(max(state.local, state.hit.tokens), state.max_saved)
         for number, group in enumerate(engine.groups):
             known, found = tokens // group.block_size, []
             if group.kind is Kind.FULL:

@@ -6,6 +6,7 @@ Every method runs on the step thread. None waits, but for a few milliseconds for
 import contextlib
 import logging
 import uuid
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,7 +41,8 @@ class Scheduler:
         ranks: Mapping[tuple[int, int], RankInfo],
     ) -> None:
         model = identity.describe_model(vllm_config, setup.settings.weights_id)
-        self._engine = engine = Engine(vllm_config, groups, manager, ranks, model)
+        tiers = setup.settings.tiers
+        self._engine = engine = Engine(vllm_config, groups, manager, ranks, model, tiers)
         self._revisions = Revisions(engine, [ranks[place] for place in sorted(ranks)])
         self._adapters = identity.Adapters()
         self._metrics = Metrics()
@@ -49,13 +51,14 @@ class Scheduler:
         self._states: dict[str, RequestState] = {}
         self._step = 0
         self._loads, self._speeds = Loads(engine), Speeds()
-        self._saves = Saves(engine, self.events, len(setup.settings.tiers))
-        self._slow_tiers = setup.slow_tiers() if setup.settings.decline_slow_loads else []
+        self._saves = Saves(engine, self.events)
+        self._far_tiers = setup.slow_tiers()
+        self._slow_tiers = self._far_tiers if setup.settings.decline_slow_loads else []
         self._lookups = self._handoff = None
         sources = [self._metrics.snapshot]
         with contextlib.ExitStack() as stack:
             stack.callback(self._adapters.close)
-            if setup.settings.tiers:
+            if tiers:
                 index = stack.enter_context(setup.open_index())
                 sources.append(index.stats)
                 self._lookups = Lookups(index, setup.settings.tier_timeout)
@@ -91,6 +94,7 @@ class Scheduler:
         if state.phase is Phase.ACTIVE:  # It was preempted.
             state.move(Phase.NEW)
             state.lookup, state.hit, state.load_seconds = None, Hit(), 0.0
+            state.forget_saves()
         state.local, state.asked_in_step = local, self._step
         if state.rejection:
             return 1  # A connector can fail a request only through a load.
@@ -130,6 +134,16 @@ class Scheduler:
             inbound += [Expect(name), GiveUp(name, fatal=True)]
         elif external and not (from_store and self._loads.start(state)):
             inbound += [Expect(name), GiveUp(name)]
+
+    def hit_sources(self, request: Any, external: int) -> dict[str, int]:
+        """Where a load's tokens come from, in the words of vLLM's metrics."""
+        state = self._states[request.request_id]
+        if not state.hit.tokens:
+            return {"external_unspecified" if state.rejection else "p2p": external}
+        sources: Counter[str] = Counter()
+        for tier, tokens in state.hit.tokens_by_tier(state.local).items():
+            sources["disk" if tier in self._far_tiers else "host"] += tokens
+        return sources
 
     def build(self, output: Any) -> Commands:
         progress, prompt_tokens = [], 0
@@ -247,12 +261,10 @@ class Scheduler:
             return True
         if self._handoff and self._handoff.consumer.expects(state):
             return True
-        if state.local + self._engine.hit_tokens >= request.num_tokens:
+        if self._engine.longest_hit(state) <= state.local:
             return True
         if state.lookup is None or state.local < state.lookup.local:
-            search = Search(
-                self._engine, state.prefixes, state.local, request.num_tokens, lookups.first_round
-            )
+            search = Search(self._engine, state, lookups.first_round)
             state.lookup, state.hit = lookups.start(search, state.local), Hit()
         lookup = state.lookup
         if not lookup.ended:
@@ -289,7 +301,7 @@ class Scheduler:
         engine, request = self._engine, state.request
         state.move(Phase.NEW)
         state.sound, state.load_failed, state.lookup, state.hit = None, True, None, Hit()
-        state.next_unsaved, state.save_at, state.taken_over = [], 0, []
+        state.forget_saves()
         # If vLLM's policy is to compute a request that was meant to fail, it must not fail again.
         rejected, state.rejection = state.rejection, None
         self._metrics.count(recomputes=not rejected)

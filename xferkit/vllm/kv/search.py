@@ -1,44 +1,53 @@
 """Finds the longest prefix of a request that every rank can load for every KV group.
 
+It first follows full attention, which needs every block. Windows and states need only the *pieces*
+just before a hit's end, so it then goes back from there to the last end that has them all.
+
 A search is a generator, so that it runs on whichever thread has time for it. It yields keys, and is
 sent the tier that holds each of them, or None.
 """
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Generator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 from xferkit.vllm.kv.engine import Engine
-from xferkit.vllm.kv.groups import Kind
-from xferkit.vllm.kv.keys import Prefixes
-from xferkit.vllm.kv.request import Hit
+from xferkit.vllm.kv.request import Hit, RequestState
 from xferkit.vllm.kv.shards import record_suffixes
-from xferkit.vllm.kv.spans import Run, consecutive, first_span, lay_out, span_width
+from xferkit.vllm.kv.spans import Run, ending_at, first_span, lay_out, span_width
 
 T = TypeVar("T")
 Rounds = Generator[list[str], Sequence[str | None], T]
+# One block of a KV group, by that group and the token at which it ends.
+_Piece = tuple[int, int]
 
 _GROWTH = 32
-_MAX_KEYS = 4096
+_MAX_KEYS, _MAX_MARKS = 4096, 256
 # Hashing this many blocks takes about a millisecond.
 _BLOCKS_AT_ONCE = 1024
 
 
+class _Found(NamedTuple):
+    shards: int
+    tier: str
+
+
 class Search:
-    def __init__(
-        self, engine: Engine, prefixes: Prefixes, local: int, tokens: int, first_round: int
-    ) -> None:
+    def __init__(self, engine: Engine, state: RequestState, first_round: int) -> None:
         """Most searches miss at once, so the `first_round` asks for only that many values."""
-        self._engine, self._prefixes = engine, prefixes
-        self._local, self._tokens, self._first_round = local, tokens, first_round
+        assert state.prefixes
+        self._engine, self._prefixes = engine, state.prefixes
+        self._local, self._first_round = state.local, first_round
         self._label = engine.key_label
+        self._named_tokens = state.request.num_tokens - engine.lookahead
+        self.longest = self._limit = engine.longest_hit(state)
+        # How far full attention alone is stored.
+        self.shared = 0
         self._runs: list[Run] = []
-        # For each tier, the tokens that it holds and the first of them.
-        self._held: Counter[str] = Counter()
-        self._first: dict[str, int] = {}
-        # The last token is always computed, for its logits.
-        self.longest = (tokens - 1) // engine.hit_tokens * engine.hit_tokens
+        self._tiers: list[tuple[int, str]] = []
+        # The pieces that have been asked for, and the ends for which all are stored.
+        self._pieces: dict[_Piece, _Found | None] = {}
+        self._ends: list[int] = []
 
     @property
     def found(self) -> int:
@@ -46,27 +55,37 @@ class Search:
         return sum(run.values for run in self._runs)
 
     def run(self) -> Rounds[None]:
-        self._limit = self.longest
-        groups = list(enumerate(self._engine.groups))
-        for number, group in groups:
-            if group.kind is Kind.FULL:
-                blocks = yield from self._follow(number)
-                self._limit = min(self._limit, blocks * group.block_size)
-        for number, group in groups:
-            if group.kind is not Kind.FULL:
-                yield from self._survey(number)
+        engine, reach = self._engine, self.longest
+        for number in engine.full_groups:
+            size = engine.groups[number].block_size
+            whole = (yield from self._follow(number)) * size
+            self.shared = reach = min(reach, whole)
+            self._limit = min(self._limit, engine.hit_within(whole + size - 1))
+        if not engine.sparse_groups:
+            return
+        # A slow tier may be declined, and the hit then ends before it.
+        firsts = {tier: first for first, tier in reversed(self._tiers)}
+        for limit in sorted({self._limit, *firsts.values()}, reverse=True):
+            if limit <= self._limit:
+                yield from self._find_end(limit)
+        if self._ends and not engine.full_groups:
+            found = filter(None, map(self._pieces.get, self._pieces_for(self._ends[0])))
+            self._tiers = [(0, engine.slowest([engine.tiers[0], *(one.tier for one in found)]))]
 
     def hit(self, slow_tiers: Sequence[str], worth_loading: Callable[[str, int], bool]) -> Hit:
         """The result of `run`. It ends before any of the slow tiers that is not worth loading."""
-        limit, needed = self._limit, []
-        for tier in filter(self._held.__contains__, slow_tiers):
-            if worth_loading(tier, self._held[tier]):
-                needed.append(tier)
-            else:
-                limit = min(limit, self._first[tier])
-        end = self._last_whole(limit)
-        slowest = next((tier for tier in needed[::-1] if self._first[tier] < end), None)
-        return Hit(end, tuple(self._runs), slowest, self._held[slowest] if slowest else 0)
+        engine, limit, tiers = self._engine, self._limit, tuple(self._tiers)
+        held = Hit(limit, (), tiers).tokens_by_tier(self._local)
+        for tier in filter(held.__contains__, slow_tiers):
+            if not worth_loading(tier, held[tier]):
+                limit = min(limit, next(first for first, name in tiers if name == tier))
+        end, runs = max(engine.hit_within(limit), self._local), list(self._runs)
+        if engine.sparse_groups:
+            end = max((one for one in self._ends if one <= limit), default=self._local)
+            runs += self._runs_for(end) if end > self._local else ()
+        held = Hit(end, (), tiers).tokens_by_tier(self._local)
+        slowest = next(filter(held.__contains__, reversed(slow_tiers)), None)
+        return Hit(end, tuple(runs), tiers, slowest, held[slowest] if slowest else 0)
 
     def _follow(self, number: int) -> Rounds[int]:
         """Full attention needs every block. Gives the first one that is not stored.
@@ -77,7 +96,7 @@ class Search:
         engine, size = self._engine, self._engine.groups[number].block_size
         position, stop = self._local // size, self._limit // size
         own = (engine.topology.shards(number), engine.uses_spans[number])
-        forms = list(itertools.product(engine.topology.shardings(number), (own[1], not own[1])))
+        forms = list(itertools.product(engine.shardings[number], (own[1], not own[1])))
         form, count, tried, uncertain = own, self._first_round, {own}, True
         while position < stop:
             runs = self._plan(number, form, position, stop, count)
@@ -109,7 +128,7 @@ class Search:
         group, (shards, spans) = self._engine.groups[number], form
         runs = [Run(number, shards, 1, position, stop)]
         if spans:
-            known, width = self._tokens // group.block_size, span_width(group)
+            known, width = self._named_tokens // group.block_size, span_width(group)
             start = position - position % width if position >= first_span(group) else position
             runs = lay_out(Run(number, shards, 1, start, known), group, known)
         planned = []
@@ -122,8 +141,8 @@ class Search:
     def _ask(self, runs: list[Run], others: list[Run]) -> Rounds[tuple[list[Run], list[Run]]]:
         """Gives the runs up to their first missing value, and those of the `others` that have a
         first record."""
-        for run in (*runs, *others):
-            yield from self._hash(run)
+        size = self._engine.groups[runs[0].group].block_size
+        yield from self._hash(max(run.stop for run in (*runs, *others)) * size)
         keys: list[str] = []
         for run in runs:
             keys += self._keys(run)
@@ -140,46 +159,84 @@ class Search:
                 break
         return found, list(itertools.compress(others, tiers[len(keys) :]))
 
-    def _survey(self, number: int) -> Rounds[None]:
-        """A window or a state needs only some blocks, and any may be missing."""
-        size = self._engine.groups[number].block_size
-        missing = list(range(self._local // size, self._limit // size))
-        for shards in self._engine.topology.shardings(number):
-            if not missing:
+    def _find_end(self, limit: int) -> Rounds[None]:
+        """Notes the most tokens, up to `limit`, for which every piece is stored.
+
+        Windows and states are stored at few places. So past the first try, it asks for just one
+        piece of each possible end, and for the others only where that one is there.
+        """
+        engine = self._engine
+        ends = range(engine.hit_within(limit), self._local, -engine.match_tokens)
+        if ends:
+            yield from self._hash(ends[0])
+        count = 1
+        while ends:
+            batch, ends = ends[:count], ends[count:]
+            if count > 1:
+                marks = {end: self._mark_of(end) for end in batch}
+                yield from self._learn(filter(None, marks.values()))
+                tries = [end for end, mark in marks.items() if not mark or self._pieces[mark]]
+            else:
+                tries = list(batch)
+            for end in tries:
+                pieces = self._pieces_for(end)
+                if all(self._pieces.get(piece, True) for piece in pieces):
+                    yield from self._learn(pieces)
+                    if all(map(self._pieces.get, pieces)):
+                        self._ends.append(end)
+                        return
+            count = min(count * _GROWTH, _MAX_MARKS)
+
+    def _mark_of(self, end: int) -> _Piece | None:
+        """The last piece that a hit of `end` tokens needs. A chunk that ends there needs none."""
+        engine = self._engine
+        needy = (one for one in engine.sparse_groups if engine.needed(one, self._local, end))
+        return next(((number, end) for number in needy), None)
+
+    def _pieces_for(self, end: int) -> list[_Piece]:
+        """All that a hit of `end` tokens needs beside whole blocks of full attention."""
+        engine = self._engine
+        pieces = [(one, end) for one in engine.full_groups if end % engine.groups[one].block_size]
+        for number in engine.sparse_groups:
+            size, blocks = engine.groups[number].block_size, engine.needed(number, self._local, end)
+            pieces += [(number, min((index + 1) * size, end)) for index in blocks]
+        return pieces
+
+    def _learn(self, pieces: Iterable[_Piece]) -> Rounds[None]:
+        """Looks for pieces as this instance would store them, and then as any other would."""
+        engine, missing = self._engine, [one for one in pieces if one not in self._pieces]
+        keys = {piece: self._label + self._prefixes.name(piece[1]) for piece in missing}
+        self._pieces.update(dict.fromkeys(missing))
+        for forms in (slice(1), slice(1, None)):
+            asked = [
+                (piece, shards, record_suffixes(engine.topology, piece[0], shards))
+                for piece in missing
+                for shards in engine.shardings[piece[0]][forms]
+            ]
+            if not asked:
                 return
-            runs = consecutive(number, shards, missing)
-            yield from self._hash(runs[-1])
-            tiers = yield [key for run in runs for key in self._keys(run)]
-            each = len(self._suffixes(runs[0]))
-            stored = {
-                block: own
-                for at, block in enumerate(missing)
-                if None not in (own := tiers[at * each : (at + 1) * each])
-            }
-            missing = [block for block in missing if block not in stored]
-            for run in consecutive(number, shards, list(stored)):
-                self._runs.append(run)
-                if all(group.kind is not Kind.FULL for group in self._engine.groups):
-                    self._note_tiers(
-                        run, [t for b in range(run.start, run.stop) for t in stored[b]]
-                    )
+            tiers = iter((yield [keys[piece] + one for piece, _, own in asked for one in own]))
+            for piece, shards, suffixes in asked:
+                own_tiers = list(itertools.islice(tiers, len(suffixes)))
+                if None not in own_tiers and not self._pieces[piece]:
+                    self._pieces[piece] = _Found(shards, engine.slowest(own_tiers))
+            missing = [piece for piece in missing if not self._pieces[piece]]
 
-    def _last_whole(self, limit: int) -> int:
-        """The most tokens, up to `limit`, for which every group has the blocks that it needs."""
-        engine, step = self._engine, self._engine.hit_tokens
-        stored = {n: set[int]() for n, g in enumerate(engine.groups) if g.kind is not Kind.FULL}
-        for run in self._runs:
-            if run.group in stored:
-                stored[run.group].update(range(run.start, run.stop))
-        for end in range(limit - limit % step, self._local, -step):
-            if all(own.issuperset(engine.needed(n, self._local, end)) for n, own in stored.items()):
-                return end
-        return self._local
+    def _runs_for(self, end: int) -> list[Run]:
+        runs: list[Run] = []
+        for number, tokens in self._pieces_for(end):
+            found = self._pieces[number, tokens]
+            assert found
+            run = ending_at(tokens, number, self._engine.groups[number], found.shards)
+            if runs and not run.tail and runs[-1][:2] == run[:2] and runs[-1].stop == run.start:
+                run = run._replace(start=runs.pop().start)
+            runs.append(run)
+        return runs
 
-    def _hash(self, run: Run) -> Rounds[None]:
+    def _hash(self, tokens: int) -> Rounds[None]:
         """In short turns, each followed by an empty round."""
         prefixes, step = self._prefixes, _BLOCKS_AT_ONCE * self._engine.step_tokens
-        while prefixes.hashed_tokens + step < run.stop * self._engine.groups[run.group].block_size:
+        while prefixes.hashed_tokens + step < tokens:
             prefixes.extend(prefixes.hashed_tokens + step)
             yield []
 
@@ -192,13 +249,13 @@ class Search:
         return [key + suffix for key in keys for suffix in suffixes]
 
     def _note(self, run: Run, tiers: Sequence[str | None]) -> None:
+        """The first group stands for all. A value lies in the slowest tier of its records."""
+        engine, each = self._engine, len(tiers) // run.values
         self._runs.append(run)
-        if run.group == self._runs[0].group:
-            self._note_tiers(run, tiers)
-
-    def _note_tiers(self, run: Run, tiers: Sequence[str | None]) -> None:
-        size, each = self._engine.groups[run.group].block_size, len(tiers) // run.values
-        for tier in filter(None, set(tiers)):
-            self._held[tier] += tiers.count(tier) * run.width * size // each
-            first = (run.start + tiers.index(tier) // each * run.width) * size
-            self._first[tier] = min(first, self._first.get(tier, first))
+        if run.group != self._runs[0].group:
+            return
+        size = engine.groups[run.group].block_size
+        for value in range(1 if len(set(tiers)) == 1 else run.values):
+            tier = engine.slowest(tiers[value * each : (value + 1) * each])
+            if not self._tiers or self._tiers[-1][1] != tier:
+                self._tiers.append(((run.start + value * run.width) * size, tier))

@@ -23,13 +23,15 @@ MAX_SMALL_BLOCK_BYTES = 2 << 20
 
 class Run(NamedTuple):
     """Blocks `start` to `stop` of a request in one KV group, stored `width` to a value, and cut by
-    head into so many `shards`."""
+    head into so many `shards`. A *tail* is one block that counts only up to token `tail`, for a hit
+    that ends inside it."""
 
     group: int
     shards: int
     width: int
     start: int
     stop: int
+    tail: int = 0
 
     @property
     def values(self) -> int:
@@ -71,10 +73,18 @@ def lay_out(blocks: Run, group: Group, spans_until: int) -> list[Run]:
 
 def keys_of(run: Run, group: Group, prefixes: Prefixes, label: str) -> list[str]:
     """The key of each value. Each rank adds a suffix for its own layers and heads."""
+    if run.tail:
+        return [label + prefixes.name(run.tail)]
     size, tokens = group.block_size, run.width * group.block_size
-    digests = prefixes.digests(range(run.start * size + tokens, run.stop * size + 1, tokens))
+    names = prefixes.names(range(run.start * size + tokens, run.stop * size + 1, tokens))
     span = f"/span{run.width}" if run.width > 1 else ""
-    return [f"{label}{digest}{span}" for digest in digests]
+    return [f"{label}{name}{span}" for name in names]
+
+
+def ending_at(tokens: int, number: int, group: Group, shards: int) -> Run:
+    """The block that holds the last of so many tokens, as a tail if it could hold more."""
+    index = (tokens - 1) // group.block_size
+    return Run(number, shards, 1, index, index + 1, tokens if tokens % group.block_size else 0)
 
 
 def consecutive(group: int, shards: int, blocks: Sequence[int]) -> list[Run]:

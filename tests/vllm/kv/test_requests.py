@@ -1,0 +1,76 @@
+"""What a client may ask of the store for one request, and what vLLM is told of its hit."""
+
+import pytest
+
+from tests.vllm.engines import BLOCK, Model, continuation, run
+from tests.vllm.kv.stores import TOKENS, loaded, paths, skipped
+from tests.vllm.servers import prompt
+
+pytestmark = pytest.mark.vllm
+
+WHOLE = 6 * BLOCK
+
+
+@pytest.mark.parametrize("other", ["full", "window", "state"])
+def test_a_request_that_opts_out_is_never_stored(start, store, other):
+    engine = start(store, Model(layers=(other, "full")))
+    for _ in range(2):  # The second time it hits vLLM's own cache.
+        engine.add(TOKENS, 3 * BLOCK, {"max_offload_tokens": 0})
+        run(engine)
+    assert paths(store) == []
+
+
+@pytest.mark.parametrize("other", ["full", "window"])
+@pytest.mark.parametrize("cached", [False, True], ids=["computed", "from vLLM's cache"])
+def test_only_the_head_that_a_request_allows_is_stored(start, store, other, cached):
+    engine, tokens = start(store, Model(layers=(other, "full"))), prompt(1400)
+    if cached:
+        skipped(engine, tokens[:1302], params={"max_offload_tokens": 0})
+    skipped(engine, tokens, params={"max_offload_tokens": 1300})
+    assert loaded(engine, tokens) == (0 if cached and other == "window" else 1296)
+
+
+def test_a_load_is_limited_past_what_vllm_has(start, store):
+    engine = start(store)
+    loaded(engine)
+    limits = (0, BLOCK - 1, 2 * BLOCK + 3, 1000)
+    found = [loaded(engine, params={"max_load_tokens": limit}) for limit in limits]
+    assert found == [0, 0, 2 * BLOCK, WHOLE]
+    loaded(engine, TOKENS[: BLOCK + 1])
+    assert skipped(engine, params={"max_load_tokens": 2 * BLOCK}) == 3 * BLOCK
+
+
+@pytest.mark.parametrize("bad", [-1, "0", 0.0, False, [0]])
+def test_a_limit_that_is_no_count_is_ignored_with_a_warning(start, store, caplog, bad):
+    engine, params = start(store), {"max_load_tokens": bad, "max_offload_tokens": bad}
+    assert [loaded(engine, params=params) for _ in range(2)] == [0, WHOLE]
+    assert "ignoring max_offload_tokens" in caplog.text
+
+
+def test_vllm_learns_which_kind_of_tier_each_token_came_from(start, store, tmp_path):
+    loaded(start(store))
+    memory = {"directory": str(tmp_path / "memory"), "capacity": "16MiB"}
+    engine = start({"storage": ["memory", "file"], "memory": memory, **store}, tp=2)
+    loaded(engine, TOKENS[: 4 * BLOCK + 1])
+    assert engine.sources == {"disk": 4 * BLOCK}
+    loaded(engine, TOKENS[: BLOCK + 1])
+    engine.sources.clear()
+    assert skipped(engine) == WHOLE
+    assert engine.sources == {"host": 3 * BLOCK, "disk": 2 * BLOCK}
+
+
+def test_a_request_that_is_aborted_while_it_loads_again_saves_no_unfilled_block(start, store, gate):
+    engine = start(store)
+    loaded(engine)
+    answer = engine.add(TOKENS, 8)  # It takes its blocks from vLLM's cache.
+    run(engine, until=lambda: answer.tokens)
+    engine.scheduler._preempt_request(engine.scheduler.running.pop(), 0.0)
+    engine.forget()
+    gate.clear()
+    run(engine, until=lambda: engine.blocks_in_use)
+    for path in paths(store):
+        path.unlink()
+    engine.abort(answer)
+    gate.set()
+    run(engine)
+    assert answer.tokens == continuation(TOKENS, len(answer.tokens)) and paths(store) == []
