@@ -3,6 +3,9 @@
 A rank runs no model. For each token it writes bytes that follow from the prefix, the layer, the
 head and its one weight, and before each step it checks every byte that attention would read. So any
 number of ranks and any layout fit in one process, and one wrong byte raises.
+
+A "draft" layer's bytes also follow from the next token, as EAGLE's do. Under speculation a rank
+accepts some of each step's drafts, and leaves other bytes in the slots of the rest.
 """
 
 import copy
@@ -14,6 +17,7 @@ import types
 import uuid
 from collections import Counter
 from concurrent.futures import Future
+from typing import NamedTuple
 from unittest import mock
 
 import attrs
@@ -30,7 +34,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, MLAAttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu import kv_connector as glue
 from vllm.v1.worker.utils import allocate_kv_cache
@@ -39,7 +43,9 @@ from tests.support import POISON
 from xferkit.vllm.kv import connector
 from xferkit.vllm.metrics import KVStats
 
-BLOCK, WINDOW, HEAD_SIZE = 16, 40, 8
+BLOCK, WINDOW, HEAD_SIZE, DRAFTS = 16, 40, 8, 3
+# A circular buffer must hold the tokens since the last multiple of this.
+RING_GROUP = 4
 # How a back end packs a page: the fields of its spec, for a rank with so many heads.
 PAGES = {
     "fused": lambda heads: {},
@@ -67,17 +73,39 @@ class Model:
     layout: str = "LBNHC"
     page: str = "fused"
     k_scale: float = 1.0
+    # vLLM's name for a method, such as "ngram" or "eagle".
+    speculation: str | None = None
+    block: int = BLOCK
 
 
 @functools.cache
-def _base_config(heads):
+def _base_config(heads, speculation):
     with tempfile.TemporaryDirectory() as folder:
         sizes = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": heads}
         config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes)
         config.save_pretrained(folder)
-        return EngineArgs(
-            folder, skip_tokenizer_init=True, enforce_eager=True, max_model_len=1024
+        drafter = {"prompt_lookup_max": 3} if speculation == "ngram" else {"model": folder}
+        drafter |= {"method": speculation, "num_speculative_tokens": DRAFTS}
+        config = EngineArgs(
+            folder,
+            skip_tokenizer_init=True,
+            enforce_eager=True,
+            max_model_len=1024,
+            speculative_config=speculation and drafter,
         ).create_engine_config()
+    return config
+
+
+class Work(NamedTuple):
+    """One request's part of a step."""
+
+    # For each token up to the last that is computed, and for one more.
+    digests: np.ndarray
+    table: tuple
+    start: int
+    rejected: int
+    # The first token whose window vLLM rebuilds, if it replays one.
+    replay_start: int
 
 
 class Rank:
@@ -112,17 +140,24 @@ class Rank:
         return {name: self._layer(self.model.layers[n]) for name, n in self.numbers.items()}
 
     def _layer(self, kind):
+        if callable(kind):
+            return kind(self.config)
         fields = {"num_kv_heads": len(self.heads), "head_size": HEAD_SIZE, "dtype": torch.float16}
         fields |= PAGES[self.model.page](len(self.heads))
-        spec = (MLAAttentionSpec if self.model.page == "mla" else AttentionSpec)(BLOCK, **fields)
+        block = self.model.block
+        spec = (MLAAttentionSpec if self.model.page == "mla" else AttentionSpec)(block, **fields)
         if kind == "state":
-            state = MambaSpec(
-                BLOCK, ((8,),), (torch.float32,), page_size_padded=spec.page_size_bytes
+            return managers.MambaManager.layer_config(
+                MambaSpec(block, ((8,),), (torch.float32,), page_size_padded=spec.page_size_bytes),
+                enable_prefix_caching=self.config.cache_config.enable_prefix_caching,
+                num_speculative_blocks=self.config.num_speculative_tokens,
             )
-            caching = self.config.cache_config.enable_prefix_caching
-            return managers.MambaManager.layer_config(state, enable_prefix_caching=caching)
-        if kind == "window":
-            return managers.SlidingWindowManager.layer_config(spec, sliding_window=WINDOW)
+        if kind == "ring":
+            return managers.CircularBufferManager.layer_config(spec)
+        if kind in ("window", "replayed window"):
+            return managers.SlidingWindowManager.layer_config(
+                spec, sliding_window=WINDOW, bounded_replay=kind != "window"
+            )
         return managers.FullAttentionManager.layer_config(spec)
 
     def get_supported_kv_cache_layouts(self):
@@ -134,14 +169,16 @@ class Rank:
     def initialize_from_config(self, configs):
         config = configs[self.stage * self.tp + self.position]
         self.groups = {
-            n: g for g, one in enumerate(config.kv_cache_groups) for n in one.layer_names
+            name: (number, group)
+            for number, group in enumerate(config.kv_cache_groups)
+            for name in group.layer_names
         }
-        self.kernel_block = BLOCK // 2 if self.model.page == "kernel blocks" else BLOCK
+        split = 2 if self.model.page == "kernel blocks" else 1
         caches = allocate_kv_cache(
             config,
             torch.device("cpu"),
             KVCacheLayout[self.model.layout],
-            [self.kernel_block] * len(config.kv_cache_groups),
+            [group.block_size // split for group in config.kv_cache_groups],
             lambda size: torch.full((size,), POISON, dtype=torch.uint8).view(torch.int8),
         )
         self.caches = {name: cache.view(torch.uint8).numpy() for name, cache in caches.items()}
@@ -172,20 +209,33 @@ class Rank:
             for pair in output.kv_cache_block_copies or ():
                 cache[pair.dst_block_id] = cache[pair.src_block_id]
         self.glue.pre_forward(output)
-        for digests, table, start in work:
-            for name, number in self.numbers.items():
-                run = self._recur if self.model.layers[number] == "state" else self._attend
-                run(self.caches[name], number, np.array(table[self.groups[name]]), digests, start)
+        for one in work:
+            for name, layer in self.numbers.items():
+                number, group = self.groups[name]
+                run = self._recur if group.manager_cls is managers.MambaManager else self._attend
+                run(name, layer, group, np.array(one.table[number]), one)
         self.glue.finish_forward()
         return self.glue.post_forward(output.finished_req_ids)
 
     def _salt(self, layer):
         return layer + 100 * int(self.weights["version"].data)
 
-    def _attend(self, cache, number, table, digests, start):
-        first = max(start - WINDOW + 1, 0) if self.model.layers[number] == "window" else 0
+    def _attend(self, name, layer, group, table, work):
+        cache, spec, start = self.caches[name], group.kv_cache_specs[name], work.start
+        drafts = self.model.layers[layer] == "draft"
+        digests = work.digests[1:] if drafts else work.digests[:-1]
+        digests = np.concatenate([digests, np.ones(work.rejected, np.uint64)])
+        first = max(start - group.sliding_window_reach, 0) if group.sliding_window_reach else 0
+        if is_ring := group.manager_cls is managers.CircularBufferManager:
+            first = start - start % RING_GROUP
+        elif not group.prefix_cacheable:
+            first = max(first, work.replay_start)
+        # The tokens that have a row on this rank, and the numbers of those rows.
+        dcp = self.config.parallel_config.decode_context_parallel_size if spec.dcp_sharded else 1
         at = np.arange(first, len(digests))
-        blocks, rows = divmod(table[at // BLOCK] * BLOCK + at % BLOCK, self.kernel_block)
+        at = at[((at + 1) % spec.tokens_per_state == 0) & (at % dcp == self.position % dcp)]
+        index, row = divmod(at // dcp // spec.tokens_per_state, spec.num_states)
+        blocks, rows = divmod(table[index * (not is_ring)] * spec.num_states + row, cache.shape[2])
         # To [block, token, head, ...], as this kind of back end addresses its pages.
         view = cache.swapaxes(1, 2)
         if self.model.page == "planes":
@@ -193,20 +243,26 @@ class Rank:
         elif self.model.page == "split":
             view = view.reshape(*view.shape[:2], len(self.heads), 2, -1)
         assert np.may_share_memory(view, cache)
-        expected = _content(digests[first:], self._salt(number), self.heads, view.shape[3:])
-        old = start - first
+        heads = np.arange(spec.num_kv_heads) if callable(self.model.layers[layer]) else self.heads
+        expected = _content(digests[at], self._salt(layer), heads, view.shape[3:])
+        old = np.count_nonzero(at < start)
         assert np.array_equal(view[blocks[:old], rows[:old]], expected[:old]), "wrong KV"
         view[blocks[old:], rows[old:]] = expected[old:]
 
-    def _recur(self, cache, number, table, digests, start):
+    def _recur(self, name, layer, group, table, work):
         def place(tokens):
-            index = (tokens - 1) // BLOCK if self.config.cache_config.enable_prefix_caching else 0
-            last = digests[tokens - 1 : tokens]
-            state = _content(last, self._salt(number), [self.position], (32,))
-            return cache[table[index], 0, 0], state[0, 0]
+            index = (tokens - 1) // group.block_size
+            page = self.caches[name][table[index if caching else 0], 0, 0]
+            last = work.digests[tokens - 1 : tokens]
+            return page, _content(last, self._salt(layer), [self.position], page.shape)[0, 0]
 
-        assert not start or np.array_equal(*place(start)), "wrong state"
-        np.copyto(*place(len(digests)))
+        caching, end = self.config.cache_config.enable_prefix_caching, len(work.digests) - 1
+        assert not work.start or np.array_equal(*place(work.start)), "wrong state"
+        # Drafts that cross a block's end leave the state of that place behind.
+        boundary = end - end % group.block_size
+        if self.model.speculation and work.start < boundary and end - work.start <= DRAFTS + 1:
+            np.copyto(*place(boundary))
+        np.copyto(*place(end))
 
 
 def _content(digests, layer, heads, shape):
@@ -251,6 +307,7 @@ class Ranks(Executor):
             for position in range(parallel.tensor_parallel_size)
         ]
         self.tokens, self.tables, self.computed = {}, {}, Counter()
+        self._requests, self._next, self._sampled = {}, {}, []
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
         if not hasattr(Rank, method):
@@ -261,22 +318,28 @@ class Ranks(Executor):
         pass
 
     def execute_model(self, output, non_block=False):
-        starts, cached = {}, output.scheduled_cached_reqs
+        cached = output.scheduled_cached_reqs
         for new in output.scheduled_new_reqs:
             self.tokens[new.req_id] = list(new.prefill_token_ids)
             self.tables[new.req_id] = copy.deepcopy(new.block_ids)
-            starts[new.req_id] = new.num_computed_tokens
-        rows = zip(cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True)
-        for name, blocks, starts[name] in rows:
+            self._requests[new.req_id], self._next[new.req_id] = new, new.num_computed_tokens
+        for name, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
             for table, more in zip(self.tables[name], blocks or (), strict=False):
                 table += more
         work, sampled = [], []
         for name, count in output.num_scheduled_tokens.items():
-            tokens, end = self.tokens[name], starts[name] + count
-            work.append((_digests(tokens[:end]), self.tables[name], starts[name]))
-            sampled.append(continuation(tokens, 1) if end == len(tokens) else [])
+            tokens, start, request = self.tokens[name], self._next[name], self._requests[name]
+            drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
+            rejected = tokens[-1] % (drafts + 1)
+            self._next[name] = end = start + count - rejected
+            allowed = request.sampling_params.allowed_token_ids
+            sampled.append(continuation(tokens, end + 1 - len(tokens)) if end >= len(tokens) else [])
+            sampled[-1] = allowed if allowed and sampled[-1] else sampled[-1]
             tokens += sampled[-1]
-            self.computed[name] += count
+            digests = _digests(tokens[: end + 1])
+            work.append(Work(digests, self.tables[name], start, rejected, request.replay_start))
+            self.computed[name] += count - drafts
+        self._sampled = [name for name, own in zip(output.num_scheduled_tokens, sampled, strict=True) if own]
         output = copy.copy(output)
         output.kv_connector_metadata = _sent(output.kv_connector_metadata)
         names = list(output.num_scheduled_tokens)
@@ -288,6 +351,9 @@ class Ranks(Executor):
         self._last = Future()
         self._last.set_result(self.kv_output_aggregator.aggregate(results))
         return self._last
+
+    def take_draft_token_ids(self):
+        return DraftTokenIds(self._sampled, [[0] * DRAFTS for _ in self._sampled])
 
     def sample_tokens(self, grammar_output, non_block=False):
         return self._last if non_block else self._last.result()
@@ -309,13 +375,13 @@ class Answer:
 
 class Engine:
     def __init__(self, kv, model, tp=1, pp=1, blocks=200, batch=256, overlap=False, change=None):
-        config = copy.deepcopy(_base_config(model.heads))
+        config = copy.deepcopy(_base_config(model.heads, model.speculation))
         config.stand_in, config.kv_transfer_config = model, KVTransferConfig(**kv)
         parallel, cache = config.parallel_config, config.cache_config
         parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tp, pp
         parallel.world_size = tp * pp
-        cache.block_size, cache.num_gpu_blocks_override, cache.kv_cache_layout = BLOCK, blocks, None
-        cache.mamba_block_size = BLOCK
+        cache.block_size, cache.num_gpu_blocks_override, cache.kv_cache_layout = model.block, blocks, None
+        cache.mamba_block_size = model.block
         config.model_config.max_model_len = (blocks - 2) * BLOCK // len(set(model.layers))
         config.scheduler_config.max_num_batched_tokens = batch
         config.scheduler_config.max_num_scheduled_tokens = batch

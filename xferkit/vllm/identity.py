@@ -27,6 +27,7 @@ _MULTIMODAL = (
     "video_pruning_rate",
     "video_pruning_method",
 )
+_DRAFTING = ("parallel_drafting", "prefill_context_kv_only")
 _PROCESSOR_FILES = "*process*_config.json"
 _ADAPTER_SECONDS = 1.0
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[^/]+/?")
@@ -40,21 +41,11 @@ def digest(value: object) -> str:
 def describe_model(vllm_config: Any, weights_id: str | None) -> dict[str, str]:
     """A digest for each thing that changes a model's outputs, so that errors can name it."""
     model = vllm_config.model_config
-    if getattr(vllm_config, "weight_transfer_config", None):
-        raise ConfigError(
-            "xferkit keys what it shares by the weights, and weight_transfer_config changes them "
-            "while vLLM runs. Remove one of the two."
-        )
-    hf_config = _plain(model.hf_config.to_dict())
-    # These kinds of rope choose their frequencies by the longest sequence allowed.
-    stretched = re.search(
-        r'type": "(longrope|su|dynamic|\w*yarn)"', json.dumps(hf_config, default=str)
-    )
     facts = {
         "weights": weights_id or _weights(vllm_config),
         "model config": [
-            hf_config,
-            stretched and model.max_model_len,
+            _plain(model.hf_config.to_dict()),
+            _stretched(model) and model.max_model_len,
             model.disable_sliding_window,
         ],
         "dtype": model.dtype,
@@ -63,11 +54,27 @@ def describe_model(vllm_config: Any, weights_id: str | None) -> dict[str, str]:
         "vLLM version": vllm.__version__.split(".")[:2],
     }
     if multimodal := model.multimodal_config:
-        folder = _folder(vllm_config)
+        folder = _folder(vllm_config, model)
         files = sorted(folder.glob(_PROCESSOR_FILES)) if folder else []
         options = [getattr(multimodal, name, None) or None for name in _MULTIMODAL]
         facts["media processing"] = [options, hash_files(files)]
     return {name: digest(fact) for name, fact in facts.items()}
+
+
+def describe_draft(vllm_config: Any, draft: Any) -> str:
+    """A digest of all that a draft model's KV depends on, beside the model that it drafts for."""
+    speculative = vllm_config.speculative_config
+    apart = draft.model != vllm_config.model_config.model  # MTP lies among the model's weights.
+    return digest(
+        [
+            speculative.method,
+            _plain(draft.hf_config.to_dict()),
+            [draft.dtype, draft.quantization, draft.max_model_len if _stretched(draft) else None],
+            (hash_files(_weight_files(vllm_config, draft)) or draft.model) if apart else None,
+            [getattr(speculative, name, None) for name in _DRAFTING],
+            vllm_config.num_hash_lookahead_tokens,
+        ]
+    )
 
 
 def label(vllm_config: Any, identity: Mapping[str, str]) -> str:
@@ -160,6 +167,12 @@ def _adapter_paths(lora: Any) -> list[Path]:
     return sorted(path for path in folder.glob("adapter_*") if path.is_file())
 
 
+def _stretched(model: Any) -> re.Match[str] | None:
+    """These kinds of rope choose their frequencies by the longest sequence allowed."""
+    text = json.dumps(_plain(model.hf_config.to_dict()), default=str)
+    return re.search(r'type": "(longrope|su|dynamic|\w*yarn)"', text)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(k): _plain(v) for k, v in value.items() if k not in _INCIDENTAL}
@@ -168,8 +181,7 @@ def _plain(value: Any) -> Any:
     return [_plain(one) for one in value] if isinstance(value, list | tuple) else value
 
 
-def _folder(vllm_config: Any) -> Path | None:
-    model = vllm_config.model_config
+def _folder(vllm_config: Any, model: Any) -> Path | None:
     source = getattr(model, "model_weights", None) or model.model
     if os.path.exists(source):
         return Path(source)
@@ -193,21 +205,24 @@ def _folder(vllm_config: Any) -> Path | None:
     return None
 
 
-def _weights(vllm_config: Any) -> object:
+def _weight_files(vllm_config: Any, model: Any) -> list[Path]:
     load_format = str(vllm_config.load_config.load_format)
-    source = _folder(vllm_config)
-    files = []
-    if source and load_format != "dummy":
-        listed = [source] if source.is_file() else sorted(source.iterdir())
-        files = [path for path in listed if path.suffix in _WEIGHT_SUFFIXES]
-    if not files:
+    if load_format == "dummy" or not (source := _folder(vllm_config, model)):
+        return []
+    listed = [source] if source.is_file() else sorted(source.iterdir())
+    files = [path for path in listed if path.suffix in _WEIGHT_SUFFIXES]
+    safetensors = [path for path in files if path.suffix == ".safetensors"]
+    return safetensors if safetensors and load_format != "pt" else files
+
+
+def _weights(vllm_config: Any) -> object:
+    if not (files := _weight_files(vllm_config, vllm_config.model_config)):
         raise ConfigError(
             f"xferkit found no weight files for {vllm_config.model_config.model} (load format "
-            f"{load_format}), so it cannot tell these weights from others. Set weights_id to a "
-            "name that changes whenever they do."
+            f"{vllm_config.load_config.load_format}), so it cannot tell these weights from others. "
+            "Set weights_id to a name that changes whenever they do."
         )
-    safetensors = [path for path in files if path.suffix == ".safetensors"]
-    return hash_files(safetensors if safetensors and load_format != "pt" else files)
+    return hash_files(files)
 
 
 def _signature(path: Path) -> list[object]:

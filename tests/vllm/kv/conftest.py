@@ -11,6 +11,12 @@ def store(tmp_path):
 
 
 @pytest.fixture
+def memory(shm_path):
+    """A store that starts no helper, for tests with many engines."""
+    return {"storage": "memory", "memory": {"directory": shm_path, "capacity": "64MiB"}}
+
+
+@pytest.fixture
 def gate(monkeypatch):
     """While it is shut, no save can read a block and no load can fill one."""
     gate = threading.Event()

@@ -24,12 +24,16 @@ def damage(path):
     path.write_bytes(path.read_bytes()[:-1])
 
 
+def answered(engine, tokens, count, **more):
+    answer = engine.add(tokens, count, **more)
+    run(engine)
+    assert answer.tokens == continuation(tokens, count) and engine.blocks_in_use == 0
+    return answer
+
+
 def skipped(engine, tokens=TOKENS, **more):
     """Runs a prompt, and gives how many of its tokens were not computed."""
-    answer = engine.add(tokens, 1, **more)
-    run(engine)
-    assert answer.tokens == continuation(tokens, 1) and engine.blocks_in_use == 0
-    return len(tokens) - answer.computed
+    return len(tokens) - answered(engine, tokens, 1, **more).computed
 
 
 def loaded(engine, tokens=TOKENS, **more):

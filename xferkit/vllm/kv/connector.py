@@ -19,7 +19,7 @@ from vllm.platforms import current_platform
 
 from xferkit import ConfigError, Connector
 from xferkit.vllm.kv.commands import Commands, RankInfo, Report
-from xferkit.vllm.kv.groups import read_groups, refuse_unmappable
+from xferkit.vllm.kv.groups import Kind, has_state, read_groups, refuse_settings, refuse_state
 from xferkit.vllm.kv.scheduler import Scheduler
 from xferkit.vllm.kv.worker import Worker
 from xferkit.vllm.metrics import KVPrometheus, KVStats
@@ -48,8 +48,11 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._setup = Setup(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        self._groups = read_groups(kv_cache_config)
-        refuse_unmappable(vllm_config, self._groups, storage=bool(self._setup.settings.tiers))
+        refuse_settings(vllm_config)
+        self._groups = read_groups(vllm_config, kv_cache_config)
+        if has_state(self._groups):
+            recurrent = any(group.kind is Kind.STATE for group in self._groups)
+            refuse_state(vllm_config, self._setup.settings, recurrent=recurrent)
         self._half: Scheduler | Worker | None = None
         if role == KVConnectorRole.WORKER:
             rank = _rank(vllm_config)
@@ -151,7 +154,7 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        return tuple(range(len(self._groups)))
+        return self._scheduler.loaded_groups(request)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
         # Older releases have no such module, and never ask.
@@ -174,6 +177,10 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
         return False, self._scheduler.finish(request)
 
     request_finished_all_groups = request_finished
+
+    def register_finished_partial_tail(self, request: Any, block_ids: Any, tails: Any) -> bool:
+        self._scheduler.ends_with_snapshots(request, tails)
+        return False
 
     def has_pending_push_work(self) -> bool:
         return self._half is not None and self._scheduler.busy

@@ -12,7 +12,7 @@ from xferkit import ConfigError
 from xferkit.vllm import identity
 from xferkit.vllm.kv import spans
 from xferkit.vllm.kv.commands import Commands, RankInfo, Report, Values
-from xferkit.vllm.kv.groups import Group, Kind
+from xferkit.vllm.kv.groups import Group, Kind, has_state, lookahead_tokens
 from xferkit.vllm.kv.keys import Prefixes
 from xferkit.vllm.kv.request import RequestState
 from xferkit.vllm.kv.shards import Topology
@@ -58,13 +58,17 @@ class Engine:
             spans.span_width(group) > 1 and nbytes <= spans.MAX_SMALL_BLOCK_BYTES
             for group, nbytes in zip(groups, largest, strict=True)
         ]
-        self.has_state = any(group.kind is Kind.STATE for group in groups)
-        sizes = [group.block_size for group in groups]
-        self.step_tokens, self.hit_tokens = math.gcd(*sizes), math.lcm(*sizes)
-        self.match_tokens, self.lookahead = self.hit_tokens, 0
+        self.has_state = has_state(groups)
+        self.lookahead = lookahead_tokens(vllm_config)
+        self.stored_groups = tuple(one for one, group in enumerate(groups) if group.stored)
+        self.full_groups = [one for one in self.stored_groups if groups[one].kind is Kind.FULL]
+        self.sparse_groups = [one for one in self.stored_groups if one not in self.full_groups]
+        self.step_tokens = math.gcd(*(groups[one].block_size for one in self.stored_groups))
+        # A hit ends at a multiple of the first, or with --prefix-match-unit of the second.
+        self.hit_tokens = self.match_tokens = math.lcm(*(group.block_size for group in groups))
+        if getattr(manager.coordinator, "enable_partial_hash_hits", False):
+            self.match_tokens = manager.block_pool.hash_block_size
         numbers = range(len(groups))
-        self.full_groups = [one for one in numbers if groups[one].kind is Kind.FULL]
-        self.sparse_groups = [one for one in numbers if one not in self.full_groups]
         self.shardings = [self.topology.shardings(one) for one in numbers]
         self.commands = Commands(topology=self.topology)
         self._jobs: dict[int, _Job] = {}
@@ -125,11 +129,12 @@ class Engine:
 
     def needed(self, group: int, local: int, tokens: int) -> range:
         """The blocks that take a request from `local` computed tokens to `tokens`."""
-        size = self.groups[group].block_size
-        skipped = self.manager.coordinator.single_type_managers[group].get_num_skipped_tokens(
-            tokens
-        )
-        return range(max(local, skipped) // size, -(-tokens // size))
+        own = self.groups[group]
+        if own.kind is Kind.RING:
+            return range(1)
+        manager = self.manager.coordinator.single_type_managers[group]
+        start = max(manager.get_num_skipped_tokens(tokens), local if own.stored else 0)
+        return range(start // own.block_size, -(-tokens // own.block_size))
 
     def table(self, request: Any) -> Sequence[Sequence[Any]]:
         return self.manager.get_blocks(request.request_id).blocks

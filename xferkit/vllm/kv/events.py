@@ -30,7 +30,8 @@ class Events:
             return
         engine = self._engine
         for run, keys, _ in saved:
-            if engine.groups[run.group].block_size != engine.manager.block_pool.hash_block_size:
+            size = engine.groups[run.group].block_size
+            if run.tail or size != engine.manager.block_pool.hash_block_size:
                 continue
             suffixes = record_suffixes(engine.topology, run.group, run.shards)
             for key, start in zip(keys, range(run.start, run.stop, run.width), strict=True):

@@ -1,7 +1,7 @@
 """vLLM's KV groups in one shape for all its versions, and the set-ups that are refused."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -13,6 +13,7 @@ class Kind(enum.Enum):
     FULL = "full attention"
     WINDOW = "windowed attention"
     STATE = "recurrent state"
+    RING = "circular buffer"
 
 
 # vLLM 0.35 tells groups apart by their manager, and earlier versions by their spec. Exact names:
@@ -27,18 +28,27 @@ _KINDS = {
     "ChunkedLocalAttentionSpec": Kind.WINDOW,
     "MambaManager": Kind.STATE,
     "MambaSpec": Kind.STATE,
+    "CircularBufferManager": Kind.RING,
 }
+
+
+# These guess from the tokens alone, and so change no KV.
+_DRAFTERS_WITHOUT_MODEL = ("ngram", "ngram_gpu", "suffix")
 
 
 @attrs.frozen
 class Group:
     kind: Kind
+    # The tokens of a block, over all the ranks that share them out under context parallelism.
     block_size: int
     specs: Mapping[str, Any]
+    context_shards: int = 1
+    # If not, vLLM rebuilds it after a hit, or has no need of it there. Only a hand-off moves it.
+    stored: bool = True
 
 
-def read_groups(kv_cache_config: Any) -> list[Group]:
-    groups = []
+def read_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
+    groups, dcp = [], vllm_config.parallel_config.decode_context_parallel_size
     for group in kv_cache_config.kv_cache_groups:
         if hasattr(group, "kv_cache_specs"):
             specs, block_size = group.kv_cache_specs, group.block_size
@@ -49,41 +59,74 @@ def read_groups(kv_cache_config: Any) -> list[Group]:
             specs = {name: each[name] for name in group.layer_names if name in each}
             names = {type(one).__name__ for one in each.values() or [spec]}
         kinds = {_KINDS.get(name) for name in names}
-        special = getattr(group, "prefix_replay_tokens", 0) or group.host_resident
-        if (kind := kinds.pop()) is None or kinds or special or not group.enable_kv_transfer:
+        special = group.host_resident or not group.enable_kv_transfer
+        if (kind := kinds.pop()) is None or kinds or special:
             raise _refusal(f"a KV cache of the kind {' and '.join(sorted(names))}", "this model")
-        groups.append(Group(kind, block_size, specs))
-    if not groups:
-        raise _refusal("a model with no KV cache", "this model")
+        if dcp > 1 and not hasattr(group, "dcp_sharded"):
+            raise _refusal("context parallelism in this version of vLLM", "context parallelism")
+        shards = dcp if dcp > 1 and group.dcp_sharded else 1
+        stored = getattr(group, "prefix_cacheable", True)
+        groups.append(Group(kind, block_size * shards, specs, shards, stored))
+    if not any(group.stored for group in groups):
+        raise _refusal("a model with no KV cache that outlasts a request", "this model")
     return groups
 
 
-def refuse_unmappable(vllm_config: Any, groups: list[Group], *, storage: bool) -> None:
-    parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
-    speculative, model = vllm_config.speculative_config, vllm_config.model_config
+def draft_model(vllm_config: Any) -> Any:
+    """The config of the model that drafts tokens, if one does."""
+    speculative = vllm_config.speculative_config
+    if speculative and speculative.method not in _DRAFTERS_WITHOUT_MODEL:
+        return speculative.draft_model_config
+    return None
+
+
+def lookahead_tokens(vllm_config: Any) -> int:
+    """How many tokens after a position the drafter reads for that position's KV."""
+    return int(getattr(vllm_config, "num_hash_lookahead_tokens", 0))
+
+
+def refuse_settings(vllm_config: Any) -> None:
+    """Needs only vLLM's config, so it can run before any weights load."""
+    parallel, model = vllm_config.parallel_config, vllm_config.model_config
     if model.pooler_config and not model.is_prefix_caching_supported:
         raise no_prefixes("its pooler or its attention needs every position of a prompt")
     non_causal = getattr(vllm_config.attention_config, "use_non_causal", False)
     if non_causal or not getattr(model.hf_text_config, "is_causal", True):
         raise no_prefixes("its attention is not causal")
-    if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
-        raise _refusal("blocks that are split by context parallelism", "context parallelism")
-    if speculative and speculative.method not in ("ngram", "ngram_gpu", "suffix"):
-        raise _refusal(f"the draft KV of {speculative.method} speculation", "speculative_config")
-    if getattr(cache, "calculate_kv_scales", False):
+    if model.is_encoder_decoder:
+        raise _refusal("the cross-attention of an encoder-decoder", "this model")
+    if parallel.prefill_context_parallel_size > 1:
+        raise _refusal("blocks under prefill context parallelism", "prefill context parallelism")
+    if speculative := vllm_config.speculative_config:
+        says_lookahead = hasattr(vllm_config, "num_hash_lookahead_tokens")
+        if not says_lookahead and (draft_model(vllm_config) or model.is_hybrid):
+            what = f"{speculative.method} speculation for this model before vLLM 0.35"
+            raise _refusal(what, "speculative_config")
+        if speculative.method == "extract_hidden_states":
+            raise _refusal("extracted hidden states", "speculative_config")
+    if getattr(vllm_config.cache_config, "calculate_kv_scales", False):
         raise _refusal("fp8 scales that each process works out anew", "--calculate-kv-scales")
     # Cascade attention takes a block's reference count to mean that all requests share it, and a
     # block that is held for a save has one reference more.
-    if not getattr(vllm_config.model_config, "disable_cascade_attn", True):
+    if not getattr(model, "disable_cascade_attn", True):
         raise _refusal("blocks under cascade attention", "--no-disable-cascade-attn")
-    if any(group.kind is Kind.STATE for group in groups):
-        if speculative:
-            raise _refusal("recurrent state under speculation", "speculative_config")
-        if storage and not cache.enable_prefix_caching:
-            raise ConfigError(
-                "vLLM keeps recurrent state at block boundaries only with prefix caching, so there "
-                "is none to store. Add --enable-prefix-caching."
-            )
+
+
+def refuse_state(vllm_config: Any, settings: Any, *, recurrent: bool) -> None:
+    """For a model with KV that cannot be wound back: recurrent state, or a group that is not
+    stored."""
+    if recurrent and settings.tiers and not vllm_config.cache_config.enable_prefix_caching:
+        raise ConfigError(
+            "vLLM keeps recurrent state at block boundaries only with prefix caching, so there "
+            "is none to store. Add --enable-prefix-caching."
+        )
+    if settings.transport and lookahead_tokens(vllm_config) > 1:
+        what = "this model's state from prefill to decode under MTP with several modules"
+        raise _refusal(what, "a transport or with num_speculative_tokens=1")
+
+
+def has_state(groups: Iterable[Group]) -> bool:
+    return any(group.kind is Kind.STATE or not group.stored for group in groups)
 
 
 def no_prefixes(why: str) -> ConfigError:

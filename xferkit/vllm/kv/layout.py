@@ -12,7 +12,7 @@ import torch
 from vllm import envs
 
 from xferkit import Blocks, ConfigError, PagedCache
-from xferkit.vllm.kv.groups import Group, Kind, no_prefixes
+from xferkit.vllm.kv.groups import Group, Kind, draft_model, no_prefixes
 from xferkit.vllm.kv.shards import Heads
 from xferkit.vllm.kv.spans import span_width
 
@@ -48,7 +48,7 @@ class Layout:
     ) -> None:
         tp = vllm_config.parallel_config.tensor_parallel_size
         modules = vllm_config.compilation_config.static_forward_context
-        model_heads = _uniform_heads(vllm_config.model_config, groups)
+        model_heads = _uniform_heads(vllm_config, groups)
         self.layers: list[tuple[str, ...]] = []
         self.heads: list[int] = []
         self.block_bytes: list[int] = []
@@ -65,7 +65,8 @@ class Layout:
             backends = {name: _backend(modules.get(name)) for name in names}
             views = {n: _by_head(kv_caches[n], group.specs[n], backends[n], n) for n in names}
             totals = {_total_heads(group.specs[n], views[n], tp, model_heads) for n in names}
-            total = totals.pop() if len(totals) == 1 else None
+            # Under context parallelism, ranks with the same heads hold different tokens.
+            total = totals.pop() if len(totals) == 1 and group.context_shards == 1 else None
             for name in names:
                 view = views[name]
                 if view is None or total is None:
@@ -81,6 +82,7 @@ class Layout:
                         (layout_name, backends[name], getattr(module, "isa", None)),
                         [getattr(module, f"_{part}_scale_float", None) for part in "kv"],
                         *_state_layout(group),
+                        *_token_layout(vllm_config, group),
                     )
                 )
             self.layers.append(names)
@@ -156,6 +158,13 @@ def _state_layout(group: Group) -> list[str]:
     return [layout] if group.kind is Kind.STATE and layout not in (None, "SD") else []
 
 
+def _token_layout(vllm_config: Any, group: Group) -> list[int]:
+    """Which of a block's tokens a rank holds. All of them adds nothing."""
+    if group.context_shards == 1:
+        return []
+    return [group.context_shards, vllm_config.parallel_config.cp_kv_cache_interleave_size]
+
+
 def _refuse_non_causal(name: str, module: object) -> None:
     kinds = {kind.__name__ for kind in type(module).__mro__}
     if kinds & {"PrefillPrefixLMAttention", "EncoderOnlyAttention"}:
@@ -224,11 +233,12 @@ def _total_heads(spec: Any, view: torch.Tensor | None, tp: int, model: int | Non
     return distinct if tp % distinct == 0 else tp
 
 
-def _uniform_heads(model_config: Any, groups: Sequence[Group]) -> int | None:
+def _uniform_heads(vllm_config: Any, groups: Sequence[Group]) -> int | None:
     """The model's count of KV heads, if nothing suggests that it differs between layers."""
-    total = model_config.get_total_num_kv_heads()
+    models = list(filter(None, [vllm_config.model_config, draft_model(vllm_config)]))
+    total = models[0].get_total_num_kv_heads()
     specs = [spec for g in groups if g.kind is not Kind.STATE for spec in g.specs.values()]
-    counts = _head_counts(model_config.hf_text_config.to_dict())
+    counts = _head_counts([model.hf_text_config.to_dict() for model in models])
     alike = len({(spec.num_kv_heads, spec.head_size) for spec in specs}) == 1
     return total if alike and all(count in (None, total) for count in counts) else None
 

@@ -3,6 +3,7 @@
 import enum
 import logging
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from xferkit.vllm.kv.lookups import Lookup
 
 log = logging.getLogger("xferkit")
+
+# The KV group, the block and the number of tokens of a snapshot of recurrent state.
+Snapshot = tuple[int, int, int]
 
 
 class Phase(enum.Enum):
@@ -58,6 +62,9 @@ class Hit:
 @attrs.define(eq=False)
 class RequestState:
     request: Any
+    # How much of its prompt goes from prefill to decode, if any does. Decode computes the last token
+    # for its logits, and all those whose draft KV depends on the answer.
+    handed_tokens: int
     # The client's limits: how many tokens may be loaded, and how many from the start may be saved.
     max_loaded: int = sys.maxsize
     max_saved: int = sys.maxsize
@@ -86,6 +93,7 @@ class RequestState:
     # The tokens that it did not compute, and those of their blocks that it offers when it ends.
     taken_over_tokens: int = 0
     taken_over: list[Run] = attrs.Factory(list)
+    last_snapshots: Sequence[Snapshot] = ()
     # All of it that is stored, how many saves are in flight, and how many began since a touch.
     saved: list[Run] = attrs.Factory(list)
     saves_in_flight: int = 0

@@ -1,8 +1,12 @@
 """The scheduler's side of saves: which blocks go to storage, and when.
 
-A block is saved after the step that completes it. The blocks that a request did not compute are
-offered when it ends, so that no first token waits for that. The store only marks those that it has
-already, and so gets back any that it has lost.
+A block of full attention is saved after the step that completes it. The blocks that a request did
+not compute are offered when it ends, so that no first token waits for that. The store only marks
+those that it has already, and so gets back any that it has lost.
+
+A hit needs windows and recurrent state only just before its end, so they are saved only where a hit
+is likely to end: at the end of a prompt and of an answer, where prompts fork, and at each multiple
+of vLLM's retention interval.
 """
 
 import functools
@@ -15,11 +19,9 @@ from xferkit.vllm.kv.commands import Prefix, Save, Touch
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.groups import Kind
-from xferkit.vllm.kv.request import Phase, RequestState
-from xferkit.vllm.kv.spans import Run, consecutive, lay_out
+from xferkit.vllm.kv.request import Phase, RequestState, Snapshot
+from xferkit.vllm.kv.spans import Run, consecutive, ending_at, lay_out
 
-# The KV group, the block and the number of tokens of a snapshot of recurrent state.
-Snapshot = tuple[int, int, int]
 Placed = list[tuple[Run, Sequence[Any]]]
 
 
@@ -27,6 +29,7 @@ Placed = list[tuple[Run, Sequence[Any]]]
 class _Batch:
     """One job's saves, for several requests."""
 
+    overwrite: bool
     requests: list[tuple[RequestState, Placed]] = attrs.Factory(list)
     blocks: list[Any] = attrs.Factory(list)
     prefixes: list[Prefix] = attrs.Factory(list)
@@ -46,6 +49,10 @@ class Saves:
         self._events = events
         self._one_tier = len(engine.tiers) == 1
         self._shards = [engine.topology.shards(group) for group in range(len(engine.groups))]
+        self._windows = [n for n in engine.sparse_groups if engine.groups[n].kind is Kind.WINDOW]
+        self._states = [n for n in engine.sparse_groups if engine.groups[n].kind is Kind.STATE]
+        interval = getattr(engine.manager.coordinator, "retention_interval", None)
+        self._interval = engine.hit_tokens if interval is None else interval
         # What requests that have ended left for the next step.
         self._offers: list[_Batch] = []
         self._untouched: list[RequestState] = []
@@ -60,7 +67,7 @@ class Saves:
         snapshots: Mapping[str, Sequence[Snapshot]],
     ) -> None:
         """`progress` has the tokens that each request will have computed after this step."""
-        engine, batches = self._engine, {False: _Batch(), True: _Batch()}
+        engine, batches = self._engine, {False: _Batch(False), True: _Batch(True)}
         # Slow storage must not starve the engine of blocks. What is put off is tried again later.
         room = engine.manager.block_pool.num_gpu_blocks // 2 - engine.held_blocks[1]
         for state, computed in progress:
@@ -70,12 +77,12 @@ class Saves:
             has_room = room > len(batches[False].blocks) + len(batches[True].blocks)
             if has_room and (placed := self._new_blocks(state, computed, own)):
                 batches[state.load_failed].add(state, placed)
-        for overwrite, batch in batches.items():
+        for batch in batches.values():
             if batch.requests:
                 batch.job = engine.start_job(batch.blocks, functools.partial(self._saved, batch))
-                self._send(batch, overwrite=overwrite)
+                self._send(batch)
         while self._offers:
-            self._send(self._offers.pop(), overwrite=False)
+            self._send(self._offers.pop())
         if self._untouched:
             prefixes = [
                 self._prefix(one, [(run, ()) for run in one.saved]) for one in self._untouched
@@ -85,18 +92,15 @@ class Saves:
 
     def finish(self, state: RequestState) -> None:
         """Call it before the request's blocks are freed."""
-        engine = self._engine
-        if not (state.prefixes and state.may_save):
-            return
-        table, pool = engine.table(state.request), engine.manager.block_pool
-        runs = [run for run in state.taken_over if run.stop <= len(table[run.group])]
-        whole = state.request.num_computed_tokens >= state.taken_over_tokens
-        if (
-            whole
-            and engine.held_blocks[0] < pool.num_gpu_blocks
-            and (placed := self._place(runs, table))
-        ):
-            batch = _Batch()
+        engine, request = self._engine, state.request
+        if not (state.prefixes and state.may_save and state.next_unsaved):
+            return  # It has computed nothing in the blocks that it has.
+        table, pool = engine.table(request), engine.manager.block_pool
+        placed: Placed = []
+        if request.num_computed_tokens and engine.held_blocks[0] < pool.num_gpu_blocks:
+            placed = self._place(state.taken_over, table) + self._last_blocks(state)
+        if placed:
+            batch = _Batch(state.load_failed)
             batch.add(state, placed)
             done = functools.partial(self._saved, batch)
             batch.job = engine.start_job(batch.blocks, done, new_blocks=0)
@@ -120,40 +124,113 @@ class Saves:
     def _new_blocks(
         self, state: RequestState, computed: int, snapshots: Sequence[Snapshot]
     ) -> Placed:
-        engine, runs = self._engine, []
-        step, prompt = engine.step_tokens, min(state.request.num_prompt_tokens, state.max_saved)
+        engine, request, runs = self._engine, state.request, []
+        # A block has no key until the tokens that its draft KV depends on are known.
+        computed, step = min(computed, request.num_tokens - engine.lookahead), engine.step_tokens
         state.save_at = (computed // step + 1) * step
         computed = min(computed, state.max_saved)
+        prompt = min(request.num_prompt_tokens - engine.lookahead, state.max_saved)
         if not state.next_unsaved:
             self._take_over(state)
-        for number, group in enumerate(engine.groups):
+        for number in engine.full_groups:
+            group = engine.groups[number]
             start, stop = state.next_unsaved[number], computed // group.block_size
-            if group.kind is not Kind.STATE and start < stop:
+            if start < stop:
                 own = [Run(number, self._shards[number], 1, start, stop)]
                 if engine.uses_spans[number]:
                     own = lay_out(own[0], group, prompt // group.block_size)
                 state.next_unsaved[number] = own[-1].stop if own else start
                 runs += own
-        placed = self._place(runs, engine.table(state.request)) if runs else []
-        for number, block_id, tokens in snapshots:
-            blocks, rest = divmod(tokens, engine.groups[number].block_size)
-            block = engine.manager.block_pool.blocks[block_id]
-            if not rest and tokens <= computed and not block.is_null:
-                placed.append((Run(number, self._shards[number], 1, blocks - 1, blocks), [block]))
+        for number in self._windows:
+            runs += self._new_window_blocks(state, number, computed)
+        placed = self._place(runs, engine.table(request)) if runs else []
+        if snapshots:
+            placed += self._place_snapshots(state, [s for s in snapshots if s[2] <= computed])
         state.saved += [run for run, _ in placed]
         return placed
+
+    def _new_window_blocks(self, state: RequestState, number: int, computed: int) -> list[Run]:
+        engine, request, size = self._engine, state.request, self._engine.groups[number].block_size
+        start, stop = state.next_unsaved[number], computed // size
+        if start >= stop:
+            return []
+        state.next_unsaved[number] = stop
+        # The same prompt again, a prompt that goes on from it, and one that forks where it did.
+        prompt = request.num_prompt_tokens
+        ends = [prompt - max(engine.lookahead, 1), prompt]
+        ends.append(getattr(request, "shared_prefix_boundary", 0))
+        if every := self._interval:
+            ends += range(start * size // every * every + every, stop * size + every, every)
+        wanted: set[int] = set()
+        for end in (engine.hit_within(min(end, state.max_saved)) for end in ends):
+            if end > state.taken_over_tokens:
+                window = engine.needed(number, 0, end)
+                wanted.update(range(max(window.start, start), min(window.stop, stop)))
+        return consecutive(number, self._shards[number], sorted(wanted))
+
+    def _place_snapshots(self, state: RequestState, snapshots: Sequence[Snapshot]) -> Placed:
+        """A state from inside a block comes with the tail of full attention up to there."""
+        engine, table = self._engine, self._engine.table(state.request)
+        placed: Placed = []
+        for number, block_id, tokens in snapshots:
+            if not (block := engine.manager.block_pool.blocks[block_id]).is_null:
+                placed.append((self._ending_at(tokens, number), [block]))
+        for tokens in {tokens for _, _, tokens in snapshots if tokens == engine.hit_within(tokens)}:
+            tails = (self._ending_at(tokens, number) for number in engine.full_groups)
+            placed += self._place([run for run in tails if run.tail], table)
+        return placed
+
+    def _last_blocks(self, state: RequestState) -> Placed:
+        """What the last step has added, and what lets a chat's next turn hit up to there."""
+        engine, request = self._engine, state.request
+        settled = request.num_computed_tokens - getattr(request, "num_in_flight_tokens", 0)
+        computed = min(settled, request.num_tokens - max(engine.lookahead, 1))
+        if computed < state.save_at and not engine.sparse_groups:
+            return []
+        end, table = engine.hit_within(min(computed, state.max_saved)), engine.table(request)
+        snapshots, runs = list(state.last_snapshots), list[Run]()
+        if self._states and (end := end - end % engine.hit_tokens) > request.num_prompt_tokens:
+            snapshots += self._states_at(request, end)
+        if end > max(request.num_prompt_tokens, state.taken_over_tokens):
+            runs = self._windows_at(end, table)
+        state.saved += runs
+        return self._new_blocks(state, computed, snapshots) + self._place(runs, table)
+
+    def _states_at(self, request: Any, end: int) -> list[Snapshot]:
+        """vLLM keeps the state of an answer's last whole block, and enters it in its cache when the
+        request is freed. Only that entry says for sure which state a block holds."""
+        engine, snapshots = self._engine, []
+        for number in self._states:
+            manager = engine.manager.coordinator.single_type_managers[number]
+            if hasattr(manager, "cache_blocks_on_free"):
+                manager.cache_blocks_on_free(request)
+                block = engine.table(request)[number][end // manager.block_size - 1]
+                if not block.is_null and block.block_hash_num_tokens == end:
+                    snapshots.append((number, block.block_id, end))
+        return snapshots
+
+    def _windows_at(self, end: int, table: Sequence[Sequence[Any]]) -> list[Run]:
+        """Nothing if any window has moved on since."""
+        windows = {number: self._engine.needed(number, 0, end) for number in self._windows}
+        if any(table[number][index].is_null for number, own in windows.items() for index in own):
+            return []
+        return [Run(n, self._shards[n], 1, own.start, own.stop) for n, own in windows.items() if own]
+
+    def _ending_at(self, tokens: int, number: int) -> Run:
+        return ending_at(tokens, number, self._engine.groups[number], self._shards[number])
 
     def _take_over(self, state: RequestState) -> None:
         """Notes the blocks that the request did not compute, in the form they are stored in."""
         engine = self._engine
         state.taken_over_tokens = tokens = min(max(state.local, state.hit.tokens), state.max_saved)
-        for number, group in enumerate(engine.groups):
-            known, found = tokens // group.block_size, []
-            if group.kind is Kind.FULL:
-                own = (run.covering(range(known)) for run in state.hit.runs if run.group == number)
-                found = [run for run in own if run.values]
-            state.next_unsaved.append(found[-1].stop if found else known)
-            if group.kind is Kind.STATE or state.load_failed:
+        state.next_unsaved = [0] * len(engine.groups)
+        for number in engine.full_groups:
+            group = engine.groups[number]
+            known = tokens // group.block_size
+            own = (run.covering(range(known)) for run in state.hit.runs if run.group == number)
+            found = [run for run in own if run.values]
+            state.next_unsaved[number] = found[-1].stop if found else known
+            if state.load_failed:
                 continue
             head = Run(number, self._shards[number], 1, 0, found[0].start if found else known)
             from_cache = lay_out(head, group, head.stop if engine.uses_spans[number] else 0)
@@ -164,6 +241,10 @@ class Saves:
             state.taken_over += from_cache + [
                 run for run in whole if run.values and not self._one_tier
             ]
+        if self._windows and not state.load_failed:
+            windows = self._windows_at(engine.hit_within(tokens), engine.table(state.request))
+            state.saved += windows
+            state.taken_over += windows if not (self._one_tier and state.hit.tokens) else ()
 
     def _place(self, runs: Iterable[Run], table: Sequence[Sequence[Any]]) -> Placed:
         """Each run with its blocks. A window has let go of its older ones."""
@@ -180,9 +261,9 @@ class Saves:
         values = [self._engine.values(state, *pair) for pair in placed]
         return Prefix(values, state.adapter, self._engine.tag_of_salt(state.request.cache_salt))
 
-    def _send(self, batch: _Batch, *, overwrite: bool) -> None:
+    def _send(self, batch: _Batch) -> None:
         batch.prefixes = [self._prefix(*pair) for pair in batch.requests]
-        self._engine.commands.outbound.append(Save(batch.job, batch.prefixes, overwrite))
+        self._engine.commands.outbound.append(Save(batch.job, batch.prefixes, batch.overwrite))
 
     def _saved(self, batch: _Batch, succeeded: bool) -> None:
         step = self._engine.step_tokens
@@ -190,6 +271,7 @@ class Saves:
             if succeeded:
                 self._events.stored(state.request, prefix.values)
             state.saves_in_flight -= 1
-            just_past_prompt = 0 < state.save_at - state.request.num_prompt_tokens <= step
+            prompt = state.request.num_prompt_tokens - self._engine.lookahead
+            just_past_prompt = 0 < state.save_at - prompt <= step
             if state.may_save and (state.phase is Phase.FINISHED or just_past_prompt):
                 self._touch(state)

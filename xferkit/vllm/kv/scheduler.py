@@ -16,11 +16,11 @@ from xferkit.vllm.handoff import Handoff
 from xferkit.vllm.kv.commands import Commands, Expect, GiveUp, RankInfo, Report
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
-from xferkit.vllm.kv.groups import Group, Kind
+from xferkit.vllm.kv.groups import Group, Kind, draft_model
 from xferkit.vllm.kv.keys import Prefixes
 from xferkit.vllm.kv.loads import Loads
 from xferkit.vllm.kv.lookups import Lookups
-from xferkit.vllm.kv.request import Hit, Phase, RequestState
+from xferkit.vllm.kv.request import Hit, Phase, RequestState, Snapshot
 from xferkit.vllm.kv.revisions import Revisions
 from xferkit.vllm.kv.saves import Saves
 from xferkit.vllm.kv.search import Search
@@ -41,6 +41,8 @@ class Scheduler:
         ranks: Mapping[tuple[int, int], RankInfo],
     ) -> None:
         model = identity.describe_model(vllm_config, setup.settings.weights_id)
+        if draft := draft_model(vllm_config):
+            model["draft model"] = identity.describe_draft(vllm_config, draft)
         tiers = setup.settings.tiers
         self._engine = engine = Engine(vllm_config, groups, manager, ranks, model, tiers)
         self._revisions = Revisions(engine, [ranks[place] for place in sorted(ranks)])
@@ -109,6 +111,8 @@ class Scheduler:
             return max(remote - local, 0) if _may_skip_tokens(request) else 0
         if not self._looked_up(state):
             return None
+        if self._engine.sparse_groups:
+            self._mark_fork(state)
         if state.hit.tokens > local and self._loads.is_coming(state):
             return None
         return max(state.hit.tokens - local, 0)
@@ -134,6 +138,12 @@ class Scheduler:
             inbound += [Expect(name), GiveUp(name, fatal=True)]
         elif external and not (from_store and self._loads.start(state)):
             inbound += [Expect(name), GiveUp(name)]
+
+    def loaded_groups(self, request: Any) -> tuple[int, ...]:
+        state = self._state_of(request)
+        if self._handoff and self._handoff.consumer.expects(state):
+            return tuple(range(len(self._engine.groups)))
+        return self._engine.stored_groups
 
     def hit_sources(self, request: Any, external: int) -> dict[str, int]:
         """Where a load's tokens come from, in the words of vLLM's metrics."""
@@ -209,6 +219,9 @@ class Scheduler:
                 else:
                     self._recompute(state, state.sound)
 
+    def ends_with_snapshots(self, request: Any, snapshots: Sequence[Snapshot]) -> None:
+        self._state_of(request).last_snapshots = snapshots
+
     def finish(self, request: Any) -> dict[str, Any] | None:
         """The request's blocks may be freed at once: a job holds those that it still needs."""
         state = self._state_of(request)
@@ -229,7 +242,8 @@ class Scheduler:
 
     def _state_of(self, request: Any) -> RequestState:
         if (state := self._states.get(request.request_id)) is None:
-            state = self._states[request.request_id] = RequestState(request)
+            handed = max(request.num_prompt_tokens - max(self._engine.lookahead, 1), 0)
+            state = self._states[request.request_id] = RequestState(request, handed)
             if self._handoff:
                 self._handoff.add(state)
         return state
@@ -252,8 +266,19 @@ class Scheduler:
             if (adapter := reading.result()) is None:
                 return True
             state.adapter, content = adapter, adapter.content
-        state.prefixes = Prefixes(request, self._engine.root, content, self._engine.step_tokens)
+        engine = self._engine
+        state.prefixes = Prefixes(
+            request, engine.root, content, engine.step_tokens, engine.lookahead
+        )
         return True
+
+    def _mark_fork(self, state: RequestState) -> None:
+        """Where full attention is stored further than the hit, this prompt parts from an earlier
+        one. Others may too, so vLLM is asked to keep the windows and states of that place."""
+        lookup, request = state.lookup, state.request
+        if lookup and lookup.complete and lookup.search.shared > max(state.hit.tokens, state.local):
+            known = getattr(request, "shared_prefix_boundary", 0)
+            request.shared_prefix_boundary = max(known, lookup.search.shared)
 
     def _looked_up(self, state: RequestState) -> bool:
         request, lookups = state.request, self._lookups

@@ -41,8 +41,9 @@ class Search:
         self._label = engine.key_label
         self._named_tokens = state.request.num_tokens - engine.lookahead
         self.longest = self._limit = engine.longest_hit(state)
-        # How far full attention alone is stored.
+        # How far full attention alone is stored: in all its groups, and in each.
         self.shared = 0
+        self._whole: dict[int, int] = {}
         self._runs: list[Run] = []
         self._tiers: list[tuple[int, str]] = []
         # The pieces that have been asked for, and the ends for which all are stored.
@@ -58,7 +59,7 @@ class Search:
         engine, reach = self._engine, self.longest
         for number in engine.full_groups:
             size = engine.groups[number].block_size
-            whole = (yield from self._follow(number)) * size
+            self._whole[number] = whole = (yield from self._follow(number)) * size
             self.shared = reach = min(reach, whole)
             self._limit = min(self._limit, engine.hit_within(whole + size - 1))
         if not engine.sparse_groups:
@@ -196,7 +197,7 @@ class Search:
     def _pieces_for(self, end: int) -> list[_Piece]:
         """All that a hit of `end` tokens needs beside whole blocks of full attention."""
         engine = self._engine
-        pieces = [(one, end) for one in engine.full_groups if end % engine.groups[one].block_size]
+        pieces = [(one, end) for one in engine.full_groups if end > self._whole[one]]
         for number in engine.sparse_groups:
             size, blocks = engine.groups[number].block_size, engine.needed(number, self._local, end)
             pieces += [(number, min((index + 1) * size, end)) for index in blocks]

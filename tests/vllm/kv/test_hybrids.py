@@ -1,0 +1,90 @@
+"""Windows and recurrent state are stored only where a hit is likely to end."""
+
+import pytest
+
+from tests.vllm.engines import BLOCK, Model, continuation, run
+from tests.vllm.kv.stores import answered, loaded
+from tests.vllm.servers import prompt
+
+pytestmark = pytest.mark.vllm
+
+LONG = prompt(30 * BLOCK + 5)
+# The blocks that a hit needs of each kind.
+PIECES = {"window": 3, "state": 1}
+
+
+def setting(**values):
+    return lambda config: vars(config.cache_config).update(values)
+
+
+@pytest.mark.parametrize("other", PIECES)
+def test_only_the_end_of_a_prompt_is_stored(start, memory, other):
+    engine = start(memory, Model(layers=(other, "full")))
+    assert [loaded(engine, LONG), loaded(engine, LONG)] == [0, 30 * BLOCK]
+    assert engine.counts["saves"] == engine.counts["hits"] == 30 + PIECES[other]
+
+
+@pytest.mark.parametrize("other", PIECES)
+def test_a_prefix_that_two_prompts_share_hits_for_the_third(start, memory, other):
+    engine = start(memory, Model(layers=(other, "full")))
+    forks = [LONG[: 10 * BLOCK + 3] + prompt(8 * BLOCK, seed) for seed in (1, 2, 3)]
+    assert [loaded(engine, tokens) for tokens in forks] == [0, 0, 10 * BLOCK]
+
+
+@pytest.mark.parametrize("other", PIECES)
+def test_vllms_retention_interval_adds_places_to_hit(start, memory, other):
+    change = setting(prefix_cache_retention_interval=8 * BLOCK)
+    engine = start(memory, Model(layers=(other, "full")), batch=8 * BLOCK, change=change)
+    loaded(engine, LONG)
+    assert engine.counts["saves"] == 30 + 4 * PIECES[other]
+    assert loaded(engine, LONG[: 21 * BLOCK]) == 16 * BLOCK
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["in step", "async scheduling"])
+@pytest.mark.parametrize("other", PIECES)
+def test_the_next_turn_of_a_chat_hits_to_the_end_of_the_answer(start, memory, other, overlap):
+    engine, tokens = start(memory, Model(layers=(other, "full")), overlap=overlap), prompt(100)
+    turn = tokens + answered(engine, tokens, 194).tokens + prompt(10)
+    assert engine.counts["saves"] == 18 + 2 * PIECES[other]
+    assert loaded(engine, turn) == 18 * BLOCK
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["in step", "async scheduling"])
+@pytest.mark.parametrize("speculation", [None, "eagle"])
+def test_a_hit_ends_inside_a_block_with_a_prefix_match_unit(start, memory, speculation, overlap):
+    layers = ("state", "draft" if speculation else "full")
+    model = Model(layers=layers, block=4 * BLOCK, speculation=speculation)
+    engine = start(memory, model, overlap=overlap, change=setting(prefix_match_unit=BLOCK))
+    for units in (1, 4, 6, 11):
+        tokens = prompt(units * BLOCK + 3, units)
+        answered(engine, tokens, 5)
+        assert loaded(engine, tokens) == units * BLOCK
+        assert loaded(engine, tokens + prompt(5 * BLOCK)) == units * BLOCK
+
+
+def test_prefill_stores_the_state_that_it_ends_with_inside_a_block(start, memory):
+    model, tokens = Model(layers=("state", "full"), block=4 * BLOCK), prompt(6 * BLOCK + 2)
+    engine = start(memory, model, batch=4 * BLOCK, change=setting(prefix_match_unit=BLOCK))
+    answer = engine.add(tokens, 1)
+    run(engine, until=lambda: answer.computed == 6 * BLOCK)
+    engine.abort(answer)
+    run(engine)
+    assert loaded(engine, tokens) == 6 * BLOCK
+
+
+@pytest.mark.parametrize(("other", "replayed"), [("ring", 0), ("replayed window", 40)])
+def test_what_vllm_rebuilds_is_not_stored_and_is_handed_over(start, memory, other, replayed):
+    model = Model(layers=(other, "full"))
+    transport = {"transport": "tcp", "listen": "127.0.0.1:0", "peers": ["127.0.0.1"]}
+    producer, consumer = start(memory | transport, model), start(transport, model)
+    assert [loaded(producer, LONG) for _ in range(2)] == [0, 30 * BLOCK - replayed]
+    assert producer.counts["saves"] == 30
+
+    answered(consumer, LONG[: 29 * BLOCK], 1)  # The window reaches into what decode has.
+    producer.forget()
+    for tokens in (LONG[:-2], prompt(40 * BLOCK + 3, seed=1)):
+        params = {"transfer_id": str(len(tokens)), **producer.contact}
+        answer = consumer.add(tokens, 3, {"do_remote_prefill": True, **params})
+        producer.add(tokens, 1, {"do_remote_decode": True, "transfer_id": str(len(tokens))})
+        run(producer, consumer)
+        assert (answer.tokens, answer.computed) == (continuation(tokens, 3), 3)
