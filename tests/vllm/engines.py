@@ -24,7 +24,7 @@ import attrs
 import numpy as np
 import torch
 import transformers
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
@@ -79,6 +79,7 @@ class Model:
 
 
 @functools.cache
+@mock.patch.object(VllmConfig, "_validate_model_runner", lambda _: None)  # It has no drafter here.
 def _base_config(heads, speculation):
     with tempfile.TemporaryDirectory() as folder:
         sizes = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": heads}
@@ -86,14 +87,13 @@ def _base_config(heads, speculation):
         config.save_pretrained(folder)
         drafter = {"prompt_lookup_max": 3} if speculation == "ngram" else {"model": folder}
         drafter |= {"method": speculation, "num_speculative_tokens": DRAFTS}
-        config = EngineArgs(
+        return EngineArgs(
             folder,
             skip_tokenizer_init=True,
             enforce_eager=True,
             max_model_len=1024,
             speculative_config=speculation and drafter,
         ).create_engine_config()
-    return config
 
 
 class Work(NamedTuple):
@@ -333,13 +333,17 @@ class Ranks(Executor):
             rejected = tokens[-1] % (drafts + 1)
             self._next[name] = end = start + count - rejected
             allowed = request.sampling_params.allowed_token_ids
-            sampled.append(continuation(tokens, end + 1 - len(tokens)) if end >= len(tokens) else [])
+            sampled.append(
+                continuation(tokens, end + 1 - len(tokens)) if end >= len(tokens) else []
+            )
             sampled[-1] = allowed if allowed and sampled[-1] else sampled[-1]
             tokens += sampled[-1]
             digests = _digests(tokens[: end + 1])
             work.append(Work(digests, self.tables[name], start, rejected, request.replay_start))
             self.computed[name] += count - drafts
-        self._sampled = [name for name, own in zip(output.num_scheduled_tokens, sampled, strict=True) if own]
+        self._sampled = [
+            name for name, own in zip(output.num_scheduled_tokens, sampled, strict=True) if own
+        ]
         output = copy.copy(output)
         output.kv_connector_metadata = _sent(output.kv_connector_metadata)
         names = list(output.num_scheduled_tokens)
@@ -380,7 +384,11 @@ class Engine:
         parallel, cache = config.parallel_config, config.cache_config
         parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tp, pp
         parallel.world_size = tp * pp
-        cache.block_size, cache.num_gpu_blocks_override, cache.kv_cache_layout = model.block, blocks, None
+        cache.block_size, cache.num_gpu_blocks_override, cache.kv_cache_layout = (
+            model.block,
+            blocks,
+            None,
+        )
         cache.mamba_block_size = model.block
         config.model_config.max_model_len = (blocks - 2) * BLOCK // len(set(model.layers))
         config.scheduler_config.max_num_batched_tokens = batch

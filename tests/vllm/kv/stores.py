@@ -7,6 +7,7 @@ from tests.vllm.servers import prompt
 from xferkit.store import record
 
 TOKENS = prompt(6 * BLOCK + 5)
+PUSHING = {"transport": "tcp", "listen": "127.0.0.1:0", "peers": ["127.0.0.1"]}
 
 
 def paths(store):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.vllm.engines import BLOCK, Model, continuation, run
-from tests.vllm.kv.stores import answered, loaded
+from tests.vllm.kv.stores import PUSHING, answered, loaded
 from tests.vllm.servers import prompt
 
 pytestmark = pytest.mark.vllm
@@ -75,16 +75,20 @@ def test_prefill_stores_the_state_that_it_ends_with_inside_a_block(start, memory
 @pytest.mark.parametrize(("other", "replayed"), [("ring", 0), ("replayed window", 40)])
 def test_what_vllm_rebuilds_is_not_stored_and_is_handed_over(start, memory, other, replayed):
     model = Model(layers=(other, "full"))
-    transport = {"transport": "tcp", "listen": "127.0.0.1:0", "peers": ["127.0.0.1"]}
-    producer, consumer = start(memory | transport, model), start(transport, model)
+    producer, consumer = start(memory | PUSHING, model), start(PUSHING, model)
     assert [loaded(producer, LONG) for _ in range(2)] == [0, 30 * BLOCK - replayed]
     assert producer.counts["saves"] == 30
 
     answered(consumer, LONG[: 29 * BLOCK], 1)  # The window reaches into what decode has.
-    producer.forget()
-    for tokens in (LONG[:-2], prompt(40 * BLOCK + 3, seed=1)):
-        params = {"transfer_id": str(len(tokens)), **producer.contact}
-        answer = consumer.add(tokens, 3, {"do_remote_prefill": True, **params})
-        producer.add(tokens, 1, {"do_remote_decode": True, "transfer_id": str(len(tokens))})
-        run(producer, consumer)
+    first = producer.add(LONG[:-2], 1, {"do_remote_decode": True})
+    run(producer, until=lambda: first.reason)
+    answers = [(LONG[:-2], consumer.add(LONG[:-2], 3, first.params))]
+    # This one is pushed while it is computed.
+    tokens, both = prompt(40 * BLOCK + 3, seed=1), {"transfer_id": "at-once"}
+    params = first.params | both | {"remote_engine_id": None}
+    answers.append((tokens, consumer.add(tokens, 3, params)))
+    run(consumer, until=lambda: consumer.blocks_in_use > 40)
+    producer.add(tokens, 1, {"do_remote_decode": True, **both})
+    run(producer, consumer)
+    for tokens, answer in answers:
         assert (answer.tokens, answer.computed) == (continuation(tokens, 3), 3)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.vllm.engines import BLOCK, Model, continuation, run
-from tests.vllm.kv.stores import TOKENS, answered, loaded
+from tests.vllm.kv.stores import PUSHING, TOKENS, answered, loaded
 from tests.vllm.servers import prompt
 
 pytestmark = pytest.mark.vllm
@@ -21,7 +21,7 @@ MODELS = {
 @pytest.mark.parametrize("overlap", [False, True], ids=["in step", "async scheduling"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_prompt_and_its_answer_hit_as_far_as_in_vllms_own_cache(start, memory, name, overlap):
-    stored, own = (start(config, MODELS[name], overlap=overlap) for config in (memory, None))
+    stored, own = (start(config, MODELS[name], overlap=overlap) for config in (memory, PUSHING))
     for seed in range(BLOCK // 2):
         tokens = prompt(3 * BLOCK - 2 + seed, seed)
         turn = tokens + continuation(tokens, 2 * BLOCK + seed) + prompt(5)
@@ -61,8 +61,7 @@ def test_another_draft_model_gives_no_hit(start, memory, tmp_path):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_prefill_hands_the_drafters_kv_to_decode(start, name):
-    transport = {"transport": "tcp", "listen": "127.0.0.1:0", "peers": ["127.0.0.1"]}
-    producer, consumer = (start(transport, MODELS[name], batch=2 * BLOCK) for _ in range(2))
+    producer, consumer = (start(PUSHING, MODELS[name], batch=2 * BLOCK) for _ in range(2))
     for length in (2, 4 * BLOCK, 4 * BLOCK + 1, 4 * BLOCK + 2):
         tokens = prompt(length, length)
         prefill = producer.add(tokens, 1, {"do_remote_decode": True})

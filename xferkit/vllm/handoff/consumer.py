@@ -46,7 +46,7 @@ class _Claim:
     @property
     def digest(self) -> str | None:
         prefixes = self.state.prefixes
-        return prefixes.digest(_tokens(self.state)) if prefixes else None
+        return prefixes.digest(self.state.handed_tokens) if prefixes else None
 
 
 @attrs.define
@@ -123,8 +123,8 @@ class Consumer:
         if (claim := self._claims.get(state)) is None or not state.prefixes:
             return 0
         # As on one server, a further sample computes the end of its prompt that fills no block.
-        little_is_left = _tokens(state) - state.local < self._engine.hit_tokens
-        return 0 if little_is_left and self._sibling_has_it(claim) else _tokens(state)
+        little_is_left = state.handed_tokens - state.local < self._engine.hit_tokens
+        return 0 if little_is_left and self._sibling_has_it(claim) else state.handed_tokens
 
     def ask(self, state: RequestState, external: int) -> bool:
         """Asks for the blocks if vLLM has just made room for them, and else lets them go."""
@@ -199,7 +199,7 @@ class Consumer:
 
     def _on_accept(self, wait: _Wait, accept: Accept) -> None:
         engine, state, earlier = self._engine, wait.claim.state, wait.accept
-        tokens = _tokens(state)
+        tokens = state.handed_tokens
         if not earlier and not messages.fits(engine.topology, accept.topology):
             return self._give_up(
                 accept.nonce, "the two instances' ranks cannot be mapped to each other"
@@ -267,7 +267,3 @@ class Consumer:
             self._metrics.count(rejections=1)
             self._explain(state)
         self._engine.commands.inbound.append(GiveUp(name, fatal))
-
-
-def _tokens(state: RequestState) -> int:
-    return state.request.num_prompt_tokens - 1

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from xferkit.vllm.kv.engine import Engine
+from xferkit.vllm.kv.groups import Kind
 
 # The cuts before the last are multiples of this, so that short steps do not make tiny pushes.
 GRAIN = 256
@@ -25,7 +26,9 @@ def between(engine: Engine, local: int, tokens: int, start: int, stop: int) -> l
     for number, group in enumerate(engine.groups):
         needed = engine.needed(number, local, tokens)
         end = needed.stop if stop == tokens else min(needed.stop, stop // group.block_size)
-        if blocks := range(max(needed.start, start // group.block_size), end):
+        if group.kind is Kind.RING:  # Every step writes to its one block.
+            chunks += [Chunk(number, needed)] if stop == tokens else []
+        elif blocks := range(max(needed.start, start // group.block_size), end):
             chunks.append(Chunk(number, blocks))
     return chunks
 

@@ -66,12 +66,12 @@ class Producer:
             return bool(self._offers or self._unwanted_blocks)
 
     def add(self, state: RequestState, transfer_id: str | None) -> None:
-        tokens = state.request.num_prompt_tokens - 1
+        tokens = state.handed_tokens
         with self._lock:
             self._by_request[state] = self._offers.add(state, transfer_id, tokens)
             self._stepped_at = time.monotonic()
         if self._engine.has_state and tokens:
-            _stop_before_last_token(state.request, self._engine.manager.block_pool.hash_block_size)
+            self._engine.stop_before_last_token(state.request)
 
     def hear(self, message: BlockRequest | Decline | Renew) -> None:
         """Runs off the step thread."""
@@ -307,15 +307,3 @@ class Producer:
             self._offers.remove(offer)
             if offer.held:
                 self._unwanted_blocks.append(list(offer.held.values()))
-
-
-def _stop_before_last_token(request: Any, hash_block_size: int) -> None:
-    """Recurrent state cannot be wound back, so prefill must not see the token that decode runs."""
-    if request.prompt_token_ids is not None:
-        del request.prompt_token_ids[-1:]
-    if request.prompt_embeds is not None:
-        request.prompt_embeds = request.prompt_embeds[:-1]
-    del request._all_token_ids[-1:]  # noqa: SLF001  # vLLM's own, with no public way to change it.
-    request.num_prompt_tokens -= 1
-    request.max_tokens = 1
-    del request.block_hashes[request.num_prompt_tokens // hash_block_size :]

@@ -1,5 +1,6 @@
 """What the scheduler half knows of its engine, and the blocks that it holds in it."""
 
+import copy
 import functools
 import itertools
 import math
@@ -135,6 +136,22 @@ class Engine:
         manager = self.manager.coordinator.single_type_managers[group]
         start = max(manager.get_num_skipped_tokens(tokens), local if own.stored else 0)
         return range(start // own.block_size, -(-tokens // own.block_size))
+
+    def stop_before_last_token(self, request: Any) -> None:
+        """State cannot be wound back, so prefill must not see the token that decode runs."""
+        if self.lookahead and request.prompt_token_ids is not None:
+            # The drafter reads the sampled token in its place, so that must be the same one.
+            request.sampling_params = copy.copy(request.sampling_params)
+            request.sampling_params.allowed_token_ids = list(request.prompt_token_ids[-1:])
+        if request.prompt_token_ids is not None:
+            del request.prompt_token_ids[-1:]
+        if request.prompt_embeds is not None:
+            request.prompt_embeds = request.prompt_embeds[:-1]
+        del request._all_token_ids[-1:]  # noqa: SLF001  # vLLM has no public way to change it.
+        request.num_prompt_tokens -= 1
+        request.max_tokens = 1
+        named = max(request.num_prompt_tokens - self.lookahead, 0)
+        del request.block_hashes[named // self.manager.block_pool.hash_block_size :]
 
     def table(self, request: Any) -> Sequence[Sequence[Any]]:
         return self.manager.get_blocks(request.request_id).blocks

@@ -19,7 +19,7 @@ class Loads:
         block in a moment, so the two need not load it twice."""
         if not (self._first_blocks and self._engine.manager.enable_caching):
             return False
-        reaches = state.local + self._engine.hit_tokens < state.request.num_tokens
+        reaches = state.local + self._engine.match_tokens < state.request.num_tokens
         return reaches and self._first_block(state) in self._first_blocks
 
     def start(self, state: RequestState) -> bool:
@@ -57,4 +57,4 @@ class Loads:
 
     def _first_block(self, state: RequestState) -> str:
         assert state.prefixes
-        return state.prefixes.digest(state.local + self._engine.hit_tokens)
+        return state.prefixes.digest(state.local + self._engine.match_tokens)

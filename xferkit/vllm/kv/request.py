@@ -62,8 +62,8 @@ class Hit:
 @attrs.define(eq=False)
 class RequestState:
     request: Any
-    # How much of its prompt goes from prefill to decode, if any does. Decode computes the last token
-    # for its logits, and all those whose draft KV depends on the answer.
+    # How much of its prompt goes from prefill to decode, if any does. Decode computes the last
+    # token for its logits, and all those whose draft KV depends on the answer.
     handed_tokens: int
     # The client's limits: how many tokens may be loaded, and how many from the start may be saved.
     max_loaded: int = sys.maxsize
@@ -74,6 +74,7 @@ class RequestState:
     adapter: Adapter | None = None
     lookup: "Lookup | None" = None
     hit: Hit = Hit()
+    from_prefill: bool = False
     # The tokens that vLLM's own cache had, and the step in which it last said so.
     local: int = 0
     asked_in_step: int = -1

@@ -214,7 +214,9 @@ class Saves:
         windows = {number: self._engine.needed(number, 0, end) for number in self._windows}
         if any(table[number][index].is_null for number, own in windows.items() for index in own):
             return []
-        return [Run(n, self._shards[n], 1, own.start, own.stop) for n, own in windows.items() if own]
+        return [
+            Run(n, self._shards[n], 1, own.start, own.stop) for n, own in windows.items() if own
+        ]
 
     def _ending_at(self, tokens: int, number: int) -> Run:
         return ending_at(tokens, number, self._engine.groups[number], self._shards[number])

@@ -97,7 +97,7 @@ class Scheduler:
             state.move(Phase.NEW)
             state.lookup, state.hit, state.load_seconds = None, Hit(), 0.0
             state.forget_saves()
-        state.local, state.asked_in_step = local, self._step
+        state.local, state.asked_in_step, state.from_prefill = local, self._step, False
         if state.rejection:
             return 1  # A connector can fail a request only through a load.
         named = self._named(state)
@@ -108,6 +108,7 @@ class Scheduler:
         if not named or (self._handoff and self._handoff.consumer.holds_back(state)):
             return None
         if self._handoff and (remote := self._handoff.consumer.offered_tokens(state)):
+            state.from_prefill = True
             return max(remote - local, 0) if _may_skip_tokens(request) else 0
         if not self._looked_up(state):
             return None
@@ -140,8 +141,7 @@ class Scheduler:
             inbound += [Expect(name), GiveUp(name)]
 
     def loaded_groups(self, request: Any) -> tuple[int, ...]:
-        state = self._state_of(request)
-        if self._handoff and self._handoff.consumer.expects(state):
+        if self._state_of(request).from_prefill:
             return tuple(range(len(self._engine.groups)))
         return self._engine.stored_groups
 
@@ -149,7 +149,7 @@ class Scheduler:
         """Where a load's tokens come from, in the words of vLLM's metrics."""
         state = self._states[request.request_id]
         if not state.hit.tokens:
-            return {"external_unspecified" if state.rejection else "p2p": external}
+            return {"p2p" if state.from_prefill else "external_unspecified": external}
         sources: Counter[str] = Counter()
         for tier, tokens in state.hit.tokens_by_tier(state.local).items():
             sources["disk" if tier in self._far_tiers else "host"] += tokens
