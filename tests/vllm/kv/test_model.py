@@ -115,10 +115,12 @@ def short_spans(monkeypatch):
     monkeypatch.setattr("xferkit.vllm.kv.spans.SPAN_TOKENS", 4 * BLOCK)
 
 
-@pytest.mark.parametrize("other", ["full", "window", "state"])
+@pytest.mark.parametrize("other", ["full", "window", "state", "draft"])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("XFERKIT_TEST_SEEDS", 1))))
 def test_every_request_ends_with_the_right_kv_and_every_block_comes_back(start, store, other, seed):
     chance, model = random.Random(f"{other} {seed}"), Model(layers=(other, "full"))
+    if other == "draft":
+        model = Model(layers=("state", "draft"), speculation="eagle")
 
     def change(config):
         config.scheduler_config.policy = "priority"
@@ -127,7 +129,10 @@ def test_every_request_ends_with_the_right_kv_and_every_block_comes_back(start, 
     sizes = {"blocks": 70 if other == "full" else 90, "batch": 4 * BLOCK, "change": change}
     engines = [
         start(store, model, tp=tp, overlap=overlap, **sizes)
-        for tp, overlap in ((2 if other == "state" else 1, seed % 2 == 0), (2, seed % 2 == 1))
+        for tp, overlap in (
+            (2 if "state" in model.layers else 1, seed % 2 == 0),
+            (2, seed % 2 == 1),
+        )
     ]
     players = [Player(engine, store, chance) for engine in engines]
     for _ in range(300):

@@ -47,10 +47,9 @@ def test_a_limit_that_is_no_count_is_ignored_with_a_warning(start, store, caplog
     assert "ignoring max_offload_tokens" in caplog.text
 
 
-def test_vllm_learns_which_kind_of_tier_each_token_came_from(start, store, tmp_path):
+def test_vllm_learns_which_kind_of_tier_each_token_came_from(start, store, memory):
     loaded(start(store))
-    memory = {"directory": str(tmp_path / "memory"), "capacity": "16MiB"}
-    engine = start({"storage": ["memory", "file"], "memory": memory, **store}, tp=2)
+    engine = start(memory | store | {"storage": ["memory", "file"]}, tp=2)
     loaded(engine, TOKENS[: 4 * BLOCK + 1])
     assert engine.sources == {"disk": 4 * BLOCK}
     loaded(engine, TOKENS[: BLOCK + 1])

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from vllm.config import KVEventsConfig, SpeculativeConfig
+from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -190,18 +190,14 @@ def test_routers_hear_of_what_is_stored_and_evicted(start, store):
     assert set(hashes(BlockRemoved)) == set(first[4:])
 
 
-def speculate(config):
-    config.speculative_config = SpeculativeConfig(method="ngram", num_speculative_tokens=1)
-    config.speculative_config.method = "mtp"
-    config.speculative_config.draft_model_config = config.model_config
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (speculate, "draft KV of mtp"),
+        (
+            lambda c: setattr(c.parallel_config, "prefill_context_parallel_size", 2),
+            "prefill context",
+        ),
         (lambda c: setattr(c.model_config, "disable_cascade_attn", False), "cascade attention"),
-        (lambda c: setattr(c, "weight_transfer_config", True), "changes them while vLLM runs"),
         (lambda c: c.kv_transfer_config.kv_connector_extra_config.pop("weights_id"), "weights_id"),
         (lambda c: c.kv_transfer_config.kv_connector_extra_config.update(fiel={}), 'mean "file"'),
     ],

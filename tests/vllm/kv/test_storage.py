@@ -92,11 +92,11 @@ def test_a_sliding_window_hybrid_gives_the_same_tokens_with_a_hit(serve, tmp_pat
     server = serve(model, kv_config(file={"path": str(store)}), "--max-num-batched-tokens=512")
     tokens = prompt(1100)
     expected = server.ready().tokens(tokens, 16)
-    server.wait_count("saves", 2 * 8)
+    # All eight blocks of the full layers, and only the last two of the windowed ones.
+    server.wait_count("saves", 8 + 2)
 
     server.forget()
     assert server.tokens(tokens, 16) == expected
-    # All eight blocks of the full layers, and only the last two of the windowed ones.
     server.wait_count("hits", 8 + 2)
 
     server.forget()

@@ -1,0 +1,170 @@
+"""Real `vllm.LLM` engines, each in a process of its own. All are forked from one that has imported
+vLLM, which is most of what a small engine's start costs."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import attrs
+
+_ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
+# The only tokens that a randomised model says, so that its drafter is right now and then.
+SPOKEN = [0, 1, 2, 3]
+
+
+@attrs.frozen
+class Answer:
+    tokens: list
+    logprobs: list
+    cached: int
+    # What the drafter proposed in the first steps, and how many drafts were accepted in all.
+    drafts: list
+    accepted: int
+    params: dict | None
+
+
+class Offline:
+    """Starts in the background. Its methods are those of `_Engine`."""
+
+    def __init__(self, log, **arguments):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["vllm.entrypoints.llm", "vllm.v1.engine.core"])
+        self._log, self._process = log, ProcessPoolExecutor(1, context)
+        self._group = self._process.submit(_detach, log)
+        self._started = self._process.submit(_start, arguments)
+
+    def __getattr__(self, method):
+        def call(*arguments, **keywords):
+            try:
+                self._started.result(600)
+                return self._process.submit(_call, method, arguments, keywords).result(300)
+            except Exception as error:
+                error.add_note(self._log.read_text(errors="replace")[-8000:])
+                raise
+
+        return call
+
+    def close(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._group.result(600), signal.SIGKILL)
+        self._process.shutdown()
+
+
+class Extension:
+    """Of vLLM's worker."""
+
+    def randomise(self):
+        """vLLM's dummy weights are so small that an answer would not depend on the KV."""
+        import torch
+
+        torch.manual_seed(0)
+        for model in filter(None, [self.get_model(), self.model_runner.get_draft_model()]):
+            for name, weight in model.named_parameters():
+                if name.endswith("A_log"):
+                    weight.data.fill_(-4)  # Recurrent state then lasts for many tokens.
+                elif weight.is_floating_point():
+                    weight.data.fill_(1) if weight.dim() == 1 else weight.data.normal_(0, 0.03)
+                if name.endswith("head.weight"):
+                    weight.data[2:4], weight.data[4:] = -weight.data[:2], 0
+        if speculator := self.model_runner.speculator:
+            propose, self.drafts = speculator.propose, []
+
+            def recording(*arguments, **keywords):
+                drafts = propose(*arguments, **keywords)
+                self.drafts.append(drafts.clone())
+                return drafts
+
+            speculator.propose = recording
+
+    def take_drafts(self):
+        drafts, self.drafts = getattr(self, "drafts", []), []
+        return [one.tolist() for one in drafts[:10]]
+
+
+class _Engine:
+    def __init__(self, arguments):
+        from vllm import LLM
+        from vllm.utils import system_utils
+
+        # On a CPU vLLM would spawn its processes, and each would import it again.
+        system_utils._maybe_force_spawn = lambda: os.environ.update(
+            VLLM_WORKER_MULTIPROC_METHOD="fork"
+        )
+        usual = {
+            "skip_tokenizer_init": True,
+            "enforce_eager": True,
+            "disable_log_stats": False,
+            "gpu_memory_utilization": 0.02,
+            "max_num_seqs": 4,
+            "worker_extension_cls": f"{__name__}.Extension",
+        }
+        self._llm, self._sampling = LLM(**usual | arguments), {"temperature": 0}
+        if arguments.get("load_format") == "dummy":
+            self._llm.collective_rpc("randomise")
+            self._sampling = {"seed": 1, "allowed_token_ids": SPOKEN}
+            self.forget()
+
+    def block_size(self):
+        return self._llm.llm_engine.vllm_config.cache_config.block_size
+
+    def ask(self, tokens, count=1, params=None):
+        from vllm import SamplingParams
+
+        extra = {"kv_transfer_params": params} if params else None
+        fixed = {"ignore_eos": True, "detokenize": False, "logprobs": 0, **self._sampling}
+        sampling = SamplingParams(max_tokens=count, extra_args=extra, **fixed)
+        self._llm.collective_rpc("take_drafts")
+        before = self.metric("vllm:spec_decode_num_accepted_tokens_total")
+        [output] = self._llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)
+        answer = output.outputs[0]
+        return Answer(
+            list(answer.token_ids),
+            [one.logprob for step in answer.logprobs for one in step.values()],
+            output.num_cached_tokens,
+            self._llm.collective_rpc("take_drafts")[0],
+            self.metric("vllm:spec_decode_num_accepted_tokens_total") - before,
+            output.kv_transfer_params,
+        )
+
+    def forget(self):
+        """Lets saves end, and empties vLLM's own cache. Some connectors need steps for that."""
+        for attempt in range(200):
+            self.ask([5, 6, 7])
+            time.sleep(0.1)
+            if attempt > 1 and self._llm.reset_prefix_cache():
+                return
+        raise AssertionError("the connector still holds blocks")
+
+    def metric(self, name):
+        from prometheus_client import REGISTRY
+
+        samples = [one for family in REGISTRY.collect() for one in family.samples]
+        own = (one for one in samples if one.labels.get("plugin", "all") == "all")
+        return int(sum(one.value for one in own if one.name == name))
+
+
+def _detach(log):
+    os.setsid()
+    os.environ.update(_ENVIRONMENT)
+    with open(log, "w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    return os.getpid()
+
+
+def _start(arguments):
+    global _engine
+    _engine = _Engine(arguments)
+
+
+def _call(method, arguments, keywords):
+    return getattr(_engine, method)(*arguments, **keywords)
