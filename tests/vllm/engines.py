@@ -125,6 +125,17 @@ class Rank:
     def reload_weights(self, version):
         self.weights["version"].data.fill_(version)
 
+    def update_weights(self, version):
+        """As a trainer's updates do, it passes by every method that loads weights."""
+        self.weights["version"].data.fill_(version)
+
+    def finish_weight_update(self):
+        pass
+
+    def set_kv_cache_reclaimable(self, reclaimable):
+        if reclaimable:
+            self.poison()
+
     def sleep(self, level):
         self.connector.unregister_kv_caches()
         self.poison()
@@ -193,9 +204,22 @@ class Rank:
             get_tensor_model_parallel_rank=lambda: self.position,
         ):
             role = KVConnectorRole.WORKER
-            self.connector = KVConnectorFactory.create_connector(self.config, role, config)
+            self.connector = KVConnectorFactory.create_connector(self._on_host(), role, config)
         with mock.patch.object(glue, "get_kv_transfer_group", lambda: self.connector):
             self.glue = glue.ActiveKVConnector(self.config, caches)
+
+    def _on_host(self):
+        """With `hosts`, ranks are spread evenly over hosts that each have a config of their own."""
+        if not (hosts := self.config.stand_in_hosts):
+            return self.config
+        config = copy.copy(self.config)
+        config.parallel_config = parallel = copy.copy(config.parallel_config)
+        parallel.node_rank = (
+            (self.stage * self.tp + self.position) * len(hosts) // parallel.world_size
+        )
+        config.kv_transfer_config = copy.deepcopy(config.kv_transfer_config)
+        config.kv_transfer_config.kv_connector_extra_config.update(hosts[parallel.node_rank])
+        return config
 
     def get_kv_connector_handshake_metadata(self):
         return {(self.stage, self.position): self.connector.get_handshake_metadata()}
@@ -378,9 +402,12 @@ class Answer:
 
 
 class Engine:
-    def __init__(self, kv, model, tp=1, pp=1, blocks=200, batch=256, overlap=False, change=None):
+    def __init__(
+        self, kv, model, tp=1, pp=1, blocks=200, batch=256, overlap=False, change=None, hosts=()
+    ):
         config = copy.deepcopy(_base_config(model.heads, model.speculation))
         config.stand_in, config.kv_transfer_config = model, KVTransferConfig(**kv)
+        config.stand_in_hosts = hosts
         parallel, cache = config.parallel_config, config.cache_config
         parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tp, pp
         parallel.world_size = tp * pp

@@ -75,7 +75,7 @@ class Extension:
                     weight.data.fill_(1) if weight.dim() == 1 else weight.data.normal_(0, 0.03)
                 if name.endswith("head.weight"):
                     weight.data[2:4], weight.data[4:] = -weight.data[:2], 0
-        if speculator := self.model_runner.speculator:
+        if speculator := getattr(self.model_runner, "speculator", None):
             propose, self.drafts = speculator.propose, []
 
             def recording(*arguments, **keywords):
@@ -119,6 +119,8 @@ class _Engine:
     def ask(self, tokens, count=1, params=None):
         from vllm import SamplingParams
 
+        # With this, vLLM would report what prefill had cached in place of what is loaded here.
+        params = {k: v for k, v in (params or {}).items() if k != "remote_prefill_cached_tokens"}
         extra = {"kv_transfer_params": params} if params else None
         fixed = {"ignore_eos": True, "detokenize": False, "logprobs": 0, **self._sampling}
         sampling = SamplingParams(max_tokens=count, extra_args=extra, **fixed)

@@ -12,6 +12,12 @@ def model_runner() -> Any:
     return next((one for one in owners if hasattr(type(one), "get_model")), None)
 
 
+def worker() -> Any:
+    """vLLM's worker, which takes a trainer's weights, if it is among this call's callers."""
+    owners = (frame.f_locals.get("self") for frame in _frames())
+    return next((one for one in owners if hasattr(type(one), "finish_weight_update")), None)
+
+
 def scheduler() -> Any:
     """vLLM's scheduler, if the engine that owns it is among this call's callers."""
     owners = (frame.f_locals.get("self") for frame in _frames())

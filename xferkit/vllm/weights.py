@@ -36,9 +36,11 @@ class Weights:
         if self._runner is None:
             log.warning("xferkit cannot find vLLM's model, so it will not notice new weights.")
             return
-        _intercept(self._runner, "reload_weights", self._around_reload)
-        _intercept(self._runner.get_model(), "load_weights", self._around_reload)
-        _intercept(
+        intercept(self._runner, "reload_weights", self._around_reload)
+        for method in ("update_weights", "finish_weight_update"):
+            intercept(callers.worker(), method, self._around_reload)
+        intercept(self._runner.get_model(), "load_weights", self._around_reload)
+        intercept(
             getattr(self._runner, "lora_manager", None), "_load_adapter", self._around_adapter
         )
 
@@ -55,6 +57,8 @@ class Weights:
         if self.watched and not self.asleep and (self._suspect or self._first is None):
             model = self._runner.get_model()
             found = checksum(model)
+            if draft := getattr(self._runner, "get_draft_model", lambda: None)():
+                found += checksum(draft)
             if self._reloaded and _has_hidden_weights(model):
                 self._first, found = "unknown", uuid.uuid4().hex
             self._first = self._first or found
@@ -131,6 +135,6 @@ def _has_hidden_weights(model: torch.nn.Module) -> bool:
     )
 
 
-def _intercept(owner: object, method: str, around: Callable[..., Any]) -> None:
+def intercept(owner: object, method: str, around: Callable[..., Any]) -> None:
     if real := getattr(owner, method, None):
         setattr(owner, method, functools.wraps(real)(functools.partial(around, real)))

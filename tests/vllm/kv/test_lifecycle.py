@@ -1,8 +1,10 @@
 """The store stays right and stays useful through evictions, sleeps, resets and new weights."""
 
+import threading
+
 import pytest
 from vllm import envs
-from vllm.config import PoolerConfig
+from vllm.config import PoolerConfig, WeightTransferConfig
 
 from tests.vllm.engines import BLOCK, Model, run
 from tests.vllm.kv.stores import TOKENS, loaded, paths, skipped
@@ -94,6 +96,42 @@ def test_weights_that_change_with_no_reset_get_no_old_kv_from_the_store(start, s
     engine.reload_weights(1)
     assert skipped(engine) == 0
     assert loaded(start(store, tp=tp)) == WHOLE
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("pause", [None, "keep", "sleep"])
+def test_a_trainers_updates_change_the_keys_of_every_instance_alike(start, memory, tp, pause):
+    def change(config):
+        config.weight_transfer_config = WeightTransferConfig()
+
+    engines, later = [start(memory, tp=tp, change=change) for _ in range(2)], prompt(WHOLE + 1, 1)
+    loaded(engines[0])
+    engines[0].forget()
+    for engine in engines:
+        core = engine.core
+        if pause:
+            core.sleep(2) if pause == "sleep" else core.pause_scheduler("keep")
+        core.collective_rpc("update_weights", args=(1,))
+        core.collective_rpc("finish_weight_update")
+        core.set_weight_version("step 1")
+        core.wake_up() if pause == "sleep" else core.resume_scheduler()
+        if not pause:  # Nothing has told the scheduler, so it hears of them from the next step.
+            skipped(engine, [5, 6])
+    assert [skipped(engines[0]), loaded(engines[0], later), skipped(engines[1], later)] == [
+        0,
+        0,
+        WHOLE,
+    ]
+
+
+def test_a_save_ends_before_a_weight_update_borrows_the_kv_cache(start, store, gate):
+    engine = start(store)
+    gate.clear()
+    generate(engine)
+    threading.Timer(0.2, gate.set).start()
+    engine.core.collective_rpc("set_kv_cache_reclaimable", args=(True,))
+    run(engine)
+    assert loaded(engine) == WHOLE
 
 
 def test_weights_that_are_written_in_place_are_noticed_at_the_reset(start, store):

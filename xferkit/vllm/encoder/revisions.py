@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from xferkit.vllm.encoder.commands import Commands, Fetch, Output
-from xferkit.vllm.weights import Weights, _intercept
+from xferkit.vllm.weights import Weights, intercept
 
 
 class Revisions:
@@ -87,7 +87,7 @@ class _EncoderWeights(Weights):
         super().__init__()
         if worker := self._runner:
             manager = getattr(getattr(worker, "model_runner", None), "lora_manager", None)
-            _intercept(manager, "_load_adapter", self._around_adapter)
+            intercept(manager, "_load_adapter", self._around_adapter)
             get_model = worker.get_model
             self._runner = SimpleNamespace(get_model=lambda: _without_language_model(get_model()))
 

@@ -27,6 +27,7 @@ class RankInfo(KVConnectorHandshakeMetadata):
     address: str | None
     # Names the rank's `Weights`. None if it cannot watch them.
     weights: str | None
+    host: str
 
 
 class Values(NamedTuple):
@@ -135,8 +136,9 @@ class Commands(KVConnectorMetadata):
     cancelled_jobs: list[int] = attrs.Factory(list)
     # Whether this step computes enough for a hand-off that its layers are worth pushing one by one.
     marks_layers: bool = False
-    # Sent once.
+    # Sent once, with the host of each rank.
     topology: Topology | None = None
+    hosts: tuple[str, ...] = ()
     # The weights that each rank is taken to run. Empty for those that all started with.
     revisions: tuple[str, ...] = ()
     check_weights: bool = False

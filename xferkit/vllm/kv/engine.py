@@ -16,7 +16,7 @@ from xferkit.vllm.kv.commands import Commands, RankInfo, Report, Values
 from xferkit.vllm.kv.groups import Group, Kind, has_state, lookahead_tokens
 from xferkit.vllm.kv.keys import Prefixes
 from xferkit.vllm.kv.request import RequestState
-from xferkit.vllm.kv.shards import Topology
+from xferkit.vllm.kv.shards import Topology, host_name, suffixes_for
 
 
 @attrs.define
@@ -71,7 +71,9 @@ class Engine:
             self.match_tokens = manager.block_pool.hash_block_size
         numbers = range(len(groups))
         self.shardings = [self.topology.shardings(one) for one in numbers]
-        self.commands = Commands(topology=self.topology)
+        hosts, here = tuple(info.host for info in infos), host_name(vllm_config)
+        self._near_ranks = tuple(rank for rank, host in enumerate(hosts) if host == here)
+        self.commands = Commands(topology=self.topology, hosts=hosts)
         self._jobs: dict[int, _Job] = {}
         self._numbers = itertools.count()
         self._held = self._held_new = 0
@@ -110,6 +112,11 @@ class Engine:
 
     def keys(self, run: spans.Run, prefixes: Prefixes, label: str) -> list[str]:
         return spans.keys_of(run, self.groups[run.group], prefixes, label)
+
+    def suffixes(self, group: int, shards: int) -> tuple[str, ...]:
+        """The records of a value that a lookup asks for: those of this host's ranks. Another host
+        answers for its own when it loads them, and the request computes what it lacks."""
+        return suffixes_for(self.topology, self._near_ranks, group, shards)
 
     def values(self, state: RequestState, run: spans.Run, blocks: Sequence[Any]) -> Values:
         assert state.prefixes

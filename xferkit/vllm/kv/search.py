@@ -13,7 +13,6 @@ from typing import NamedTuple, TypeVar
 
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.request import Hit, RequestState
-from xferkit.vllm.kv.shards import record_suffixes
 from xferkit.vllm.kv.spans import Run, ending_at, first_span, lay_out, span_width
 
 T = TypeVar("T")
@@ -210,7 +209,7 @@ class Search:
         self._pieces.update(dict.fromkeys(missing))
         for forms in (slice(1), slice(1, None)):
             asked = [
-                (piece, shards, record_suffixes(engine.topology, piece[0], shards))
+                (piece, shards, engine.suffixes(piece[0], shards))
                 for piece in missing
                 for shards in engine.shardings[piece[0]][forms]
             ]
@@ -242,7 +241,7 @@ class Search:
             yield []
 
     def _suffixes(self, run: Run) -> tuple[str, ...]:
-        return record_suffixes(self._engine.topology, run.group, run.shards)
+        return self._engine.suffixes(run.group, run.shards)
 
     def _keys(self, run: Run) -> list[str]:
         suffixes = self._suffixes(run)

@@ -1,9 +1,10 @@
-"""Which rank holds which layers and heads, and who sends what to whom. Arithmetic only."""
+"""Which rank holds which layers and heads, and who sends what to whom."""
 
 import functools
 import hashlib
-from collections.abc import Iterator
-from typing import NamedTuple
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -35,8 +36,9 @@ class Topology(msgspec.Struct, frozen=True, cache_hash=True):
         """How many different cuts of a group the ranks of a stage hold."""
         return min(self.tp, self.heads[group])
 
-    def is_first_replica(self, rank: int, group: int) -> bool:
-        return rank % (self.tp // self.shards(group)) == 0
+    def is_first_replica(self, rank: int, group: int, hosts: Sequence[str]) -> bool:
+        """Among the ranks of its own host, since a tier may be that host's alone."""
+        return hosts[rank] not in hosts[rank - rank % (self.tp // self.shards(group)) : rank]
 
     def shardings(self, group: int) -> list[int]:
         """Every number of shards that an instance could have stored a group in, ours first."""
@@ -49,6 +51,11 @@ class Route(NamedTuple):
     target: int
     layers: tuple[str, ...]
     heads: Heads
+
+
+def host_name(vllm_config: Any) -> str:
+    """Containers on one machine may share its name, and not its tiers."""
+    return f"{socket.gethostname()}/{vllm_config.parallel_config.node_rank}"
 
 
 def cut(total: int, shards: int) -> list[Heads]:
@@ -76,6 +83,21 @@ def record_suffixes(topology: Topology, group: int, shards: int) -> tuple[str, .
         if stage[group]
         for heads in cut(topology.heads[group], shards)
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def suffixes_for(
+    topology: Topology, ranks: tuple[int, ...], group: int, shards: int
+) -> tuple[str, ...]:
+    """Those that any of these ranks would load, or all if they would load none."""
+    own = dict.fromkeys(
+        record_suffix(group, layers, heads)
+        for rank in ranks
+        if (layers := topology.layers(rank, group))
+        for heads in cut(topology.heads[group], shards)
+        if overlap(heads, topology.heads_of(rank, group))
+    )
+    return tuple(own) or record_suffixes(topology, group, shards)
 
 
 @functools.lru_cache(maxsize=256)

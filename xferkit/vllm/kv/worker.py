@@ -16,6 +16,7 @@ import attrs
 import torch
 
 from xferkit import Blocks, Operation, Tag, backoff
+from xferkit.vllm import callers
 from xferkit.vllm.handoff.rank import RankHandoff
 from xferkit.vllm.kv import revisions, shards
 from xferkit.vllm.kv.commands import (
@@ -36,7 +37,7 @@ from xferkit.vllm.kv.layout import Layout
 from xferkit.vllm.kv.shards import Heads, Topology
 from xferkit.vllm.metrics import Deltas
 from xferkit.vllm.setup import Setup
-from xferkit.vllm.weights import Weights
+from xferkit.vllm.weights import Weights, intercept
 
 log = logging.getLogger("xferkit")
 
@@ -112,6 +113,7 @@ class Worker:
         self._idle_stream: torch.cuda.Stream | None = None
         self._layout: Layout
         self._topology: Topology
+        self._hosts: tuple[str, ...] = ()
         self._weights: Weights
         self._weights_name = uuid.uuid4().hex
         self._weights_fit = True
@@ -126,6 +128,7 @@ class Worker:
             self._vllm_config, self._groups, kv_caches, self._layout_name, position
         )
         self._weights = revisions.in_this_process[self._weights_name] = Weights()
+        intercept(callers.worker(), "set_kv_cache_reclaimable", self._around_lending)
         # A plugin that cannot run should stop the start, and no request should wait for a compiler.
         samples = self._layout.samples()
         self._connector.prepare(samples)
@@ -147,12 +150,13 @@ class Worker:
             layout.block_bytes,
             self._address,
             weights,
+            shards.host_name(self._vllm_config),
         )
 
     def begin_step(self, commands: Commands) -> None:
         """Loads start before the step's forward pass, so that they run beside it."""
         if commands.topology:
-            self._topology = commands.topology
+            self._topology, self._hosts = commands.topology, commands.hosts
         if commands.idle:
             self.deltas.mark()
         if commands.check_weights:
@@ -222,6 +226,16 @@ class Worker:
 
     def release_caches(self) -> None:
         """vLLM is about to unmap the KV cache, so nothing may touch it afterwards."""
+        self._let_go_of_caches()
+        self._weights.asleep = True
+
+    def _around_lending(self, allow: Callable[[bool], None], reclaimable: bool) -> None:
+        """A paused engine may unmap the KV cache to make room for a weight update."""
+        if reclaimable:
+            self._let_go_of_caches()
+        allow(reclaimable)
+
+    def _let_go_of_caches(self) -> None:
         reading = [future for one in self._outbound.values() for future in one.futures]
         for _ in backoff(self._settings.timeout):
             if all(future.values_free for future in reading):
@@ -230,7 +244,6 @@ class Worker:
         for future in (*reading, *writing):
             if not future.values_free:
                 future.cancel()
-        self._weights.asleep = True
 
     def restore_caches(self) -> None:
         self._weights.asleep = False
@@ -350,7 +363,7 @@ class Worker:
         return [heads for heads in shards.cut(stored, count) if shards.overlap(heads, own)]
 
     def _shards_to_save(self, group: int, _: int) -> list[Heads]:
-        first = self._topology.is_first_replica(self._rank, group)
+        first = self._topology.is_first_replica(self._rank, group, self._hosts)
         return [self._topology.heads_of(self._rank, group)] if first else []
 
     def _forms(self, prefixes: Iterable[Sequence[Values]], shards_of: ShardsOf) -> Iterator[_Form]:

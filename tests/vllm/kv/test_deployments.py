@@ -1,0 +1,56 @@
+"""Ranks that share out a sequence's tokens, or that run on several hosts."""
+
+import pytest
+
+from tests.vllm.engines import BLOCK, Model, continuation, run
+from tests.vllm.kv.stores import PUSHING, loaded, paths
+from tests.vllm.servers import prompt
+
+pytestmark = pytest.mark.vllm
+
+WHOLE = 6 * BLOCK
+
+
+def context_parallel(size, interleave=1):
+    def change(config):
+        config.parallel_config.decode_context_parallel_size = size
+        config.parallel_config.cp_kv_cache_interleave_size = interleave
+
+    return {"tp": 4, "change": change}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [Model(page="mla"), Model(heads=2), Model(page="mla", layers=("state", "full"))],
+    ids=["MLA", "replicated heads", "MLA with state"],
+)
+def test_context_parallel_ranks_each_keep_their_own_tokens(start, memory, model):
+    first, second = (start(memory | PUSHING, model, **context_parallel(2)) for _ in range(2))
+    assert [loaded(first), loaded(second)] == [0, WHOLE]
+
+    tokens = prompt(5 * BLOCK + 4, seed=1)
+    prefill = first.add(tokens, 1, {"do_remote_decode": True})
+    run(first, until=lambda: prefill.reason)
+    answer = second.add(tokens, 3, prefill.params)
+    run(first, second)
+    assert (answer.tokens, answer.computed) == (continuation(tokens, 3), 3)
+
+
+@pytest.mark.parametrize("other", [(1,), (4,), (2, BLOCK)], ids=["none", "wider", "interleaved"])
+def test_another_split_of_the_tokens_gives_no_hit(start, memory, other):
+    loaded(start(memory, Model(page="mla"), **context_parallel(2)))
+    assert loaded(start(memory, Model(page="mla"), **context_parallel(*other))) == 0
+
+
+@pytest.mark.parametrize(
+    ("page", "sizes"), [("fused", {"tp": 2}), ("mla", {"tp": 4}), ("fused", {"pp": 2})], ids=str
+)
+def test_each_host_keeps_and_answers_for_its_own_records(start, store, tmp_path, page, sizes):
+    far = {"file": {"path": str(tmp_path / "far")}}
+    engine = start(store, Model(page=page), hosts=[store, far], **sizes)
+    assert [loaded(engine), loaded(engine)] == [0, WHOLE]
+    assert len(paths(store)) == len(paths(far)) == 6 and not engine.counts["recomputes"]
+
+    paths(far)[4].unlink()
+    assert [loaded(engine), loaded(engine)] == [4 * BLOCK, WHOLE]
+    assert engine.counts["recomputes"] == 1
