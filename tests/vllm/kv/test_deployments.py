@@ -48,9 +48,11 @@ def test_another_split_of_the_tokens_gives_no_hit(start, memory, other):
 def test_each_host_keeps_and_answers_for_its_own_records(start, store, tmp_path, page, sizes):
     far = {"file": {"path": str(tmp_path / "far")}}
     engine = start(store, Model(page=page), hosts=[store, far], **sizes)
-    assert [loaded(engine), loaded(engine)] == [0, WHOLE]
+    assert loaded(engine) == 0
+    fifth = paths(far)[4]
+    assert loaded(engine) == WHOLE
     assert len(paths(store)) == len(paths(far)) == 6 and not engine.counts["recomputes"]
 
-    paths(far)[4].unlink()
+    fifth.unlink()
     assert [loaded(engine), loaded(engine)] == [4 * BLOCK, WHOLE]
     assert engine.counts["recomputes"] == 1
