@@ -69,6 +69,7 @@ PAGES = {
 @attrs.frozen
 class Model:
     heads: int = 2
+    # Each is a kind, or a function that gives a layer's cache config for vLLM's config.
     layers: tuple = ("full", "full")
     layout: str = "LBNHC"
     page: str = "fused"
@@ -250,6 +251,8 @@ class Rank:
         digests = work.digests[1:] if drafts else work.digests[:-1]
         digests = np.concatenate([digests, np.ones(work.rejected, np.uint64)])
         first = max(start - group.sliding_window_reach, 0) if group.sliding_window_reach else 0
+        if chunk := getattr(group.manager_config.params, "attention_chunk_size", None):
+            first = start - start % chunk
         if is_ring := group.manager_cls is managers.CircularBufferManager:
             first = start - start % RING_GROUP
         elif not group.prefix_cacheable:

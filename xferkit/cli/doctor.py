@@ -35,6 +35,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="how long to wait for a peer or a back end (default: 10)",
     )
     add_json_flag(parser)
+    parser.add_argument(
+        "--vllm",
+        nargs=argparse.REMAINDER,
+        metavar="ARGUMENT",
+        help="last: a model and the other arguments of `vllm serve`, to check that they are served",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,7 +49,11 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f'--peer must be HOST:PORT, like "10.0.0.2:7400", not {args.peer!r:.80}.')
     if not 0 < args.timeout <= 3600:
         raise InputError("--timeout must be above 0 and up to 3600 seconds.")
-    findings, bad_config = check_all(args.config, peer, args.timeout)
+    if args.vllm == []:
+        raise InputError("--vllm needs a model, and then any other arguments of `vllm serve`.")
+    if not args.config and any("kv-transfer-config" in one for one in args.vllm or ()):
+        raise InputError("--kv-transfer-config is not read after --vllm. Put it before.")
+    findings, bad_config = check_all(args.config, peer, args.timeout, args.vllm or ())
     failed = any(one.status == "failed" for one in findings)
     if args.json:
         print_json({"ok": not failed, "checks": [attrs.asdict(one) for one in findings]})

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from xferkit.doctor import machine, storage, targets, transport
+from xferkit.doctor import machine, model, storage, targets, transport
 from xferkit.doctor.findings import Finding, examine, explain
 from xferkit.doctor.targets import Target
 from xferkit.errors import ConfigError, Unavailable
@@ -18,9 +18,10 @@ _TIMEOUTS_PER_CHECK = 12
 
 
 def check_all(
-    sources: Sequence[str], peer: Address | None, timeout: float
+    sources: Sequence[str], peer: Address | None, timeout: float, vllm: Sequence[str] = ()
 ) -> tuple[list[Finding], bool]:
-    """The findings for these files or JSON texts, and whether any config is wrong as written."""
+    """The findings for these files or JSON texts, and whether any config is wrong as written.
+    `vllm` has the arguments of `vllm serve`, if a model is to be checked too."""
     findings: list[Finding] = []
     found: list[Target] = []
     for source in sources:
@@ -44,6 +45,8 @@ def check_all(
         else:
             pushes |= bool(registry.settings.transport)
             own = [*_check(target, registry, peer, timeout)]
+            if vllm and target.cache != "ec":
+                own += examine("model", model.served(vllm, target.values), model.PATIENCE + 1)
         findings += (attrs.evolve(one, check=f"{target.label}{one.check}") for one in own)
     if peer and not pushes and not bad_config:
         fix = 'Set transport to that of the peer, such as "tcp".'

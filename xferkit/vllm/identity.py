@@ -1,14 +1,12 @@
 """What a model is, by content: two instances share bytes only if all of this is equal."""
 
 import contextlib
-import hashlib
 import json
 import math
 import os
 import re
 import time
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +14,8 @@ from typing import Any, NamedTuple
 import vllm
 
 from xferkit import ConfigError, Tag, Threads
+from xferkit.vllm.hashes import digest as digest
+from xferkit.vllm.hashes import hash_files, signature
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # These say where a config came from, not what it computes.
@@ -31,11 +31,6 @@ _DRAFTING = ("parallel_drafting", "prefill_context_kv_only")
 _PROCESSOR_FILES = "*process*_config.json"
 _ADAPTER_SECONDS = 1.0
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[^/]+/?")
-_SHA256 = re.compile(r"[0-9a-f]{64}")
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def describe_model(vllm_config: Any, weights_id: str | None) -> dict[str, str]:
@@ -90,14 +85,6 @@ def tag(vllm_config: Any, salt: str | None = None, *, shared: bool = False) -> T
         name = snapshot[1].replace("--", "/")
     aliases = filter(None, [model.served_model_name, name.rstrip("/")])
     return Tag.of(name, salt=salt, aliases=list(aliases), shared=shared)
-
-
-def hash_files(paths: Sequence[Path]) -> dict[str, str]:
-    threads = Threads("hash", 16)
-    try:
-        return dict(zip((path.name for path in paths), threads.map(_hash_file, paths), strict=True))
-    finally:
-        threads.close(timeout=0)
 
 
 class Adapter(NamedTuple):
@@ -155,7 +142,7 @@ class Adapters:
 def adapter_files(lora: Any) -> str | None:
     """Changes whenever one of the adapter's files does."""
     try:
-        return digest([_signature(path) for path in _adapter_paths(lora)])
+        return digest([signature(path) for path in _adapter_paths(lora)])
     except OSError:
         return None
 
@@ -223,28 +210,3 @@ def _weights(vllm_config: Any) -> object:
             "Set weights_id to a name that changes whenever they do."
         )
     return hash_files(files)
-
-
-def _signature(path: Path) -> list[object]:
-    found = path.stat()
-    return [str(path.resolve()), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
-
-
-def _hash_file(path: Path) -> str:
-    real = path.resolve()
-    if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):
-        return real.name  # The hub's cache names a large file by its SHA-256.
-    # Reading a large model takes a while, so the result is kept until the file changes.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    memo = cache / "xferkit" / "hashes" / digest(_signature(real))
-    with contextlib.suppress(OSError, ValueError):
-        if _SHA256.fullmatch(known := memo.read_text()):
-            return known
-    with open(real, "rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
-    with contextlib.suppress(OSError):
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        draft = memo.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_text(found)
-        draft.rename(memo)
-    return found

@@ -97,6 +97,14 @@ def refuse_settings(vllm_config: Any) -> None:
         raise _refusal("the cross-attention of an encoder-decoder", "this model")
     if parallel.prefill_context_parallel_size > 1:
         raise _refusal("blocks under prefill context parallelism", "prefill context parallelism")
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        raise _refusal("ranks that each have a scheduler", "external_launcher")
+    if getattr(vllm_config.attention_config, "hisparse_config", None):
+        raise _refusal("the host-resident KV of HiSparse", "hisparse_config")
+    if getattr(model, "rswa_window", None):
+        raise _refusal("reference sliding windows", "this model")
+    if getattr(model.hf_text_config, "param_sink_number", 0):
+        raise _refusal("static attention sinks", "this model")
     if speculative := vllm_config.speculative_config:
         says_lookahead = hasattr(vllm_config, "num_hash_lookahead_tokens")
         if not says_lookahead and (draft_model(vllm_config) or model.is_hybrid):
