@@ -35,11 +35,11 @@ class Answer:
 class Offline:
     """Starts in the background. Its methods are those of `_Engine`."""
 
-    def __init__(self, log, **arguments):
+    def __init__(self, log, environment=None, **arguments):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["vllm.entrypoints.llm", "vllm.v1.engine.core"])
         self._log, self._process = log, ProcessPoolExecutor(1, context)
-        self._group = self._process.submit(_detach, log)
+        self._group = self._process.submit(_detach, log, environment or {})
         self._started = self._process.submit(_start, arguments)
 
     def __getattr__(self, method):
@@ -154,9 +154,9 @@ class _Engine:
         return int(sum(one.value for one in own if one.name == name))
 
 
-def _detach(log):
+def _detach(log, environment):
     os.setsid()
-    os.environ.update(_ENVIRONMENT)
+    os.environ.update(_ENVIRONMENT | environment)
     with open(log, "w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

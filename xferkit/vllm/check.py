@@ -37,7 +37,7 @@ def check(arguments: Sequence[str], values: Mapping[str, Any]) -> str:
             f"vLLM does not take these arguments: {cause}. Give what follows `vllm serve`."
         ) from None
     model, settings = vllm_config.model_config, Config(**values).settings
-    groups.refuse_settings(vllm_config)
+    groups.refuse_settings(vllm_config, settings)
     if model.is_hybrid or model.is_attention_free:
         groups.refuse_state(vllm_config, settings, recurrent=True)
     identity.describe_model(vllm_config, settings.weights_id)

@@ -22,7 +22,7 @@ LENGTH, WHOLE = 1024 + 77, 1024
 
 
 def layer(kind, **fields):
-    """Asks one of vLLM's layers for its spec, without the weights and kernels that it would load."""
+    """Asks one of vLLM's layers for its spec, without building its weights and kernels."""
 
     def spec(config):
         bare = object.__new__(type(kind.__name__, (kind,), dict.fromkeys(abstract(kind))))
@@ -64,7 +64,9 @@ GLM5_NEXT = (
 )
 LLAMA4 = (
     "full",
-    layer(llama4.ChunkedLocalAttention, attention_chunk_size=768, num_kv_heads=2, head_size=8, **BF16),
+    layer(
+        llama4.ChunkedLocalAttention, attention_chunk_size=768, num_kv_heads=2, head_size=8, **BF16
+    ),
 )
 # The layers, the records that a prompt leaves, and the tokens that vLLM computes again at a hit.
 FAMILIES = {

@@ -1,33 +1,38 @@
 """Real vLLM workers, in processes of their own, under tensor and pipeline parallelism."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support import eventually
 from tests.vllm.offline import Offline
-from tests.vllm.servers import BLOCK, kv_config, prompt, tiny_model
+from tests.vllm.servers import BLOCK, free_port, kv_config, prompt, tiny_model
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 
 LENGTH, WHOLE = 3 * BLOCK + 9, 3 * BLOCK
 TP2, PP2 = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
+PUSHING = {"transport": "tcp", "listen": "127.0.0.1:0", "peers": ["127.0.0.1"]}
 
 
 @pytest.fixture(scope="module")
-def engine(tmp_path_factory):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("parallel")
+
+
+@pytest.fixture(scope="module")
+def engine(folder):
     """Starts engines of one model on one store."""
-    folder = tmp_path_factory.mktemp("parallel")
     model = tiny_model(folder / "model", num_hidden_layers=2)
-    transport = {"transport": "tcp", "listen": "127.0.0.1:0", "peers": ["127.0.0.1"]}
-    config = kv_config(storage="file", file={"path": str(folder / "store")}, **transport)
-    config["kv_connector_extra_config"] |= {"pool_size": "32MiB", "decline_slow_loads": False}
     usual = {"dtype": "float32", "max_model_len": 1024, "kv_cache_memory_bytes": 32 << 20}
+    ours = {"storage": "file", "file": {"path": str(folder / "store")}, "pool_size": "32MiB"}
     with contextlib.ExitStack() as stack:
 
-        def engine(name, **sizes):
+        def engine(name, pushing=PUSHING, **more):
+            config = kv_config(**ours, **pushing, decline_slow_loads=False)
             started = Offline(
-                folder / name, model=model, kv_transfer_config=config, **usual, **sizes
+                folder / name, model=model, kv_transfer_config=config, **usual, **more
             )
             return stack.enter_context(contextlib.closing(started))
 
@@ -76,3 +81,40 @@ def test_two_ranks_hit_after_a_restart_and_work_with_one_rank(engine, single, na
         single.metric("xferkit_recomputes_total") == double.metric("xferkit_recomputes_total") == 0
     )
     double.close()
+
+
+def test_ranks_that_each_have_a_scheduler_load_and_fail_together(engine, single, folder):
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    meeting["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    ranks = [
+        engine(
+            f"launched-{rank}",
+            pushing={},
+            environment=meeting | {"RANK": rank, "LOCAL_RANK": rank},
+            distributed_executor_backend="external_launcher",
+            **TP2,
+        )
+        for rank in "01"
+    ]
+    tokens, before = prompt(LENGTH, "launched"), set(folder.glob("store/records/*/*.xfk"))
+    expected = single.ask(tokens, 8, {"max_offload_tokens": 0})
+
+    def both_answer(cached):
+        for answer in threads.map(lambda rank: rank.ask(tokens, 8), ranks):
+            assert_alike(answer, expected, cached)
+        list(threads.map(lambda rank: rank.forget(), ranks))
+
+    def both_have_saved(count):
+        list(threads.map(lambda rank: rank.forget(), ranks))
+        return sum(rank.metric("xferkit_saves_total") for rank in ranks) >= count
+
+    with ThreadPoolExecutor(2) as threads:
+        both_answer(0)
+        eventually(lambda: both_have_saved(6), timeout=120)
+        both_answer(WHOLE)
+        # Only one rank's load fails.
+        for path in set(folder.glob("store/records/*/*.xfk")) - before:
+            if b"/heads1-2" in (data := path.read_bytes()):
+                path.write_bytes(data[:-1])
+        both_answer(0)
+    assert [rank.metric("xferkit_recomputes_total") for rank in ranks] == [1, 1]

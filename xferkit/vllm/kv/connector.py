@@ -19,7 +19,14 @@ from vllm.platforms import current_platform
 
 from xferkit import ConfigError, Connector
 from xferkit.vllm.kv.commands import Commands, RankInfo, Report
-from xferkit.vllm.kv.groups import Kind, has_state, read_groups, refuse_settings, refuse_state
+from xferkit.vllm.kv.groups import (
+    Kind,
+    has_several_schedulers,
+    has_state,
+    read_groups,
+    refuse_settings,
+    refuse_state,
+)
 from xferkit.vllm.kv.scheduler import Scheduler
 from xferkit.vllm.kv.worker import Worker
 from xferkit.vllm.metrics import KVPrometheus, KVStats
@@ -48,11 +55,12 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._setup = Setup(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        refuse_settings(vllm_config)
+        refuse_settings(vllm_config, self._setup.settings)
         self._groups = read_groups(vllm_config, kv_cache_config)
         if has_state(self._groups):
             recurrent = any(group.kind is Kind.STATE for group in self._groups)
             refuse_state(vllm_config, self._setup.settings, recurrent=recurrent)
+        self._in_lockstep = has_several_schedulers(vllm_config)
         self._half: Scheduler | Worker | None = None
         if role == KVConnectorRole.WORKER:
             rank = _rank(vllm_config)
@@ -93,7 +101,7 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
     @property
     def supports_transfer_polling(self) -> bool:
         """A CPU's forward pass is over when the call returns, so it has no time to poll in."""
-        return not current_platform.is_cpu()
+        return not (current_platform.is_cpu() or self._in_lockstep)
 
     def get_handshake_metadata(self) -> RankInfo:
         return self._worker.info()
@@ -120,7 +128,8 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
         return KVConnectorTransferResults(finished_recving=ended, failed_recving=fatal)
 
     def build_connector_worker_meta(self) -> Report | None:
-        return self._worker.take_report()
+        # vLLM tells a scheduler nothing of a step with no report, and all must hear of each step.
+        return self._worker.take_report() or (Report() if self._in_lockstep else None)
 
     # The scheduler half. It is made when the workers have said what they hold.
 
@@ -171,7 +180,7 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
 
     def update_connector_output(self, connector_output: Any) -> None:
         report, ended = connector_output.kv_connector_worker_meta, connector_output.finished_recving
-        self._scheduler.absorb(report, ended or set())
+        connector_output.finished_recving = self._scheduler.absorb(report, ended or set()) or None
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         return False, self._scheduler.finish(request)

@@ -146,10 +146,11 @@ class Engine:
 
     def stop_before_last_token(self, request: Any) -> None:
         """State cannot be wound back, so prefill must not see the token that decode runs."""
-        if self.lookahead and request.prompt_token_ids is not None:
+        last, words = request.all_token_ids[-1], self._vllm_config.model_config.get_vocab_size()
+        if self.lookahead and last < words:
             # The drafter reads the sampled token in its place, so that must be the same one.
             request.sampling_params = copy.copy(request.sampling_params)
-            request.sampling_params.allowed_token_ids = list(request.prompt_token_ids[-1:])
+            request.sampling_params.allowed_token_ids = [last]
         if request.prompt_token_ids is not None:
             del request.prompt_token_ids[-1:]
         if request.prompt_embeds is not None:

@@ -85,7 +85,13 @@ def lookahead_tokens(vllm_config: Any) -> int:
     return int(getattr(vllm_config, "num_hash_lookahead_tokens", 0))
 
 
-def refuse_settings(vllm_config: Any) -> None:
+def has_several_schedulers(vllm_config: Any) -> bool:
+    parallel = vllm_config.parallel_config
+    launched_apart = parallel.distributed_executor_backend == "external_launcher"
+    return bool(launched_apart and parallel.tensor_parallel_size > 1)
+
+
+def refuse_settings(vllm_config: Any, settings: Any) -> None:
     """Needs only vLLM's config, so it can run before any weights load."""
     parallel, model = vllm_config.parallel_config, vllm_config.model_config
     if model.pooler_config and not model.is_prefix_caching_supported:
@@ -97,8 +103,8 @@ def refuse_settings(vllm_config: Any) -> None:
         raise _refusal("the cross-attention of an encoder-decoder", "this model")
     if parallel.prefill_context_parallel_size > 1:
         raise _refusal("blocks under prefill context parallelism", "prefill context parallelism")
-    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-        raise _refusal("ranks that each have a scheduler", "external_launcher")
+    if has_several_schedulers(vllm_config) and settings.transport:
+        raise _refusal("a hand-off between ranks that each have a scheduler", "a transport")
     if getattr(vllm_config.attention_config, "hisparse_config", None):
         raise _refusal("the host-resident KV of HiSparse", "hisparse_config")
     if getattr(model, "rswa_window", None):

@@ -47,6 +47,8 @@ class Hit:
     # The slowest tier that it needs, if that is a slow one, and how many tokens lie there.
     slow_tier: str | None = None
     slow_tokens: int = 0
+    # How far full attention alone is stored.
+    shared: int = 0
 
     def tokens_by_tier(self, local: int) -> dict[str, int]:
         """Where its tokens lie, but for the first `local`, which vLLM's own cache has."""

@@ -68,8 +68,7 @@ class Saves:
     ) -> None:
         """`progress` has the tokens that each request will have computed after this step."""
         engine, batches = self._engine, {False: _Batch(False), True: _Batch(True)}
-        # Slow storage must not starve the engine of blocks. What is put off is tried again later.
-        room = engine.manager.block_pool.num_gpu_blocks // 2 - engine.held_blocks[1]
+        room = self._room()
         for state, computed in progress:
             own = snapshots.get(state.request.request_id, ()) if snapshots else ()
             if (computed < state.save_at and not own) or not (state.prefixes and state.may_save):
@@ -97,13 +96,15 @@ class Saves:
             return  # It has computed nothing in the blocks that it has.
         table, pool = engine.table(request), engine.manager.block_pool
         placed: Placed = []
+        new: Placed = []
         if request.num_computed_tokens and engine.held_blocks[0] < pool.num_gpu_blocks:
-            placed = self._place(state.taken_over, table) + self._last_blocks(state)
+            new = self._last_blocks(state) if self._room() > 0 else []
+            placed = self._place(state.taken_over, table) + new
         if placed:
             batch = _Batch(state.load_failed)
             batch.add(state, placed)
             done = functools.partial(self._saved, batch)
-            batch.job = engine.start_job(batch.blocks, done, new_blocks=0)
+            batch.job = engine.start_job(batch.blocks, done, sum(len(blocks) for _, blocks in new))
             self._offers.append(batch)
         elif state.taken_over_tokens:
             state.saves_since_touch += 1  # Its load has marked its head, but before its tail.
@@ -113,6 +114,12 @@ class Saves:
         """The blocks that wait for the next step may be wiped by then, or need other keys."""
         while self._offers:
             self._engine.drop_job(self._offers.pop().job)
+
+    def _room(self) -> int:
+        """For more new blocks in saves. Slow storage must not starve the engine of blocks."""
+        return (
+            int(self._engine.manager.block_pool.num_gpu_blocks) // 2 - self._engine.held_blocks[1]
+        )
 
     def _touch(self, state: RequestState) -> None:
         """Marks a prefix that took several saves as used, head last. Its tail was saved later than

@@ -16,9 +16,10 @@ from xferkit.vllm.handoff import Handoff
 from xferkit.vllm.kv.commands import Commands, Expect, GiveUp, RankInfo, Report
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
-from xferkit.vllm.kv.groups import Group, Kind, draft_model
+from xferkit.vllm.kv.groups import Group, Kind, draft_model, has_several_schedulers
 from xferkit.vllm.kv.keys import Prefixes
 from xferkit.vllm.kv.loads import Loads
+from xferkit.vllm.kv.lockstep import Lockstep
 from xferkit.vllm.kv.lookups import Lookups
 from xferkit.vllm.kv.request import Hit, Phase, RequestState, Snapshot
 from xferkit.vllm.kv.revisions import Revisions
@@ -40,6 +41,9 @@ class Scheduler:
         manager: Any,
         ranks: Mapping[tuple[int, int], RankInfo],
     ) -> None:
+        self._lockstep = Lockstep() if has_several_schedulers(vllm_config) else None
+        if self._lockstep:
+            ranks = {at: one for own in self._lockstep.gather(ranks) for at, one in own.items()}
         model = identity.describe_model(vllm_config, setup.settings.weights_id)
         if draft := draft_model(vllm_config):
             model["draft model"] = identity.describe_draft(vllm_config, draft)
@@ -84,7 +88,7 @@ class Scheduler:
     def arrived(self, request: Any) -> None:
         state = self._state_of(request)
         # A far tier's answer takes longer than a step, so it is asked for while the request waits.
-        if self._lookups and self._lookups.far and self._named(state):
+        if self._lookups and self._lookups.far and not self._lockstep and self._named(state):
             self._looked_up(state)
         # The other instance may speak of this request while it is still in the queue.
         if self._handoff and request.kv_transfer_params:
@@ -100,7 +104,7 @@ class Scheduler:
         state.local, state.asked_in_step, state.from_prefill = local, self._step, False
         if state.rejection:
             return 1  # A connector can fail a request only through a load.
-        named = self._named(state)
+        named = self._all_named(state)
         # vLLM keeps blocks in reserve for a request whose load has ended. Putting it back in the
         # queue could stop those ahead of it for ever.
         if state.load_failed:
@@ -110,7 +114,7 @@ class Scheduler:
         if self._handoff and (remote := self._handoff.consumer.offered_tokens(state)):
             state.from_prefill = True
             return max(remote - local, 0) if _may_skip_tokens(request) else 0
-        if not self._looked_up(state):
+        if not self._all_looked_up(state):
             return None
         if self._engine.sparse_groups:
             self._mark_fork(state)
@@ -129,6 +133,8 @@ class Scheduler:
         if state.local and self._revisions.cache_is_mixed:
             state.may_save = False
         inbound, name = self._engine.commands.inbound, request.request_id
+        if self._lockstep and external:
+            self._lockstep.load_began(name)
         if self._handoff and self._handoff.consumer.ask(state, external):
             return
         if state.rejection and external:
@@ -195,7 +201,13 @@ class Scheduler:
         self._speeds.step_ended()
         return self.events.take()
 
-    def absorb(self, report: Report | None, loads_ended: set[str]) -> None:
+    def absorb(self, report: Report | None, loads_ended: set[str]) -> set[str]:
+        """Gives the requests whose loads have ended on every rank."""
+        if self._lockstep:
+            awaited = self._engine.busy or self._revisions.unknown
+            report, loads_ended = self._lockstep.merge(
+                report or Report(), loads_ended, awaited=awaited
+            )
         if report:
             self._engine.absorb(report)
             self.events.evicted(report.evicted)
@@ -218,6 +230,7 @@ class Scheduler:
                         self._speeds.loaded(tier, state.hit.slow_tokens, state.load_seconds)
                 else:
                     self._recompute(state, state.sound)
+        return loads_ended
 
     def ends_with_snapshots(self, request: Any, snapshots: Sequence[Snapshot]) -> None:
         self._state_of(request).last_snapshots = snapshots
@@ -237,7 +250,8 @@ class Scheduler:
         so it is left behind rather than deleted. A sleep asks for this too, in case the weights
         change, but keys follow those by themselves."""
         if self._lookups and not callers.is_pausing():
-            self._engine.start_epoch(uuid.uuid4().hex)
+            name = uuid.uuid4().hex
+            self._engine.start_epoch(self._lockstep.gather(name)[0] if self._lockstep else name)
             self._rename_all()
 
     def _state_of(self, request: Any) -> RequestState:
@@ -275,10 +289,25 @@ class Scheduler:
     def _mark_fork(self, state: RequestState) -> None:
         """Where full attention is stored further than the hit, this prompt parts from an earlier
         one. Others may too, so vLLM is asked to keep the windows and states of that place."""
-        lookup, request = state.lookup, state.request
-        if lookup and lookup.complete and lookup.search.shared > max(state.hit.tokens, state.local):
-            known = getattr(request, "shared_prefix_boundary", 0)
-            request.shared_prefix_boundary = max(known, lookup.search.shared)
+        if state.hit.shared > max(state.hit.tokens, state.local):
+            known = getattr(state.request, "shared_prefix_boundary", 0)
+            state.request.shared_prefix_boundary = max(known, state.hit.shared)
+
+    def _all_named(self, state: RequestState) -> bool:
+        named = self._named(state)
+        if not self._lockstep:
+            return named
+        roots = self._lockstep.gather(named and state.prefixes and state.prefixes.digest(0))
+        if len(set(roots)) > 1:
+            state.prefixes = None
+        return False not in roots
+
+    def _all_looked_up(self, state: RequestState) -> bool:
+        if not self._lockstep:
+            return self._looked_up(state)
+        own = (self._lockstep.leads and self._looked_up(state), state.hit)
+        done, state.hit = self._lockstep.gather(own)[0]
+        return done
 
     def _looked_up(self, state: RequestState) -> bool:
         request, lookups = state.request, self._lookups

@@ -41,7 +41,7 @@ class Search:
         self._named_tokens = state.request.num_tokens - engine.lookahead
         self.longest = self._limit = engine.longest_hit(state)
         # How far full attention alone is stored: in all its groups, and in each.
-        self.shared = 0
+        self._shared = 0
         self._whole: dict[int, int] = {}
         self._runs: list[Run] = []
         self._tiers: list[tuple[int, str]] = []
@@ -59,7 +59,7 @@ class Search:
         for number in engine.full_groups:
             size = engine.groups[number].block_size
             self._whole[number] = whole = (yield from self._follow(number)) * size
-            self.shared = reach = min(reach, whole)
+            self._shared = reach = min(reach, whole)
             self._limit = min(self._limit, engine.hit_within(whole + size - 1))
         if not engine.sparse_groups:
             return
@@ -85,7 +85,7 @@ class Search:
             runs += self._runs_for(end) if end > self._local else ()
         held = Hit(end, (), tiers).tokens_by_tier(self._local)
         slowest = next(filter(held.__contains__, reversed(slow_tiers)), None)
-        return Hit(end, tuple(runs), tiers, slowest, held[slowest] if slowest else 0)
+        return Hit(end, tuple(runs), tiers, slowest, held[slowest] if slowest else 0, self._shared)
 
     def _follow(self, number: int) -> Rounds[int]:
         """Full attention needs every block. Gives the first one that is not stored.
