@@ -2,6 +2,7 @@
 vLLM, which is most of what a small engine's start costs."""
 
 import contextlib
+import importlib.util
 import multiprocessing
 import os
 import signal
@@ -62,11 +63,11 @@ class Offline:
 class Extension:
     """Of vLLM's worker."""
 
-    def randomise(self):
+    def randomise(self, seed=0):
         """vLLM's dummy weights are so small that an answer would not depend on the KV."""
         import torch
 
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         for model in filter(None, [self.get_model(), self.model_runner.get_draft_model()]):
             for name, weight in model.named_parameters():
                 if name.endswith("A_log"):
@@ -99,6 +100,8 @@ class _Engine:
         system_utils._maybe_force_spawn = lambda: os.environ.update(
             VLLM_WORKER_MULTIPROC_METHOD="fork"
         )
+        if importlib.util.find_spec("triton"):
+            _pin_kernels()
         usual = {
             "skip_tokenizer_init": True,
             "enforce_eager": True,
@@ -146,12 +149,29 @@ class _Engine:
                 return
         raise AssertionError("the connector still holds blocks")
 
+    def sleep(self, level, seed=None):
+        """Wakes again at once, with the random weights of `seed` if one is given."""
+        self._llm.sleep(level)
+        self._llm.wake_up(["weights"])
+        if seed is not None:
+            self._llm.collective_rpc("randomise", args=(seed,))
+        self._llm.wake_up(["kv_cache"])
+
     def metric(self, name):
         from prometheus_client import REGISTRY
 
         samples = [one for family in REGISTRY.collect() for one in family.samples]
         own = (one for one in samples if one.labels.get("plugin", "all") == "all")
         return int(sum(one.value for one in own if one.name == name))
+
+
+def _pin_kernels():
+    """Triton picks among a kernel's variants by timing them, and they round differently. With only
+    the first to choose, two engines give the same bits."""
+    from triton.runtime.autotuner import Autotuner
+
+    prune = Autotuner.prune_configs
+    Autotuner.prune_configs = lambda *arguments: prune(*arguments)[:1]
 
 
 def _detach(log, environment):

@@ -31,11 +31,16 @@ FAMILIES = {
     "dense with EAGLE": ({}, "eagle", {}),
     "MLA with MTP": (DEEPSEEK, "mtp", {}),
     "gated-delta with MTP": (QWEN, "mtp", {"gdn_prefill_backend": "triton"}),
+    "gated-delta in units": (
+        QWEN,
+        None,
+        {"gdn_prefill_backend": "triton", "prefix_match_unit": 64},
+    ),
     "sliding windows": (WINDOW, None, {}),
     "fp8": ({}, None, {"kv_cache_dtype": "fp8"}),
 }
 SPECULATING = [name for name, (_, method, _) in FAMILIES.items() if method]
-HANDED_OVER = "gated-delta with MTP"
+HANDED_OVER, SLEEPER = "gated-delta with MTP", ("dense", "sleeper")
 PUSHING = {"transport": "tcp", "listen": "127.0.0.1:0", "peers": ["127.0.0.1"]}
 OFFLOADING = {"cpu_bytes_to_use": 1 << 30, "offload_prompt_only": False}
 STORED_BYTES = {
@@ -46,7 +51,7 @@ ANSWER = 48
 
 
 def start(family, who, folder, shm):
-    changes, method, more = FAMILIES[family]
+    changes, method, more = FAMILIES.get(family, ({}, None, {"enable_sleep_mode": True}))
     home = folder / family.replace(" ", "-")
     home.mkdir(exist_ok=True)
     if not (model := home / "model").exists():
@@ -65,6 +70,7 @@ def start(family, who, folder, shm):
     memory = {"directory": tempfile.mkdtemp(dir=shm), "capacity": "1GiB"}
     connectors = {
         "xferkit": kv_config(storage="memory", memory=memory, **ours),
+        "sleeper": kv_config(storage="memory", memory=memory, **ours),
         "decode": kv_config(**ours),
         "offloading": kv_config(**OFFLOADING) | {"kv_connector": "OffloadingConnector"},
     }
@@ -108,17 +114,21 @@ def work(engine, who):
 
 
 @pytest.fixture(scope="module")
-def trial(tmp_path_factory):
+def trial(request, tmp_path_factory):
     """Gives an engine and what it has found, by its family and its connector."""
-    folder = tmp_path_factory.mktemp("families")
+    folder, chosen = (
+        tmp_path_factory.mktemp("families"),
+        [one.name for one in request.session.items],
+    )
     places = [(family, "none") for family in reversed(SPECULATING)] + [(HANDED_OVER, "decode")]
-    places += [(family, who) for family in FAMILIES for who in STORED_BYTES]
+    places += [(family, who) for family in FAMILIES for who in STORED_BYTES] + [SLEEPER]
+    places = [place for place in places if any(f"[{place[0]}]" in name for name in chosen)]
     with contextlib.ExitStack() as stack:
         shm = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
         threads, trials = stack.enter_context(ThreadPoolExecutor(len(places))), {}
         for family, who in places:
             engine = stack.enter_context(contextlib.closing(start(family, who, folder, shm)))
-            task = (engine.forget,) if who == "decode" else (work, engine, who)
+            task = (engine.forget,) if who in ("decode", "sleeper") else (work, engine, who)
             trials[family, who] = (engine, threads.submit(*task))
         yield lambda *place: (trials[place][0], trials[place][1].result())
 
@@ -138,6 +148,11 @@ def test_a_loaded_prefix_gives_the_very_logprobs_and_drafts_of_vllms_own_cache(t
 def test_drafts_are_accepted_as_often_as_without_the_connector(trial, family):
     found, without = trial(family, "xferkit")[1], trial(family, "none")[1]["own"]
     print(family, "accepted", found["loaded"].accepted, "and without", without.accepted)
+    print(
+        found["loaded"].logprobs[:3],
+        without.logprobs[:3],
+        trial(family, "offloading")[1]["own"].logprobs[:3],
+    )
     assert found["other"].drafts != found["own"].drafts
     assert found["loaded"].accepted == without.accepted > 0
 
@@ -150,8 +165,9 @@ def test_it_hits_as_much_as_vllms_offloading_and_stores_no_more(trial, family):
     assert any(theirs["hits"]) and 0 < ours["bytes"] <= theirs["bytes"]
 
 
-def test_prefill_hands_state_and_draft_kv_to_decode(trial):
-    (prefill, found), decode = trial(HANDED_OVER, "xferkit"), trial(HANDED_OVER, "decode")[0]
+@pytest.mark.parametrize("family", [HANDED_OVER])
+def test_prefill_hands_state_and_draft_kv_to_decode(trial, family):
+    (prefill, found), decode = trial(family, "xferkit"), trial(family, "decode")[0]
     tokens, own = found["tokens"], found["own"]
     offer = prefill.ask(tokens, 1, {"do_remote_decode": True})
     answer = decode.ask(tokens, ANSWER, offer.params)
@@ -167,3 +183,17 @@ def test_prefill_hands_state_and_draft_kv_to_decode(trial):
     # The last token goes through another kernel here.
     assert (answer.tokens[:4], answer.drafts[0]) == (own.tokens[:4], own.drafts[0])
     assert answer.logprobs[:4] == pytest.approx(own.logprobs[:4], abs=0.1)
+
+
+@pytest.mark.parametrize("family", SLEEPER[:1])
+def test_the_store_outlasts_a_sleep_and_follows_new_weights(trial, family):
+    engine, tokens = trial(family, "sleeper")[0], prompt(2050)
+    engine.ask(tokens)
+    own = engine.ask(tokens, 8)
+    engine.sleep(1)
+    assert engine.ask(tokens, 8) == own and own.cached == 2048
+    engine.sleep(1, seed=1)
+    changed = engine.ask(tokens, 8)
+    assert changed.cached == 0 and changed.logprobs != own.logprobs
+    engine.sleep(2, seed=0)
+    assert engine.ask(tokens, 8).cached == 2048

@@ -47,9 +47,8 @@ def single(engine):
 def store(engine, tokens, ranks):
     before = engine.metric("xferkit_saves_total")
     answer = engine.ask(tokens, 8)
-    eventually(
-        lambda: engine.forget() or engine.metric("xferkit_saves_total") == before + 3 * ranks
-    )
+    saves = before + 3 * ranks
+    eventually(lambda: engine.forget() or engine.metric("xferkit_saves_total") == saves, 120)
     assert answer.cached == 0
     return answer
 
@@ -76,7 +75,7 @@ def test_two_ranks_hit_after_a_restart_and_work_with_one_rank(engine, single, na
     expected = single.ask(handed, 8, unsaved)
     single.forget()
     params = double.ask(handed, 1, {"do_remote_decode": True, **unsaved}).params
-    assert_alike(single.ask(handed, 8, params), expected, LENGTH - 1)
+    assert_alike(single.ask(handed, 8, params | unsaved), expected, LENGTH - 1)
     assert (
         single.metric("xferkit_recomputes_total") == double.metric("xferkit_recomputes_total") == 0
     )
