@@ -12,6 +12,10 @@ BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.
 COUNTERS = {
     "hits": "Keys that were loaded and passed their check. For a plugin: records.",
     "misses": "Keys that were looked for and not delivered. For a plugin: absent records.",
+    "hit_tokens": "Prompt tokens that vLLM was told not to compute, since a load would bring them.",
+    "lost_tokens": "Tokens that were computed after all, because their load failed.",
+    "prefill_seconds_saved": "An estimate of the time that computing loaded tokens would take.",
+    "evictions": "Records that this process removed from a full tier to make room.",
     "corrupt": "Records and pushes that failed their checksum.",
     "failures": "Reads, writes and pushes that ended in an error or ran out of time.",
     "expiries": "Grants, tensors and prefills that nobody used in time.",
@@ -35,11 +39,14 @@ GAUGES = {
     "pool_bytes": "The size of the pools.",
     "pool_used_bytes": "Pool memory in use, quarantine included.",
     "quarantined_bytes": "Pool memory that a late write may still touch.",
+    "used_bytes": "How much a tier holds, for all who share it.",
+    "capacity_bytes": "How much a tier may hold.",
     "up": "0 while a tier is left alone after a failure.",
 }
 HISTOGRAMS = {
     "load_seconds": "From a load's call to its end.",
     "save_seconds": "From a save's call to its end.",
+    "lookup_seconds": "One lookup in a tier.",
     "read_seconds": "One batch of reads in a storage plugin.",
     "write_seconds": "One batch of writes in a storage plugin.",
     "push_seconds": "From a push's call to its confirmation.",
@@ -58,7 +65,7 @@ class Metrics:
         self._lock = threading.Lock()  # Guards the tables.
         self._tables: dict[str | None, dict[str, Any]] = defaultdict(dict)
 
-    def count(self, plugin: str | None = None, /, **amounts: int) -> None:
+    def count(self, plugin: str | None = None, /, **amounts: float) -> None:
         """Adds to counters. Adding 0 makes one appear."""
         with self._lock:
             table = self._tables[plugin]

@@ -9,6 +9,7 @@ import types
 
 import prometheus_client
 import pytest
+import torch
 
 import xferkit
 from tests.support import eventually, pattern
@@ -27,6 +28,7 @@ def used(outsider, tmp_path):
         [name] = outsider.records
         outsider.records[name] = outsider.records[name][:-1]
         assert list(connector.load(["a", "absent"]).result()) == ["a"]
+        assert connector.contains(["absent"]) == [False]
         arrival = connector.receive("taken")
         for id in ("taken", "left"):
             connector.push(id, VALUE, to=connector.address).result()
@@ -77,18 +79,57 @@ def test_a_time_on_a_bound_falls_in_that_bucket_and_a_snapshot_stays_as_it_was()
     assert counts == [2, 1, *[0] * (len(BUCKETS) - 2), 1]
 
 
+@pytest.mark.parametrize("tier", ["memory", "file"])
+def test_a_tier_shows_its_use_its_evictions_and_its_lookups(tier, shm_path):
+    options = {"directory" if tier == "memory" else "path": shm_path, "capacity": "1MiB"}
+    keys, value = list(map(str, range(40))), torch.zeros(60 << 10, dtype=torch.uint8)
+    with xferkit.Connector(storage=tier, **{tier: options}) as connector:
+        for key in keys:
+            connector.save({key: value}).result()
+        kept = sum(connector.contains(keys))
+        own = connector.stats()["plugins"][tier]
+    assert own["evictions"] == len(keys) - kept > 0
+    assert own["used_bytes"] == kept * (64 << 10) <= own["capacity_bytes"] <= 1 << 20
+    assert sum(own["lookup_seconds"]["counts"]) == 1
+
+
 @pytest.fixture
-def exported(used, pytestconfig, monkeypatch):
-    """The labels of each series that the vLLM adapter exports, run without vLLM."""
+def adapter(pytestconfig, monkeypatch):
+    """The names in the vLLM adapter's metrics module, run without vLLM."""
     bases = types.SimpleNamespace(KVConnectorPromMetrics=object, KVConnectorStats=object)
     monkeypatch.setitem(sys.modules, "vllm.distributed.kv_transfer.kv_connector.v1.metrics", bases)
-    adapter = runpy.run_path(str(pytestconfig.rootpath / "xferkit/vllm/metrics.py"))
+    return runpy.run_path(str(pytestconfig.rootpath / "xferkit/vllm/metrics.py"))
+
+
+def test_a_count_that_starts_again_or_is_text_gives_prometheus_nothing_to_refuse(adapter):
+    counts = iter([5, 2, 3, "many"])
+    deltas = adapter["Deltas"]("0", lambda: {"plugins": {"file": {"evictions": next(counts)}}})
+    taken = [deltas.mark() or list(deltas.take().values()) for _ in range(4)]
+    assert taken == [[5], [0], [1], []]
+
+
+def test_the_line_at_the_start_names_each_tier_and_its_place(adapter, tmp_path, caplog):
+    down = {"plugin": "file", "name": "nfs", "read_only": True, "optional": True}
+    down["options"] = {"path": tmp_path / "absent"}
+    file = {"path": tmp_path / "kv", "capacity": "2GiB", "direct": False}
+    config = xferkit.Config(storage=["file", down], file=file, helpers=False)
+    with xferkit.Connector(**config) as connector, caplog.at_level("INFO"):
+        adapter["log_tiers"]("KV", config, connector.stats())
+    assert caplog.messages[-1] == (
+        f"xferkit stores KV in: file ({tmp_path}/kv, 2.00 GiB, buffered I/O); nfs (read-only, down)"
+    )
+
+
+@pytest.fixture
+def exported(used, adapter):
+    """The labels of each series that the vLLM adapter exports."""
     registry = prometheus_client.CollectorRegistry()
     kinds = (prometheus_client.Counter, prometheus_client.Gauge, prometheus_client.Histogram)
     makers = {kind: functools.partial(kind, registry=registry) for kind in kinds}
     exporter = adapter["Exporter"]("kv", makers, ["model_name", "engine"], {0: ["model", "0"]})
     scheduler = Metrics()
-    scheduler.count(recomputes=0, declined_loads=0, rejections=0)
+    scheduler.count(recomputes=0, declined_loads=0, rejections=0, hit_tokens=0, lost_tokens=0)
+    scheduler.count("file", hit_tokens=0, prefill_seconds_saved=0)
     exporter.observe(adapter["Deltas"]("worker", used.stats, scheduler.snapshot).take())
     samples = [sample for metric in registry.collect() for sample in metric.samples]
     return [(sample.name, sample.labels) for sample in samples]

@@ -47,6 +47,9 @@ def check(server, store):
     server.tokens(prompt(9), 1, kv_transfer_params={"do_remote_decode": True})
     shows(1, 2, 1, 1)
 
+    # Like vLLM, it has counted the tokens of the load that failed.
+    assert server.count("hit_tokens") == server.metric("vllm:external_prefix_cache_hits_total")
+    assert (server.count("hit_tokens", "file"), server.count("lost_tokens")) == (2 * BLOCK, BLOCK)
     assert server.count("hits", "file") == server.count("corrupt", "file") == 1
     assert server.count("bytes_loaded") == record.stat().st_size - 4096
     assert server.metric("xferkit_load_seconds_count", plugin="all") == 2

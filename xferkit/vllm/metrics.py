@@ -5,9 +5,10 @@ changes since the last time, and gauges are levels with their process as the det
 """
 
 import functools
+import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import prometheus_client
@@ -16,11 +17,56 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from xferkit import Metrics
+from xferkit import Config, Metrics
+
+# vLLM shows what is below a warning only for loggers under its own.
+log = logging.getLogger("vllm.xferkit")
 
 # The `plugin` label of the connector's own figures.
 WHOLE = "all"
 _INTERVAL = 1.0
+# The facts that say where a tier is. A plugin's others might hold anything.
+_PLACES = ("path", "server", "endpoint", "master")
+
+
+def log_tiers(cache: str, config: Config, stats: Mapping[str, Any]) -> None:
+    """The line that an instance logs at its start."""
+    settings, described = config.settings, []
+    for tier in filter(None, map(settings.tier, settings.tiers)):
+        own = stats["plugins"][tier.name]
+        facts = [str(own[place]) for place in _PLACES if place in own]
+        if isinstance(capacity := own.get("capacity_bytes"), int):
+            facts.append(f"{capacity / 2**30:.2f} GiB")
+        if "io" in own:
+            facts.append(f"{own['io']} I/O")
+        if tier.read_only:
+            facts.append("read-only")
+        if not own["up"]:
+            facts.append("down")
+        described.append(f"{tier.name} ({', '.join(facts)})" if facts else tier.name)
+    log.info("xferkit stores %s in: %s", cache, "; ".join(described))
+
+
+class TokenCounts:
+    """What loads spare an engine. Each dict gives tokens by the plugin that they come from."""
+
+    def __init__(self, metrics: Metrics, tiers: Sequence[str]) -> None:
+        self._metrics = metrics
+        metrics.count(lost_tokens=0)
+        for plugin in (None, *tiers):
+            metrics.count(plugin, hit_tokens=0, prefill_seconds_saved=0)
+
+    def promised(self, request: Any, tokens: int, by_plugin: Mapping[str, int]) -> None:
+        """A load starts. This is when vLLM counts its external hits, but not after a preemption."""
+        if not request.num_preemptions:
+            self._metrics.count(hit_tokens=tokens)
+            for plugin, own in by_plugin.items():
+                self._metrics.count(plugin, hit_tokens=own)
+
+    def loaded(self, by_tier: Mapping[str, int], seconds_a_token: float) -> None:
+        for tier, tokens in by_tier.items():
+            for plugin in (None, tier):
+                self._metrics.count(plugin, prefill_seconds_saved=tokens * seconds_a_token)
 
 
 class Deltas:
@@ -46,14 +92,17 @@ class Deltas:
                 for key, value in self._flatten(plugin, table):
                     now[key] = now.get(key, 0) + value
         last, self._last = self._last, now
+        # A count that a plugin keeps starts again when its helper process does.
         return {
-            key: value if key.startswith("gauge") else value - last.get(key, 0)
+            key: value if key.startswith("gauge") else max(value - last.get(key, 0), 0)
             for key, value in now.items()
             if value != last.get(key)
         }
 
     def _flatten(self, plugin: str, table: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
         for name, value in table.items():
+            if isinstance(value, str):  # A plugin's own fact, whatever its name.
+                continue
             if name in Metrics.COUNTERS:
                 yield f"counter|{name}|{plugin}|", value
             elif name in Metrics.GAUGES:
@@ -85,7 +134,7 @@ class Stats:
 
     def reduce(self) -> dict[str, int | float]:
         fields = ((key.split("|"), value) for key, value in self.data.items())
-        return {f[1]: n for f, n in fields if f[0] == "counter" and f[2] == WHOLE and n}
+        return {f[1]: round(n, 3) for f, n in fields if f[0] == "counter" and f[2] == WHOLE and n}
 
 
 class Exporter:

@@ -143,6 +143,7 @@ def test_every_request_ends_with_the_right_kv_and_every_block_comes_back(start, 
             assert answer.tokens == continuation(tokens, len(answer.tokens))
             assert answer.reason in ("length", "abort")
         assert player.engine.blocks_in_use == 0
+        assert player.engine.counts["hit_tokens"] == player.engine.sources.total()
         player.change_weights(0)
     assert all(sum(engine.counts[name] for engine in engines) for name in ("hits", "recomputes"))
 

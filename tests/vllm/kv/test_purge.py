@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import re
 import types
+from operator import truediv
 
 import pytest
 
@@ -19,7 +21,7 @@ TIERS = ["memory", "file", "s3"]
 
 
 def test_purging_a_salt_makes_that_tenant_miss_in_every_tier_and_no_other(
-    serve, cli, tmp_path, shm_path, monkeypatch
+    serve, cli, tmp_path, shm_path, monkeypatch, pytestconfig
 ):
     cloud.forbid_other_credentials(monkeypatch, tmp_path)
     (tmp_path / "s3").mkdir()
@@ -61,11 +63,39 @@ def test_purging_a_salt_makes_that_tenant_miss_in_every_tier_and_no_other(
             assert hit_tokens("bob") == BLOCKS * BLOCK
         assert hit_tokens("alice-hunter2") == 0
         assert answers == [answers[0]] * 7
-        every_tier_has(2 * BLOCKS)
+        server.tokens([*tokens, *prompt(2 * BLOCK, 1)], cache_salt="alice-hunter2")
         server.forget()
+        check_metrics(server, pytestconfig.rootpath / "docs/grafana.json")
+        every_tier_has(2 * BLOCKS + 2)
         cache("purge", "--model=model")
         every_tier_has(0)
         assert "hunter2" not in server.log.read_text()
+        (line,) = re.findall("xferkit stores KV in: (.*)", server.log.read_text())
+        assert all(place in line for place in (shm_path, str(tmp_path / "store"), "s3://kv-cache"))
+
+
+def check_metrics(server, dashboard):
+    """After two hits in memory, and one in each of the other tiers."""
+    server.wait_count("hit_tokens", 4 * BLOCKS * BLOCK)
+    hits = [server.count("hit_tokens", tier) for tier in TIERS]
+    assert hits == [count * BLOCKS * BLOCK for count in (2, 1, 1)]
+    for tier in TIERS:
+        eventually(lambda tier=tier: server.count("prefill_seconds_saved", tier))
+        assert server.metric("xferkit_lookup_seconds_count", plugin=tier)
+    for tier in TIERS[:2]:
+        used, room = (
+            server.metric(f"xferkit_{n}_bytes", plugin=tier) for n in ("used", "capacity")
+        )
+        assert 0 < used < room
+
+    def total(term):
+        name, labels = re.fullmatch(r"sum\(rate\((.*)\{(.*)\}\[.*\]\)\)", term).groups()
+        return server.metric(name, **dict(re.findall(r'(\w+)="(\w+)"', labels)))
+
+    panels = {panel["title"]: panel for panel in json.loads(dashboard.read_text())["panels"]}
+    shown = truediv(*map(total, panels["Hit ratio"]["targets"][0]["expr"].split(" / ")))
+    own = (server.metric(f"vllm:external_prefix_cache_{n}_total") for n in ("hits", "queries"))
+    assert shown == truediv(*own) and 0.4 < shown < 0.6
 
 
 def test_tenants_that_are_saved_in_one_step_each_keep_their_own_tag(start, cli, tmp_path):

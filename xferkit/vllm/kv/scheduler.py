@@ -26,7 +26,7 @@ from xferkit.vllm.kv.revisions import Revisions
 from xferkit.vllm.kv.saves import Saves
 from xferkit.vllm.kv.search import Search
 from xferkit.vllm.kv.speeds import Speeds
-from xferkit.vllm.metrics import Deltas
+from xferkit.vllm.metrics import Deltas, TokenCounts, log_tiers
 from xferkit.vllm.setup import Setup
 
 log = logging.getLogger("xferkit")
@@ -53,6 +53,7 @@ class Scheduler:
         self._adapters = identity.Adapters()
         self._metrics = Metrics()
         self._metrics.count(misses=0, recomputes=0, declined_loads=0, rejections=0, expiries=0)
+        self._tokens, self._transport = TokenCounts(self._metrics, tiers), setup.settings.transport
         self.events = Events(vllm_config, engine)
         self._states: dict[str, RequestState] = {}
         self._step = 0
@@ -67,6 +68,7 @@ class Scheduler:
             if tiers:
                 index = stack.enter_context(setup.open_index())
                 sources.append(index.stats)
+                log_tiers("KV", setup.config, index.stats())
                 self._lookups = Lookups(index, setup.settings.tier_timeout)
                 stack.callback(self._lookups.close)
             if setup.settings.transport:
@@ -130,6 +132,11 @@ class Scheduler:
         from_store = bool(external) and state.local + external == state.hit.tokens
         if not from_store:
             state.hit = Hit()
+        if external:
+            by_plugin = state.hit.tokens_by_tier(state.local)
+            if state.from_prefill and self._transport:
+                by_plugin = {self._transport: external}
+            self._tokens.promised(request, external, by_plugin)
         if state.local and self._revisions.cache_is_mixed:
             state.may_save = False
         inbound, name = self._engine.commands.inbound, request.request_id
@@ -226,6 +233,8 @@ class Scheduler:
                     self._handoff.consumer.finish(state, delivered=state.sound is None)
                 if state.sound is None:
                     state.move(Phase.ACTIVE)
+                    by_tier = state.hit.tokens_by_tier(state.local)
+                    self._tokens.loaded(by_tier, self._speeds.seconds_a_token)
                     if (tier := state.hit.slow_tier) and state.load_seconds:
                         self._speeds.loaded(tier, state.hit.slow_tokens, state.load_seconds)
                 else:
@@ -364,6 +373,7 @@ class Scheduler:
             engine.manager.cache_blocks(request, sound)
         else:
             sound = state.local
+        self._metrics.count(lost_tokens=0 if rejected else request.num_computed_tokens - sound)
         engine.discard(request, sound)
 
 

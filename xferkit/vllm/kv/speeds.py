@@ -40,6 +40,12 @@ class Speeds:
                 self._steps.append(_Sample(tokens, now - max(began, self._last_step_end)))
         self._last_step_end = now
 
+    @property
+    def seconds_a_token(self) -> float:
+        """Of prefill, or 0 until that has been measured."""
+        tokens = sum(step.tokens for step in self._steps)
+        return sum(step.seconds for step in self._steps) / max(tokens, 1)
+
     def loaded(self, tier: str, tokens: int, seconds: float) -> None:
         self._loads[tier].append(_Sample(tokens, seconds))
 
@@ -50,8 +56,7 @@ class Speeds:
             return True
         # A short load may have been all delay, so it says little about a far longer one.
         loading = min(one.seconds * min(tokens / one.tokens, 2) for one in loads)
-        all_tokens, all_seconds = map(sum, zip(*self._steps, strict=True))
-        computing = tokens * all_seconds / all_tokens
+        computing = tokens * self.seconds_a_token
         now = time.monotonic()
         if loading < _MARGIN_FACTOR * computing + _MARGIN_SECONDS:
             return True
