@@ -19,6 +19,7 @@ from tests.store.eviction.traffic import (
     options_for,
 )
 from xferkit.bench.replay import LruCache, replay
+from xferkit.store.eviction import plan, table
 
 
 @pytest.fixture(params=["memory", "file"])
@@ -78,6 +79,15 @@ def test_a_change_of_traffic_ends_probation(open_tier):
     later = [type(one)([f"b{i}" for i in one.hash_ids]) for one in each_prompt_twice(500)]
     replay(later[:700], cache)
     assert gain(later[700:], cache) >= 1
+
+
+def test_the_history_forgets_hardly_any_record_long_before_its_horizon():
+    known, chance = table.Table(bytearray(table.size_for(3200)), 0, 3200), random.Random(0)
+    epochs = [chance.randbytes(32 * 200) for _ in range(plan.HORIZON)]
+    for now, digests in enumerate(epochs):
+        known.note(digests, b"\1" * 200, now)
+    halfway = b"".join(epochs[plan.HORIZON // 2 - 25 : plan.HORIZON // 2 + 25])
+    assert known.ranks_below(halfway, 1, now).mean() > 0.998
 
 
 @pytest.mark.parametrize("keep", [0, 16, 4096])

@@ -12,7 +12,8 @@ import numpy.typing as npt
 from xferkit.store.eviction import EPOCHS_A_TURNOVER, plan
 from xferkit.store.eviction.plan import HORIZON, RANKS
 
-_SLOTS_A_RECORD = 3 * HORIZON // EPOCHS_A_TURNOVER
+# One forgotten block can cost a whole prefix. Half this room loses 6% of the hits on real traffic.
+_SLOTS_A_RECORD = 6 * HORIZON // EPOCHS_A_TURNOVER
 _CHOICES = 4
 # A slot is one word, so that it is read with one access. `tag` is 30 bits of the record's key and
 # two of its rank. The epochs of its last use and of its last rise in rank are kept modulo 65,536.
