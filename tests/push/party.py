@@ -16,6 +16,7 @@ import torch
 from tests.support import eventually, pattern, poisoned
 from xferkit import Connector, PagedCache
 from xferkit.push.driver import writer
+from xferkit.push.protocol import messages
 
 PROTOCOL = os.environ.get("XFERKIT_TEST_MOONCAKE_PROTOCOL", "tcp")
 # Seconds that only a fault makes a test wait.
@@ -88,6 +89,7 @@ def resources():
 class Party:
     def __init__(self):
         time.monotonic = self._clock = Clock()
+        messages.MAX_ENCLOSED_BYTES = -1  # These tests are of transports, so every value takes one.
         self._futures = {}
         self._checks = {}
         self._tickets = {}

@@ -139,6 +139,11 @@ def test_one_entry_in_peers_covers_every_data_parallel_engine(start):
     stray = consumer.add(TOKENS, 1, params | {"remote_port": port + 1})
     run(second, consumer)
     assert was_handed_off(answer) and stray.reason == "error"
+    # A further prompt of the request may have gone to the other engine.
+    params = prefill(second, prompt(50, 1))
+    elsewhere = consumer.add(prompt(50, 2), 1, params)
+    run(second, consumer, until=lambda: elsewhere.reason)
+    assert (elsewhere.tokens, elsewhere.computed) == (continuation(prompt(50, 2), 1), 50)
 
 
 def test_a_wrong_secret_is_a_warning_at_start_up(start, caplog):

@@ -22,6 +22,7 @@ from tests.vllm.servers import (
     free_port,
     kv_config,
     multi_config,
+    post,
     prompt,
     tiny_model,
 )
@@ -113,6 +114,20 @@ def check_handoffs(proxy, prefill, decode, expected):
     assert decode.count("recomputes") == before[1]
 
 
+def check_several_sequences(router, prefill, decode, expected):
+    """vLLM's proxy leaves the transfer id to prefill, and passes on one sequence's parameters."""
+    decode.forget()
+    before = decode.metric("vllm:external_prefix_cache_hits_total"), decode.count("recomputes")
+    body = completion(PROMPTS[7:9], NEW_TOKENS, n=2, temperature=1, top_k=1)
+    choices = post(f"{router.url}/v1/completions", body)["choices"]
+    assert [one["token_ids"] for one in choices] == [expected[n] for n in (7, 7, 8, 8)]
+    goal = before[0] + sum(len(tokens) - 1 for tokens in PROMPTS[7:9])
+    eventually(lambda: decode.metric("vllm:external_prefix_cache_hits_total") == goal)
+    assert decode.count("recomputes") == before[1]
+    prefill.forget()
+    assert not prefill.count("expiries")
+
+
 @pytest.mark.parametrize("transport", ["tcp", "shm", "mooncake"])
 def test_a_pair_answers_as_a_single_server_does(serve, tmp_path, model, expected, transport):
     pair = serve_pair(serve, model, transport)
@@ -122,6 +137,7 @@ def test_a_pair_answers_as_a_single_server_does(serve, tmp_path, model, expected
         check_handoffs(proxy, *pair, expected)
     with front(VllmProxy, tmp_path, *pair) as proxy:
         check_handoffs(proxy, *pair, expected)
+        check_several_sequences(proxy, *pair, expected)
     assert pair[0].count("bytes_pushed", transport) > 0
 
 
@@ -163,9 +179,13 @@ def test_a_pair_outlives_aborts_bad_clients_and_restarts(serve, tmp_path, model,
     with front(Proxy, tmp_path, *pair) as proxy:
         # Decode never asks for this one.
         prefill.tokens(PROMPTS[-1], 1, kv_transfer_params={"do_remote_decode": True})
-        for params in ({"do_remote_prefill": True}, {"do_remote_prefill": 1, "remote_port": []}):
-            with pytest.raises(urllib.error.HTTPError):
+        for params, cause in [
+            ({"do_remote_prefill": True}, b"transfer_id is missing"),
+            ({"do_remote_prefill": 1, "remote_port": []}, b"do_remote_prefill"),
+        ]:
+            with pytest.raises(urllib.error.HTTPError) as refusal:
                 decode.tokens(PROMPTS[3], kv_transfer_params=params)
+            assert refusal.value.code == 400 and cause in refusal.value.read()
         decode.wait_count("rejections", 2)
 
         chance = random.Random(0)

@@ -28,7 +28,8 @@ def cases(setup: Setup, key: str) -> Iterator[Case]:
     with contextlib.ExitStack() as stack:
         receiver = stack.enter_context(Connector(**values | {"listen": f"{_HOST}:0"}))
         sender = stack.enter_context(Connector(**values))
-        ids, value = map(str, itertools.count()), torch.arange(512)
+        # A smaller value would travel in its reservation, with no notice.
+        ids, value = map(str, itertools.count()), torch.arange(4096)
 
         def push() -> None:
             arrival = receiver.receive(id := next(ids))
@@ -46,7 +47,7 @@ def cases(setup: Setup, key: str) -> Iterator[Case]:
             f"bare {name}, one round trip": lambda: median_time(ask, _TURNS),
             **limits.round_trip(len(_MESSAGE), _TURNS),
         }
-        yield Case(f"{name} for {key}: push 4 KiB", 0, contenders)
+        yield Case(f"{name} for {key}: push 32 KiB", 0, contenders)
 
 
 def _round_trip(key: str, near: Any, far: Any) -> Callable[[], None]:

@@ -52,7 +52,14 @@ class Handoff:
             # An engine can tell the first one of its port only if the two are on one host.
             beside_first = parallel.data_parallel_rank_local in (None, parallel.data_parallel_index)
             self._contacts = Contacts(setup, mailbox, engine.identity, offset * beside_first)
-            self._producer = Producer(setup, engine, mailbox, metrics, self._config.engine_id)
+            self._producer = Producer(
+                setup,
+                engine,
+                mailbox,
+                metrics,
+                self._config.engine_id,
+                lambda: bool(offset) or self._contacts.knows_siblings,
+            )
             self.consumer = Consumer(setup, engine, mailbox, self._contacts, metrics, self.explain)
             mailbox.listen(self._hear)
             self._contacts.check_at_start_up()

@@ -45,6 +45,10 @@ class Contacts:
         self._known: Recent[str, _Contact] = Recent()
         self._sibling_ports: Recent[int, None] = Recent()
 
+    @property
+    def knows_siblings(self) -> bool:
+        return bool(self._sibling_ports)
+
     def check_at_start_up(self) -> None:
         """Raises if a peer that is up differs. One that is not up is checked when it is used."""
         self.tell_first_engine()

@@ -7,7 +7,7 @@ has ended. Blocks are held, sent and released on the step thread alone.
 import threading
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xferkit import Address, Metrics
@@ -40,7 +40,13 @@ class _Early(NamedTuple):
 
 class Producer:
     def __init__(
-        self, setup: Setup, engine: Engine, mailbox: Mailbox, metrics: Metrics, engine_id: str
+        self,
+        setup: Setup,
+        engine: Engine,
+        mailbox: Mailbox,
+        metrics: Metrics,
+        engine_id: str,
+        has_sibling_engines: Callable[[], bool],
     ) -> None:
         self._setup = setup
         self._lease = setup.settings.handoff_timeout
@@ -48,6 +54,7 @@ class Producer:
         self._mailbox = mailbox
         self._metrics = metrics
         self._engine_id = engine_id
+        self._has_sibling_engines = has_sibling_engines
         self._boot = uuid.uuid4().hex
         self._by_request: dict[RequestState, Offer] = {}
         # The jobs that still push, by the nonce of the request for them.
@@ -199,7 +206,8 @@ class Producer:
         elif any(offer.digest is None for offer in offers):
             self._refuse(asked, "the prefill cannot be identified")
         elif asked.prefilled:
-            self._refuse(asked, _ANOTHER_PROMPT, fatal=True)
+            # vLLM spreads a request's prompts over its engines, and names only one of those.
+            self._refuse(asked, _ANOTHER_PROMPT, fatal=not self._has_sibling_engines())
         elif (offers or ended) and waited > _SIBLING_SECONDS and all(o.answered for o in offers):
             self._refuse(asked, _ANOTHER_PROMPT)
         else:
