@@ -206,8 +206,10 @@ def test_a_frozen_receiver_delays_no_other(start):
     exchange(tx, stalled, "thawed", sized(MIB))
 
 
-def test_a_thousand_cancelled_and_expired_transfers_leave_nothing(start):
-    rx, tx = start(listen=ANY_PORT), start()
+def test_a_thousand_cancelled_and_expired_transfers_leave_nothing(start, transport):
+    # Further streams open when they are first needed, which could be after the baseline.
+    options = {"tcp": {"streams": 1}} if transport == "tcp" else {}
+    rx, tx = start(listen=ANY_PORT), start(**options)
     tx.push_many(warm := [f"warm {n}" for n in range(8)], MIB // 2, rx.address)
     assert tx.errors(warm) == [None] * 8
     collect(rx, dict.fromkeys(warm, sized(MIB // 2)))

@@ -214,7 +214,8 @@ def test_data_parallel_servers_pair_with_one_entry_each(serve, tmp_path, model):
         kv_config(role, transport="tcp", listen=own, peers=[other], pool_size="64MiB")
         for role, own, other in roles
     ]
-    prefill, decode = pair = [serve(model, one, "--data-parallel-size=2") for one in configs]
+    flags = ("--data-parallel-size=2", "--api-server-count=1")
+    prefill, decode = pair = [serve(model, one, *flags) for one in configs]
     expected = [decode.ready().tokens(tokens, NEW_TOKENS) for tokens in PROMPTS]
     with front(Proxy, tmp_path, prefill.ready(), decode) as proxy:
         check_handoffs(proxy, *pair, expected)

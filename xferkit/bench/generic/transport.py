@@ -11,7 +11,7 @@ from xferkit.bench.suites import write
 from xferkit.bench.suites._pages import rounded
 from xferkit.bench.suites._pair import Pair
 from xferkit.contracts.push import Extent, Revoking, Transport
-from xferkit.push.protocol.messages import HOST_FRAGMENT_BYTES
+from xferkit.push.protocol.messages import MAX_FRAGMENT_BYTES
 from xferkit.regions import Region, checksum
 from xferkit.registry import Registry
 
@@ -53,8 +53,8 @@ class _Writer:
         self._digest = _digest(region)
         self._transport.connect(_HOST, descriptor, _TIMEOUT)
         self._extents = [
-            Extent(region.slot(at, min(HOST_FRAGMENT_BYTES, nbytes - at)), at, token)
-            for at in range(0, nbytes, HOST_FRAGMENT_BYTES)
+            Extent(region.slot(at, min(MAX_FRAGMENT_BYTES, nbytes - at)), at, token)
+            for at in range(0, nbytes, MAX_FRAGMENT_BYTES)
         ]
 
     def send(self) -> tuple[float, int]:

@@ -15,7 +15,7 @@ from xferkit.staging import Stager
 from xferkit.values import DTYPES, Piece, Value
 
 # How many fragments one check takes. A GPU's copy must be worth the fixed cost of starting it.
-_CPU_FRAGMENTS = 4
+_CPU_FRAGMENTS = 1
 _GPU_FRAGMENTS = 64
 
 

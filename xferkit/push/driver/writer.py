@@ -31,7 +31,7 @@ _MAX_STREAMS = 16
 _CPU_BATCH_BYTES = MAX_FRAGMENT_BYTES
 _GPU_BATCH_BYTES = 64 << 20
 
-_EMPTY = WriteResult(checksum(b""))
+_EMPTY, _NOT_STARTED = WriteResult(checksum(b"")), WriteResult()
 
 
 class Writer:
@@ -42,7 +42,7 @@ class Writer:
     ) -> None:
         self._sender, self._table, self._peer, self._pool = sender, table, peer, pool
         self._settings = sender.parts.registry.settings
-        self._threads = Threads("write", _THREADS_A_STREAM * _MAX_STREAMS)
+        self._threads = Threads("write", _THREADS_A_STREAM)
         self.released = threading.Event()
         self.endpoint: Endpoint | None = None
         # The receiver's pool, if the transport maps it. Fragments are then gathered straight in.
@@ -133,6 +133,9 @@ class Writer:
                 lost = (one for one in granted if one.grant and one.grant.pool == self._pool)
                 self._table.fail_deliveries(lost, problem, now)
             elif not self.stopped:
+                if streams > 1:
+                    self._threads.close(0)
+                    self._threads = Threads("write", threads)
                 self._mapped = mapped
                 self._idle_buffers = [region.slot(n * size, size) for n in range(threads)]
                 self._table.with_work[self._peer] = None
@@ -166,7 +169,7 @@ class Writer:
         return batch
 
     def _carry(self, batch: Sequence[Fragment], buffer: Slot) -> list[WriteResult]:
-        results = [WriteResult() if fragment.nbytes else _EMPTY for fragment in batch]
+        results = [_NOT_STARTED if fragment.nbytes else _EMPTY for fragment in batch]
         try:
             gathered = self._gather(batch, buffer)
         except Exception as error:

@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 
 from xferkit.contracts.push import Revoking
-from xferkit.push.protocol.messages import HOST_FRAGMENT_BYTES, MAX_FRAGMENT_BYTES, MAX_POOLS
+from xferkit.push.protocol.messages import MAX_FRAGMENT_BYTES, MAX_POOLS
 from xferkit.regions import ALIGNMENT, Slot
 from xferkit.runtime.pool import Pool
 
@@ -42,8 +42,7 @@ class Arenas:
         self.capacity = first.pool.capacity
         quarter = self.capacity // 4 // ALIGNMENT * ALIGNMENT
         self.on_host = first.pool.region.on_host
-        most = HOST_FRAGMENT_BYTES if self.on_host else MAX_FRAGMENT_BYTES
-        self.fragment_bytes = min(max(quarter, ALIGNMENT), most)
+        self.fragment_bytes = min(max(quarter, ALIGNMENT), MAX_FRAGMENT_BYTES)
         self.current: Arena | None = first
         self.open = {first.number: first}
 

@@ -18,8 +18,6 @@ from xferkit.values import DTYPES, MAX_DIMENSIONS, Value, dtype_name
 VERSION = 1
 MAX_ID_BYTES = 1024
 MAX_VALUE_BYTES = 1 << 40
-# In host memory a fragment should stay in the cache. On a GPU only the count of them takes time.
-HOST_FRAGMENT_BYTES = 1 << 20
 MAX_FRAGMENT_BYTES = 4 << 20
 MAX_BATCH = 256
 MAX_REASON = 400

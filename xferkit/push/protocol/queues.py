@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from xferkit.push.protocol.grants import Arenas
 from xferkit.push.protocol.incoming import INCOMING, Check, Incoming
 
-# The windows to try, in fragments. A small one stays in the CPU's cache, but a GPU's copies are
-# worth starting only for many fragments at a time.
-_WINDOWS = (32, 4, 1)
-_GPU_WINDOWS = (128, 64, *_WINDOWS)
+# The windows to try, in fragments. A small one leaves room for other pushes, but a GPU's copies
+# are worth starting only for many fragments at a time.
+_WINDOWS = (16, 4, 1)
+_GPU_WINDOWS = (128, 64, 32, *_WINDOWS)
 
 
 class RoomQueue:

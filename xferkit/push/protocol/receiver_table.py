@@ -46,7 +46,11 @@ class ReceiverTable:
             push.session = session
             if push.state in (State.QUEUED, State.GRANTED):
                 push.deadline = now + self._lease
-        if isinstance(message, m.Cancel | m.Abandoned):
+        if push and push.state is State.GRANTED and isinstance(message, m.Written):
+            self._on_written(push, message, now)
+            if push.state is State.GRANTED:  # Nearly every message ends here, and frees no room.
+                return
+        elif isinstance(message, m.Cancel | m.Abandoned):
             self._on_called_off(session, message, now)
         elif push is None and isinstance(message, m.Reserve) and serial not in self.tombstones:
             self._on_reserve(session, message, now)
@@ -54,8 +58,6 @@ class ReceiverTable:
             self._reply_for_ended(session, serial)
         elif not isinstance(message, m.Written):
             self._reply(push)
-        elif push.state is State.GRANTED:
-            self._on_written(push, message, now)
         self.admit()
 
     def receive(self, receive: Receive, now: float) -> None:

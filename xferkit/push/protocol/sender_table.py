@@ -151,7 +151,8 @@ class SenderTable:
             if peer.in_session:
                 peer.notices.append(notice)
                 self.with_work[peer] = None
-            if all(one.grant and one.written == one.fragments for one in transfer.deliveries):
+            is_last, others = delivery.written == delivery.fragments, transfer.deliveries
+            if is_last and all(one.grant and one.written == one.fragments for one in others):
                 transfer.state = TRANSFER.after(transfer.state, "written")
 
     def repeat_interval(self, peer: PeerState) -> float:
