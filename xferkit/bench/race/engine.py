@@ -20,7 +20,8 @@ from xferkit.runtime.backoff import backoff
 Prompt = list[int]
 
 _HISTORIES, _HISTORY_TOKENS = 32, 4096
-_TURNS, _AT_ONCE, _MESSAGE_TOKENS, _ANSWER_TOKENS = 2, 12, 192, 24
+# Those that talk at once fit the GPU's cache, so that none waits for blocks.
+_TURNS, _AT_ONCE, _MESSAGE_TOKENS, _ANSWER_TOKENS = 2, 8, 192, range(8, 41)
 
 
 class Weights:
@@ -89,10 +90,9 @@ class Works:
         return self._generate(_prompts(f"no hits {count} {seed}", count, length), tokens)[0]
 
     def chat(self, seed: int) -> dict[str, float]:
-        """Conversations take turns, a dozen at a time. Together they outgrow the GPU's cache, so
+        """Conversations take turns, several at a time. Together they outgrow the GPU's cache, so
         each turn loads its history while others compute, save and decode."""
         engine, chance = self._llm.llm_engine, random.Random(seed)
-        params = _params(_ANSWER_TOKENS, output_kind=RequestOutputKind.DELTA)
         waiting = deque((history, 1) for history in self._store(_HISTORIES, _HISTORY_TOKENS))
         running: dict[str, tuple[Prompt, int, int]] = {}
         last_heard: dict[str, float] = {}
@@ -104,6 +104,7 @@ class Works:
                 prompt = history + chance.choices(range(5, 16000), k=_MESSAGE_TOKENS)
                 name = f"chat-{next(self._names)}"
                 running[name], last_heard[name] = (prompt, turn, len(prompt)), time.perf_counter()
+                params = _params(chance.choice(_ANSWER_TOKENS), output_kind=RequestOutputKind.DELTA)
                 engine.add_request(name, {"prompt_token_ids": prompt[:]}, params)
             outputs, now = engine.step(), time.perf_counter()
             for output in outputs:

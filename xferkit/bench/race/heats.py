@@ -166,7 +166,13 @@ class _Race:
                 (root / name).mkdir()
             kv_bytes = _GPU_TOKENS * self._shape.token_bytes
             arguments = engine_arguments(model, kv_bytes, self._connector(name))
-            self._engines[name] = EngineProcess(name, self._disk / f"{name}.log", arguments)
+            # Short prefills get graphs too, as in a compiled engine. Without them the model's own
+            # Python would take ten times as long as the step, and hide any connector.
+            arguments["compilation_config"]["cudagraph_mode"] = "FULL_AND_PIECEWISE"
+            arguments["compilation_config"]["cudagraph_capture_sizes"] += [512, 1024, 2048]
+            self._engines[name] = EngineProcess(
+                name, self._disk / f"{name}.log", arguments, VLLM_USE_BREAKABLE_CUDAGRAPH="1"
+            )
         for name in new:
             self._engines[name].ask("ready")
         for name in new:

@@ -24,7 +24,7 @@ _ENVIRONMENT = {
 
 
 class EngineProcess:
-    def __init__(self, name: str, log: Path, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, log: Path, arguments: Mapping[str, Any], **env: str) -> None:
         """`arguments` are those of `vllm.LLM`. It starts in the background."""
         self.name, self._log = name, log
         replies, theirs = os.pipe()
@@ -37,7 +37,7 @@ class EngineProcess:
                     str(theirs),
                     json.dumps(arguments),
                 ],
-                env=_ENVIRONMENT | dict(os.environ),
+                env=_ENVIRONMENT | env | dict(os.environ),
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
