@@ -15,10 +15,12 @@ import urllib.request
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import eventually
+from tests.vllm.launcher import Forked
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 128  # Tokens in a block, on a CPU.
 
+_VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -137,7 +139,7 @@ class Process:
 class Server(Process):
     def __init__(self, log, model=MODEL, kv=None, *arguments, env=None, prefix=()):
         port = free_port()
-        command = [*prefix, sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+        command = [*prefix, *_VLLM, "serve", model]
         command += ["--host=127.0.0.1", f"--port={port}", "--served-model-name=model"]
         command += ["--enforce-eager", "--kv-cache-memory-bytes=268435456", "--max-model-len=2048"]
         command += ["--distributed-executor-backend=uni", "--gpu-memory-utilization=0.05"]
@@ -148,6 +150,13 @@ class Server(Process):
         # Without the second, a CPU gets a worker process whatever the executor asked for.
         env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (env or {})
         super().__init__(log, [*command, *arguments], port, env)
+
+    def start(self):
+        # A prefix or a hash seed needs a new interpreter.
+        if self.command[: len(_VLLM)] != _VLLM or "PYTHONHASHSEED" in self.env:
+            return super().start()
+        self.process = Forked(self.command[len(_VLLM) :], self.log, self.env)
+        return self
 
     def metric(self, name, **labels):
         """The sum of the samples of that name that have these labels."""
