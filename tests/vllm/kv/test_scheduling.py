@@ -9,7 +9,7 @@ from tests.vllm.engines import BLOCK, Model, continuation, run
 from tests.vllm.kv.stores import TOKENS, damage, loaded, paths, skipped
 from tests.vllm.servers import kv_config, prompt
 from xferkit import RecordDirectory
-from xferkit.vllm.kv import lookups, speeds
+from xferkit.vllm.kv import lookups, saves, speeds
 from xferkit_plugins.file import FileStorage
 
 pytestmark = pytest.mark.vllm
@@ -25,6 +25,17 @@ def test_requests_that_share_a_stored_prefix_load_it_once(start, store):
         peak = max(peak, engine.blocks_in_use)
     assert [answer.computed for answer in answers] == [5] * 8
     assert engine.counts["hits"] == 20 and peak <= 20 + 8
+
+
+def test_a_hit_refills_a_slower_tier_but_not_each_hit_of_a_burst(start, store, memory, monkeypatch):
+    monkeypatch.setattr(saves, "_REFILL_EVERY", 1000)
+    engine = start(store | memory | {"storage": ["memory", "file"], "helpers": False})
+    loaded(engine)
+    for refilled in (6, 0):
+        for path in paths(store):
+            path.unlink()
+        assert loaded(engine) == 6 * BLOCK
+        assert len(paths(store)) == refilled
 
 
 @pytest.mark.parametrize("tier", ["memory", "file"])

@@ -10,6 +10,7 @@ of vLLM's retention interval.
 """
 
 import functools
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.groups import Kind
 from xferkit.vllm.kv.request import Phase, RequestState, Snapshot
 from xferkit.vllm.kv.spans import Run, consecutive, ending_at, lay_out
+
+# Seconds between two offers of blocks that were loaded.
+_REFILL_EVERY = 1.0
 
 Placed = list[tuple[Run, Sequence[Any]]]
 
@@ -47,7 +51,7 @@ class Saves:
     def __init__(self, engine: Engine, events: Events) -> None:
         self._engine = engine
         self._events = events
-        self._one_tier = len(engine.tiers) == 1
+        self._next_refill = 0.0
         self._shards = [engine.topology.shards(group) for group in range(len(engine.groups))]
         self._windows = [n for n in engine.sparse_groups if engine.groups[n].kind is Kind.WINDOW]
         self._states = [n for n in engine.sparse_groups if engine.groups[n].kind is Kind.STATE]
@@ -233,6 +237,7 @@ class Saves:
         engine = self._engine
         state.taken_over_tokens = tokens = min(max(state.local, state.hit.tokens), state.max_saved)
         state.next_unsaved = [0] * len(engine.groups)
+        refills = bool(state.hit.tokens) and self._may_refill()
         for number in engine.full_groups:
             group = engine.groups[number]
             known = tokens // group.block_size
@@ -245,15 +250,21 @@ class Saves:
             from_cache = lay_out(head, group, head.stop if engine.uses_spans[number] else 0)
             loaded = [run for run in found if run.shards == self._shards[number]]
             state.saved += from_cache + loaded
-            # What was loaded may yet be missing from a slower tier.
             whole = [run.first((known - run.start) // run.width) for run in loaded]
-            state.taken_over += from_cache + [
-                run for run in whole if run.values and not self._one_tier
-            ]
+            state.taken_over += from_cache + [run for run in whole if run.values and refills]
         if self._windows and not state.load_failed:
             windows = self._windows_at(engine.hit_within(tokens), engine.table(state.request))
             state.saved += windows
-            state.taken_over += windows if not (self._one_tier and state.hit.tokens) else ()
+            state.taken_over += windows if refills or not state.hit.tokens else ()
+
+    def _may_refill(self) -> bool:
+        """What was loaded may yet be missing from a slower tier, so it is offered too. That holds
+        its blocks for a step or two, which would slow a burst of hits, so it is done only now and
+        then."""
+        if len(self._engine.tiers) == 1 or time.monotonic() < self._next_refill:
+            return False
+        self._next_refill = time.monotonic() + _REFILL_EVERY
+        return True
 
     def _place(self, runs: Iterable[Run], table: Sequence[Sequence[Any]]) -> Placed:
         """Each run with its blocks. A window has let go of its older ones."""
