@@ -328,6 +328,12 @@ def test_an_address_outside_peers_is_never_contacted(start):
         assert not select.select([unlisted], [], [], 0.1)[0]
 
 
+def test_an_instance_logs_its_tiers_as_it_starts(start, store, caplog):
+    with caplog.at_level("INFO", "xferkit"):
+        start("ec_producer", **store)
+    assert "xferkit stores encoder outputs in: file" in caplog.text
+
+
 def test_a_consumer_with_another_secret_is_a_warning_at_start_up(start, caplog):
     address = f"127.0.0.1:{free_port(2)}"
     start("ec_consumer", transport="tcp", listen=address, secret="one")

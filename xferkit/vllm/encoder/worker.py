@@ -21,7 +21,7 @@ from xferkit.vllm.encoder.holder import Holder
 from xferkit.vllm.encoder.instance import Instance
 from xferkit.vllm.encoder.publisher import Publisher
 from xferkit.vllm.encoder.revisions import RankWeights
-from xferkit.vllm.metrics import Deltas
+from xferkit.vllm.metrics import Deltas, log_tiers
 
 Cache = MutableMapping[str, torch.Tensor]
 
@@ -54,6 +54,8 @@ class Worker:
             return
         sample = torch.empty(1, device=instance.vllm_config.device_config.device)
         self._connector = connector = instance.open(self._rank if holds else None)
+        if settings.tiers and self._rank == 0:
+            log_tiers("encoder outputs", instance.setup.config, connector.stats())
         if holds:
             self._holder = Holder(
                 connector, instance.setup.config, sample.device, receives=instance.receives
