@@ -34,6 +34,8 @@ def driver(monkeypatch, tmp_path):
     monkeypatch.setattr(claims, "FOLDER", tmp_path)
     # The stand-in's memory is on the host, where the core would keep a retired region's addresses.
     monkeypatch.setattr("xferkit.push.driver.endpoint._retired", deque(maxlen=0))
+    # And where a small value would travel in its reservation, which it cannot into a GPU's pool.
+    monkeypatch.setattr("xferkit.push.protocol.messages.MAX_ENCLOSED_BYTES", -1)
     yield (driver := Driver(monkeypatch))
     eventually(lambda: (gc.collect(), not driver.allocated)[1])
     assert (driver.freed_while_mapped, list(tmp_path.iterdir())) == ([], [])
