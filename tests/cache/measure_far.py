@@ -67,7 +67,10 @@ def measure(name, server, folder, rounds, delay):
     with relayed(server.port) as (port, set_delay):
         moved = {k: v.replace(str(server.port), str(port)) for k, v in server.options.items()}
         alone = {"storage": [name], name: moved, "tier_timeout": 30}
-        memory = {"storage": ["memory", name], "memory": {"directory": folder, "capacity": "5GiB"}}
+        memory = {
+            "storage": ["memory", name],
+            "memory": {"directory": folder, "capacity": "1.5GiB"},
+        }
         for config in (alone, alone | memory):
             near, far = compare(config, set_delay, source, rounds, delay)
             added = [(one - other) / delay for one, other in zip(far, near, strict=True)]
