@@ -215,7 +215,8 @@ def test_data_parallel_servers_pair_with_one_entry_each(serve, tmp_path, model):
         for role, own, other in roles
     ]
     flags = ("--data-parallel-size=2", "--api-server-count=1")
-    env = {"VLLM_CPU_SIM_MULTI_NUMA": "1"}  # Or each engine wants a NUMA node of its own.
+    # Without these, each engine wants a NUMA node of its own.
+    env = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
     prefill, decode = pair = [serve(model, one, *flags, env=env) for one in configs]
     expected = [decode.ready().tokens(tokens, NEW_TOKENS) for tokens in PROMPTS]
     with front(Proxy, tmp_path, prefill.ready(), decode) as proxy:
