@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
+import vllm
 
 from xferkit import ConfigError
 
@@ -62,8 +63,6 @@ def read_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
         special = group.host_resident or not group.enable_kv_transfer
         if (kind := kinds.pop()) is None or kinds or special:
             raise _refusal(f"a KV cache of the kind {' and '.join(sorted(names))}", "this model")
-        if dcp > 1 and not hasattr(group, "dcp_sharded"):
-            raise _refusal("context parallelism in this version of vLLM", "context parallelism")
         shards = dcp if dcp > 1 and group.dcp_sharded else 1
         stored = getattr(group, "prefix_cacheable", True)
         groups.append(Group(kind, block_size * shards, specs, shards, stored))
@@ -111,13 +110,14 @@ def refuse_settings(vllm_config: Any, settings: Any) -> None:
         raise _refusal("reference sliding windows", "this model")
     if getattr(model.hf_text_config, "param_sink_number", 0):
         raise _refusal("static attention sinks", "this model")
-    if speculative := vllm_config.speculative_config:
-        says_lookahead = hasattr(vllm_config, "num_hash_lookahead_tokens")
-        if not says_lookahead and (draft_model(vllm_config) or model.is_hybrid):
-            what = f"{speculative.method} speculation for this model before vLLM 0.35"
-            raise _refusal(what, "speculative_config")
-        if speculative.method == "extract_hidden_states":
-            raise _refusal("extracted hidden states", "speculative_config")
+    speculative = vllm_config.speculative_config
+    if speculative and speculative.method == "extract_hidden_states":
+        raise _refusal("extracted hidden states", "speculative_config")
+    if vllm.__version_tuple__[:2] < (0, 35):
+        if speculative and (draft_model(vllm_config) or model.is_hybrid):
+            raise _refusal("this speculation before vLLM 0.35", "speculative_config")
+        if parallel.decode_context_parallel_size > 1:
+            raise _refusal("context parallelism before vLLM 0.35", "context parallelism")
     if getattr(vllm_config.cache_config, "calculate_kv_scales", False):
         raise _refusal("fp8 scales that each process works out anew", "--calculate-kv-scales")
     # Cascade attention takes a block's reference count to mean that all requests share it, and a
