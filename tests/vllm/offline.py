@@ -2,6 +2,7 @@
 vLLM, which is most of what a small engine's start costs."""
 
 import contextlib
+import importlib.util
 import multiprocessing
 import os
 import signal
@@ -93,16 +94,14 @@ class Extension:
 class _Engine:
     def __init__(self, arguments):
         from vllm import LLM
-        from vllm.triton_utils import force_first_config
         from vllm.utils import system_utils
 
         # On a CPU vLLM would spawn its processes, and each would import it again.
         system_utils._maybe_force_spawn = lambda: os.environ.update(
             VLLM_WORKER_MULTIPROC_METHOD="fork"
         )
-        # Triton picks among a kernel's variants by timing them, and they round differently. With
-        # the first of each, two engines give the same bits.
-        force_first_config.install()
+        if importlib.util.find_spec("triton"):
+            _pin_kernels()
         usual = {
             "skip_tokenizer_init": True,
             "enforce_eager": True,
@@ -164,6 +163,15 @@ class _Engine:
         samples = [one for family in REGISTRY.collect() for one in family.samples]
         own = (one for one in samples if one.labels.get("plugin", "all") == "all")
         return int(sum(one.value for one in own if one.name == name))
+
+
+def _pin_kernels():
+    """Triton picks among a kernel's variants by timing them, and they round differently. With only
+    the first to choose, two engines give the same bits."""
+    from triton.runtime.autotuner import Autotuner
+
+    prune = Autotuner.prune_configs
+    Autotuner.prune_configs = lambda *arguments: prune(*arguments)[:1]
 
 
 def _detach(log, environment):

@@ -121,8 +121,9 @@ class Saves:
 
     def _room(self) -> int:
         """For more new blocks in saves. Slow storage must not starve the engine of blocks."""
-        total: int = self._engine.manager.block_pool.num_gpu_blocks
-        return total // 2 - self._engine.held_blocks[1]
+        return (
+            int(self._engine.manager.block_pool.num_gpu_blocks) // 2 - self._engine.held_blocks[1]
+        )
 
     def _touch(self, state: RequestState) -> None:
         """Marks a prefix that took several saves as used, head last. Its tail was saved later than
