@@ -267,6 +267,7 @@ class World:
                 label = next(one for one in labels if hash(one) % 2**64 == message.checksum)
                 touched = pages(push.grant.slot.offset, push.nbytes)
                 push.grant.arena.endpoint.labels |= dict.fromkeys(touched, label)
+                self.checked.add((label[0], peer.address))
         elif current and isinstance(message, m.Request):
             peer.in_session = False
 

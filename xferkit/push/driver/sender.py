@@ -70,13 +70,15 @@ class Sender(Driver):
 
     def begin(self, transfer: Transfer, value: Value | None) -> Ticket:
         transfer.call = Call(functools.partial(self._enter, self._table.cancel, transfer))
-        fences = () if value is None else self.parts.stager.fences([value])
+        fences: Sequence[Fence] = ()
         # A probe is there to try the transport. And of several receivers, none may get the value
         # before all have agreed to take it.
-        alone = len(transfer.to) == 1 and not (fences or transfer.probe)
+        alone = len(transfer.to) == 1 and not transfer.probe
         if alone and transfer.nbytes <= m.MAX_ENCLOSED_BYTES and self.is_plain(value):
             data = ctypes.string_at(value.data_ptr(), transfer.nbytes)
             transfer.enclosure = data, checksum(data)
+        elif value is not None:
+            fences = self.parts.stager.fences([value])
         return Ticket(self, self._enter(self._begin, transfer, value, fences))
 
     def send(self, transfer: Transfer, value: Value) -> None:

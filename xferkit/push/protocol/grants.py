@@ -46,18 +46,20 @@ class Arenas:
         self.current: Arena | None = first
         self.open = {first.number: first}
 
-    def take(self, nbytes: int) -> Grant | None:
+    def take(self, nbytes: int, *, for_a_peer: bool = True) -> Grant | None:
         arena = self.current
         if arena is None or (slot := arena.pool.try_take(nbytes)) is None:
             return None
         arena.in_use += 1
-        return Grant(arena, slot, arena.revoking.grant([slot])[0] if arena.revoking else b"")
+        revoking = arena.revoking if for_a_peer else None
+        return Grant(arena, slot, revoking.grant([slot])[0] if revoking else b"")
 
     def end(self, grant: Grant, *, doubt: bool) -> None:
         """Takes the slot from its push. In `doubt`, a write may still land in it."""
         arena = grant.arena
         if arena.revoking:
-            arena.revoking.revoke([grant.token])
+            if grant.token:
+                arena.revoking.revoke([grant.token])
         elif doubt:
             grant.lost = arena.tainted = True
             arena.pool.quarantine(grant.slot)

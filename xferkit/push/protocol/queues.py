@@ -26,6 +26,10 @@ class RoomQueue:
     def __contains__(self, push: Incoming) -> bool:
         return push in self._asked_for or push in self._others
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._asked_for or self._others)
+
     def add(self, push: Incoming, behind: int) -> None:
         """A push that is larger than the pool joins only once a `receive` can stream it."""
         self.remove(push)

@@ -105,7 +105,7 @@ class ReceiverTable:
         self.incoming.clear()
 
     def admit(self) -> None:
-        for push in self._waiting.admit():
+        for push in () if self._waiting.is_empty else self._waiting.admit():
             self._reply(push)
 
     def on_check(self, check: Check, sound: bool | Exception, now: float) -> None:
@@ -187,18 +187,32 @@ class ReceiverTable:
         push = self.incoming[serial] = self._by_id[id] = Incoming(
             serial, id, kind, nbytes, request.probe, session, now + self._lease, fragments, order
         )
-        self._waiting.add(push, order)
-        if receive := self.receives.get(id):
+        if not (isinstance(request, m.Enclosed) and self._keep_enclosed(push, request, now)):
+            self._waiting.add(push, order)
+            if receive := self.receives.get(id):
+                self._match(push, receive, now)
+            self.admit()
+            if push.state is State.QUEUED:
+                self._reply(push)
+
+    def _keep_enclosed(self, push: Incoming, request: m.Enclosed, now: float) -> bool:
+        """False if it has to wait its turn for room. The frame's tag has covered its bytes, and
+        their checksum is for the time that they are held."""
+        if push.fragments > 1 or not (self.arenas.on_host and self._waiting.is_empty):
+            return False
+        if (grant := self.arenas.take(push.nbytes, for_a_peer=False)) is None:
+            return False
+        grant.slot.view[:] = request.data
+        push.state, push.grant, push.window = INCOMING.after(push.state, "grant"), grant, 1
+        push.enclosed, push.written.low, push.checksums[0] = True, 1, request.checksum
+        if receive := self.receives.get(push.id):
             self._match(push, receive, now)
-        push.enclosed = isinstance(request, m.Enclosed) and fragments == 1 and self.arenas.on_host
-        self.admit()
-        if push.grant is None:
-            push.enclosed = False
+            self.checks.add(push, [0])
+        else:
+            push.checked.low = 1
+            self._hold_checked(push, now)
             self._reply(push)
-        elif push.enclosed:
-            assert isinstance(request, m.Enclosed)
-            push.grant.slot.view[:] = request.data
-            self._on_written(push, m.Written(serial, 0, request.checksum), now)
+        return True
 
     def _on_still_waiting(self, session: int, message: m.StillWaiting, now: float) -> None:
         deadline, advanced = now + self._lease, []
@@ -251,15 +265,7 @@ class ReceiverTable:
             else:  # The receive came while these were being checked.
                 self.checks.add(push, check.numbers)
         if push.state is State.GRANTED and push.checked.low == push.fragments:
-            push.state = INCOMING.after(push.state, "checked")
-            push.deadline = now + self._hold
-            push.final_reply = m.Delivered(push.serial)
-            self.held[push.id] = push
-            if not push.probe:
-                self.counts["receipts"] += 1
-                self.counts["bytes_received"] += push.nbytes
-            if not receive and not push.probe:
-                self.arrived.append(push.id)
+            self._hold_checked(push, now)
         if push.checked.low > checked_before:
             self._reply(push)
         if receive and receive.copied.low == push.fragments:
@@ -268,6 +274,17 @@ class ReceiverTable:
             self._end(push, "collect")
         elif push.probe and push.state is State.HELD:
             self._drop(push, "it was a probe.", now)
+
+    def _hold_checked(self, push: Incoming, now: float) -> None:
+        push.state = INCOMING.after(push.state, "checked")
+        push.deadline = now + self._hold
+        push.final_reply = m.Delivered(push.serial)
+        self.held[push.id] = push
+        if not push.probe:
+            self.counts["receipts"] += 1
+            self.counts["bytes_received"] += push.nbytes
+        if not push.receive and not push.probe:
+            self.arrived.append(push.id)
 
     def _match(self, push: Incoming, receive: Receive, now: float) -> None:
         if receive.kind not in (None, push.kind):

@@ -9,7 +9,7 @@ import enum
 import hashlib
 import hmac
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -120,8 +120,12 @@ class Session:
 _WINDOW = (1 << _REORDERING) - 1
 
 
-def batches(items: list[T]) -> Iterator[list[T]]:
+def batches(items: list[T]) -> Iterable[list[T]]:
     """Each fits in a frame."""
+    return _cut(items) if len(items) > 1 else [items] * len(items)
+
+
+def _cut(items: list[T]) -> Iterator[list[T]]:
     start = large = 0
     for stop, item in enumerate(items, 1):
         large += _SHARES.get(type(item), 0)
