@@ -22,8 +22,8 @@ from xferkit.store.tier import TierDown
 from xferkit.store.tiers import Tiers
 from xferkit.values import Value
 
-# A load by layer takes about this many chunks, of at least this size. With more, starting them would
-# take longer than moving them.
+# A load by layer takes about this many chunks, of at least this size. With more, starting them
+# would take longer than moving them.
 _LAYERED_CHUNKS, _LAYERED_CHUNK_BYTES = 16, 16 << 20
 
 
@@ -94,7 +94,8 @@ class Load(Job[dict[str, Value]]):
             every = self._into.records(range(len(self._keys)))
             rows = sorted(zip(every.parts, every.owners, every.sizes, strict=True))
             parts, owners, sizes = map(list, zip(*rows, strict=True))
-            limit = min(self.chunk_bytes, max(every.nbytes // _LAYERED_CHUNKS, _LAYERED_CHUNK_BYTES))
+            share = max(every.nbytes // _LAYERED_CHUNKS, _LAYERED_CHUNK_BYTES)
+            limit = min(self.chunk_bytes, share)
             yield from Chunk(self._keys, owners, parts, sizes).cut(limit)
 
     async def _start(self, chunk: Chunk) -> None:
