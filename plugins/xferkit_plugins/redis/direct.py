@@ -4,9 +4,7 @@ redis-py would copy each record several times, with the GIL held. It still makes
 and it gets every key whose reply is anything but a value or an absence.
 """
 
-import contextlib
 import io
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,24 +17,15 @@ _SKIP_AT_ONCE = 1 << 20
 
 
 def get(
-    pool: Any,
-    wanted: Mapping[int, tuple[Sequence[str], Slot]],
-    sizes: dict[int, int | None],
-    turns: threading.Semaphore,
+    pool: Any, wanted: Mapping[int, tuple[Sequence[str], Slot]], sizes: dict[int, int | None]
 ) -> None:
-    """Sends one server each GET or GETEX in one round trip. Adds its answers to `sizes`.
-
-    Replies are taken in `turns`. If all shared the link, they would all end together, and the link
-    would then idle for a round trip before the next ones came.
-    """
+    """Sends one server each GET or GETEX in one round trip. Adds its answers to `sizes`."""
     connection = pool.get_connection()
     try:
         commands = connection.pack_commands([command for command, _ in wanted.values()])
         connection.send_packed_command(commands)
         # redis-py has no public way to its socket.
-        with connection._sock.makefile("rb") as replies, contextlib.ExitStack() as stack:
-            replies.peek(1)
-            stack.enter_context(turns)
+        with connection._sock.makefile("rb") as replies:
             for index, (_, slot) in wanted.items():
                 line = replies.readline(_MAX_LINE)
                 if line == b"$-1\r\n":

@@ -6,7 +6,6 @@ In a cluster, redis-py splits a pipeline among the nodes, and follows MOVED and 
 import itertools
 import logging
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -36,8 +35,6 @@ class RedisStorage:
         self._server = server = Server(options)
         # Enough for several calls at once, so that none waits for another's round trip.
         self._threads = Threads("redis", 16 * options.connections)
-        # For each node's pool: how many more of its connections may take their replies now.
-        self._turns: dict[Any, threading.Semaphore] = {}
         self._closed, self._read_only = False, read_only
         # The commands, and what follows the key or the value in each.
         self._get, self._get_ending = "GET", list[str]()
@@ -101,11 +98,6 @@ class RedisStorage:
     def _read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
         results: dict[int, Any] = {}
         by_node: dict[Any, dict[int, tuple[Sequence[str], Slot]]] = defaultdict(dict)
-
-        def read_from(pool: Any) -> None:
-            turns = self._turns.setdefault(pool, threading.Semaphore(self._connections))
-            direct.get(pool, by_node[pool], results, turns)
-
         try:
             for index, name in enumerate([] if self._closed else names):
                 key = self._prefix + name
@@ -113,7 +105,7 @@ class RedisStorage:
                     (self._get, key, *self._get_ending),
                     slots[index],
                 )
-            self._threads.map(read_from, [*by_node])
+            self._threads.map(lambda pool: direct.get(pool, by_node[pool], results), [*by_node])
         except (TimeoutError, redis.TimeoutError) as error:
             raise ConnectionError(self._describe(error)) from None
         except ERRORS:

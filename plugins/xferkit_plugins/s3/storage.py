@@ -7,7 +7,6 @@ import ctypes
 import math
 import re
 import secrets
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
@@ -45,9 +44,6 @@ class S3Storage:
         self._lookups = Threads("s3-lookup", options.connections)
         self._reads = Threads("s3-read", options.connections)
         self._changes = Threads("s3-write", max(options.connections // 4, 1))
-        # Bodies are taken in turns. If all shared the link, they would all end together, and the
-        # link would then idle for a round trip before the next ones came.
-        self._turns = threading.Semaphore(max(options.connections // 8, 1))
         self._closed = False
         self._ttl = math.inf
 
@@ -69,11 +65,10 @@ class S3Storage:
             if (size := reply.meta["size"]) > slot.nbytes:
                 return size
             received = 0
-            with self._turns:
-                for piece in reply.stream(_PIECE):
-                    if received + len(piece) <= size:
-                        slot.view[received : received + len(piece)] = piece
-                    received += len(piece)
+            for piece in reply.stream(_PIECE):
+                if received + len(piece) <= size:
+                    slot.view[received : received + len(piece)] = piece
+                received += len(piece)
             if received != size:
                 return TransferError(f"the server sent {received} bytes of an object of {size}")
             return size
