@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -145,6 +146,8 @@ class Relay:
         self.delay, self.meddle = 0.0, lambda data: None
         # Nothing that a client sends passes until it has sent these bytes.
         self.hold_until = b""
+        # The bytes a second that all replies share.
+        self.bandwidth, self._link_free_at = math.inf, 0.0
         self._target, self._loop = port, asyncio.new_event_loop()
         listening = asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=2048, limit=1 << 20)
         self._server = self._loop.run_until_complete(listening)
@@ -164,6 +167,11 @@ class Relay:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _cross_link(self, nbytes):
+        now = time.monotonic()
+        self._link_free_at = max(self._link_free_at, now) + nbytes / self.bandwidth
+        await asyncio.sleep(self._link_free_at - now)
 
     async def _serve(self, client_in, client_out):
         budget, queue = None, asyncio.Queue()
@@ -195,6 +203,7 @@ class Relay:
             while budget != 0 and (data := await server_in.read(budget or 1 << 20)):
                 data = data[:budget]
                 budget = budget and budget - len(data)
+                await self._cross_link(len(data))
                 client_out.write(data)
                 await client_out.drain()
 

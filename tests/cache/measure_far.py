@@ -1,12 +1,12 @@
 """Times a lookup and load of 8k tokens from real Redis and S3 servers that are 30 ms away.
 
-Run it on an idle machine: `python -m tests.cache.measure_far [ROUNDS] [DELAY]`. A relay in its own
-process holds each request back. Turns without the delay give the transfer time.
+Run it as `python -m tests.cache.measure_far [TIER ...]`. A relay in its own process holds each
+request back, and passes replies at 1.2 GB/s. Turns without the delay give the transfer time. Both
+are slowed down alike, so that the CPU's share of the time, and its noise, are small.
 """
 
 import contextlib
 import multiprocessing
-import statistics
 import sys
 import tempfile
 import time
@@ -20,10 +20,13 @@ from tests import cloud
 # An 8B model's KV, in blocks of 64 tokens.
 BLOCKS, BLOCK_BYTES = 128, 8 << 20
 KEYS = [f"block {number}" for number in range(BLOCKS)]
+SLOWDOWN = 16
+DELAY, BANDWIDTH = 0.03 * SLOWDOWN, 1.2e9 / SLOWDOWN
 
 
 def run_relay(port, pipe):
     relay = cloud.Relay(port)
+    relay.bandwidth = BANDWIDTH
     while True:
         pipe.send(relay.port)
         relay.delay = pipe.recv()
@@ -41,56 +44,51 @@ def relayed(port):
         process.kill()
 
 
-def compare(config, set_delay, source, rounds, delay):
-    """The seconds of each turn without the delay, and of each with it."""
-    into, seconds = torch.empty_like(source), {0: [], delay: []}
-    values = dict(zip(KEYS, into, strict=True))
-    with xferkit.Connector(**config) as connector:
-        for now in [0, delay] * (1 + rounds):
-            if "memory" in config:
-                with xferkit.Connector(storage="memory", memory=config["memory"]) as memory:
-                    memory.delete(KEYS)
-            into.zero_()
-            set_delay(now)
-            began = time.monotonic()
-            found = connector.contains(KEYS)
-            loaded = connector.load(KEYS, values).result()
-            seconds[now].append(time.monotonic() - began)
-            assert all(found) and len(loaded) == BLOCKS and torch.equal(into, source)
-    return seconds[0][1:], seconds[delay][1:]
+def time_turn(connector, config, source):
+    if "memory" in config:
+        with xferkit.Connector(storage="memory", memory=config["memory"]) as memory:
+            memory.delete(KEYS)
+    into = torch.zeros_like(source)
+    began = time.monotonic()
+    found = connector.contains(KEYS)
+    loaded = connector.load(KEYS, dict(zip(KEYS, into, strict=True))).result()
+    seconds = time.monotonic() - began
+    assert all(found) and len(loaded) == BLOCKS and torch.equal(into, source)
+    return seconds
 
 
-def measure(name, server, folder, rounds, delay):
+def measure(name, server, folder):
     source = torch.empty(BLOCKS, BLOCK_BYTES // 8, dtype=torch.int64).random_()
-    with xferkit.Connector(storage=name, tier_timeout=30, **{name: server.options}) as writer:
+    options, patient = server.options | {"timeout": "60"}, {"tier_timeout": 60, "timeout": 60}
+    with xferkit.Connector(storage=name, **patient, **{name: options}) as writer:
         assert all(writer.save(dict(zip(KEYS, source, strict=True))).result().values())
     with relayed(server.port) as (port, set_delay):
-        moved = {k: v.replace(str(server.port), str(port)) for k, v in server.options.items()}
-        alone = {"storage": [name], name: moved, "tier_timeout": 30}
-        memory = {
-            "storage": ["memory", name],
-            "memory": {"directory": folder, "capacity": "1.5GiB"},
-        }
-        for config in (alone, alone | memory):
-            near, far = compare(config, set_delay, source, rounds, delay)
-            added = [(one - other) / delay for one, other in zip(far, near, strict=True)]
-            low, middle, high = statistics.quantiles(added, n=4)
+        moved = {key: text.replace(str(server.port), str(port)) for key, text in options.items()}
+        alone = {"storage": [name], name: moved, **patient}
+        memory = {"directory": folder, "capacity": "1.5GiB"}
+        for config in (alone | {"storage": ["memory", name], "memory": memory}, alone):
+            seconds = []
+            with xferkit.Connector(**config) as connector:
+                for delay in (0, 0, DELAY):  # The first turn makes the connections.
+                    set_delay(delay)
+                    for _ in range(8):  # So that the connector knows how far the tier is.
+                        connector.contains(["absent"])
+                    seconds.append(time_turn(connector, config, source))
+            link = source.nbytes / BANDWIDTH
+            near, far = ((one - link) / DELAY for one in seconds[1:])
             print(
-                f"{', '.join(config['storage'])}: transfer {statistics.median(near):.3f} s, plus "
-                f"{middle:.1f} delays (quartiles {low:.1f} and {high:.1f})",
-                flush=True,
+                f"{', '.join(config['storage'])}: the link's {link:.2f} s plus {far:.1f} delays. "
+                f"With no delay, it is plus the time of {near:.1f}."
             )
 
 
-def main(rounds="15", delay="0.03"):
-    servers = {"redis": lambda folder: cloud.Redis(folder, "--maxmemory", "4gb")}
-    for name, start in (servers | {"s3": cloud.Seaweed}).items():
-        with (
-            tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
-            contextlib.closing(start(Path(folder))) as server,
-        ):
-            measure(name, server, folder, int(rounds), float(delay))
+def main(names):
+    for name in names:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            server = (cloud.Redis if name == "redis" else cloud.Seaweed)(Path(folder))
+            with contextlib.closing(server):
+                measure(name, server, folder)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1:] or ["redis", "s3"])

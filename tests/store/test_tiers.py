@@ -2,6 +2,7 @@ import contextlib
 import threading
 
 import pytest
+import torch
 
 import xferkit
 from tests.store.tiers import far, holds, near, tier
@@ -37,6 +38,23 @@ def test_a_hit_in_a_slow_tier_is_copied_to_the_faster_ones(connect, tmp_path):
     assert near.records == far.records
     assert holds(connect("file", file={"path": tmp_path / "kv"}), MANY)
     assert (connector.stats()["hits"], connector.stats()["misses"]) == (2, 0)
+
+
+@pytest.mark.parametrize("round_trip", [0.001, 0.02])
+def test_only_a_long_load_from_a_far_tier_starts_some_reads_late(connect, monkeypatch, round_trip):
+    connector, values = connect("far", pool_size="16MiB"), {}
+    for number in range(40):
+        values[str(number)] = pattern([1 << 20], seed=number).view(torch.uint8)[: 1 << 20]
+    connector.save(values).result()
+    loop, waits = connector._store._tiers.loop, []
+    within = loop.within
+    monkeypatch.setattr(loop, "within", lambda *given: waits.append(given[0]) or within(*given))
+    monkeypatch.setattr("xferkit.store.tier.Tier.round_trip", round_trip)
+    for count, late in ((4, 0), (40, 6 if round_trip > 0.01 else 0)):
+        into = {key: torch.zeros_like(values[key]) for key in list(values)[:count]}
+        assert len(connector.load(into, into).result()) == count
+        assert all(same(into[key], values[key]) for key in into)
+        assert waits.count(1.5 * round_trip) == late
 
 
 def test_a_damaged_copy_is_mended_from_the_next_tier_and_never_copied_up(connect):

@@ -25,6 +25,8 @@ from xferkit.values import Value
 # A load by layer takes about this many chunks, of at least this size. With more, starting them
 # would take longer than moving them.
 _LAYERED_CHUNKS, _LAYERED_CHUNK_BYTES = 16, 16 << 20
+# A tier with a longer round trip is far away.
+_NEAR_SECONDS = 0.01
 
 
 class Load(Job[dict[str, Value]]):
@@ -51,6 +53,7 @@ class Load(Job[dict[str, Value]]):
         self._begun: set[int] = set()  # Values of several records whose first one was found.
         self._used_tiers: set[OrderedTier] = set()
         self._locked: OrderedTier | None = None  # The hub's tier, if it was found locked.
+        self._bytes_asked: dict[OrderedTier, int] = {}
         self._all_answered = True
         self._needs_touch = False  # Records have been added since they were marked as used.
 
@@ -147,12 +150,22 @@ class Load(Job[dict[str, Value]]):
                     trusted = chunk.where(tier.trusts(chunk.names))
                     try:
                         if len(trusted):
+                            await self._stagger(tier, trusted.nbytes)
                             chunk = chunk.without(await self._read(tier, trusted, changed))
                     except TierDown:
                         self._all_answered = False
         finally:
             tiers.reading.give(nbytes)
         self._missed.update(chunk.owners)
+
+    async def _stagger(self, tier: OrderedTier, nbytes: int) -> None:
+        """Reads that start together share the link and end together, and it would then idle for a
+        round trip. So the second half of the first reads starts late, and the halves take turns."""
+        self._bytes_asked[tier] = asked = self._bytes_asked.get(tier, 0) + nbytes
+        limit = self.tiers.reading.limit
+        if limit // 2 < asked - nbytes // 2 and asked <= limit and tier.round_trip > _NEAR_SECONDS:
+            await self.loop.within(1.5 * tier.round_trip, Pending[None]())
+            self.check()
 
     async def _read(self, tier: OrderedTier, chunk: Chunk, changed: set[str]) -> Chunk:
         """Loads what it can from one tier, and copies that to the faster tiers."""

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,6 +66,7 @@ class Tier:
         self._whole, self._changes = _Rest(), _Rest()
         self._pool_bytes = self._quarantined_bytes = 0
         self._quiet_until = 0.0
+        self._lookup_seconds: deque[float] = deque(maxlen=8)
         self.count(hits=0, misses=0, corrupt=0, failures=0, bytes_loaded=0, bytes_saved=0)
 
     @property
@@ -74,6 +76,11 @@ class Tier:
     @property
     def writable(self) -> bool:
         return not (self.read_only or self._whole or self._changes)
+
+    @property
+    def round_trip(self) -> float:
+        """The seconds of its quickest recent lookup, or 0 before the first."""
+        return min(self._lookup_seconds, default=0.0)
 
     async def call(
         self, method: Method, items: Sequence[Any], *more: object, room: Room | None = None
@@ -85,7 +92,7 @@ class Tier:
         try:
             if not (self.readable if reading else self.writable):
                 raise TierDown(f'storage "{self.name}" is resting after a failure')
-            call = self.backend.start(method, items, *more)
+            began, call = time.monotonic(), self.backend.start(method, items, *more)
             if room and not call.done:
                 self._hold(room, call)
             if not (call.done or await self._loop.within(self.timeout, call)):
@@ -96,6 +103,8 @@ class Tier:
             raise call.error
         if call.error:
             raise self.fail(call.error, reading=reading)
+        if method == "contains":
+            self._lookup_seconds.append(time.monotonic() - began)
         if method in ("touch", "reorder", "publish"):
             return [None] * len(items)
         if len(results := list(() if call.value is None else call.value)) != len(items):
