@@ -98,6 +98,6 @@ def expiry(trial: Trial) -> None:
     patient.expect({lasting: data}, "long before its ttl")
     if trial.offers(hasty.storage, xferkit.Evicting):
         hasty.storage.touch([brief])
-    hasty.expect({brief: None}, "after its ttl")
+    hasty.expect({brief: None}, "after its ttl", room=_SIZE)
     patient.put({brief: data})
     patient.expect({brief: data}, "written again after its ttl")
