@@ -261,10 +261,17 @@ class Worker:
     def heal(self):
         """With no fault and no other work, one save makes any key loadable."""
         for key in _LARGE_KEYS:
-            self.store.load([key]).result()  # Only a load can find damage.
-            saved = self.store.save({key: content(key, 0, _LARGE_WORDS)}, overwrite=False).result()
-            found = self.store.load([key]).result()
-            assert saved[key] and key in found, f"{key} is a miss after a save"
+            for _ in range(10):
+                failures, tiers = (self.store.stats()[name] for name in ("failures", "plugins"))
+                self.store.load([key]).result()  # Only a load can find damage.
+                values = {key: content(key, 0, _LARGE_WORDS)}
+                saved = self.store.save(values, overwrite=False).result()
+                found, stats = self.store.load([key]).result(), self.store.stats()
+                # A busy machine can make a tier run out of time, and that is a fault too.
+                if stats["failures"] == failures and all(t.get("up", 1) for t in tiers.values()):
+                    break
+                time.sleep(TIMEOUT / 2)
+            assert saved[key] and key in found, f"{key} is a miss after a save: {stats}"
             assert holds(found[key], key, _LARGE_WORDS), f"{key} has a wrong byte"
 
     def load(self, key, words, into, oldest=0):

@@ -70,6 +70,17 @@ def test_one_save_through_the_hub_mends_the_slower_tier(connect, lost):
     assert holds(connect("far"), VALUE)
 
 
+def test_one_save_mends_a_value_of_which_each_tier_has_lost_another_part(connect, shm_path):
+    connect("memory").save(VALUE).result()
+    connect("far").save(VALUE).result()
+    forget(shm_path, PARTS[0])
+    del far.records[PARTS[1]]
+    connector = connect(("memory", "far"))
+    assert connector.load(["a"]).result() == {}
+    assert connector.save(VALUE, overwrite=False).result() == {"a": True}
+    assert holds(connector, VALUE)
+
+
 def test_a_value_is_kept_if_its_missing_part_may_only_be_unreadable(connect, monkeypatch):
     connector, read = connect("far"), far.read
     connector.save(VALUE).result()

@@ -58,6 +58,8 @@ class Load(Job[dict[str, Value]]):
         self._needs_touch = False  # Records have been added since they were marked as used.
 
     async def run(self) -> dict[str, Value]:
+        if self._layers and self._hub:
+            await self.await_caller()  # Chunks that waited for this would all start in one go.
         with self.loop.hurried():
             for chunk in self._plan():
                 await self._start(chunk)
@@ -284,6 +286,7 @@ class Load(Job[dict[str, Value]]):
         # The layers that were announced may come from another save, so these stay a miss.
         still_missed = set(torn) if self._layers else set()
         self._layers = self._hub = None
+        judged: list[OrderedTier] = []
         heads = {owner: record.name_of(record.encode_key(self._keys[owner])) for owner in torn}
         with self.tiers.watchers.watch(list(heads.values())) as changed:
             for tier in self.tiers.all:
@@ -295,8 +298,14 @@ class Load(Job[dict[str, Value]]):
                 await self.join()
                 torn &= self._missed
                 if self._all_answered and tier is not self._locked:
+                    judged.append(tier)
                     names = [heads[owner] for owner in torn & self._begun]
                     await tier.delete([name for name in names if name not in changed])
+            # Reading a slower tier has copied its first record up, next to another save's parts.
+            names = [heads[owner] for owner in torn if heads[owner] not in changed]
+            for tier in judged:
+                if tier is not self.tiers.all[-1]:
+                    await tier.delete(names)
         self._missed |= still_missed
 
     async def _drop(self, tier: OrderedTier, damaged: dict[str, str]) -> None:
