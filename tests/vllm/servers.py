@@ -35,6 +35,9 @@ def free_port(count=1):
 
 
 def kv_config(role="kv_both", **extra):
+    if "storage" in extra or "transport" not in extra:
+        # On a busy machine any store can be slower than a tiny model.
+        extra.setdefault("decline_slow_loads", False)
     return {"kv_connector": "XferkitConnector", "kv_role": role, "kv_connector_extra_config": extra}
 
 

@@ -30,7 +30,7 @@ def engine(folder):
     with contextlib.ExitStack() as stack:
 
         def engine(name, pushing=PUSHING, **more):
-            config = kv_config(**ours, **pushing, decline_slow_loads=False)
+            config = kv_config(**ours, **pushing)
             started = Offline(
                 folder / name, model=model, kv_transfer_config=config, **usual, **more
             )
@@ -103,17 +103,19 @@ def test_ranks_that_each_have_a_scheduler_load_and_fail_together(engine, single,
             assert_alike(answer, expected, cached)
         list(threads.map(lambda rank: rank.forget(), ranks))
 
-    def both_have_saved(count):
+    def both_count(metric, count):
+        """Metrics travel with the engine's steps, at most once a second."""
         list(threads.map(lambda rank: rank.forget(), ranks))
-        return sum(rank.metric("xferkit_saves_total") for rank in ranks) >= count
+        return sum(rank.metric(metric) for rank in ranks) >= count
 
     with ThreadPoolExecutor(2) as threads:
         both_answer(0)
-        eventually(lambda: both_have_saved(6), timeout=120)
+        eventually(lambda: both_count("xferkit_saves_total", 6), timeout=120)
         both_answer(WHOLE)
         # Only one rank's load fails.
         for path in set(folder.glob("store/records/*/*.xfk")) - before:
             if b"/heads1-2" in (data := path.read_bytes()):
                 path.write_bytes(data[:-1])
         both_answer(0)
+        eventually(lambda: both_count("xferkit_recomputes_total", 2), timeout=120)
     assert [rank.metric("xferkit_recomputes_total") for rank in ranks] == [1, 1]

@@ -30,7 +30,7 @@ def test_purging_a_salt_makes_that_tenant_miss_in_every_tier_and_no_other(
         options = {"memory": {"directory": shm_path, "capacity": "64MiB"}}
         options["s3"] = s3.options | {"secret_access_key": "${S3_KEY}"}
         options["file"] = {"path": str(tmp_path / "store")}
-        config = kv_config(storage=TIERS, decline_slow_loads=False, **options)
+        config = kv_config(storage=TIERS, **options)
         server = serve(model := tiny_model(tmp_path / "model"), config).ready()
         tokens, answers = prompt(BLOCKS * BLOCK + 9), []
 

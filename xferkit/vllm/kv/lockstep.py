@@ -10,6 +10,7 @@ from collections import Counter
 from typing import TypeVar
 
 import attrs
+import msgspec
 import torch.distributed
 from vllm.distributed import get_tp_group
 
@@ -28,11 +29,13 @@ class Lockstep:
         self._ranks_ended: Counter[str] = Counter()
         self._unsent = Report()
 
-    def gather(self, own: T) -> list[T]:
-        """Each rank's value. The wait has the deadline of vLLM's own process group."""
-        values = [own] * self._group.world_size
-        torch.distributed.all_gather_object(values, own, self._group.cpu_group)
-        return values
+    def gather(self, own: T, kind: type[T]) -> list[T]:
+        """Each rank's value. The waits have the deadline of vLLM's own process group."""
+        data = msgspec.msgpack.encode(own)
+        sizes = self._all_gather(torch.tensor([len(data)], device="cpu")).flatten().tolist()
+        padded = torch.frombuffer(bytearray(data.ljust(max(sizes), b"\0")), dtype=torch.uint8)
+        rows = zip(self._all_gather(padded).numpy(), sizes, strict=True)
+        return [msgspec.msgpack.decode(row[:size].data, type=kind) for row, size in rows]
 
     def load_began(self, name: str) -> None:
         self._loads[name] = next(self._numbers)
@@ -46,13 +49,19 @@ class Lockstep:
             return Report(), foreign
         own, self._unsent = _renamed(self._unsent, self._loads), Report()
         names, merged = {number: name for name, number in self._loads.items()}, Report()
-        for theirs, numbers in self.gather((own, [self._loads[name] for name in ended - foreign])):
+        own_ended = [self._loads[name] for name in ended - foreign]
+        for theirs, numbers in self.gather((own, own_ended), tuple[Report, list[str]]):
             merged = merged.aggregate(_renamed(theirs, names))
             self._ranks_ended.update(names[number] for number in numbers)
         ended = {name for name, n in self._ranks_ended.items() if n == self._group.world_size}
         for name in ended:
             del self._loads[name], self._ranks_ended[name]
         return merged, ended | foreign
+
+    def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
+        every = own.new_empty(self._group.world_size, len(own))
+        torch.distributed.all_gather(list(every), own, self._group.cpu_group)
+        return every
 
 
 def _renamed(report: Report, names: dict[str, str]) -> Report:

@@ -43,7 +43,8 @@ class Scheduler:
     ) -> None:
         self._lockstep = Lockstep() if has_several_schedulers(vllm_config) else None
         if self._lockstep:
-            ranks = {at: one for own in self._lockstep.gather(ranks) for at, one in own.items()}
+            every = self._lockstep.gather(dict(ranks), dict[tuple[int, int], RankInfo])
+            ranks = {at: one for own in every for at, one in own.items()}
         model = identity.describe_model(vllm_config, setup.settings.weights_id)
         if draft := draft_model(vllm_config):
             model["draft model"] = identity.describe_draft(vllm_config, draft)
@@ -260,7 +261,8 @@ class Scheduler:
         change, but keys follow those by themselves."""
         if self._lookups and not callers.is_pausing():
             name = uuid.uuid4().hex
-            self._engine.start_epoch(self._lockstep.gather(name)[0] if self._lockstep else name)
+            name = self._lockstep.gather(name, str)[0] if self._lockstep else name
+            self._engine.start_epoch(name)
             self._rename_all()
 
     def _state_of(self, request: Any) -> RequestState:
@@ -306,16 +308,17 @@ class Scheduler:
         named = self._named(state)
         if not self._lockstep:
             return named
-        roots = self._lockstep.gather(named and state.prefixes and state.prefixes.digest(0))
-        if len(set(roots)) > 1:
+        root = state.prefixes.digest(0) if named and state.prefixes else ""
+        answers = self._lockstep.gather((named, root), tuple[bool, str])
+        if len(set(answers)) > 1:
             state.prefixes = None
-        return False not in roots
+        return all(done for done, _ in answers)
 
     def _all_looked_up(self, state: RequestState) -> bool:
         if not self._lockstep:
             return self._looked_up(state)
         own = (self._lockstep.leads and self._looked_up(state), state.hit)
-        done, state.hit = self._lockstep.gather(own)[0]
+        done, state.hit = self._lockstep.gather(own, tuple[bool, Hit])[0]
         return done
 
     def _looked_up(self, state: RequestState) -> bool:
