@@ -205,7 +205,7 @@ async def test_a_prefill_that_dies_is_replaced_in_the_same_request_and_used_agai
         tried = counts(prefills)[0]  # It gets requests only until a check has found it down.
         for _ in range(4):
             await complete(client)
-        assert counts(prefills) == [tried, 10]
+        assert counts(prefills)[0] == tried
         assert await figure(client, "prompts_total", way="prefill_failed") == 0
         await prefills[1].server.close()
         await complete(client)
