@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.services import loopback_only
 from tests.support import eventually
 from tests.vllm.handoff.pods import DOMAIN, SUBNET, Cluster, Pod
 from tests.vllm.handoff.test_servers import (
@@ -26,23 +25,16 @@ from tests.vllm.handoff.test_servers import (
     front,
     serve_pair,
 )
-from tests.vllm.servers import Process, completion, free_port, kv_config, post, tiny_model
+from tests.vllm.servers import Process, completion, free_port, kv_config, post
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3600)]
+pytestmark = [
+    pytest.mark.vllm,
+    pytest.mark.timeout(3600),
+    pytest.mark.usefixtures("private_network"),
+]
 
 FIRST_RELEASE = "5d8411c"
 LONG_ANSWER = 40
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _private_network():
-    with loopback_only():
-        yield
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny_model(tmp_path_factory.mktemp("model"))
 
 
 class Asked(NamedTuple):

@@ -13,7 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.services import loopback_only
 from tests.support import eventually
 from tests.vllm.servers import (
     BLOCK,
@@ -24,25 +23,17 @@ from tests.vllm.servers import (
     multi_config,
     post,
     prompt,
-    tiny_model,
 )
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
+pytestmark = [
+    pytest.mark.vllm,
+    pytest.mark.timeout(900),
+    pytest.mark.usefixtures("private_network"),
+]
 
 LENGTHS = [1, 2, 50, BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK, 300, 500, 641, 1100, 1500]
 PROMPTS = [prompt(length, seed) for seed, length in enumerate(LENGTHS + LENGTHS[2:6])]
 NEW_TOKENS = 12
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _private_network():
-    with loopback_only():
-        yield
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
