@@ -31,8 +31,7 @@ class Sweeper:
         self._name, self._storage, self._ttl = name, storage, ttl
         self._pause = min(max(ttl / _LOOKS_A_TTL, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         self._closed = threading.Event()
-        self._thread = Threads(f"expiry-{name}", 1)
-        self._thread.submit(self._run)
+        self._thread = Threads.spawn(f"expiry-{name}", self._run)
 
     def close(self) -> None:
         self._closed.set()

@@ -186,8 +186,7 @@ class Loop:
     def next_poll(self) -> Pending[bool]:
         """As `pause`, and also lets the loop notice what has ended meanwhile."""
         polled: Pending[bool] = Pending()
-        self._polled[polled] = lambda: True
-        polled.then(lambda: self._polled.pop(polled))
+        self._poll(polled, lambda: True)
         return polled
 
     def until(self, condition: Callable[[], object], timeout: float = math.inf) -> Pending[bool]:
@@ -196,8 +195,7 @@ class Loop:
         if condition():
             met.set(True)
         else:
-            self._polled[met] = condition
-            met.then(lambda: self._polled.pop(met))
+            self._poll(met, condition)
             self._expire(met, timeout)
         return met
 
@@ -244,6 +242,10 @@ class Loop:
         attendant.release()
         self._attended_at = 0.0
         self._post(lambda: None)  # Sets the timer for the loop's own thread.
+
+    def _poll(self, met: Pending[bool], condition: Callable[[], object]) -> None:
+        self._polled[met] = condition
+        met.then(lambda: self._polled.pop(met))
 
     def _expire(self, waiting: Pending[bool], timeout: float) -> None:
         if not waiting.done and timeout < math.inf:

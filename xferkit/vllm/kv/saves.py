@@ -250,8 +250,10 @@ class Saves:
             from_cache = lay_out(head, group, head.stop if engine.uses_spans[number] else 0)
             loaded = [run for run in found if run.shards == self._shards[number]]
             state.saved += from_cache + loaded
-            whole = [run.first((known - run.start) // run.width) for run in loaded]
-            state.taken_over += from_cache + [run for run in whole if run.values and refills]
+            state.taken_over += from_cache
+            if refills:
+                whole = [run.first((known - run.start) // run.width) for run in loaded]
+                state.taken_over += [run for run in whole if run.values]
         if self._windows and not state.load_failed:
             windows = self._windows_at(engine.hit_within(tokens), engine.table(state.request))
             state.saved += windows

@@ -60,8 +60,8 @@ class Scheduler:
         self._step = 0
         self._loads, self._speeds = Loads(engine), Speeds()
         self._saves = Saves(engine, self.events)
-        self._far_tiers = setup.slow_tiers()
-        self._slow_tiers = self._far_tiers if setup.settings.decline_slow_loads else []
+        self._slow_tiers = setup.slow_tiers()
+        self._declinable_tiers = self._slow_tiers if setup.settings.decline_slow_loads else []
         self._lookups = self._handoff = None
         sources = [self._metrics.snapshot]
         with contextlib.ExitStack() as stack:
@@ -166,7 +166,7 @@ class Scheduler:
             return {"p2p" if state.from_prefill else "external_unspecified": external}
         sources: Counter[str] = Counter()
         for tier, tokens in state.hit.tokens_by_tier(state.local).items():
-            sources["disk" if tier in self._far_tiers else "host"] += tokens
+            sources["disk" if tier in self._slow_tiers else "host"] += tokens
         return sources
 
     def build(self, output: Any) -> Commands:
@@ -337,7 +337,7 @@ class Scheduler:
             return False
         if lookup.complete and not lookup.used:
             lookup.used = True
-            state.hit = lookup.search.hit(self._slow_tiers, self._speeds.worth_loading)
+            state.hit = lookup.search.hit(self._declinable_tiers, self._speeds.worth_loading)
             declined = state.hit.tokens < lookup.search.hit((), self._speeds.worth_loading).tokens
             missed = not declined and state.hit.tokens < lookup.search.longest
             self._metrics.count(misses=missed, declined_loads=declined)
