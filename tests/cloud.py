@@ -182,7 +182,8 @@ class Relay:
                 if self.hold_until not in (data := data + more):
                     continue
                 queue.put_nowait((time.monotonic() + self.delay, data))
-                data = b""
+                # What follows the awaited bytes may come in a later piece, and must pass too.
+                data = self.hold_until = b""
 
         async def forward():
             nonlocal budget
