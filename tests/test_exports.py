@@ -6,7 +6,7 @@ from xferkit import _public
 
 
 def test_type_checkers_see_the_names_that_programs_get():
-    assert sorted(_public.__all__) == xferkit.__all__
+    assert [name for name in dir(_public) if not name.startswith("_")] == xferkit.__all__
     assert all(getattr(xferkit, name) is getattr(_public, name) for name in xferkit.__all__)
 
 

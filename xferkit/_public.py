@@ -1,111 +1,62 @@
-"""The names that `xferkit` exports, spelt out for type checkers and editors."""
+"""The names that `xferkit` exports, spelt out for type checkers and editors.
 
-from xferkit.config import Config
-from xferkit.connector import Connector
-from xferkit.contracts import CONTRACT, Reporting, Traits
-from xferkit.contracts.push import (
-    MAX_MESSAGE_BYTES,
-    Channel,
-    Extent,
-    Multiplexing,
-    Notify,
-    Reservation,
-    Revoking,
-    Sharing,
-    Transport,
-)
-from xferkit.contracts.staging import Copy, Fence, Hashing, Queueing, Staging
-from xferkit.contracts.storage import (
-    Allocating,
-    Bounded,
-    Evicting,
-    Expiring,
-    Immediate,
-    Lending,
-    Listing,
-    Registering,
-    Reordering,
-    Storage,
-)
-from xferkit.errors import (
-    ConfigError,
-    DeadlineExceeded,
-    InputError,
-    TransferError,
-    Unavailable,
-    XferkitError,
-)
-from xferkit.hookspecs import hookimpl
-from xferkit.metrics import Metrics
-from xferkit.options import Seconds, Size, option
-from xferkit.push.driver.sender import Ticket
-from xferkit.regions import Region, Slot, checksum
-from xferkit.registry import installed_plugins, open_plugin
-from xferkit.runtime.address import Address
-from xferkit.runtime.backoff import backoff
-from xferkit.runtime.future import Operation
-from xferkit.runtime.threads import Threads
-from xferkit.store.directory.directory import RecordDirectory
-from xferkit.store.eviction.history import UseHistory
-from xferkit.store.tag import Tag
-from xferkit.values import Blocks, PagedCache, Piece, Pieces
+To them, `Name as Name` marks a name as exported.
+"""
 
-__all__ = [
-    "CONTRACT",
-    "MAX_MESSAGE_BYTES",
-    "Address",
-    "Allocating",
-    "Blocks",
-    "Bounded",
-    "Channel",
-    "Config",
-    "ConfigError",
-    "Connector",
-    "Copy",
-    "DeadlineExceeded",
-    "Evicting",
-    "Expiring",
-    "Extent",
-    "Fence",
-    "Hashing",
-    "Immediate",
-    "InputError",
-    "Lending",
-    "Listing",
-    "Metrics",
-    "Multiplexing",
-    "Notify",
-    "Operation",
-    "PagedCache",
-    "Piece",
-    "Pieces",
-    "Queueing",
-    "RecordDirectory",
-    "Region",
-    "Registering",
-    "Reordering",
-    "Reporting",
-    "Reservation",
-    "Revoking",
-    "Seconds",
-    "Sharing",
-    "Size",
-    "Slot",
-    "Staging",
-    "Storage",
-    "Tag",
-    "Threads",
-    "Ticket",
-    "Traits",
-    "TransferError",
-    "Transport",
-    "Unavailable",
-    "UseHistory",
-    "XferkitError",
-    "backoff",
-    "checksum",
-    "hookimpl",
-    "installed_plugins",
-    "open_plugin",
-    "option",
-]
+from xferkit.config import Config as Config
+from xferkit.connector import Connector as Connector
+from xferkit.contracts import CONTRACT as CONTRACT
+from xferkit.contracts import Reporting as Reporting
+from xferkit.contracts import Traits as Traits
+from xferkit.contracts.push import MAX_MESSAGE_BYTES as MAX_MESSAGE_BYTES
+from xferkit.contracts.push import Channel as Channel
+from xferkit.contracts.push import Extent as Extent
+from xferkit.contracts.push import Multiplexing as Multiplexing
+from xferkit.contracts.push import Notify as Notify
+from xferkit.contracts.push import Reservation as Reservation
+from xferkit.contracts.push import Revoking as Revoking
+from xferkit.contracts.push import Sharing as Sharing
+from xferkit.contracts.push import Transport as Transport
+from xferkit.contracts.staging import Copy as Copy
+from xferkit.contracts.staging import Fence as Fence
+from xferkit.contracts.staging import Hashing as Hashing
+from xferkit.contracts.staging import Queueing as Queueing
+from xferkit.contracts.staging import Staging as Staging
+from xferkit.contracts.storage import Allocating as Allocating
+from xferkit.contracts.storage import Bounded as Bounded
+from xferkit.contracts.storage import Evicting as Evicting
+from xferkit.contracts.storage import Expiring as Expiring
+from xferkit.contracts.storage import Immediate as Immediate
+from xferkit.contracts.storage import Lending as Lending
+from xferkit.contracts.storage import Listing as Listing
+from xferkit.contracts.storage import Registering as Registering
+from xferkit.contracts.storage import Reordering as Reordering
+from xferkit.contracts.storage import Storage as Storage
+from xferkit.errors import ConfigError as ConfigError
+from xferkit.errors import DeadlineExceeded as DeadlineExceeded
+from xferkit.errors import InputError as InputError
+from xferkit.errors import TransferError as TransferError
+from xferkit.errors import Unavailable as Unavailable
+from xferkit.errors import XferkitError as XferkitError
+from xferkit.hookspecs import hookimpl as hookimpl
+from xferkit.metrics import Metrics as Metrics
+from xferkit.options import Seconds as Seconds
+from xferkit.options import Size as Size
+from xferkit.options import option as option
+from xferkit.push.driver.sender import Ticket as Ticket
+from xferkit.regions import Region as Region
+from xferkit.regions import Slot as Slot
+from xferkit.regions import checksum as checksum
+from xferkit.registry import installed_plugins as installed_plugins
+from xferkit.registry import open_plugin as open_plugin
+from xferkit.runtime.address import Address as Address
+from xferkit.runtime.backoff import backoff as backoff
+from xferkit.runtime.future import Operation as Operation
+from xferkit.runtime.threads import Threads as Threads
+from xferkit.store.directory.directory import RecordDirectory as RecordDirectory
+from xferkit.store.eviction.history import UseHistory as UseHistory
+from xferkit.store.tag import Tag as Tag
+from xferkit.values import Blocks as Blocks
+from xferkit.values import PagedCache as PagedCache
+from xferkit.values import Piece as Piece
+from xferkit.values import Pieces as Pieces

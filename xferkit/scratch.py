@@ -64,9 +64,8 @@ def directory_options(registry: Registry, name: str) -> list[str]:
 
 def capacity_options(registry: Registry, name: str) -> list[str]:
     options_class = registry.options_class(name)
-    if registry.traits(name).capabilities is None and hasattr(
-        attrs.fields(options_class), "capacity"
-    ):
+    declares_roles = registry.traits(name).capabilities is not None
+    if not declares_roles and "capacity" in attrs.fields_dict(options_class):
         return ["capacity"]
     return with_role(options_class, "capacity")
 

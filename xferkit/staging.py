@@ -1,7 +1,6 @@
 """Hands each copy to the staging plugin of its device, and puts checksums around it."""
 
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,7 +12,6 @@ from xferkit.contracts.staging import Fence, Hashing, Queueing, Staging
 from xferkit.errors import ConfigError, DeadlineExceeded, InputError
 from xferkit.regions import Region, Slot, checksum
 from xferkit.registry import Registry
-from xferkit.runtime.backoff import backoff
 from xferkit.settings import DEFAULT_STAGING
 from xferkit.values import Piece, Value
 
@@ -51,7 +49,7 @@ class Stager:
                     plugin.unregister(region)
 
     def fences(self, values: Iterable[Value]) -> list[Fence]:
-        """Marks the caller's streams. Call it on the caller's thread, and `wait` before a copy."""
+        """Marks the caller's streams, so call it on that thread. A copy waits for these marks."""
         return self.fences_on({value.device for value in values})
 
     def fences_on(self, devices: Iterable[torch.device]) -> list[Fence]:
@@ -166,13 +164,6 @@ class Stager:
         if traits.offers(plugin, Reporting):
             self._reporting[name] = plugin
         self._plugins[plugin.device_type] = plugin
-
-
-def wait(fences: Iterable[Fence], deadline: float) -> None:
-    """Polls, because a device's own wait has no deadline."""
-    for fence in fences:
-        if not any(fence.query() for _ in backoff(deadline - time.monotonic(), longest=1e-3)):
-            raise late_fence()
 
 
 def late_fence() -> DeadlineExceeded:

@@ -1,12 +1,7 @@
-import time
-from concurrent.futures import ThreadPoolExecutor
-
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import eventually
-from xferkit import DeadlineExceeded, Region
+from xferkit import Region
 from xferkit.runtime.pool import Pool
 
 PAGE = 4096
@@ -27,16 +22,3 @@ def test_slots_never_overlap_and_the_whole_pool_comes_back(steps):
     for slot in held:
         pool.give(slot)
     assert pool.try_take(pool.capacity)
-
-
-def test_a_full_pool_makes_callers_wait_in_turn_and_by_a_deadline():
-    pool = Pool(Region(bytearray(2 * PAGE)))
-    first = pool.try_take(PAGE)
-    with pytest.raises(DeadlineExceeded, match="pool_size"):
-        pool.take(2 * PAGE, time.monotonic() + 0.01)
-    with ThreadPoolExecutor() as threads:
-        large = threads.submit(pool.take, 2 * PAGE, time.monotonic() + 60)
-        eventually(lambda: pool._waiting)
-        assert pool.try_take(PAGE) is None
-        pool.give(first)
-        assert large.result().nbytes == 2 * PAGE

@@ -3,14 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
 
-from xferkit.contracts import Reporting
-from xferkit.contracts.storage import Bounded, Evicting, Immediate, Lending, Registering, Reordering
+from xferkit.contracts.storage import Immediate, Lending
 from xferkit.errors import TransferError, Unavailable
-from xferkit.regions import Region
 from xferkit.registry import Registry
 from xferkit.runtime.threads import Threads
-from xferkit.store.expiry import start_sweeper
 from xferkit.store.loop import Loop, Pending
+from xferkit.store.plugin import THREADS, StoragePlugin
 
 Method = Literal[
     "contains",
@@ -25,8 +23,6 @@ Method = Literal[
     "release",
 ]
 
-# More than a tier ever has calls in flight, so that no call's deadline runs while it is queued.
-_THREADS = 64
 _LOANS = ("borrow", "claim", "publish", "release")
 # A healthy process holds the hub's lock for far less than this.
 _LOCK_PATIENCE = 0.05
@@ -67,32 +63,19 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-class InProcess:
+class InProcess(StoragePlugin):
     def __init__(self, loop: Loop, name: str, registry: Registry) -> None:
-        self.storage = storage = registry.open("storage", name)
-        self.traits = traits = registry.traits(name)
-        self.evicts = traits.offers(storage, Evicting)
-        self.capacity = storage.capacity if traits.offers(storage, Bounded) else None
-        self.lends = traits.offers(storage, Lending)
-        self._immediate = self.lends and traits.offers(storage, Immediate)
-        self._reports = traits.offers(storage, Reporting)
-        self._reorders = traits.offers(storage, Reordering)
+        super().__init__(registry, name)
+        self.lends = self.offers(Lending)
+        self._immediate = self.lends and self.offers(Immediate)
         self._loop = loop
-        self._threads = Threads(name, _THREADS)
-        self._sweeper = start_sweeper(registry, name, storage)
+        self._threads = Threads(name, THREADS)
 
     @property
     def busy(self) -> bool:
         return self._threads.busy
 
-    def register(self, regions: Sequence[Region]) -> None:
-        if self.traits.offers(self.storage, Registering):
-            for region in regions:
-                self.storage.register(region)
-
     def start(self, method: Method, *arguments: Any) -> Pending[Any]:
-        if method == "reorder" and not self._reorders:
-            method = "touch"
         if self._immediate and method not in ("read", "write"):
             if call := self._at_once(method, arguments):
                 return call
@@ -103,17 +86,9 @@ class InProcess:
     def restart(self) -> None:
         """A thread cannot be stopped."""
 
-    def take_evicted(self) -> Sequence[str]:
-        return self.storage.take_evicted() if self.evicts else ()
-
-    def stats(self) -> Mapping[str, str | int | float]:
-        return self.storage.stats() if self._reports else {}
-
     def close(self) -> None:
         try:
-            if self._sweeper:
-                self._sweeper.close()
-            self.storage.close()
+            super().close()
         finally:
             self._threads.close(timeout=1)
 
@@ -124,7 +99,7 @@ class InProcess:
             if not self.storage.try_lock():
                 return None
             try:
-                result.set(getattr(self.storage, method)(*arguments))
+                result.set(self.method(method)(*arguments))
             finally:
                 self.storage.unlock()
         except Exception as error:
@@ -145,4 +120,4 @@ class InProcess:
         return await (call or self._on_thread(method, arguments))
 
     def _on_thread(self, method: Method, arguments: Sequence[Any]) -> Pending[Any]:
-        return self._loop.on_thread(self._threads, getattr(self.storage, method), *arguments)
+        return self._loop.on_thread(self._threads, self.method(method), *arguments)

@@ -11,8 +11,6 @@ import threading
 import time
 from typing import Any
 
-from xferkit.contracts.storage import Listing
-from xferkit.registry import Registry
 from xferkit.runtime.threads import Threads
 
 log = logging.getLogger("xferkit")
@@ -69,11 +67,3 @@ class Sweeper:
             expired = [name for name, _, used_at in page if used_at is not None and used_at < last]
             for error in filter(None, self._storage.delete(expired) if expired else ()):
                 raise error
-
-
-def start_sweeper(registry: Registry, name: str, storage: Any) -> Sweeper | None:
-    """For a tier that has just been opened, if it needs one."""
-    tier, ttl = registry.settings.tier(name), registry.settings.ttl
-    if ttl and tier and not tier.read_only and registry.traits(name).offers(storage, Listing):
-        return Sweeper(name, storage, ttl)
-    return None

@@ -16,7 +16,8 @@ import attrs
 from xferkit.errors import InputError, TransferError
 from xferkit.runtime.threads import Threads
 from xferkit.store import record
-from xferkit.store.directory.layout import MARKER, check_format, read_start, scan
+from xferkit.store.directory.layout import MARKER, check_format, read_start, record_path, scan
+from xferkit.store.directory.ledger import PAUSE
 from xferkit.store.directory.maintenance import Maintenance
 from xferkit.units import show_size
 
@@ -28,8 +29,6 @@ AGES = ("under an hour", "under a day", "under a week", "a week or more")
 _AGE_BOUNDS = (3600, 86400, 7 * 86400)
 _THREADS = 8
 _BATCH = 256
-# Seconds between two removals. Servers poll the store's lock more often, so they get their turn.
-_PAUSE = 0.003
 
 
 @attrs.define
@@ -134,7 +133,7 @@ def _each(root: Path, look: Callable[[str, str], T]) -> Iterator[tuple[os.stat_r
     def attempt(listed: tuple[str, os.stat_result]) -> tuple[os.stat_result, T] | None:
         name, found = listed
         try:
-            return found, look(f"{root}/records/{name[:2]}/{name}.xfk", name)
+            return found, look(record_path(root, name), name)
         except FileNotFoundError:
             return None
 
@@ -190,7 +189,7 @@ def _repair(directory: Maintenance, finding: Finding) -> Finding | None:
             now = _examine(finding.path, finding.name)
         return now is not None and now.state == "damaged"
 
-    time.sleep(_PAUSE)
+    time.sleep(PAUSE)  # Servers get their turn on the store's lock.
     try:
         removed = directory.delete_if(finding.name, still_damaged)
     except OSError as error:

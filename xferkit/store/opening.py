@@ -88,7 +88,7 @@ class Backends:
         if not self.hub and "pool_size" not in self._registry.values:
             size *= 2  # Every byte passes through it, and it must last while the GIL is taken.
         for one in self.by_name.values():
-            if isinstance(one, InProcess) and one.traits.offers(one.storage, Allocating):
+            if isinstance(one, InProcess) and one.offers(Allocating):
                 return one.storage.allocate(size)
         return shared_region(size) if shared else Region.allocate(size)
 

@@ -67,9 +67,8 @@ class Hf3fsClient:
         read after the work on the current stream."""
         offsets = self._checked(offsets, tensors)
         spans = sorted((at, at + t.nbytes) for at, t in zip(offsets, tensors, strict=True))
-        for (_, stop), (start, _) in itertools.pairwise(
-            span for span in spans if span[0] < span[1]
-        ):
+        spans = [(start, stop) for start, stop in spans if start < stop]
+        for (_, stop), (start, _) in itertools.pairwise(spans):
             if start < stop:
                 raise InputError(f"two writes overlap at offset {start}. Put them in two batches.")
         deadline = time.monotonic() + self._timeout

@@ -143,9 +143,8 @@ class Segment:
             with contextlib.suppress(OSError):
                 self.history_path.unlink()  # That of a tier that was removed.
             free = os.fstatvfs(self._fd)
-            if (
-                free.f_blocks and size > free.f_bavail * free.f_frsize
-            ) or size > limits.host_available():
+            too_large = free.f_blocks and size > free.f_bavail * free.f_frsize
+            if too_large or size > limits.host_available():
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if size > (left := limits.container_available()):
                 raise Unavailable(

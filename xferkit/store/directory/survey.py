@@ -89,9 +89,8 @@ class Survey:
     def _list(self, folder: str) -> list[str]:
         names, drafts = layout.list_folder(self._root, folder)
         for draft in drafts:
-            if (
-                found := layout.status(draft)
-            ) and time.time() - found.st_mtime > layout.ABANDONED_AFTER:
+            found = layout.status(draft)
+            if found and time.time() - found.st_mtime > layout.ABANDONED_AFTER:
                 layout.attempt(os.unlink, draft)
         return names
 

@@ -11,13 +11,10 @@ from typing import Any
 
 import msgspec
 
-from xferkit.contracts import Reporting
-from xferkit.contracts.storage import Bounded, Evicting, Registering, Reordering
 from xferkit.errors import ConfigError, DeadlineExceeded, Unavailable
 from xferkit.regions import Region
 from xferkit.registry import Registry
 from xferkit.runtime.threads import Threads
-from xferkit.store.expiry import start_sweeper
 from xferkit.store.helper.messages import (
     Call,
     Failure,
@@ -28,8 +25,7 @@ from xferkit.store.helper.messages import (
     pack,
     printable,
 )
-
-_THREADS = 64
+from xferkit.store.plugin import THREADS, StoragePlugin
 
 
 class _Helper(logging.Handler):
@@ -42,33 +38,22 @@ class _Helper(logging.Handler):
 
     def open(self, start: dict[str, Any]) -> bool:
         try:
-            registry = Registry(start["config"])
-            storage = self._storage = registry.open("storage", start["tier"])
-            traits = registry.traits(start["tier"])
-            self._evicts = traits.offers(storage, Evicting)
-            self._reorders = traits.offers(storage, Reordering)
-            self._sweeper = start_sweeper(registry, start["tier"], storage)
-            self._reports = traits.offers(storage, Reporting)
+            plugin = self._plugin = StoragePlugin(Registry(start["config"]), start["tier"])
             self._regions = [Region.map(*place) for place in start["regions"]]
-            if traits.offers(storage, Registering):
-                for region in self._regions:
-                    storage.register(region)
-            capacity = storage.capacity if traits.offers(storage, Bounded) else None
+            plugin.register(self._regions)
         except Exception as error:
             self._send(Opened(_failure(error)))
             return False
-        self._send(Opened(None, self._evicts, capacity, self._stats()))
+        self._send(Opened(None, plugin.evicts, plugin.capacity, self._stats()))
         return True
 
     def serve(self) -> None:
-        threads, unpacker = Threads("helper", _THREADS), Unpacker(msgspec.msgpack.Decoder(Call))
+        threads, unpacker = Threads("helper", THREADS), Unpacker(msgspec.msgpack.Decoder(Call))
         with contextlib.suppress(ConnectionError):
             while data := self._connection.recv(1 << 18):
                 for call in unpacker.feed(data):
                     threads.submit(self._answer, call)
-        if self._sweeper:
-            self._sweeper.close()
-        self._storage.close()
+        self._plugin.close()
 
     def emit(self, record: logging.LogRecord) -> None:
         self._send(Logged(record.name, record.levelno, printable(self.format(record))))
@@ -78,17 +63,16 @@ class _Helper(logging.Handler):
         try:
             if call.region >= 0:
                 arguments.append(self._regions[call.region].slots(call.offsets, call.sizes))
-            method = "touch" if call.method == "reorder" and not self._reorders else call.method
-            results = getattr(self._storage, method)(*arguments)
+            results = self._plugin.method(call.method)(*arguments)
             if results is not None:
                 results = [printable(r) if isinstance(r, Exception) else r for r in results]
-            evicted = list(self._storage.take_evicted()) if self._evicts else []
+            evicted = list(self._plugin.take_evicted())
             self._send(Reply(call.number, results, None, evicted, self._stats()))
         except Exception as error:
             self._send(Reply(call.number, None, _failure(error), [], {}))
 
     def _stats(self) -> dict[str, Any]:
-        stats = self._storage.stats() if self._reports else {}
+        stats = self._plugin.stats()
         return {name: printable(v) if isinstance(v, str) else v for name, v in stats.items()}
 
     def _send(self, message: msgspec.Struct) -> None:
