@@ -20,24 +20,18 @@ class Rule:
     fills: bool
 
 
-class Suite:
-    """The rules whose names start with one word."""
+DECLARED: list[Rule] = []
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.rules: list[Rule] = []
 
-    def rule(
-        self,
-        name: str,
-        *,
-        hooks: Sequence[str] = (),
-        needs: type | None = None,
-        fills: bool = False,
-    ) -> Callable[[Body], Body]:
-        def add(body: Body) -> Body:
-            applies = tuple(hooks or [self.name])
-            self.rules.append(Rule(f"{self.name}.{name}", body, applies, needs, fills))
-            return body
+def rule(
+    *names: str, hooks: Sequence[str] = (), needs: type | None = None, fills: bool = False
+) -> Callable[[Body], Body]:
+    """Declares a rule under each name. Without `hooks`, it is for the hook that starts its name."""
 
-        return add
+    def declare(body: Body) -> Body:
+        for name in names:
+            applies = tuple(hooks or [name.partition(".")[0]])
+            DECLARED.append(Rule(name, body, applies, needs, fills))
+        return body
+
+    return declare

@@ -1,6 +1,7 @@
 """Every rule, in the order in which they run. docs/contracts.md states each under its name."""
 
-from xferkit_conformance.suites import (
+from xferkit_conformance.rule import DECLARED
+from xferkit_conformance.suites import (  # noqa: F401  # Importing a module declares its rules.
     connector,
     connector_faults,
     control,
@@ -11,16 +12,5 @@ from xferkit_conformance.suites import (
     write,
 )
 
-_SUITES = (
-    storage.suite,
-    storage_capabilities.suite,
-    storage_listing.suite,
-    staging.suite,
-    write.suite,
-    *control.suites,
-)
-RULES = {
-    rule.name: rule
-    for suite in (*_SUITES, connector.suite, connector_faults.suite)
-    for rule in suite.rules
-}
+_ORDER = ("storage.", "staging.", "write.", "reservation.", "notify.", "connector.")
+RULES = {rule.name: rule for start in _ORDER for rule in DECLARED if rule.name.startswith(start)}

@@ -9,7 +9,7 @@ from typing import Any
 from xferkit_conformance import leaks
 from xferkit_conformance.data import KIB, MIB
 from xferkit_conformance.failures import expect
-from xferkit_conformance.rule import Suite
+from xferkit_conformance.rule import rule
 from xferkit_conformance.suites import streams
 from xferkit_conformance.suites.common import GRACE, spare_port
 from xferkit_conformance.suites.connector_user import (
@@ -20,8 +20,6 @@ from xferkit_conformance.suites.connector_user import (
     device_of,
 )
 from xferkit_conformance.trial import Trial, background, together
-
-suite = Suite("connector")
 
 _PUSH = ("write", "reservation", "notify")
 _ON_GPU: Sequence[str | int] = ("layers one after another", "K apart from V", "bfloat16", 5 * MIB)
@@ -47,7 +45,7 @@ def _need_gpu(trial: Trial) -> None:
     streams.need_cuda(device_of(trial) if "staging" in trial.setup.hooks else "cuda")
 
 
-@suite.rule("store-exact-bytes", hooks=["storage", "staging"])
+@rule("connector.store-exact-bytes", hooks=["storage", "staging"])
 def store_exact_bytes(trial: Trial) -> None:
     items = _keyed(trial, assortment(trial))
     saver, loader = trial.peer(StoreUser), StoreUser(trial)
@@ -56,7 +54,7 @@ def store_exact_bytes(trial: Trial) -> None:
     loader.expect(items, "in another process")
 
 
-@suite.rule("store-model", hooks=["storage"])
+@rule("connector.store-model", hooks=["storage"])
 def store_model(trial: Trial) -> None:
     users: list[Any] = [StoreUser(trial), trial.peer(StoreUser)]
     chance = trial.random
@@ -75,7 +73,7 @@ def store_model(trial: Trial) -> None:
             user.expect({key: held[key] for key in keys}, f"at step {step}")
 
 
-@suite.rule("store-crash", hooks=["storage"])
+@rule("connector.store-crash", hooks=["storage"])
 def store_crash(trial: Trial) -> None:
     user, saver = StoreUser(trial), trial.peer(StoreUser)
     (key,), versions = trial.keys("a"), _items(trial, [5 * MIB] * 2)
@@ -90,7 +88,7 @@ def store_crash(trial: Trial) -> None:
     user.expect(later, "after another saver was killed")
 
 
-@suite.rule("store-no-leaks", hooks=["storage"])
+@rule("connector.store-no-leaks", hooks=["storage"])
 def store_no_leaks(trial: Trial) -> None:
     items = _keyed(trial, _items(trial, [100 * KIB]))
 
@@ -105,7 +103,7 @@ def store_no_leaks(trial: Trial) -> None:
     leaks.expect_none_per_cycle(trial, cycle)
 
 
-@suite.rule("store-gpu", hooks=["storage", "staging"])
+@rule("connector.store-gpu", hooks=["storage", "staging"])
 def store_gpu(trial: Trial) -> None:
     _need_gpu(trial)
     saver, loader = trial.peer(StoreUser, "cuda"), StoreUser(trial, "cuda")
@@ -115,7 +113,7 @@ def store_gpu(trial: Trial) -> None:
         loader.expect(items, "behind a busy stream" if late else "on a GPU", late)
 
 
-@suite.rule("push-exact-bytes", hooks=[*_PUSH, "staging"])
+@rule("connector.push-exact-bytes", hooks=[*_PUSH, "staging"])
 def push_exact_bytes(trial: Trial) -> None:
     sender, receiver = trial.peer(PushUser), PushUser(trial)
     early = _named(assortment(trial)[:3])
@@ -125,7 +123,7 @@ def push_exact_bytes(trial: Trial) -> None:
     _at_once(lambda: sender.push(items, receiver.address()), lambda: receiver.expect(items, "live"))
 
 
-@suite.rule("push-crowd", hooks=_PUSH)
+@rule("connector.push-crowd", hooks=_PUSH)
 def push_crowd(trial: Trial) -> None:
     receiver, senders = PushUser(trial), [trial.peer(PushUser) for _ in range(2)]
     sizes = [trial.random.randint(1, 1 << trial.random.randint(4, 21)) for _ in range(40)]
@@ -138,7 +136,7 @@ def push_crowd(trial: Trial) -> None:
     _at_once(*steps, lambda: receiver.expect(everything, "from two senders, through a small pool"))
 
 
-@suite.rule("push-receiver-restart", hooks=_PUSH)
+@rule("connector.push-receiver-restart", hooks=_PUSH)
 def push_receiver_restart(trial: Trial) -> None:
     port = spare_port()
     sender, receiver = PushUser(trial, None, 0, 2 * trial.stall), trial.peer(PushUser, None, port)
@@ -151,7 +149,7 @@ def push_receiver_restart(trial: Trial) -> None:
     )
 
 
-@suite.rule("push-sender-stall", hooks=_PUSH)
+@rule("connector.push-sender-stall", hooks=_PUSH)
 def push_sender_stall(trial: Trial) -> None:
     receiver, stalled = PushUser(trial, None, 0, 2 * trial.stall), trial.peer(PushUser)
     # The value is larger than the pool, so the sender is always in the middle of a push.
@@ -172,7 +170,7 @@ def push_sender_stall(trial: Trial) -> None:
     )
 
 
-@suite.rule("push-no-leaks", hooks=_PUSH)
+@rule("connector.push-no-leaks", hooks=_PUSH)
 def push_no_leaks(trial: Trial) -> None:
     def cycle(look: Callable[[], None]) -> None:
         user, items = PushUser(trial), _named(_items(trial, [100 * KIB]))
@@ -185,7 +183,7 @@ def push_no_leaks(trial: Trial) -> None:
     leaks.expect_none_per_cycle(trial, cycle)
 
 
-@suite.rule("push-gpu", hooks=["write", "staging"])
+@rule("connector.push-gpu", hooks=["write", "staging"])
 def push_gpu(trial: Trial) -> None:
     _need_gpu(trial)
     sender, receiver = trial.peer(PushUser, "cuda"), PushUser(trial, "cuda")

@@ -17,15 +17,13 @@ import torch
 import xferkit
 from xferkit_conformance.data import KIB, MIB, expect_bytes, pattern
 from xferkit_conformance.failures import Failure, expect
-from xferkit_conformance.rule import Suite
+from xferkit_conformance.rule import rule
 from xferkit_conformance.suites import faulty_tier
 from xferkit_conformance.suites.common import GRACE
 from xferkit_conformance.suites.connector_user import Item, StoreUser
 from xferkit_conformance.suites.faulty_tier import FaultyTier
 from xferkit_conformance.suites.storage_client import Client
 from xferkit_conformance.trial import SLOW_START, SMALL_CAPACITY, Trial, background
-
-suite = Suite("connector")
 
 _SAVE_AND_EXIT = """
 import json, sys
@@ -54,7 +52,7 @@ def _held_save(trial: Trial, tier: FaultyTier, user: StoreUser, items: dict[str,
     return future
 
 
-@suite.rule("store-cancelled-save", hooks=["storage"])
+@rule("connector.store-cancelled-save", hooks=["storage"])
 def store_cancelled_save(trial: Trial) -> None:
     tier, user = _through(trial)
     for newer in (Item(5000, trial.seed()), None):
@@ -70,7 +68,7 @@ def store_cancelled_save(trial: Trial) -> None:
         )
 
 
-@suite.rule("store-timed-out-save", hooks=["storage"])
+@rule("connector.store-timed-out-save", hooks=["storage"])
 def store_timed_out_save(trial: Trial) -> None:
     other = StoreUser(trial)
     for newer in (Item(6000, trial.seed()), None):
@@ -87,7 +85,7 @@ def store_timed_out_save(trial: Trial) -> None:
         )
 
 
-@suite.rule("store-heals", hooks=["storage"])
+@rule("connector.store-heals", hooks=["storage"])
 def store_heals(trial: Trial) -> None:
     (tier, recorded), user, records = _through(trial), StoreUser(trial), Client(trial)
     (key,) = value = _some(trial, 1, 8 * MIB + 1)
@@ -106,7 +104,7 @@ def store_heals(trial: Trial) -> None:
     user.expect(value, "after rival saves, a load and one more save")
 
 
-@suite.rule("store-oversized", hooks=["storage"], needs=xferkit.Bounded, fills=True)
+@rule("connector.store-oversized", hooks=["storage"], needs=xferkit.Bounded, fills=True)
 def store_oversized(trial: Trial) -> None:
     user, others = StoreUser(trial), _some(trial, 8, 256 * KIB)
     user.save(others)
@@ -116,7 +114,7 @@ def store_oversized(trial: Trial) -> None:
     expect(saved == {key: False}, "a value larger than the capacity counts as stored")
 
 
-@suite.rule("store-failed-saves", hooks=["storage"])
+@rule("connector.store-failed-saves", hooks=["storage"])
 def store_failed_saves(trial: Trial) -> None:
     (tier, user), stored = _through(trial), _some(trial, 3)
     user.save(stored)
@@ -130,7 +128,7 @@ def store_failed_saves(trial: Trial) -> None:
     user.expect(stored, "just after a save failed")
 
 
-@suite.rule("store-exit", hooks=["storage"])
+@rule("connector.store-exit", hooks=["storage"])
 def store_exit(trial: Trial) -> None:
     user, keys = StoreUser(trial), trial.keys(*map(str, range(100)))
     start = [[str(entry) for entry in sys.path], trial.config(tier_timeout=trial.timeout), keys]
@@ -144,7 +142,7 @@ def store_exit(trial: Trial) -> None:
     )
 
 
-@suite.rule("store-fork", hooks=["storage"])
+@rule("connector.store-fork", hooks=["storage"])
 def store_fork(trial: Trial) -> None:
     user, stored = StoreUser(trial), _some(trial, 2)
     user.save(stored)
@@ -173,7 +171,7 @@ def store_fork(trial: Trial) -> None:
     user.expect(stored | later, "after a forked child closed its copy of the connector")
 
 
-@suite.rule("store-interrupt", hooks=["storage"])
+@rule("connector.store-interrupt", hooks=["storage"])
 def store_interrupt(trial: Trial) -> None:
     user, stored = StoreUser(trial), _some(trial, 2)
     user.save(stored)
@@ -197,7 +195,7 @@ def store_interrupt(trial: Trial) -> None:
     trial.watch(connector).close()
 
 
-@suite.rule("store-slow-callbacks", hooks=["storage"])
+@rule("connector.store-slow-callbacks", hooks=["storage"])
 def store_slow_callbacks(trial: Trial) -> None:
     user, caller, ended = StoreUser(trial), threading.get_ident(), threading.Event()
 
@@ -235,7 +233,7 @@ class _Wrapper(torch.Tensor):
         return cls(result) if isinstance(result, torch.Tensor) else result
 
 
-@suite.rule("store-wrappers", hooks=["storage"])
+@rule("connector.store-wrappers", hooks=["storage"])
 def store_wrappers(trial: Trial) -> None:
     user, data = StoreUser(trial), pattern(trial.seed(), 64 * KIB)
     connector, (wrapped, plain) = user.connector.inner, trial.keys("wrapped", "plain")

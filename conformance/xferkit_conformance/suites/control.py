@@ -11,16 +11,10 @@ from xferkit import MAX_MESSAGE_BYTES
 from xferkit_conformance import leaks
 from xferkit_conformance.data import KIB, ODD_SIZES
 from xferkit_conformance.failures import Failure, Raised, expect
-from xferkit_conformance.rule import Body, Suite
+from xferkit_conformance.rule import rule
 from xferkit_conformance.suites.common import GRACE, HOST, expect_shape, hold_port, spare_port
 from xferkit_conformance.suites.control_ends import Caller, Listener
 from xferkit_conformance.trial import Peer, Trial, together
-
-reservation, notify = suites = Suite("reservation"), Suite("notify")
-
-
-def both(name: str) -> Callable[[Body], Body]:
-    return lambda body: notify.rule(name)(reservation.rule(name)(body))
 
 
 def _pair(trial: Trial, port: int = 0) -> tuple[Peer, Caller]:
@@ -50,14 +44,14 @@ def _send_until_delivered(trial: Trial, caller: Caller, listener: Any, seen: str
     return [message for message in came if message != b"again"]
 
 
-@both("opens")
+@rule("reservation.opens", "notify.opens")
 def opens(trial: Trial) -> None:
     expect_shape(trial, xferkit.Reservation if trial.hook == "reservation" else xferkit.Notify)
     Listener(trial)
     Listener(trial, spare_port())
 
 
-@both("exact-bytes")
+@rule("reservation.exact-bytes", "notify.exact-bytes")
 def exact_bytes(trial: Trial) -> None:
     listener, caller = _pair(trial)
     messages = _awkward(trial)
@@ -65,7 +59,7 @@ def exact_bytes(trial: Trial) -> None:
     listener.expect(messages, "messages of odd sizes")
 
 
-@both("delivery")
+@rule("reservation.delivery", "notify.delivery")
 def delivery(trial: Trial) -> None:
     listener, caller = _pair(trial)
     for burst in range(20):
@@ -76,7 +70,7 @@ def delivery(trial: Trial) -> None:
     expect(not listener.take(), "a message arrived twice")
 
 
-@both("oversize")
+@rule("reservation.oversize", "notify.oversize")
 def oversize(trial: Trial) -> None:
     listener, caller = _pair(trial)
     with contextlib.suppress(Raised):
@@ -87,7 +81,7 @@ def oversize(trial: Trial) -> None:
         raise Failure(f"{len(message)} bytes were delivered of a message over the limit")
 
 
-@both("threads")
+@rule("reservation.threads", "notify.threads")
 def threads(trial: Trial) -> None:
     listener, shared = _pair(trial)
     callers = [shared] * 3 + [Caller(trial, listener.port(), shared.plugin) for _ in range(2)]
@@ -102,7 +96,7 @@ def threads(trial: Trial) -> None:
         expect(own == batch, "with five threads sending, a thread's messages came mixed up")
 
 
-@both("late-listener")
+@rule("reservation.late-listener", "notify.late-listener")
 def late_listener(trial: Trial) -> None:
     holder, port = hold_port()
     with holder:
@@ -112,7 +106,7 @@ def late_listener(trial: Trial) -> None:
     trial.peer(Listener, port).expect(_numbered(3), "messages sent before the listener was up")
 
 
-@both("restart")
+@rule("reservation.restart", "notify.restart")
 def restart(trial: Trial) -> None:
     port = spare_port()
     listener, caller = _pair(trial, port)
@@ -124,7 +118,7 @@ def restart(trial: Trial) -> None:
     )
 
 
-@both("never-blocks")
+@rule("reservation.never-blocks", "notify.never-blocks")
 def never_blocks(trial: Trial) -> None:
     (frozen, caller), healthy = _pair(trial), Listener(trial)
     port, message = frozen.port(), trial.data(MAX_MESSAGE_BYTES)
@@ -138,7 +132,7 @@ def never_blocks(trial: Trial) -> None:
     caller.plugin.close()
 
 
-@both("bad-callers")
+@rule("reservation.bad-callers", "notify.bad-callers")
 def bad_callers(trial: Trial) -> None:
     listener = Listener(trial, spare_port())
     port, message = listener.port(), trial.data(MAX_MESSAGE_BYTES)
@@ -161,7 +155,7 @@ def bad_callers(trial: Trial) -> None:
         )
 
 
-@both("callbacks")
+@rule("reservation.callbacks", "notify.callbacks")
 def callbacks(trial: Trial) -> None:
     far, relay = trial.peer(Listener), Listener(trial)
     port = far.port()
@@ -176,7 +170,7 @@ def callbacks(trial: Trial) -> None:
     far.expect(_numbered(3), "messages sent by a callback that also opens and closes a channel")
 
 
-@both("port-taken")
+@rule("reservation.port-taken", "notify.port-taken")
 def port_taken(trial: Trial) -> None:
     listener, caller = _pair(trial)
     try:
@@ -189,7 +183,7 @@ def port_taken(trial: Trial) -> None:
     listener.expect([b"still"], "messages to the first listener")
 
 
-@both("close")
+@rule("reservation.close", "notify.close")
 def close(trial: Trial) -> None:
     trial.open().close()
     listener = Listener(trial, spare_port())
@@ -215,7 +209,7 @@ def close(trial: Trial) -> None:
     Listener(trial, listener.port())
 
 
-@both("no-leaks")
+@rule("reservation.no-leaks", "notify.no-leaks")
 def no_leaks(trial: Trial) -> None:
     message = trial.data(256 * KIB)
 
@@ -237,7 +231,7 @@ def no_leaks(trial: Trial) -> None:
     leaks.expect_none_per_call(trial, lambda: use(listener, plugin), len(message))
 
 
-@reservation.rule("replies")
+@rule("reservation.replies")
 def replies(trial: Trial) -> None:
     listener = Listener(trial)
     port, plugin = listener.port(), trial.open()
@@ -259,7 +253,7 @@ def replies(trial: Trial) -> None:
     near.expect([b"!", b"!!", b"!!!", b"!!!!"], "replies sent from callbacks")
 
 
-@reservation.rule("reply-to-the-dead")
+@rule("reservation.reply-to-the-dead")
 def reply_to_the_dead(trial: Trial) -> None:
     listener = Listener(trial)
     doomed, message = trial.peer(Caller, listener.port()), trial.data(MAX_MESSAGE_BYTES)

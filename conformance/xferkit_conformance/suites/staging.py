@@ -13,13 +13,11 @@ from xferkit import Piece, Region
 from xferkit_conformance import data, leaks
 from xferkit_conformance.data import KIB, MIB, ODD_SIZES, expect_bytes, poison
 from xferkit_conformance.failures import expect
-from xferkit_conformance.rule import Suite
+from xferkit_conformance.rule import rule
 from xferkit_conformance.suites import streams
 from xferkit_conformance.suites.common import GRACE, expect_shape, one_each
 from xferkit_conformance.suites.values import BLOCKS, TENSORS, Sample, flat, paged, samples
 from xferkit_conformance.trial import SLOW_START, Trial, background, together
-
-suite = Suite("staging")
 
 Cuts = Sequence[tuple[int, int]]
 
@@ -84,7 +82,7 @@ def _only(pieces: Sequence[Piece], packed: bytes) -> bytes:
     return bytes(kept)
 
 
-@suite.rule("opens")
+@rule("staging.opens")
 def opens(trial: Trial) -> None:
     expect_shape(trial, xferkit.Staging, xferkit.Hashing, xferkit.Queueing)
     kind = trial.open().device_type
@@ -93,7 +91,7 @@ def opens(trial: Trial) -> None:
     )
 
 
-@suite.rule("exact-bytes")
+@rule("staging.exact-bytes")
 def exact_bytes(trial: Trial) -> None:
     client = StagingClient(trial, Region.allocate(5 * MIB))
     client.call("gather", [])
@@ -104,14 +102,14 @@ def exact_bytes(trial: Trial) -> None:
         client.round_trip(sample, trial.seed())
 
 
-@suite.rule("blocks")
+@rule("staging.blocks")
 def blocks(trial: Trial) -> None:
     client = StagingClient(trial)
     for sample in samples(BLOCKS, client.device):
         client.round_trip(sample, trial.seed())
 
 
-@suite.rule("bounds")
+@rule("staging.bounds")
 def bounds(trial: Trial) -> None:
     client = StagingClient(trial)
     for sample in samples({**TENSORS, **BLOCKS}, client.device):
@@ -119,14 +117,14 @@ def bounds(trial: Trial) -> None:
             client.round_trip(sample, trial.seed(), sample.cuts(trial.random, 8)[::2], gap)
 
 
-@suite.rule("large-batch")
+@rule("staging.large-batch")
 def large_batch(trial: Trial) -> None:
     client = StagingClient(trial)
     sample = flat(512 * KIB, client.device)
     client.round_trip(sample, trial.seed(), sample.cuts(trial.random, 2100), 3)
 
 
-@suite.rule("regions")
+@rule("staging.regions")
 def regions(trial: Trial) -> None:
     first = StagingClient(trial)
     near = Region(torch.empty(MIB, dtype=torch.uint8, device=first.device))
@@ -139,7 +137,7 @@ def regions(trial: Trial) -> None:
         client.round_trip(sample, trial.seed(), sample.cuts(trial.random, 3), 5)
 
 
-@suite.rule("landed")
+@rule("staging.landed")
 def landed(trial: Trial) -> None:
     size = 8 * MIB
     client = StagingClient(trial, Region.allocate(size))
@@ -160,7 +158,7 @@ def landed(trial: Trial) -> None:
     client.expect(poison(size), "the region, wiped after the copies returned")
 
 
-@suite.rule("threads")
+@rule("staging.threads")
 def threads(trial: Trial) -> None:
     first = StagingClient(trial)
 
@@ -173,7 +171,7 @@ def threads(trial: Trial) -> None:
     together(work, [(StagingClient(trial, beside=first), one, trial.seed()) for one in chosen])
 
 
-@suite.rule("fence")
+@rule("staging.fence")
 def fence(trial: Trial) -> None:
     staging = trial.open()
     device = torch.empty(1, device=staging.device_type).device
@@ -198,7 +196,7 @@ def fence(trial: Trial) -> None:
         ends(marks[-1])
 
 
-@suite.rule("own-stream")
+@rule("staging.own-stream")
 def own_stream(trial: Trial) -> None:
     client = StagingClient(trial)
     streams.need_cuda(client.device)
@@ -211,7 +209,7 @@ def own_stream(trial: Trial) -> None:
         )
 
 
-@suite.rule("checksums", needs=xferkit.Hashing)
+@rule("staging.checksums", needs=xferkit.Hashing)
 def checksums(trial: Trial) -> None:
     client = StagingClient(trial, Region.allocate(2 * MIB))
     # XXH3 changes its method at each of these lengths.
@@ -228,7 +226,7 @@ def checksums(trial: Trial) -> None:
             expect(digest == xferkit.checksum(piece.slot.view), f"a wrong checksum for {what}")
 
 
-@suite.rule("checked", needs=xferkit.Hashing)
+@rule("staging.checked", needs=xferkit.Hashing)
 def checked(trial: Trial) -> None:
     client = StagingClient(trial)
     for sample in (flat(512 * KIB, client.device), paged(client.device)):
@@ -245,7 +243,7 @@ def checked(trial: Trial) -> None:
         sample.expect(_only(pieces[::2], packed), "after two of its five slots were refused")
 
 
-@suite.rule("queued", needs=xferkit.Queueing)
+@rule("staging.queued", needs=xferkit.Queueing)
 def queued(trial: Trial) -> None:
     client = StagingClient(trial)
 
@@ -282,7 +280,7 @@ def queued(trial: Trial) -> None:
         sample.expect(_only([pieces[0], *pieces[2:]], packed), "after a damaged slot was refused")
 
 
-@suite.rule("close")
+@rule("staging.close")
 def close(trial: Trial) -> None:
     trial.open().close()
     client = StagingClient(trial)
@@ -293,7 +291,7 @@ def close(trial: Trial) -> None:
     StagingClient(trial, client.region).round_trip(sample, trial.seed())
 
 
-@suite.rule("no-leaks")
+@rule("staging.no-leaks")
 def no_leaks(trial: Trial) -> None:
     def use(client: StagingClient) -> weakref.ref[Any]:
         sample = paged(client.device)

@@ -12,12 +12,10 @@ import xferkit
 from xferkit_conformance import leaks
 from xferkit_conformance.data import KIB, MIB, ODD_SIZES, expect_bytes, pattern, poison
 from xferkit_conformance.failures import Raised, expect
-from xferkit_conformance.rule import Suite
+from xferkit_conformance.rule import rule
 from xferkit_conformance.suites.common import GRACE, expect_shape, expect_success, one_each
 from xferkit_conformance.suites.storage_client import Client, versions
 from xferkit_conformance.trial import Trial, background, together
-
-suite = Suite("storage")
 
 _REWRITE_SIZES = (2 * MIB + 1, MIB + 4099, 2 * MIB + 1)
 
@@ -26,7 +24,7 @@ def _records(trial: Trial, sizes: Sequence[int]) -> dict[str, bytes]:
     return dict(zip(trial.names(len(sizes)), map(trial.data, sizes), strict=True))
 
 
-@suite.rule("opens")
+@rule("storage.opens")
 def opens(trial: Trial) -> None:
     capabilities: tuple[type, ...] = (
         xferkit.Evicting,
@@ -39,7 +37,7 @@ def opens(trial: Trial) -> None:
     expect_shape(trial, xferkit.Storage, *capabilities)
 
 
-@suite.rule("exact-bytes")
+@rule("storage.exact-bytes")
 def exact_bytes(trial: Trial) -> None:
     client = Client(trial)
     awkward = [bytes(5000), b"\xff" * 5000, b"\r\n \0text\0\r\n\0\0"]
@@ -52,7 +50,7 @@ def exact_bytes(trial: Trial) -> None:
             expect_bytes(client.get([name], [len(data)], offset)[0], data, when)
 
 
-@suite.rule("absent")
+@rule("storage.absent")
 def absent(trial: Trial) -> None:
     client = Client(trial)
     names = trial.names(3)
@@ -63,7 +61,7 @@ def absent(trial: Trial) -> None:
     client.delete([])
 
 
-@suite.rule("order")
+@rule("storage.order")
 def order(trial: Trial) -> None:
     client = Client(trial)
     # Large ones first, so that they would finish last.
@@ -80,7 +78,7 @@ def order(trial: Trial) -> None:
     expect_bytes(twice[2], data, "a name that a batch lists twice")
 
 
-@suite.rule("large-batch")
+@rule("storage.large-batch")
 def large_batch(trial: Trial) -> None:
     client = Client(trial)
     records = {name: name[:16].encode() for name in trial.names(2100)}
@@ -90,7 +88,7 @@ def large_batch(trial: Trial) -> None:
     expect(not any(client.contains(list(records))), "delete() left some of 2100 records")
 
 
-@suite.rule("batch-failure")
+@rule("storage.batch-failure")
 def batch_failure(trial: Trial) -> None:
     client = Client(trial)
     sizes = [5000, 6000, MIB, 7000, 8000]
@@ -122,7 +120,7 @@ def batch_failure(trial: Trial) -> None:
             expect_bytes(stored, data, what)
 
 
-@suite.rule("true-size")
+@rule("storage.true-size")
 def true_size(trial: Trial) -> None:
     client = Client(trial)
     for name, data in _records(trial, [2, 4097, 8192, 300 * KIB + 1]).items():
@@ -133,7 +131,7 @@ def true_size(trial: Trial) -> None:
             expect(size == len(data), f"read() gave {size!r:.200} for {what}")
 
 
-@suite.rule("bounds")
+@rule("storage.bounds")
 def bounds(trial: Trial) -> None:
     client = Client(trial)
     records = _records(trial, ODD_SIZES)
@@ -149,7 +147,7 @@ def bounds(trial: Trial) -> None:
             client.expect_guards(slots)
 
 
-@suite.rule("overwrite")
+@rule("storage.overwrite")
 def overwrite(trial: Trial) -> None:
     client = Client(trial)
     (name,) = trial.names(1)
@@ -159,7 +157,7 @@ def overwrite(trial: Trial) -> None:
         client.expect({name: data}, f"after {size} bytes were written over it", room=70000)
 
 
-@suite.rule("delete")
+@rule("storage.delete")
 def delete(trial: Trial) -> None:
     client = Client(trial)
     records = _records(trial, [5000] * 4)
@@ -172,7 +170,7 @@ def delete(trial: Trial) -> None:
     client.expect({names[0]: b"again"}, "deleted and written again")
 
 
-@suite.rule("distinct-names")
+@rule("storage.distinct-names")
 def distinct_names(trial: Trial) -> None:
     client = Client(trial)
     (base,) = trial.names(1)
@@ -185,7 +183,7 @@ def distinct_names(trial: Trial) -> None:
     client.expect(records, "among names that are almost alike")
 
 
-@suite.rule("visible")
+@rule("storage.visible")
 def visible(trial: Trial) -> None:
     client, peer = Client(trial), trial.peer(Client)
     for name, size in zip(trial.names(6), [100, 2 * MIB, 5000] * 2, strict=True):
@@ -200,7 +198,7 @@ def visible(trial: Trial) -> None:
         peer.expect({name: None}, "just after a delete in another process", 0, size)
 
 
-@suite.rule("slots-released")
+@rule("storage.slots-released")
 def slots_released(trial: Trial) -> None:
     client = Client(trial)
     records = _records(trial, [2 * MIB, 100, 64 * KIB])
@@ -215,7 +213,7 @@ def slots_released(trial: Trial) -> None:
     client.expect(records, "after its slot was reused")
 
 
-@suite.rule("threads")
+@rule("storage.threads")
 def threads(trial: Trial) -> None:
     def work(job: tuple[Client, str, int]) -> None:
         client, name, seed = job
@@ -228,7 +226,7 @@ def threads(trial: Trial) -> None:
     together(work, list(zip(Client(trial).split(8), trial.names(8), seeds, strict=True)))
 
 
-@suite.rule("atomic")
+@rule("storage.atomic")
 def atomic(trial: Trial) -> None:
     client, whole = Client(trial), versions(_REWRITE_SIZES)
     (name,) = trial.names(1)
@@ -243,7 +241,7 @@ def atomic(trial: Trial) -> None:
     expect(_expect_whole(client, [name], whole, "afterwards"), "48 writes left no record")
 
 
-@suite.rule("crash")
+@rule("storage.crash")
 def crash(trial: Trial) -> None:
     client, whole = Client(trial), versions(_REWRITE_SIZES)
     kept = _records(trial, [70000])
@@ -274,7 +272,7 @@ def _expect_whole(client: Client, names: list[str], whole: list[bytes], when: st
     return hits
 
 
-@suite.rule("restart")
+@rule("storage.restart")
 def restart(trial: Trial) -> None:
     client, peer = Client(trial), trial.peer(Client)
     records = _records(trial, [100, 70000])
@@ -284,7 +282,7 @@ def restart(trial: Trial) -> None:
     trial.peer(Client).expect(records, "after a new process opened the store")
 
 
-@suite.rule("model")
+@rule("storage.model")
 def model(trial: Trial) -> None:
     clients: list[Any] = [Client(trial), trial.peer(Client)]
     random = trial.random
@@ -308,7 +306,7 @@ def model(trial: Trial) -> None:
         client.expect(held, "at the end", 0, 64 * KIB)
 
 
-@suite.rule("close")
+@rule("storage.close")
 def close(trial: Trial) -> None:
     trial.open().close()
     client = Client(trial)
@@ -317,7 +315,7 @@ def close(trial: Trial) -> None:
     client.close()
 
 
-@suite.rule("close-under-calls")
+@rule("storage.close-under-calls")
 def close_under_calls(trial: Trial) -> None:
     client = Client(trial)
     rounds = [0, 0, 0]
@@ -339,7 +337,7 @@ def close_under_calls(trial: Trial) -> None:
         call.result()
 
 
-@suite.rule("no-leaks")
+@rule("storage.no-leaks")
 def no_leaks(trial: Trial) -> None:
     records, (missing,) = _records(trial, [512 * KIB, 100]), trial.names(1)
     small = dict(list(records.items())[1:])

@@ -7,12 +7,10 @@ import xferkit
 from xferkit import Slot
 from xferkit_conformance.data import MIB, expect_bytes
 from xferkit_conformance.failures import expect
-from xferkit_conformance.rule import Suite
+from xferkit_conformance.rule import rule
 from xferkit_conformance.suites.common import one_each
 from xferkit_conformance.suites.storage_client import POOL, Client
 from xferkit_conformance.trial import SMALL_CAPACITY, Trial
-
-suite = Suite("storage")
 
 _FIT = SMALL_CAPACITY // MIB  # How many records of 1 MiB fill the store.
 
@@ -56,7 +54,7 @@ def _fill(trial: Trial, client: Client, count: int) -> list[str]:
     return names
 
 
-@suite.rule("allocate", needs=xferkit.Allocating)
+@rule("storage.allocate", needs=xferkit.Allocating)
 def allocate(trial: Trial) -> None:
     own = Client(trial)
     expect(own.region.device.type == "cpu", f"allocate() gave memory on {own.region.device}")
@@ -69,7 +67,7 @@ def allocate(trial: Trial) -> None:
         reader.expect(records, "between its own memory and another tier's")
 
 
-@suite.rule("capacity", needs=xferkit.Evicting, fills=True)
+@rule("storage.capacity", needs=xferkit.Evicting, fills=True)
 def capacity(trial: Trial) -> None:
     client, peer = Client(trial), trial.peer(Client)
     data, names = trial.data(MIB), trial.names(3 * _FIT // 2)
@@ -82,19 +80,19 @@ def capacity(trial: Trial) -> None:
         client.expect({name: data}, "in a full store")
 
 
-@suite.rule("bounded", needs=xferkit.Bounded, fills=True)
+@rule("storage.bounded", needs=xferkit.Bounded, fills=True)
 def bounded(trial: Trial) -> None:
     stated = trial.open().capacity
     sound = isinstance(stated, int) and SMALL_CAPACITY // 2 <= stated <= SMALL_CAPACITY
     expect(sound, f"capacity is {stated!r:.80} where the option is {SMALL_CAPACITY}")
 
 
-@suite.rule("evicts-oldest", needs=xferkit.Evicting, fills=True)
+@rule("storage.evicts-oldest", needs=xferkit.Evicting, fills=True)
 def evicts_oldest(trial: Trial) -> None:
     _expect_oldest_evicted(trial, "touch")
 
 
-@suite.rule("reorder", needs=xferkit.Reordering, fills=True)
+@rule("storage.reorder", needs=xferkit.Reordering, fills=True)
 def reorder(trial: Trial) -> None:
     _expect_oldest_evicted(trial, "reorder")
 
@@ -117,7 +115,7 @@ def _expect_oldest_evicted(trial: Trial, method: str) -> None:
     expect(all(there[:2]), "a record that was just touched was evicted before older ones")
 
 
-@suite.rule("evictions-reported", needs=xferkit.Evicting, fills=True)
+@rule("storage.evictions-reported", needs=xferkit.Evicting, fills=True)
 def evictions_reported(trial: Trial) -> None:
     client = Client(trial)
     names = _fill(trial, client, _FIT + 8)
@@ -129,7 +127,7 @@ def evictions_reported(trial: Trial) -> None:
     expect(not client.storage.take_evicted(), "take_evicted() gave the same names again")
 
 
-@suite.rule("publish", needs=xferkit.Lending)
+@rule("storage.publish", needs=xferkit.Lending)
 def publish(trial: Trial) -> None:
     client, peer = Borrower(trial), trial.peer(Client)
     names = trial.names(3)
@@ -149,7 +147,7 @@ def publish(trial: Trial) -> None:
         client.storage.release(lent)
 
 
-@suite.rule("borrow-pins", needs=xferkit.Lending, fills=True)
+@rule("storage.borrow-pins", needs=xferkit.Lending, fills=True)
 def borrow_pins(trial: Trial) -> None:
     client, peer = Borrower(trial), trial.peer(Client)
     records = {name: trial.data(MIB) for name in trial.names(3)}
@@ -168,7 +166,7 @@ def borrow_pins(trial: Trial) -> None:
     client.storage.release(lent)
 
 
-@suite.rule("loans-return", needs=xferkit.Lending, fills=True)
+@rule("storage.loans-return", needs=xferkit.Lending, fills=True)
 def loans_return(trial: Trial) -> None:
     client = Borrower(trial)
     room = client.room()
@@ -183,7 +181,7 @@ def loans_return(trial: Trial) -> None:
     trial.eventually(lambda: client.room() >= room, lost, pause=0.1)
 
 
-@suite.rule("immediate", needs=xferkit.Immediate)
+@rule("storage.immediate", needs=xferkit.Immediate)
 def immediate(trial: Trial) -> None:
     client, holder = Borrower(trial), trial.peer(Borrower)
     (name,) = _fill(trial, client, 1)

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 import xferkit
 from xferkit_conformance.data import expect_bytes
 from xferkit_conformance.failures import expect
-from xferkit_conformance.rule import Suite
+from xferkit_conformance.rule import rule
 from xferkit_conformance.suites.common import one_each
 from xferkit_conformance.suites.storage_client import Client
 from xferkit_conformance.trial import Trial
-
-suite = Suite("storage")
 
 # A header and some payload, as the core's records have.
 _SIZE = 5000
@@ -38,7 +36,7 @@ class Lister(Client):
         return starts
 
 
-@suite.rule("listing", needs=xferkit.Listing)
+@rule("storage.listing", needs=xferkit.Listing)
 def listing(trial: Trial) -> None:
     client, peer = Lister(trial), trial.peer(Client)
     deleted, *kept = names = trial.names(4)
@@ -56,7 +54,7 @@ def listing(trial: Trial) -> None:
         expect(recent, f"pages() gave the time {used_at} for a record written at {began:.0f}")
 
 
-@suite.rule("listing-under-deletes", needs=xferkit.Listing)
+@rule("storage.listing-under-deletes", needs=xferkit.Listing)
 def listing_under_deletes(trial: Trial) -> None:
     client, names = Lister(trial), trial.names(_LONGEST_PAGE + 100)
     for at in range(0, len(names), 300):
@@ -71,7 +69,7 @@ def listing_under_deletes(trial: Trial) -> None:
     expect(not left, f"pages() skipped {len(left)} records while others were being deleted")
 
 
-@suite.rule("read-starts", needs=xferkit.Listing)
+@rule("storage.read-starts", needs=xferkit.Listing)
 def read_starts(trial: Trial) -> None:
     client, (long, absent, short) = Lister(trial), trial.names(3)
     records = {long: trial.data(_SIZE), short: trial.data(100)}
@@ -85,7 +83,7 @@ def read_starts(trial: Trial) -> None:
         expect(client.listed([long]) == before, "read_starts() or pages() counted as a use")
 
 
-@suite.rule("expiry", needs=xferkit.Expiring)
+@rule("storage.expiry", needs=xferkit.Expiring)
 def expiry(trial: Trial) -> None:
     patient, hasty = Client(trial), Client(trial)
     patient.storage.expire_after(3600.0)

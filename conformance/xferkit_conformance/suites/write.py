@@ -12,7 +12,7 @@ import xferkit
 from xferkit_conformance import data, leaks
 from xferkit_conformance.data import KIB, MIB, ODD_SIZES, expect_bytes, poison
 from xferkit_conformance.failures import Failure, Raised, expect
-from xferkit_conformance.rule import Suite
+from xferkit_conformance.rule import rule
 from xferkit_conformance.suites.common import GRACE, expect_shape, expect_success
 from xferkit_conformance.suites.write_ends import (
     REGION,
@@ -23,8 +23,6 @@ from xferkit_conformance.suites.write_ends import (
     payloads,
 )
 from xferkit_conformance.trial import Peer, Trial, background, together
-
-suite = Suite("write")
 
 
 def _pair(trial: Trial) -> tuple[Peer, Writer]:
@@ -50,13 +48,13 @@ def _expect_refused(results: Sequence[object], refused: dict[int, str]) -> None:
         expect(sound, f"write() gave {result!r:.200} for extent {index}, which {what}")
 
 
-@suite.rule("opens")
+@rule("write.opens")
 def opens(trial: Trial) -> None:
     expect_shape(trial, xferkit.Transport, xferkit.Revoking, xferkit.Sharing, xferkit.Multiplexing)
     Target(trial, 4096)
 
 
-@suite.rule("exact-bytes")
+@rule("write.exact-bytes")
 def exact_bytes(trial: Trial) -> None:
     target, writer = _pair(trial)
     writer.put([])
@@ -75,7 +73,7 @@ def exact_bytes(trial: Trial) -> None:
     target.expect(whole, "as large as the region")
 
 
-@suite.rule("large-batch")
+@rule("write.large-batch")
 def large_batch(trial: Trial) -> None:
     target, writer = _pair(trial)
     wanted = payloads(trial, [trial.random.randint(1, 600) for _ in range(3000)], gap=3)
@@ -84,7 +82,7 @@ def large_batch(trial: Trial) -> None:
     target.expect(wanted, "in a batch of 3000")
 
 
-@suite.rule("batch-failure")
+@rule("write.batch-failure")
 def batch_failure(trial: Trial) -> None:
     target, writer = _pair(trial)
     sound = payloads(trial, [2 * MIB, 5000, 1, 70000], gap=100)
@@ -96,7 +94,7 @@ def batch_failure(trial: Trial) -> None:
     target.expect(later, "after a batch with a refusal")
 
 
-@suite.rule("bounds")
+@rule("write.bounds")
 def bounds(trial: Trial) -> None:
     target, writer = _pair(trial)
     for offset, nbytes in ((REGION, 1), (REGION - 99, 100), (-1, 2), (-4096, 100), (1 << 62, 8)):
@@ -107,7 +105,7 @@ def bounds(trial: Trial) -> None:
     target.expect(edges, "after writes that were refused")
 
 
-@suite.rule("visible")
+@rule("write.visible")
 def visible(trial: Trial) -> None:
     target, writer = _pair(trial)
     for size in (100, 4 * MIB) * 2:
@@ -126,7 +124,7 @@ def visible(trial: Trial) -> None:
     writing.result()
 
 
-@suite.rule("settled")
+@rule("write.settled")
 def settled(trial: Trial) -> None:
     target, writer = _pair(trial)
     wanted = payloads(trial, [4 * MIB, 100, 64 * KIB])
@@ -140,7 +138,7 @@ def settled(trial: Trial) -> None:
     target.expect([], "wiped after write() returned")
 
 
-@suite.rule("writers")
+@rule("write.writers")
 def writers(trial: Trial) -> None:
     target = Target(trial)
     to, share = target.invite(), REGION // 4
@@ -157,7 +155,7 @@ def writers(trial: Trial) -> None:
         target.expect([one for batch in batches for one in batch], "from three writers at once")
 
 
-@suite.rule("bad-descriptor")
+@rule("write.bad-descriptor")
 def bad_descriptor(trial: Trial) -> None:
     to = Target(trial, 4096).invite()
     # The garbage is all zeros, because other bytes could spell the address of a real server.
@@ -172,7 +170,7 @@ def bad_descriptor(trial: Trial) -> None:
     Writer(trial, to, 4096).put(payloads(trial, [100]))
 
 
-@suite.rule("deadline")
+@rule("write.deadline")
 def deadline(trial: Trial) -> None:
     target = trial.peer(Target)
     to, wanted = target.invite(), payloads(trial, [REGION])
@@ -200,7 +198,7 @@ def deadline(trial: Trial) -> None:
         target.expect(wanted, "written while the target was frozen")
 
 
-@suite.rule("target-death")
+@rule("write.target-death")
 def target_death(trial: Trial) -> None:
     target, writer = _pair(trial)
     wanted = payloads(trial, [4 * MIB, 100])
@@ -213,7 +211,7 @@ def target_death(trial: Trial) -> None:
     target.expect(wanted, "in a target that replaces a killed one")
 
 
-@suite.rule("writer-death")
+@rule("write.writer-death")
 def writer_death(trial: Trial) -> None:
     target = Target(trial)
     to = target.invite()
@@ -226,7 +224,7 @@ def writer_death(trial: Trial) -> None:
     target.expect(wanted, "after another writer froze and was killed", spare=doomed)
 
 
-@suite.rule("after-close")
+@rule("write.after-close")
 def after_close(trial: Trial) -> None:
     target, writer = _pair(trial)
     writer.put(payloads(trial, [100]))
@@ -236,7 +234,7 @@ def after_close(trial: Trial) -> None:
     target.expect_bystanders_untouched()
 
 
-@suite.rule("close")
+@rule("write.close")
 def close(trial: Trial) -> None:
     target = Target(trial)
     to, (payload,) = target.invite(), payloads(trial, [REGION])
@@ -248,7 +246,7 @@ def close(trial: Trial) -> None:
         end.close()
 
 
-@suite.rule("no-leaks")
+@rule("write.no-leaks")
 def no_leaks(trial: Trial) -> None:
     far, wanted = trial.peer(Target, MIB).invite(), payloads(trial, [512 * KIB, 100])
 
@@ -266,7 +264,7 @@ def no_leaks(trial: Trial) -> None:
     leaks.expect_none_per_call(trial, lambda: writer.put(wanted), 512 * KIB)
 
 
-@suite.rule("grants", needs=xferkit.Revoking)
+@rule("write.grants", needs=xferkit.Revoking)
 def grants(trial: Trial) -> None:
     target = Target(trial)
     writer = Writer(trial, target.invite(whole=False))
@@ -284,7 +282,7 @@ def grants(trial: Trial) -> None:
     target.expect([inner], "after writes that no grant allows")
 
 
-@suite.rule("revoke", needs=xferkit.Revoking)
+@rule("write.revoke", needs=xferkit.Revoking)
 def revoke(trial: Trial) -> None:
     target = Target(trial)
     writer = Writer(trial, target.invite(whole=False))
@@ -298,7 +296,7 @@ def revoke(trial: Trial) -> None:
     _expect_refused(results, {0: "has a revoked token"})
 
 
-@suite.rule("revoke-mid-write", needs=xferkit.Revoking)
+@rule("write.revoke-mid-write", needs=xferkit.Revoking)
 def revoke_mid_write(trial: Trial) -> None:
     # A write is larger than a socket's buffers, so a frozen writer leaves it unfinished.
     target = Target(trial)
@@ -315,7 +313,7 @@ def revoke_mid_write(trial: Trial) -> None:
         target.expect([], "wiped after revoke() returned")
 
 
-@suite.rule("sharing", needs=xferkit.Sharing)
+@rule("write.sharing", needs=xferkit.Sharing)
 def sharing(trial: Trial) -> None:
     target, writer = _pair(trial)
     shared = writer.transport.target_region()
@@ -329,7 +327,7 @@ def sharing(trial: Trial) -> None:
         data.store(shared, 0, trial.data(REGION))
 
 
-@suite.rule("streams", needs=xferkit.Multiplexing)
+@rule("write.streams", needs=xferkit.Multiplexing)
 def streams(trial: Trial) -> None:
     target, writer = _pair(trial)
     count = writer.transport.streams()
