@@ -22,7 +22,6 @@ from xferkit_conformance.suites import RULES
 from xferkit_conformance.trial import Setup, Trial
 
 _area = contextlib.ExitStack()
-_trial: Trial | None = None
 
 
 def adopt_environment(
@@ -64,44 +63,35 @@ def leave_area() -> None:
     _area.close()
 
 
-def probe(setup: Setup) -> set[str]:
+def probe(setup: Setup) -> set[type]:
     """The capabilities of the plugin's object. Skips if it cannot or must not run here."""
-    global _trial
-    _trial = Trial(setup)
+    trial = Trial(setup)
     try:
-        opened = _trial.open()
+        opened = trial.open()
     except Raised as failure:
         if isinstance(failure.__cause__, xferkit.Unavailable):
             raise Skip(str(failure.__cause__)) from None
         if isinstance(failure.__cause__, xferkit.ConfigError):
             raise failure.__cause__ from None
         raise
-    if _trial.offers(opened, xferkit.Evicting) and not setup.area.confined:
+    if trial.offers(opened, xferkit.Evicting) and not setup.area.confined:
         raise Skip(
             "it evicts, and has no scratch area, so the rules could evict a live store's records. "
             'Give the plugin an option with role="directory", or a scratch() function.'
         )
     needed = {rule.needs for rule in RULES.values()}
-    return {one.__name__ for one in needed if one and _trial.offers(opened, one)}
+    return {one for one in needed if one and trial.offers(opened, one)}
 
 
 def run_rule(name: str, setup: Setup) -> None:
-    global _trial
     # Peers come from a copy of this process as it is now: with no plugin, thread or device in it.
-    _trial = Trial(setup, process.fork_here())
-    RULES[name].body(_trial)
+    RULES[name].body(Trial(setup, process.fork_here()))
 
 
 def delete_records(setup: Setup) -> None:
     """Deletes the records of a rule, however it ended."""
-    global _trial
-    _trial = Trial(attrs.evolve(setup, hooks=("storage",)))
+    trial = Trial(attrs.evolve(setup, hooks=("storage",)))
     if (names := setup.folder / "names").exists():
-        _trial.open().delete(names.read_text().split())
+        trial.open().delete(names.read_text().split())
     if (keys := setup.folder / "keys").exists():
-        _trial.connector().delete(keys.read_text(encoding="utf-8").splitlines())
-
-
-def close_trial() -> None:
-    if _trial:
-        _trial.close()
+        trial.connector().delete(keys.read_text(encoding="utf-8").splitlines())

@@ -6,8 +6,9 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,11 +16,9 @@ from xferkit_conformance.data import MIB
 from xferkit_conformance.failures import expect
 from xferkit_conformance.trial import Trial
 
-_SHARED = re.compile(r" (/dev/shm/\S+|/memfd:.*)")
 
-
-def expect_none_per_cycle(trial: Trial, cycle: Callable[[Callable[[], None]], None]) -> None:
-    """`cycle(look)` opens an object, uses it, calls `look`, and closes it."""
+def expect_none_per_cycle(trial: Trial, cycle: Callable[[], Sequence[Any]]) -> None:
+    """`cycle` opens objects, uses them, and gives them back to be closed in that order."""
     files: set[str] = set()
 
     def count() -> Counter[str]:
@@ -28,7 +27,10 @@ def expect_none_per_cycle(trial: Trial, cycle: Callable[[Callable[[], None]], No
         return _holdings() + Counter({"files in /dev/shm": sum(map(os.path.exists, files))})
 
     def once() -> None:
-        cycle(lambda: files.update(_SHARED.findall(Path("/proc/self/maps").read_text())))
+        opened = cycle()
+        files.update(_shared_mappings())  # The files behind them must be gone after the close.
+        for one in opened:
+            one.close()
 
     once()
     _expect_steady(trial, once, 4, count, "open, use and close")
@@ -46,6 +48,16 @@ def expect_none_per_call(trial: Trial, use: Callable[[], object], nbytes: int) -
     for _ in range(8):
         use()
     _expect_steady(trial, use, 32, count, "calls")
+
+
+def expect_freed(trial: Trial, references: Sequence[Callable[[], object]], seen: str) -> None:
+    """Each of these weak references soon dies."""
+
+    def freed() -> bool:
+        gc.collect()
+        return all(reference() is None for reference in references)
+
+    trial.eventually(freed, seen, pause=0.1)
 
 
 def _expect_steady(
@@ -81,12 +93,17 @@ def _holdings() -> Counter[str]:
             "threads": len(os.listdir("/proc/self/task")),
             "child processes": _children(),
             "MiB of GPU memory": torch.cuda.memory_allocated() // MIB,
-            "shared mappings": len(_SHARED.findall(Path("/proc/self/maps").read_text())),
+            "shared mappings": len(_shared_mappings()),
         }
     )
 
 
+def _shared_mappings() -> list[str]:
+    return re.findall(r" (/dev/shm/\S+|/memfd:.*)", Path("/proc/self/maps").read_text())
+
+
 def _children() -> int:
+    """psutil's `children` raises on a host where other users' processes cannot be read."""
     count = 0
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, IndexError):

@@ -71,7 +71,7 @@ class Process:
         try:
             while not self._connection.poll(0.2):
                 # Something that it forked may keep the socket open after its death.
-                if self.state() in "ZX" and not self._connection.poll():
+                if not self.alive() and not self._connection.poll():
                     raise EOFError
                 if time.monotonic() > deadline:
                     raise NoAnswer(f"a process gave no answer within {timeout:g} s")
@@ -94,12 +94,16 @@ class Process:
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.pid, number)
 
-    def state(self) -> str:
-        """The kernel's letter for it: T when stopped, Z or X when dead."""
-        try:
-            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(") ")[2][0]
-        except (OSError, IndexError):
-            return "X"
+    def alive(self) -> bool:
+        return _state(self.pid) not in "ZX"
+
+    def freeze(self) -> None:
+        """Returns when all its threads have stopped."""
+        self.signal(signal.SIGSTOP)
+        with contextlib.suppress(OSError):
+            for _ in xferkit.backoff(2):
+                if all(_state(one) in "TtZX" for one in os.listdir(f"/proc/{self.pid}/task")):
+                    return
 
     def kill(self) -> None:
         """Returns when it is dead, and all of its group too."""
@@ -119,7 +123,7 @@ def template() -> Process:
     """This process's template. It starts at the first call, and ends when this process does."""
     with _starting:
         found = _templates.get(os.getpid())
-        if found is None or found.state() in "ZX":
+        if found is None or not found.alive():
             ours, theirs = Pipe()
             with theirs:
                 path = json.dumps([str(entry) for entry in sys.path])
@@ -155,6 +159,14 @@ def serve_as_template(fd: int) -> NoReturn:
     gc.freeze()
     cleanup.callback(lambda: [_reap(pid) for pid in list(_groups)])
     _serve(Connection(fd))
+
+
+def _state(task: int | str) -> str:
+    """The kernel's letter for a process or a thread: T or t when stopped, Z or X when dead."""
+    try:
+        return Path(f"/proc/{task}/stat").read_text().rpartition(") ")[2][0]
+    except (OSError, IndexError):
+        return "X"
 
 
 def _serve(connection: Connection) -> NoReturn:
@@ -206,13 +218,11 @@ def _reap(pid: int) -> int | None:
     """Kills a child, or its group, and gives the child's exit code."""
     whom = -pid if pid in _groups else pid
     _groups.discard(pid)
-    code, deadline = None, time.monotonic() + 30
+    code = None
     with contextlib.suppress(ChildProcessError, ProcessLookupError):
         os.kill(whom, signal.SIGKILL)
-        while time.monotonic() < deadline:
+        for _ in xferkit.backoff(30):  # `waitpid` raises once none of them is left.
             ended, status = os.waitpid(whom, os.WNOHANG)
             if ended == pid:
                 code = os.waitstatus_to_exitcode(status)
-            elif not ended:
-                time.sleep(0.002)
     return code

@@ -1,9 +1,9 @@
 """Chooses the rules for a plugin, runs them, and says whether it passed."""
 
+import collections
 import contextlib
 import fnmatch
 import os
-import queue
 import re
 import shlex
 import time
@@ -111,7 +111,7 @@ class _Plan:
         self.subject = attrs.evolve(subject, plugin=name)
         self.rules = _choose(name, hooks, only)
         self.unavailable: dict[str, str] = {}
-        self._capabilities: dict[str, set[str]] = {}
+        self._capabilities: dict[str, set[type]] = {}
         # A hook that fails to open fails its first rule, and the others are skipped.
         self._failed_to_open: dict[str, Result] = {}
         misconfigured = None
@@ -146,15 +146,13 @@ class _Plan:
 
     def _usable_hooks(self, rule: Rule) -> tuple[str, ...]:
         """The hooks that the plugin serves in this rule."""
-        found = {
-            hook: self._capabilities[hook] for hook in rule.hooks if hook in self._capabilities
-        }
-        if not found:
+        usable = tuple(hook for hook in rule.hooks if hook in self._capabilities)
+        if not usable:
             reasons = (self.unavailable[hook] for hook in rule.hooks if hook in self.unavailable)
             raise Skip(next(reasons, "the plugin failed to open"))
-        if rule.needs and not any(rule.needs.__name__ in one for one in found.values()):
+        if rule.needs and not any(rule.needs in self._capabilities[hook] for hook in usable):
             raise Skip(f"needs the capability {rule.needs.__name__}")
-        return tuple(found)
+        return usable
 
     def _run(self, rule: Rule, hooks: tuple[str, ...], sandbox: Sandbox) -> None:
         capacity = SMALL_CAPACITY if rule.fills else CAPACITY
@@ -209,16 +207,16 @@ def _choose(plugin: str, hooks: Sequence[str], only: Sequence[str]) -> list[Rule
 def _run_all(
     plan: _Plan, sandboxes: list[Sandbox], on_result: Callable[[Result], None]
 ) -> list[Result]:
-    free: queue.LifoQueue[Sandbox] = queue.LifoQueue()
-    for sandbox in reversed(sandboxes):
-        free.put(sandbox)
+    # There are as many sandboxes as threads, so each rule finds a free one. The one that was used
+    # last is taken first, since its area process is running already.
+    free = collections.deque(sandboxes)
 
     def check_in_a_sandbox(rule: Rule) -> Result:
-        sandbox = free.get()
+        sandbox = free.popleft()
         try:
             return plan.check(rule, sandbox)
         finally:
-            free.put(sandbox)
+            free.appendleft(sandbox)
 
     results = []
     with ThreadPoolExecutor(len(sandboxes), "conformance") as threads:

@@ -15,7 +15,7 @@ import attrs
 from xferkit_conformance import jobs
 from xferkit_conformance.failures import Failure
 from xferkit_conformance.process import NoAnswer, Process, template
-from xferkit_conformance.trial import SLOW_START, Setup
+from xferkit_conformance.trial import SLOW_START, Setup, close_trial
 
 _OUTPUT_BYTES = 2000
 _CLOSE_SECONDS = 3.0
@@ -80,9 +80,9 @@ class Sandbox:
         finally:
             self._running = None
             # A slow or failed close is ignored here, because other rules check closing.
-            if child.state() not in "ZX":
+            if child.alive():
                 with contextlib.suppress(Failure):
-                    child.call(min(_CLOSE_SECONDS, self._timeout), jobs.close_trial)
+                    child.call(min(_CLOSE_SECONDS, self._timeout), close_trial)
             child.kill()
 
     def output(self) -> str:

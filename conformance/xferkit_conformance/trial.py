@@ -9,18 +9,17 @@ import random
 import secrets
 import signal
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import attrs
 
 import xferkit
 from xferkit_conformance import process
 from xferkit_conformance.data import pattern
-from xferkit_conformance.failures import Failure, expect
+from xferkit_conformance.failures import Failure
 from xferkit_conformance.watch import Watchdog, Watched
 
 T = TypeVar("T")
@@ -57,14 +56,18 @@ class Setup:
 
 
 class Trial:
+    # A process takes part in one trial only, which `close_trial` ends.
+    current: ClassVar[Trial | None] = None
+
     def __init__(self, setup: Setup, fork_server: process.Process | None = None) -> None:
+        Trial.current = self
         self.setup = setup
         self.hook = setup.hooks[0]
         self.timeout = setup.timeout
         # How long a rule lets a frozen peer stall, where it has to wait that out.
         self.stall = setup.timeout / 10
         self.random = random.Random(setup.seed)
-        self.watchdog = Watchdog()
+        self.watchdog = Watchdog(setup.timeout)
         self._fork_server = fork_server
         self._peers: list[Peer] = []
         self._opened: list[Watched] = []
@@ -79,7 +82,7 @@ class Trial:
     def open(self, hook: str | None = None) -> Watched:
         """A new object from the plugin. It is closed after the rule, unless `forget` is called."""
         hook = hook or self.hook
-        with self.watchdog.watching(f"xferkit_{hook}()", SLOW_START * self.timeout):
+        with self.watchdog.watching(f"xferkit_{hook}()", SLOW_START):
             inner = xferkit.open_plugin(KEYS[hook], self.setup.plugin, self.setup.area.options)
         self._opened.append(self.watch(inner))
         return self._opened[-1]
@@ -95,13 +98,13 @@ class Trial:
         return config
 
     def connector(self, **changes: Any) -> Watched:
-        with self.watchdog.watching("Connector()", SLOW_START * self.timeout):
+        with self.watchdog.watching("Connector()", SLOW_START):
             inner = xferkit.Connector(**self.config(**changes))
         self._opened.append(self.watch(inner, SLOW_START))
         return self._opened[-1]
 
     def watch(self, inner: object, timeouts: int = 1) -> Watched:
-        return Watched(inner, self.watchdog, timeouts * self.timeout)
+        return Watched(inner, self.watchdog, timeouts)
 
     def forget(self) -> None:
         """Lets go of every object, for a rule that has closed them and wants to see them freed."""
@@ -137,11 +140,10 @@ class Trial:
         return items
 
     def eventually(self, condition: Callable[[], T], seen: str, pause: float = 0.005) -> T:
-        deadline = time.monotonic() + self.timeout
-        while not (value := condition()):
-            expect(time.monotonic() < deadline, f"{seen} (waited {self.timeout:g} s)")
-            time.sleep(pause)
-        return value
+        for _ in xferkit.backoff(self.timeout, first=pause, longest=pause):
+            if value := condition():
+                return value
+        raise Failure(f"{seen} (waited {self.timeout:g} s)")
 
     def close(self) -> None:
         for peer in self._peers:
@@ -156,7 +158,6 @@ class Peer:
     """An object in another process. Calling a method here calls it there."""
 
     def __init__(self, child: process.Process, limit: float) -> None:
-        self.pid = child.pid
         self._child = child
         self._limit = limit
         self._available = True
@@ -182,18 +183,14 @@ class Peer:
         return value
 
     def freeze(self) -> None:
-        """Returns when all its threads have stopped."""
-        self._child.signal(signal.SIGSTOP)
-        deadline = time.monotonic() + 2
-        while self._running() and time.monotonic() < deadline:
-            time.sleep(0.001)
+        self._child.freeze()
 
     def thaw(self) -> None:
         self._child.signal(signal.SIGCONT)
 
     def peek(self, address: int, nbytes: int) -> bytes | None:
         """Its memory, even while it is frozen. None where the system does not allow that."""
-        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/mem", "rb", 0) as memory:
+        with contextlib.suppress(OSError), open(f"/proc/{self._child.pid}/mem", "rb", 0) as memory:
             return os.pread(memory.fileno(), nbytes, address)
         return None
 
@@ -204,15 +201,12 @@ class Peer:
     def dismiss(self) -> None:
         if self._available:
             self.thaw()
-            self._child.call(self._limit, _close_peer)
+            self._child.call(self._limit, close_trial)
 
-    def _running(self) -> bool:
-        with contextlib.suppress(OSError):
-            for task in os.listdir(f"/proc/{self.pid}/task"):
-                stat = Path(f"/proc/{self.pid}/task/{task}/stat").read_text()
-                if stat.rpartition(") ")[2][0] not in "TtZX":
-                    return True
-        return False
+
+def close_trial() -> None:
+    if Trial.current:
+        Trial.current.close()
 
 
 def background(function: Callable[..., T], *arguments: Any) -> Future[T]:
@@ -223,31 +217,27 @@ def background(function: Callable[..., T], *arguments: Any) -> Future[T]:
     return future
 
 
-def together(function: Callable[[T], object], items: Sequence[T]) -> None:
-    """Calls `function` on every item at once."""
-    start = threading.Barrier(len(items))
+def together(function: Callable[..., object], *columns: Sequence[Any]) -> None:
+    """As `map`, but the calls run at once, and the first that fails ends the wait."""
+    rows = list(zip(*columns, strict=True))
+    start = threading.Barrier(len(rows))
 
-    def run(item: T) -> None:
+    def run(*arguments: Any) -> None:
         start.wait()
-        function(item)
+        function(*arguments)
 
-    for future in wait([background(run, item) for item in items], None, FIRST_EXCEPTION).done:
+    for future in wait([background(run, *row) for row in rows], None, FIRST_EXCEPTION).done:
         future.result()
 
 
-# In a peer: its trial, and the object that its caller talks to.
-_peer: tuple[Trial, object]
+# In a peer: the object that its caller talks to.
+_served: object
 
 
 def _start_peer(setup: Setup, make: Callable[..., object], arguments: Sequence[Any]) -> None:
-    global _peer
-    trial = Trial(setup)
-    _peer = trial, make(trial, *arguments)
+    global _served
+    _served = make(Trial(setup), *arguments)
 
 
 def _invoke(method: str, arguments: Sequence[Any]) -> Any:
-    return getattr(_peer[1], method)(*arguments)
-
-
-def _close_peer() -> None:
-    _peer[0].close()
+    return getattr(_served, method)(*arguments)

@@ -15,14 +15,16 @@ from xferkit_conformance.failures import Failure, Raised, explain, locate
 class Watchdog:
     """A stuck call cannot be interrupted, so this fails the rule and ends the process."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         # What each call in flight is, its thread, its limit and when it began.
         self._calls: dict[object, tuple[str, int, float, float]] = {}
         threading.Thread(target=self._watch, name="conformance-watchdog", daemon=True).start()
 
     @contextlib.contextmanager
-    def watching(self, what: str, limit: float) -> Iterator[None]:
-        key = object()
+    def watching(self, what: str, timeouts: int = 1) -> Iterator[None]:
+        """The block may take this many timeouts. What it raises becomes a `Raised`."""
+        key, limit = object(), timeouts * self._timeout
         self._calls[key] = (what, threading.get_ident(), limit, time.monotonic())
         try:
             yield
@@ -45,9 +47,9 @@ class Watchdog:
 class Watched:
     """Stands for `inner`, with each method under the watchdog."""
 
-    def __init__(self, inner: Any, watchdog: Watchdog, limit: float) -> None:
+    def __init__(self, inner: Any, watchdog: Watchdog, timeouts: int) -> None:
         self.inner = inner
-        self.limit = limit
+        self._timeouts = timeouts
         self._watchdog = watchdog
 
     def __getattr__(self, name: str) -> Any:
@@ -56,7 +58,7 @@ class Watched:
             return found
 
         def call(*arguments: Any, **keywords: Any) -> Any:
-            with self._watchdog.watching(f"{name}()", self.limit):
+            with self._watchdog.watching(f"{name}()", self._timeouts):
                 return found(*arguments, **keywords)
 
         return call

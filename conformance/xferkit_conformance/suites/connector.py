@@ -1,7 +1,6 @@
 """The rules for a plugin inside a whole connector, beside the default plugins."""
 
 import functools
-import secrets
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,25 +15,16 @@ from xferkit_conformance.suites.connector_user import (
     Item,
     PushUser,
     StoreUser,
-    assortment,
     device_of,
+    new_items,
 )
+from xferkit_conformance.suites.values import LAYOUTS
 from xferkit_conformance.trial import Trial, background, together
 
 _PUSH = ("write", "reservation", "notify")
+# The last two are cut into several records or chunks.
+_ASSORTMENT: Sequence[str | int] = (*LAYOUTS, 0, 1, 64 * KIB + 1, 4 * MIB + 1, 9 * MIB)
 _ON_GPU: Sequence[str | int] = ("layers one after another", "K apart from V", "bfloat16", 5 * MIB)
-
-
-def _keyed(trial: Trial, items: Sequence[Item]) -> dict[str, Item]:
-    return dict(zip(trial.keys(*map(str, range(len(items)))), items, strict=True))
-
-
-def _named(items: Sequence[Item]) -> dict[str, Item]:
-    return {secrets.token_hex(8): item for item in items}
-
-
-def _items(trial: Trial, kinds: Sequence[str | int]) -> list[Item]:
-    return [Item(kind, trial.seed()) for kind in kinds]
 
 
 def _at_once(*steps: Callable[[], None]) -> None:
@@ -47,7 +37,7 @@ def _need_gpu(trial: Trial) -> None:
 
 @rule("connector.store-exact-bytes", hooks=["storage", "staging"])
 def store_exact_bytes(trial: Trial) -> None:
-    items = _keyed(trial, assortment(trial))
+    items = new_items(trial, _ASSORTMENT)
     saver, loader = trial.peer(StoreUser), StoreUser(trial)
     loader.expect(dict.fromkeys(items), "before any save")
     saver.save(items)
@@ -76,29 +66,27 @@ def store_model(trial: Trial) -> None:
 @rule("connector.store-crash", hooks=["storage"])
 def store_crash(trial: Trial) -> None:
     user, saver = StoreUser(trial), trial.peer(StoreUser)
-    (key,), versions = trial.keys("a"), _items(trial, [5 * MIB] * 2)
+    (key,), versions = trial.keys("a"), [Item(5 * MIB, trial.seed()) for _ in range(2)]
     saver.begin("rewrite_repeatedly", key, versions)
     trial.eventually(lambda: user.connector.contains([key])[0], "a peer's save never showed")
     for _ in range(3):
         user.expect_one_of(key, versions, "while another process saves")
     saver.kill()
     user.expect_one_of(key, versions, "after the saver was killed")
-    later = _keyed(trial, versions[:1])
+    later = dict.fromkeys(trial.keys("later"), versions[0])
     user.save(later)
     user.expect(later, "after another saver was killed")
 
 
 @rule("connector.store-no-leaks", hooks=["storage"])
 def store_no_leaks(trial: Trial) -> None:
-    items = _keyed(trial, _items(trial, [100 * KIB]))
+    items = new_items(trial, [100 * KIB])
 
-    def cycle(look: Callable[[], None]) -> None:
+    def cycle() -> list[Any]:
         user = StoreUser(trial)
         user.save(items)
         user.expect(items, "by a new connector")
-        look()
-        user.close()
-        user.close()
+        return [user.connector] * 2  # A second close must do no harm.
 
     leaks.expect_none_per_cycle(trial, cycle)
 
@@ -108,7 +96,7 @@ def store_gpu(trial: Trial) -> None:
     _need_gpu(trial)
     saver, loader = trial.peer(StoreUser, "cuda"), StoreUser(trial, "cuda")
     for late in (False, True):  # Loading a kernel waits for the device, which would hide a race.
-        items = _keyed(trial, _items(trial, _ON_GPU))
+        items = new_items(trial, _ON_GPU)
         saver.save(items, late)
         loader.expect(items, "behind a busy stream" if late else "on a GPU", late)
 
@@ -116,10 +104,10 @@ def store_gpu(trial: Trial) -> None:
 @rule("connector.push-exact-bytes", hooks=[*_PUSH, "staging"])
 def push_exact_bytes(trial: Trial) -> None:
     sender, receiver = trial.peer(PushUser), PushUser(trial)
-    early = _named(assortment(trial)[:3])
+    early = new_items(trial, _ASSORTMENT[:3])
     sender.push(early, receiver.address())
     receiver.expect(early, "after its push had ended")
-    items = _named(assortment(trial))
+    items = new_items(trial, _ASSORTMENT)
     _at_once(lambda: sender.push(items, receiver.address()), lambda: receiver.expect(items, "live"))
 
 
@@ -130,7 +118,7 @@ def push_crowd(trial: Trial) -> None:
     steps: list[Callable[[], None]] = []
     everything: dict[str, Item] = {}
     for sender in senders:
-        items = _named(_items(trial, sizes))
+        items = new_items(trial, sizes)
         steps.append(functools.partial(sender.push, items, receiver.address()))
         everything |= items
     _at_once(*steps, lambda: receiver.expect(everything, "from two senders, through a small pool"))
@@ -143,10 +131,9 @@ def push_receiver_restart(trial: Trial) -> None:
     _push_until_delivered(trial, sender, receiver, "to a new receiver")
     address = receiver.address()
     receiver.kill()
-    expect(not sender.attempt(_named(_items(trial, [MIB])), address), "a dead receiver confirmed")
-    _push_until_delivered(
-        trial, sender, trial.peer(PushUser, None, port), "after the receiver restarted"
-    )
+    expect(not sender.attempt(new_items(trial, [MIB]), address), "a dead receiver confirmed")
+    successor = trial.peer(PushUser, None, port)
+    _push_until_delivered(trial, sender, successor, "after the receiver restarted")
 
 
 @rule("connector.push-sender-stall", hooks=_PUSH)
@@ -172,13 +159,11 @@ def push_sender_stall(trial: Trial) -> None:
 
 @rule("connector.push-no-leaks", hooks=_PUSH)
 def push_no_leaks(trial: Trial) -> None:
-    def cycle(look: Callable[[], None]) -> None:
-        user, items = PushUser(trial), _named(_items(trial, [100 * KIB]))
+    def cycle() -> list[Any]:
+        user, items = PushUser(trial), new_items(trial, [100 * KIB])
         user.push(items, user.address())
         user.expect(items, "by a new connector")
-        look()
-        user.close()
-        user.close()
+        return [user.connector] * 2  # A second close must do no harm.
 
     leaks.expect_none_per_cycle(trial, cycle)
 
@@ -188,7 +173,7 @@ def push_gpu(trial: Trial) -> None:
     _need_gpu(trial)
     sender, receiver = trial.peer(PushUser, "cuda"), PushUser(trial, "cuda")
     for late in (False, True):
-        items = _named(_items(trial, _ON_GPU))
+        items = new_items(trial, _ON_GPU)
         sender.push(items, receiver.address(), late)
         receiver.expect(items, "behind a busy stream" if late else "on a GPU", late)
 
@@ -199,7 +184,7 @@ def _push_until_delivered(
     """A short timeout may fail a sound push on a busy host. `then` runs while the value is held."""
 
     def through() -> dict[str, Item] | None:
-        items = _named(_items(trial, [3 * MIB]))
+        items = new_items(trial, [3 * MIB])
         return items if sender.attempt(items, receiver.address()) else None
 
     items = trial.eventually(through, f"no push succeeds {when}")

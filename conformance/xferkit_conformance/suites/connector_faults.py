@@ -20,7 +20,7 @@ from xferkit_conformance.failures import Failure, expect
 from xferkit_conformance.rule import rule
 from xferkit_conformance.suites import faulty_tier
 from xferkit_conformance.suites.common import GRACE
-from xferkit_conformance.suites.connector_user import Item, StoreUser
+from xferkit_conformance.suites.connector_user import Item, StoreUser, new_items
 from xferkit_conformance.suites.faulty_tier import FaultyTier
 from xferkit_conformance.suites.storage_client import Client
 from xferkit_conformance.trial import SLOW_START, SMALL_CAPACITY, Trial, background
@@ -37,11 +37,7 @@ connector.save({key: torch.full((16384,), number) for number, key in enumerate(k
 
 def _through(trial: Trial, **config: Any) -> tuple[FaultyTier, StoreUser]:
     tier = FaultyTier(trial)
-    return tier, StoreUser(trial, None, storage=faulty_tier.NAME, **config)
-
-
-def _some(trial: Trial, count: int, nbytes: int = 5000) -> dict[str, Item]:
-    return {key: Item(nbytes, trial.seed()) for key in trial.keys(*map(str, range(count)))}
+    return tier, StoreUser(trial, storage=faulty_tier.NAME, **config)
 
 
 def _held_save(trial: Trial, tier: FaultyTier, user: StoreUser, items: dict[str, Item]) -> Any:
@@ -56,7 +52,7 @@ def _held_save(trial: Trial, tier: FaultyTier, user: StoreUser, items: dict[str,
 def store_cancelled_save(trial: Trial) -> None:
     tier, user = _through(trial)
     for newer in (Item(5000, trial.seed()), None):
-        (key,) = older = _some(trial, 1)
+        (key,) = older = new_items(trial, [5000])
         _held_save(trial, tier, user, older).cancel()
         change = background(user.save, {key: newer}) if newer else background(user.delete, [key])
         wait([change], 2 * GRACE)
@@ -73,7 +69,7 @@ def store_timed_out_save(trial: Trial) -> None:
     other = StoreUser(trial)
     for newer in (Item(6000, trial.seed()), None):
         tier, user = _through(trial, tier_timeout=0.2)
-        (key,) = older = _some(trial, 1)
+        (key,) = older = new_items(trial, [5000])
         saved = user.wait(_held_save(trial, tier, user, older), "a save")
         expect(saved == {key: False}, "a save whose write had not ended reported success")
         other.save({key: newer}) if newer else other.delete([key])
@@ -88,7 +84,7 @@ def store_timed_out_save(trial: Trial) -> None:
 @rule("connector.store-heals", hooks=["storage"])
 def store_heals(trial: Trial) -> None:
     (tier, recorded), user, records = _through(trial), StoreUser(trial), Client(trial)
-    (key,) = value = _some(trial, 1, 8 * MIB + 1)
+    (key,) = value = new_items(trial, [8 * MIB + 1])
     recorded.save(value)
     parts = trial.note("names", tier.written)
     for name in parts:
@@ -106,9 +102,9 @@ def store_heals(trial: Trial) -> None:
 
 @rule("connector.store-oversized", hooks=["storage"], needs=xferkit.Bounded, fills=True)
 def store_oversized(trial: Trial) -> None:
-    user, others = StoreUser(trial), _some(trial, 8, 256 * KIB)
+    user, others = StoreUser(trial), new_items(trial, [256 * KIB] * 8)
     user.save(others)
-    (key,) = large = _some(trial, 1, SMALL_CAPACITY + 4 * MIB)
+    (key,) = large = new_items(trial, [SMALL_CAPACITY + 4 * MIB])
     saved = user.wait(user.start_save(large), "a save")
     user.expect(others, "after a save of more than the capacity")
     expect(saved == {key: False}, "a value larger than the capacity counts as stored")
@@ -116,14 +112,14 @@ def store_oversized(trial: Trial) -> None:
 
 @rule("connector.store-failed-saves", hooks=["storage"])
 def store_failed_saves(trial: Trial) -> None:
-    (tier, user), stored = _through(trial), _some(trial, 3)
+    (tier, user), stored = _through(trial), new_items(trial, [5000] * 3)
     user.save(stored)
-    stuck = _held_save(trial, tier, user, _some(trial, 1))
+    stuck = _held_save(trial, tier, user, new_items(trial, [5000]))
     user.expect(stored, "beside a save that is stuck")
     tier.released.set()
     user.wait(stuck, "a save")
     tier.error = OSError("the store is locked")
-    saved = user.wait(user.start_save(_some(trial, 1)), "a save")
+    saved = user.wait(user.start_save(new_items(trial, [5000])), "a save")
     expect(not any(saved.values()), "a save whose write raised reported success")
     user.expect(stored, "just after a save failed")
 
@@ -132,10 +128,10 @@ def store_failed_saves(trial: Trial) -> None:
 def store_exit(trial: Trial) -> None:
     user, keys = StoreUser(trial), trial.keys(*map(str, range(100)))
     start = [[str(entry) for entry in sys.path], trial.config(tier_timeout=trial.timeout), keys]
-    with trial.watchdog.watching("a program that saves and ends", SLOW_START * trial.timeout):
+    with trial.watchdog.watching("a program that saves and ends", SLOW_START):
         program = [sys.executable, "-c", _SAVE_AND_EXIT]
         subprocess.run(program, input=json.dumps(start, default=str), text=True, check=True)
-    found = user.wait(user.connector.load(keys), "a load")
+    found = user.load(keys)
     kept = sum(key in found and bool((found[key] == n).all()) for n, key in enumerate(keys))
     expect(
         kept == len(keys), f"a program ended cleanly, and {kept} of its {len(keys)} saves were kept"
@@ -144,7 +140,7 @@ def store_exit(trial: Trial) -> None:
 
 @rule("connector.store-fork", hooks=["storage"])
 def store_fork(trial: Trial) -> None:
-    user, stored = StoreUser(trial), _some(trial, 2)
+    user, stored = StoreUser(trial), new_items(trial, [5000] * 2)
     user.save(stored)
     user.expect(stored, "before a fork")
     connector, values = user.connector.inner, {key: torch.ones(9) for key in trial.keys("new")}
@@ -162,25 +158,25 @@ def store_fork(trial: Trial) -> None:
             os._exit(0)
         finally:
             os._exit(1)
-    with trial.watchdog.watching("in a forked child, a call", trial.timeout):
+    with trial.watchdog.watching("in a forked child, a call"):
         _, status = os.waitpid(child, 0)
     expect(
         status == 0, "in a forked child, a call crashed, or raised an error that is not xferkit's"
     )
-    user.save(later := _some(trial, 2))
+    user.save(later := new_items(trial, [5000] * 2))
     user.expect(stored | later, "after a forked child closed its copy of the connector")
 
 
 @rule("connector.store-interrupt", hooks=["storage"])
 def store_interrupt(trial: Trial) -> None:
-    user, stored = StoreUser(trial), _some(trial, 2)
+    user, stored = StoreUser(trial), new_items(trial, [5000] * 2)
     user.save(stored)
     connector, values = user.connector.inner, dict.fromkeys(trial.keys("a", "b"), torch.ones(9))
     signal.signal(signal.SIGALRM, signal.default_int_handler)  # It does what Ctrl-C does.
     deadline = time.monotonic() + 1
     while time.monotonic() < deadline:
         futures: list[Future[Any]] = []
-        with trial.watchdog.watching("a call after a Ctrl-C", 2 * trial.timeout):
+        with trial.watchdog.watching("a call after a Ctrl-C", timeouts=2):
             with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, trial.random.uniform(2e-5, 1e-3))
                 futures += (connector.save(values), connector.load(stored))
@@ -189,7 +185,7 @@ def store_interrupt(trial: Trial) -> None:
                 time.sleep(0.002)  # The signal comes by now at the latest.
             for future in futures:
                 future.result()
-    user.save(later := _some(trial, 2))
+    user.save(later := new_items(trial, [5000] * 2))
     user.expect(stored | later, "after many a Ctrl-C")
     trial.eventually(lambda: not connector.stats()["pool_used_bytes"], "a Ctrl-C lost pool memory")
     trial.watch(connector).close()
@@ -204,11 +200,11 @@ def store_slow_callbacks(trial: Trial) -> None:
             ended.wait()
 
     try:
-        for key, item in _some(trial, 12, 256 * KIB).items():
+        for key, item in new_items(trial, [256 * KIB] * 12).items():
             for start in (user.start_save, user.connector.load):
                 future = start({key: item})
                 future.add_done_callback(linger)
-                with trial.watchdog.watching("a call beside slow done-callbacks", trial.timeout):
+                with trial.watchdog.watching("a call beside slow done-callbacks"):
                     future.result()
     finally:
         ended.set()
@@ -243,7 +239,7 @@ def store_wrappers(trial: Trial) -> None:
 
     with contextlib.suppress(xferkit.InputError):
         user.wait(connector.save({wrapped: _Wrapper(tensor())}), "a save of a wrapper")
-        found = user.wait(connector.load([wrapped]), "a load").get(wrapped, torch.empty(0))
+        found = user.load([wrapped]).get(wrapped, torch.empty(0))
         expect_bytes(found.numpy().tobytes(), data, "saved from a wrapper subclass")
     user.wait(connector.save({plain: tensor()}), "a save")
     with contextlib.suppress(xferkit.InputError):

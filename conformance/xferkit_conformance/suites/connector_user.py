@@ -9,14 +9,12 @@ from typing import Any
 import attrs
 import torch
 
-from xferkit_conformance.data import KIB, MIB, expect_bytes
+from xferkit_conformance.data import expect_bytes
 from xferkit_conformance.failures import Raised, expect
 from xferkit_conformance.suites import streams
 from xferkit_conformance.suites.common import HOST
-from xferkit_conformance.suites.values import BLOCKS, TENSORS, Sample, Value, flat
+from xferkit_conformance.suites.values import LAYOUTS, Sample, Value, flat
 from xferkit_conformance.trial import SLOW_START, Trial
-
-_LAYOUTS = {**TENSORS, **BLOCKS}
 
 
 @attrs.frozen
@@ -27,10 +25,10 @@ class Item:
     seed: int
 
 
-def assortment(trial: Trial) -> list[Item]:
-    # The last two are cut into several records or chunks.
-    kinds: list[str | int] = [*_LAYOUTS, 0, 1, 64 * KIB + 1, 4 * MIB + 1, 9 * MIB]
-    return [Item(kind, trial.seed()) for kind in kinds]
+def new_items(trial: Trial, kinds: Sequence[str | int]) -> dict[str, Item]:
+    """A value of each kind, under a new key that also serves as the id of a push."""
+    keys = trial.keys(*map(str, range(len(kinds))))
+    return {key: Item(kind, trial.seed()) for key, kind in zip(keys, kinds, strict=True)}
 
 
 class _User:
@@ -39,37 +37,28 @@ class _User:
         self.device = device or device_of(trial)
         self.connector = trial.connector(**config)
 
-    def close(self) -> None:
-        self.connector.close()
-
     def _blank(self, item: Item) -> Sample:
         if isinstance(item.kind, int):
             return flat(item.kind, self.device)
-        return Sample.of(item.kind, _LAYOUTS[item.kind], self.device)
+        return Sample.of(item.kind, LAYOUTS[item.kind], self.device)
 
-    def _sources(self, items: Mapping[str, Item], late: bool = False) -> dict[str, Value]:
-        """`late` ones get their bytes from kernels that are still queued."""
+    def _samples(self, items: Mapping[str, Item], late: bool, poisoned: bool) -> dict[str, Sample]:
+        """`late` ones get their bytes, or their poison, from kernels that are still queued."""
         samples = {key: self._blank(item) for key, item in items.items()}
         for key, sample in samples.items():
-            sample.fill(items[key].seed)
-        if late:
-            _refill_late(list(samples.values()))
-        return {key: sample.value for key, sample in samples.items()}
-
-    def _destinations(self, items: Mapping[str, Item], late: bool) -> dict[str, Sample]:
-        """Kernels that poison `late` ones are still queued."""
-        samples = {key: self._blank(item) for key, item in items.items()}
-        for sample in samples.values():
-            sample.fill(None)
+            sample.fill(None if poisoned else items[key].seed)
         if late:
             _refill_late(list(samples.values()))
         return samples
+
+    def _sources(self, items: Mapping[str, Item], late: bool = False) -> dict[str, Value]:
+        return {key: one.value for key, one in self._samples(items, late, poisoned=False).items()}
 
     def _packed(self, item: Item) -> bytes:
         return self._blank(item).fill(item.seed)
 
     def wait(self, future: Future[Any], what: str) -> Any:
-        with self._trial.watchdog.watching(what, SLOW_START * self._trial.timeout):
+        with self._trial.watchdog.watching(what, SLOW_START):
             return future.result()
 
 
@@ -87,15 +76,18 @@ class StoreUser(_User):
         saved = self.wait(self.start_save(items, late, **how), "a save")
         expect(all(saved.values()), f"a save stored {sum(saved.values())} of {len(items)} values")
 
+    def load(self, keys: Sequence[str], into: Mapping[str, Value] | None = None) -> Any:
+        return self.wait(self.connector.load(keys, into), "a load")
+
     def delete(self, keys: Sequence[str]) -> None:
         self.connector.delete(keys)
 
     def expect(self, items: Mapping[str, Item | None], when: str, late: bool = False) -> None:
         """None stands for an absent key."""
         stored = {key: item for key, item in items.items() if item}
-        into = self._destinations(stored, late)
+        into = self._samples(stored, late, poisoned=True)
         values = {key: sample.value for key, sample in into.items()}
-        found = self.wait(self.connector.load(list(items), values), "a load")
+        found = self.load(list(items), values)
         expect(
             found.keys() == into.keys(), f"{when}: {len(found)} hits for {len(into)} stored keys"
         )
@@ -106,12 +98,12 @@ class StoreUser(_User):
 
     def size_of(self, key: str) -> int | None:
         """The size of what a load gives, or None for a miss."""
-        found = self.wait(self.connector.load([key]), "a load")
+        found = self.load([key])
         return found[key].nbytes if found else None
 
     def expect_one_of(self, key: str, items: Sequence[Item], when: str) -> None:
         """It is a miss, or all of one of these."""
-        for tensor in self.wait(self.connector.load([key]), "a load").values():
+        for tensor in self.load([key]).values():
             whole = map(self._packed, items)
             expect(tensor.numpy().tobytes() in whole, f"a load gave a mixture of saves {when}")
 
@@ -152,7 +144,7 @@ class PushUser(_User):
                 self.wait(self.connector.push(f"flood {number}", value, to=to), "a push")
 
     def expect(self, items: Mapping[str, Item], when: str, late: bool = False) -> None:
-        into = self._destinations(items, late)
+        into = self._samples(items, late, poisoned=True)
         limit = (SLOW_START - 1) * self._trial.timeout
         futures = {id: self.connector.receive(id, into[id].value, timeout=limit) for id in items}
         for id, future in futures.items():

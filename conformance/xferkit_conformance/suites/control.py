@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import time
-from collections.abc import Callable
 from typing import Any
 
 import xferkit
@@ -89,7 +88,7 @@ def threads(trial: Trial) -> None:
         [tag + trial.data(trial.random.choice([1, 100 * KIB])) for tag in _numbered(25, index)]
         for index in range(len(callers))
     ]
-    together(lambda job: job[0].send(*job[1]), list(zip(callers, batches, strict=True)))
+    together(lambda caller, batch: caller.send(*batch), callers, batches)
     found = listener.take(sum(map(len, batches)), "messages from five threads")
     for index, batch in enumerate(batches):
         own = [message for message in found if message.startswith(b"%d:" % index)]
@@ -113,9 +112,8 @@ def restart(trial: Trial) -> None:
     _send_until_delivered(trial, caller, listener, "no message arrives")
     listener.kill()
     caller.send(b"again")
-    _send_until_delivered(
-        trial, caller, trial.peer(Listener, port), "a restarted listener gets no message"
-    )
+    successor = trial.peer(Listener, port)
+    _send_until_delivered(trial, caller, successor, "a restarted listener gets no message")
 
 
 @rule("reservation.never-blocks", "notify.never-blocks")
@@ -219,12 +217,11 @@ def no_leaks(trial: Trial) -> None:
         listener.expect([message], "messages on a new channel")
         caller.channel.close()
 
-    def cycle(look: Callable[[], None]) -> None:
+    def cycle() -> list[Any]:
         listener = Listener(trial)
         Caller(trial, listener.port(), listener.plugin).send(b"left open")
         listener.take(1, "messages")
-        look()
-        listener.plugin.close()
+        return [listener.plugin]
 
     leaks.expect_none_per_cycle(trial, cycle)
     listener, plugin = Listener(trial), trial.open()

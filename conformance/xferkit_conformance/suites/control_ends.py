@@ -1,6 +1,6 @@
 """The two ends of a reservation or notify plugin, alike for both hooks."""
 
-import threading
+import queue
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,17 +17,15 @@ class Inbox:
         # What else to do with a message, on the plugin's thread.
         self.then: Callable[[bytes], None] | None = None
         self._trial = trial
-        self._lock = threading.Lock()  # Guards the list.
-        self._messages: list[bytes] = []
+        self._messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def add(self, message: bytes) -> None:
-        with self._lock:
-            self._messages.append(message)
+        self._messages.put(message)
         if self.then:
             self.then(message)
 
     def count(self) -> int:
-        return len(self._messages)
+        return self._messages.qsize()
 
     def take(self, count: int = 0, what: str = "") -> list[bytes]:
         """All that has come, once that is `count` or more."""
@@ -35,8 +33,7 @@ class Inbox:
             self._trial.eventually(lambda: self.count() >= count, f"of {count} {what} arrived")
         except Failure as failure:
             raise Failure(f"only {self.count()} {failure}") from None
-        with self._lock:
-            taken, self._messages = self._messages, []
+        taken = [self._messages.get() for _ in range(self.count())]
         for message in taken:
             expect(isinstance(message, bytes), f"a message came as {type(message).__name__}")
         return taken
@@ -65,7 +62,7 @@ class Listener(Inbox):
     def reply(self, request: bytes, *messages: bytes) -> None:
         """Answers a short request that has come."""
         for message in messages:
-            with self._trial.watchdog.watching("reply()", self._trial.timeout):
+            with self._trial.watchdog.watching("reply()"):
                 self._replies[request](message)
 
     def _on_message(self, message: bytes, reply: Reply | None = None) -> None:

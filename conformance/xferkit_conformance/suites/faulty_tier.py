@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import xferkit
-from xferkit import Region, Slot
+from xferkit import Slot
 from xferkit_conformance.trial import Trial
 
 CONTRACT = 1
@@ -25,7 +25,8 @@ class FaultyTier:
         _install(trial)
         FaultyTier.latest = self
         self._storage = storage = trial.open()
-        self._registers = trial.offers(storage, xferkit.Registering)
+        if trial.offers(storage, xferkit.Registering):
+            self.register = storage.register
         self.contains, self.read, self.delete = storage.contains, storage.read, storage.delete
         self.close = storage.close
         # The names of the records that were written, and the error that writes now raise.
@@ -39,10 +40,6 @@ class FaultyTier:
         for event in (self.arrived, self.released, self.landed):
             event.clear()
         self._hold = True
-
-    def register(self, region: Region) -> None:
-        if self._registers:
-            self._storage.register(region)
 
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> Sequence[Exception | None]:
         if self.error:

@@ -1,9 +1,8 @@
 """The rules for staging plugins."""
 
-import gc
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from xferkit_conformance.failures import expect
 from xferkit_conformance.rule import rule
 from xferkit_conformance.suites import streams
 from xferkit_conformance.suites.common import GRACE, expect_shape, one_each
-from xferkit_conformance.suites.values import BLOCKS, TENSORS, Sample, flat, paged, samples
+from xferkit_conformance.suites.values import BLOCKS, LAYOUTS, TENSORS, Sample, flat, paged, samples
 from xferkit_conformance.trial import SLOW_START, Trial, background, together
 
 Cuts = Sequence[tuple[int, int]]
@@ -112,7 +111,7 @@ def blocks(trial: Trial) -> None:
 @rule("staging.bounds")
 def bounds(trial: Trial) -> None:
     client = StagingClient(trial)
-    for sample in samples({**TENSORS, **BLOCKS}, client.device):
+    for sample in samples(LAYOUTS, client.device):
         for gap in (0, 7):
             client.round_trip(sample, trial.seed(), sample.cuts(trial.random, 8)[::2], gap)
 
@@ -162,13 +161,13 @@ def landed(trial: Trial) -> None:
 def threads(trial: Trial) -> None:
     first = StagingClient(trial)
 
-    def work(job: tuple[StagingClient, Sample, int]) -> None:
-        client, sample, seed = job
+    def work(client: StagingClient, sample: Sample, seed: int) -> None:
         for turn in range(6):
             client.round_trip(sample, seed + turn)
 
     chosen = samples(BLOCKS, first.device)[:4] + [flat(MIB, first.device) for _ in range(4)]
-    together(work, [(StagingClient(trial, beside=first), one, trial.seed()) for one in chosen])
+    clients = [StagingClient(trial, beside=first) for _ in chosen]
+    together(work, clients, chosen, [trial.seed() for _ in chosen])
 
 
 @rule("staging.fence")
@@ -299,18 +298,13 @@ def no_leaks(trial: Trial) -> None:
         assert isinstance(sample.value, xferkit.Blocks)
         return weakref.ref(sample.value.cache)
 
-    def cycle(look: Callable[[], None]) -> None:
+    def cycle() -> list[Any]:
         client = StagingClient(trial)
         use(client)
-        look()
-        client.staging.close()
-
-    def freed() -> bool:
-        gc.collect()
-        return not cache()
+        return [client.staging]
 
     leaks.expect_none_per_cycle(trial, cycle)
     client = StagingClient(trial)
     cache, sample = use(client), flat(512 * KIB, client.device)
     leaks.expect_none_per_call(trial, lambda: client.round_trip(sample, 0), 512 * KIB)
-    trial.eventually(freed, "a PagedCache is still referenced after its copies", pause=0.1)
+    leaks.expect_freed(trial, [cache], "a PagedCache is still referenced after its copies")

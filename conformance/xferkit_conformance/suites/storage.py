@@ -1,11 +1,10 @@
 """The rules for every storage plugin."""
 
 import contextlib
-import gc
 import resource
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import xferkit
@@ -215,15 +214,14 @@ def slots_released(trial: Trial) -> None:
 
 @rule("storage.threads")
 def threads(trial: Trial) -> None:
-    def work(job: tuple[Client, str, int]) -> None:
-        client, name, seed = job
+    def work(client: Client, name: str, seed: int) -> None:
         for turn in range(12):
             data = pattern(seed + turn, 1 + (seed + turn * 40961) % (256 * KIB))
             client.put({name: data})
             client.expect({name: data}, "with 8 threads at work", room=256 * KIB)
 
     seeds = [trial.seed() for _ in range(8)]
-    together(work, list(zip(Client(trial).split(8), trial.names(8), seeds, strict=True)))
+    together(work, Client(trial).split(8), trial.names(8), seeds)
 
 
 @rule("storage.atomic")
@@ -349,20 +347,16 @@ def no_leaks(trial: Trial) -> None:
         client.expect(records | {missing: None}, "in a round of calls")
         client.read(list(records), client.slots([1, 1]))
 
-    def cycle(look: Callable[[], None]) -> None:
+    def cycle() -> list[Client]:
         client = Client(trial)
         regions.append(weakref.ref(client.region))
         client.put(records)
         use(client)
-        look()
-        client.close()
-
-    def freed() -> bool:
-        gc.collect()
-        return not any(region() for region in regions[1:-1])
+        return [client]
 
     leaks.expect_none_per_cycle(trial, cycle)
-    trial.eventually(freed, "the pool's region is still referenced after close()", pause=0.1)
+    # To keep only the first region or the latest one is no leak, since it does not grow with use.
+    leaks.expect_freed(trial, regions[1:-1], "the pool's region is still referenced after close()")
     client = Client(trial)
     client.put(records)
     leaks.expect_none_per_call(trial, lambda: use(client), 512 * KIB)

@@ -61,6 +61,7 @@ BLOCKS: Mapping[str, Layout] = {
         [_shaped(raw[64 * KIB :], torch.float32, 12, 100), _shaped(raw, torch.int8, 12, 16, 36)]
     ),
 }
+LAYOUTS = {**TENSORS, **BLOCKS}
 
 
 @attrs.frozen

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import wait
 from typing import Any
 
@@ -131,8 +131,8 @@ def settled(trial: Trial) -> None:
     extents = writer.stage(wanted)
     expect_success("write", writer.transport.write(extents), extents)
     target.wipe()
-    for one, source in zip(wanted, (extent.source for extent in extents), strict=True):
-        found = data.fetch(writer.region, source.offset, source.nbytes)
+    for one, extent in zip(wanted, extents, strict=True):
+        found = data.fetch(writer.region, extent.source.offset, one.nbytes)
         expect_bytes(found, one.data, "the source of a write, afterwards")
     time.sleep(GRACE)
     target.expect([], "wiped after write() returned")
@@ -142,16 +142,12 @@ def settled(trial: Trial) -> None:
 def writers(trial: Trial) -> None:
     target = Target(trial)
     to, share = target.invite(), REGION // 4
-    ends: list[Any] = [
-        Writer(trial, to, share),
-        Writer(trial, to, share),
-        trial.peer(Writer, to, share),
-    ]
+    ends = [Writer(trial, to, share), Writer(trial, to, share), trial.peer(Writer, to, share)]
     for _ in range(6):
         sizes = [trial.random.randint(1, share // 4) for _ in range(4)]
         batches = [payloads(trial, sizes, index * share) for index in range(len(ends))]
         target.wipe()
-        together(lambda job: job[0].put(job[1]), list(zip(ends, batches, strict=True)))
+        together(lambda end, batch: end.put(batch), ends, batches)
         target.expect([one for batch in batches for one in batch], "from three writers at once")
 
 
@@ -250,14 +246,12 @@ def close(trial: Trial) -> None:
 def no_leaks(trial: Trial) -> None:
     far, wanted = trial.peer(Target, MIB).invite(), payloads(trial, [512 * KIB, 100])
 
-    def cycle(look: Callable[[], None]) -> None:
+    def cycle() -> list[Any]:
         target = Target(trial, MIB)
         ends = [Writer(trial, to, MIB) for to in (far, target.invite())]
         for writer in ends:
             writer.put(wanted)
-        look()
-        for end in (*ends, target):
-            end.close()
+        return [*ends, target]
 
     leaks.expect_none_per_cycle(trial, cycle)
     writer = Writer(trial, Target(trial, MIB).invite(), MIB)
