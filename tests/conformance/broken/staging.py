@@ -114,6 +114,14 @@ class SharesItsPieces(Staging):
         super().gather(self.pieces)
 
 
+@breaks("staging.no-leaks", "PagedCache is still referenced", slow=True)
+class KeepsItsLastCache(Staging):
+    def gather(self, pieces):
+        if isinstance(pieces[0].value, Blocks):
+            self.cache = pieces[0].value.cache
+        super().gather(pieces)
+
+
 @breaks("staging.checksums", "a wrong checksum for 241 bytes")
 class HashesOnlyAPrefix(Hashing):
     def gather_hashed(self, pieces):

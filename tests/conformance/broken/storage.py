@@ -110,6 +110,15 @@ class HoardsWhatItReads(Storage):
         return super().read_one(name, slot)
 
 
+@breaks("storage.no-leaks", "region is still referenced", slow=True)
+class KeepsItsRegions(Storage):
+    kept = frozenset()
+
+    def write_one(self, name, slot):
+        KeepsItsRegions.kept |= {slot.region}
+        super().write_one(name, slot)
+
+
 @breaks("storage.close", r"close\(\) did not return .* in close", slow=True)
 class HangsInClose(Storage):
     def close(self):
