@@ -1,31 +1,26 @@
-"""Which benchmarks a name stands for. Each module of `suites` has a generator `cases(setup)`."""
+"""Which benchmarks a name stands for."""
 
 import contextlib
-import functools
 import importlib
-import pkgutil
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 
 import attrs
 
-from xferkit.bench import suites
 from xferkit.bench.harness import Case, Setup
+from xferkit.bench.limits import Limits
+from xferkit.bench.suites import suite_names
 from xferkit.config_file import merge_file
 from xferkit.errors import InputError, suggest
 from xferkit.options import fold
+from xferkit.registry import Registry
 from xferkit.settings import Settings
-
-Suite = Callable[[], Generator[Case, None, None]]
+from xferkit.trial import narrow
 
 # A shipped plugin with several hooks has a suite for each, named with these endings.
 _ENDINGS = {"transport": "_write", "storage": "_store"}
-
-
-def suite_names() -> list[str]:
-    found = pkgutil.iter_modules(suites.__path__)
-    return [one.name.replace("_", "-") for one in found if one.name[0] != "_"]
 
 
 def cases(
@@ -40,19 +35,18 @@ def cases(
             scratch = stack.enter_context(scratch_in(parent))
             chosen += _suites(Setup(name, values, scratch, size, model), key)
         for suite in chosen:
-            yield from suite()
+            yield from suite
 
 
-def _suites(setup: Setup, only_key: str | None) -> list[Suite]:
-    """For each hook of a plugin, its own suite if it is shipped with one, or else a generic one."""
-    from xferkit.registry import Registry  # Not above, so that --help does not wait for torch.
-
+def _suites(setup: Setup, only_key: str | None) -> list[Iterator[Case]]:
+    """For each hook of a plugin, its own suite if it is shipped with one, or else a generic one.
+    None has started yet, so a wrong name is refused before any run."""
     registry, name = Registry({}), fold(setup.plugin)
     own = set(map(fold, suite_names()))
     plugins = {fold(one): one for one in registry.names}
     if name not in plugins:
         if name in own:
-            return [functools.partial(_cases, f"suites.{name}", setup)]
+            return [_module(f"suites.{name}").cases(setup)]
         known = {*registry.names, *suite_names()}
         raise InputError(
             f"no plugin or benchmark is named {setup.plugin!r:.80}. {suggest(name, known)}"
@@ -60,31 +54,27 @@ def _suites(setup: Setup, only_key: str | None) -> list[Suite]:
     if not registry.module(name).__name__.startswith("xferkit_plugins."):
         own.clear()
     setup = attrs.evolve(setup, plugin=plugins[name])
-    chosen: list[Suite] = []
+    chosen: list[Iterator[Case]] = []
     for key in [only_key] if only_key else registry.keys(name):
-        found = [f"suites.{one}" for one in (name, name + _ENDINGS.get(key, "")) if one in own]
-        if key == "transport":
-            chosen.append(functools.partial(_pushes, (*found, "generic.transport")[0], setup))
-        elif key in ("reservation", "notify"):
-            chosen.append(functools.partial(_cases, "generic.control", setup, key))
+        if key in ("reservation", "notify"):
+            chosen.append(_module("generic.control").cases(setup, key))
+            continue
+        shipped = (f"suites.{one}" for one in (name, name + _ENDINGS.get(key, "")) if one in own)
+        suite = _module(next(shipped, f"generic.{key}"))
+        if key == "transport" and not getattr(suite, "HAS_OWN_LIMITS", False):
+            chosen.append(_pushes_beside_limits(suite, setup))
         else:
-            chosen.append(functools.partial(_cases, (*found, f"generic.{key}")[0], setup))
+            chosen.append(suite.cases(setup))
     return chosen
 
 
-def _cases(module: str, setup: Setup, *more: str) -> Generator[Case, None, None]:
-    return importlib.import_module(f"xferkit.bench.{module}").cases(setup, *more)
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"xferkit.bench.{name}")
 
 
-def _pushes(module: str, setup: Setup) -> Generator[Case, None, None]:
-    from xferkit.bench.limits import Limits
-    from xferkit.trial import narrow
-
-    if getattr(importlib.import_module(f"xferkit.bench.{module}"), "HAS_OWN_LIMITS", False):
-        yield from _cases(module, setup)
-        return
+def _pushes_beside_limits(suite: ModuleType, setup: Setup) -> Iterator[Case]:
     setup = attrs.evolve(setup, config=narrow(setup.config, transport=setup.plugin))
-    with contextlib.closing(_cases(module, setup)) as pushes:
+    with contextlib.closing(suite.cases(setup)) as pushes:
         for case in pushes:
             with contextlib.closing(Limits(case.nbytes, setup.scratch)) as limits:
                 more = limits.in_memory() if case.nbytes else {}
@@ -93,8 +83,6 @@ def _pushes(module: str, setup: Setup) -> Generator[Case, None, None]:
 
 def _wanted(names: Sequence[str], values: dict[str, object]) -> Sequence[tuple[str | None, str]]:
     """`(the hook's config key or None for all, name)`. A wrong config is refused before any run."""
-    from xferkit.registry import Registry  # Not above, so that --help does not wait for torch.
-
     registry = Registry(values)
     for name, table in values.items():
         if name not in attrs.fields_dict(Settings) and not isinstance(table, dict):

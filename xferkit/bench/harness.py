@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from xferkit.errors import InputError
+from xferkit.errors import InputError, TransferError
 from xferkit.units import show_speed, show_time
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -88,6 +88,12 @@ def read_figures(path: Path) -> list[Figure]:
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise InputError(f"{path} is not the output of `xferkit bench --json`: {error}") from None
     return figures
+
+
+def require(condition: object, problem: str) -> None:
+    """Ends the run, so that no figure comes from a turn that failed or moved wrong bytes."""
+    if not condition:
+        raise TransferError(problem)
 
 
 def median_time(action: Callable[[], object], turns: int = 1) -> float:

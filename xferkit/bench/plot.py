@@ -33,8 +33,7 @@ def check(path: Path) -> None:
 
 
 def draw(figures: Sequence[Figure], path: Path) -> None:
-    """A bar ends at the median, and its whisker spans the quartiles."""
-    check(path)
+    """A bar ends at the median, and its whisker spans the quartiles. Call `check` first."""
     import matplotlib.figure
 
     cases: dict[str, list[Figure]] = {}

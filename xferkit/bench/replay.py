@@ -94,7 +94,7 @@ def measure(
     tier: str,
     blocks: int,
     scratch: Path,
-    advance: Callable[[], None] = lambda: None,
+    advance: Callable[[], None],
 ) -> Point:
     """`advance` is called after each request."""
     with open_tier(values, tier, blocks, scratch) as connector:

@@ -12,8 +12,8 @@ from rich.markup import escape
 from rich.progress import Progress
 
 from xferkit.bench import plot
-from xferkit.bench.choice import cases, scratch_in, suite_names
 from xferkit.bench.harness import MODEL, Figure, measure, read_figures
+from xferkit.bench.suites import suite_names
 from xferkit.cli.output import add_json_flag, print_json, print_table
 from xferkit.config_file import merge_file
 from xferkit.errors import InputError
@@ -90,6 +90,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _run_trace(args: argparse.Namespace) -> int:
     from xferkit.bench import replay  # Not above, so that --help does not wait for torch.
+    from xferkit.bench.choice import scratch_in
 
     if args.plot or args.replay:
         raise InputError("--trace takes neither --plot nor --replay. Save it with --json.")
@@ -140,6 +141,8 @@ def _replay(args: argparse.Namespace) -> list[Figure]:
 
 
 def _measure(args: argparse.Namespace) -> Iterator[Figure]:
+    from xferkit.bench.choice import cases  # Not above, so that --help does not wait for torch.
+
     if args.rounds < 1:
         raise InputError("--rounds must be 1 or more.")
     size = _size("--size", args.size)

@@ -43,11 +43,11 @@ def cases(setup: Setup) -> Iterator[Case]:
         _settle(device)
         checksums = stager.gather(pieces)
 
-        def turn(gather: Callable[[], object], scatter: Callable[[], object], timed: int) -> float:
+        def turn(gather: Callable[[], object], scatter: Callable[[], object], timed: str) -> float:
             region.tensor.zero_()
-            seconds = [_time(gather, device)]
+            seconds = {"gather": _time(gather, device)}
             pages[:, ids] = 0
-            seconds.append(_time(scatter, device))
+            seconds["scatter"] = _time(scatter, device)
             if not torch.equal(pages[:, ids], expected):
                 raise TransferError(
                     "other bytes were scattered than were gathered. Run `xferkit conformance` on "
@@ -59,10 +59,12 @@ def cases(setup: Setup) -> Iterator[Case]:
             "xferkit": (lambda: stager.gather(pieces), lambda: stager.scatter(pieces, checksums)),
             f"bare {name}": (lambda: bare.gather(pieces), lambda: bare.scatter(pieces)),
         }
-        copies = (lambda: region.tensor.copy_(packed), lambda: packed.copy_(region.tensor))
-        for timed, verb in enumerate(("gather", "scatter")):
-            contenders = {who: functools.partial(turn, *way, timed) for who, way in ways.items()}
-            contenders["contiguous copy"] = functools.partial(_time, copies[timed], device)
+        for verb, copy in (
+            ("gather", lambda: region.tensor.copy_(packed)),
+            ("scatter", lambda: packed.copy_(region.tensor)),
+        ):
+            contenders = {who: functools.partial(turn, *way, verb) for who, way in ways.items()}
+            contenders["contiguous copy"] = functools.partial(_time, copy, device)
             yield Case(f"{name}: {verb} 32 KiB pages", region.nbytes, contenders)
 
 

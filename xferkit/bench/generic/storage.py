@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from xferkit.bench.harness import Case, Contender, Setup, median_time
+from xferkit.bench.harness import Case, Contender, Setup, median_time, require
 from xferkit.bench.limits import Limits
 from xferkit.config import Config
 from xferkit.connector import Connector
@@ -18,9 +18,11 @@ from xferkit.errors import TransferError
 from xferkit.options import fold
 from xferkit.regions import Region
 from xferkit.registry import Registry
+from xferkit.runtime.threads import Threads
 from xferkit.trial import one_tier
+from xferkit.values import Value
 
-_RECORD = 2 << 20
+RECORD = 2 << 20
 _BATCH = 32
 
 Move = Callable[[list[str]], object]
@@ -35,13 +37,14 @@ class Way:
     read: Move
     delete: Move
 
-    def turn(self, source: torch.Tensor, timed: int) -> float:
+    def turn(self, source: torch.Tensor, timed: str) -> float:
+        """Saves and loads the rows of `source`, and gives the seconds of "save" or of "load"."""
         keys = [secrets.token_hex(32) for _ in source]
         self.data.copy_(source)
         try:
-            seconds = [median_time(lambda: self.write(keys))]
+            seconds = {"save": median_time(lambda: self.write(keys))}
             self.data.zero_()
-            seconds.append(median_time(lambda: self.read(keys)))
+            seconds["load"] = median_time(lambda: self.read(keys))
         finally:
             self.delete(keys)
         if not torch.equal(self.data, source):
@@ -57,38 +60,43 @@ Rival = Callable[[contextlib.ExitStack, Any, torch.Tensor], Way]
 
 
 def cases(setup: Setup, rivals: Mapping[str, Rival] | None = None) -> Iterator[Case]:
-    name, count = setup.plugin, max(setup.size // _RECORD, 1)
-    source = torch.empty((count, _RECORD // 8), dtype=torch.int64).random_().view(torch.uint8)
+    name, count = setup.plugin, max(setup.size // RECORD, 1)
+    source = torch.empty((count, RECORD // 8), dtype=torch.int64).random_().view(torch.uint8)
     with contextlib.ExitStack() as stack:
-        values = one_tier(setup.config, name, **stack.enter_context(_options(setup)))
+        given = dict(setup.config.get(fold(name), {}))
+        if "path" in attrs.fields_dict(Registry({}).options_class(name)):
+            given.setdefault("path", setup.scratch)
+        # Where the plugin has a place beside its store, as for the conformance suite, it gets that.
+        scratch = Config(**{name: given}).scratch(name, 2 * setup.size + 32 * RECORD)
+        values = one_tier(setup.config, name, **stack.enter_context(scratch).options)
+        connector = stack.enter_context(Connector(**values))
         ways = {
-            "xferkit": _whole(stack, values, torch.empty_like(source)),
+            "xferkit": through_connector(connector, torch.empty_like(source)),
             f"bare {name}": _bare(stack, Registry(values).open("storage", name), count),
         }
         for who, rival in (rivals or {}).items():
             ways[who] = rival(stack, Registry(values).options(name), torch.empty_like(source))
         limits = stack.enter_context(contextlib.closing(Limits(source.nbytes, setup.scratch)))
-        for timed, verb in enumerate(("save", "load")):
+        for verb in ("save", "load"):
             contenders: dict[str, Contender] = {
-                who: functools.partial(way.turn, source, timed) for who, way in ways.items()
+                who: functools.partial(way.turn, source, verb) for who, way in ways.items()
             }
             contenders |= limits.on_disk(write=verb == "save") | limits.in_memory()
             yield Case(f"{name}: {verb} 2 MiB records", source.nbytes, contenders)
 
 
-@contextlib.contextmanager
-def _options(setup: Setup) -> Iterator[Mapping[str, Any]]:
-    """Where the plugin has a place beside its store, as for the conformance suite, it gets that."""
-    given = dict(setup.config.get(fold(setup.plugin), {}))
-    if "path" in attrs.fields_dict(Registry({}).options_class(setup.plugin)):
-        given.setdefault("path", setup.scratch)
-    config = Config(**{setup.plugin: given})
-    with config.scratch(setup.plugin, 2 * setup.size + 32 * _RECORD) as area:
-        yield area.options
+def save_all(connector: Connector, values: Mapping[str, Value]) -> None:
+    saved = connector.save(values).result()
+    require(all(saved.values()), "a save in the benchmark failed. See the log.")
 
 
-def _whole(stack: contextlib.ExitStack, values: Mapping[str, Any], data: torch.Tensor) -> Way:
-    connector, rows = stack.enter_context(Connector(**values)), list(data)
+def load_all(connector: Connector, values: Mapping[str, Value]) -> None:
+    loaded = connector.load(values, into=values).result()
+    require(len(loaded) == len(values), "a load in the benchmark missed. See the log.")
+
+
+def through_connector(connector: Connector, data: torch.Tensor) -> Way:
+    rows = list(data)
     return Way(
         data,
         lambda keys: connector.save(dict(zip(keys, rows, strict=True))).result(),
@@ -97,19 +105,49 @@ def _whole(stack: contextlib.ExitStack, values: Mapping[str, Any], data: torch.T
     )
 
 
+def through_client(
+    stack: contextlib.ExitStack,
+    data: torch.Tensor,
+    threads: int,
+    put: Callable[[str, memoryview], object],
+    get: Callable[[str], Any],
+    delete: Move,
+) -> Way:
+    """A back end's own client, driven by threads as a program without xferkit would drive it.
+
+    A load ends with the client's own buffers. It is not timed on copying them into tensors.
+    """
+    pool, rows = Threads("raw", threads), [row.numpy().data for row in data]
+    stack.callback(pool.close, 1)
+    loaded: list[Any] = []
+
+    def finish(keys: list[str]) -> None:
+        for row, body in zip(rows, loaded, strict=False):
+            row[:] = body
+        loaded.clear()
+        delete(keys)
+
+    return Way(
+        data,
+        lambda keys: pool.map(lambda pair: put(*pair), list(zip(keys, rows, strict=True))),
+        lambda keys: loaded.extend(pool.map(get, keys)),
+        finish,
+    )
+
+
 def _bare(stack: contextlib.ExitStack, plugin: Any, count: int) -> Way:
     stack.callback(plugin.close)
-    region = (plugin if isinstance(plugin, Allocating) else Region).allocate(count * _RECORD)
+    region = (plugin if isinstance(plugin, Allocating) else Region).allocate(count * RECORD)
     if isinstance(plugin, Registering):
         plugin.register(region)
-    slots = [region.slot(at * _RECORD, _RECORD) for at in range(count)]
+    slots = [region.slot(at * RECORD, RECORD) for at in range(count)]
 
     def in_batches(call: Callable[..., object], names: list[str]) -> None:
         for at in range(0, count, _BATCH):
             call(names[at : at + _BATCH], slots[at : at + _BATCH])
 
     return Way(
-        region.tensor[: count * _RECORD].view(count, _RECORD),
+        region.tensor[: count * RECORD].view(count, RECORD),
         functools.partial(in_batches, plugin.write),
         functools.partial(in_batches, plugin.read),
         plugin.delete,

@@ -20,9 +20,8 @@ _TIMEOUT = 60
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    given = (setup.config, setup.plugin, rounded(setup.size))
-    bare = {f"bare {setup.plugin}": lambda: Pair(_Writer, _Target, *given)}
-    yield from write.against(setup, setup.plugin, bare)
+    bare = Pair(_Writer, _Target, (setup.config, setup.plugin, rounded(setup.size)))
+    yield from write.against(setup, setup.plugin, {f"bare {setup.plugin}": bare})
 
 
 class _Target:
@@ -38,7 +37,8 @@ class _Target:
 
     def prepare(self) -> None:
         self._region.tensor.zero_()
-        _settle(self._region)
+        if self._region.tensor.is_cuda:
+            torch.cuda.synchronize(self._region.device)
 
     def digest(self) -> int:
         return _digest(self._region)
@@ -62,11 +62,6 @@ class _Writer:
         for error in filter(None, self._transport.write(self._extents)):
             raise error
         return time.perf_counter() - began, self._digest
-
-
-def _settle(region: Region) -> None:
-    if region.tensor.is_cuda:
-        torch.cuda.synchronize(region.device)
 
 
 def _digest(region: Region) -> int:

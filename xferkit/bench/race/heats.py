@@ -115,9 +115,8 @@ class _Race:
             length, size = thousands << 10, f"{thousands}k tokens"
             loads = self._turns(connectors, lambda _, n=length: ("stored", 1, n, 1))
             if thousands == 8 and TMPFS in loads:
-                loads["computed"] = _field(
-                    self._turns([TMPFS], lambda s: ("computed", 8192, s))[TMPFS], "new"
-                )
+                computed = self._turns([TMPFS], lambda seed: ("computed", 8192, seed))[TMPFS]
+                loads["computed"] = _Repeated(computed).field("new")
             if thousands == 32 and DISK in loads and shutil.which("fio"):
                 nbytes = length * self._shape.token_bytes
                 loads["fio, the same bytes"] = functools.partial(
@@ -125,7 +124,7 @@ class _Race:
                 )
             yield self._case(f"first token, {size} stored", loads)
         again = self._turns([*with_rivals, NONE], lambda seed: ("computed", 32 << 10, seed))
-        again = {name: _field(turn, "again") for name, turn in again.items()}
+        again = {name: _Repeated(turn).field("again") for name, turn in again.items()}
         yield self._case("first token, 32k tokens in the GPU's cache", again)
         burst = self._turns([*with_rivals, TIERS], lambda _: ("stored", 32, 4096, 8))
         yield self._case("32 stored prompts of 4k at once", burst)
@@ -216,7 +215,3 @@ class _Repeated:
             return self._results[number][name]
 
         return read
-
-
-def _field(turn: Callable[[], Mapping[str, float]], name: str) -> Contender:
-    return lambda: turn()[name]

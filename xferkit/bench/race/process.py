@@ -3,13 +3,13 @@
 import json
 import os
 import select
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from xferkit.bench.process import LoggedProcess
 from xferkit.errors import TransferError
 
 _PATIENCE = 900.0
@@ -23,28 +23,19 @@ _ENVIRONMENT = {
 }
 
 
-class EngineProcess:
+class EngineProcess(LoggedProcess):
     def __init__(self, name: str, log: Path, arguments: Mapping[str, Any], **env: str) -> None:
         """`arguments` are those of `vllm.LLM`. It starts in the background."""
-        self.name, self._log = name, log
+        self.name = name
         replies, theirs = os.pipe()
-        with open(log, "w") as output:
-            self._child = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "xferkit.bench.race.engine",
-                    str(theirs),
-                    json.dumps(arguments),
-                ],
-                env=_ENVIRONMENT | env | dict(os.environ),
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs],
-                start_new_session=True,
-                text=True,
-            )
+        engine = [sys.executable, "-m", "xferkit.bench.race.engine"]
+        super().__init__(
+            [*engine, str(theirs), json.dumps(arguments)],
+            log,
+            env=_ENVIRONMENT | env | dict(os.environ),
+            stdin=subprocess.PIPE,
+            pass_fds=[theirs],
+        )
         os.close(theirs)
         self._replies = open(replies)  # noqa: SIM115
 
@@ -57,13 +48,9 @@ class EngineProcess:
                 return json.loads(self._replies.readline())
         except (OSError, ValueError):
             pass
-        log = self._log.read_text(errors="replace")
-        errors = [line for line in log.splitlines() if "Error" in line]
-        detail = "\n".join(errors[:6]) + "\n" + log[-1500:]
+        detail = self.errors()
         raise TransferError(f'the engine for "{self.name}" did not answer. From its log:\n{detail}')
 
     def close(self) -> None:
-        if self._child.returncode is None:
-            os.killpg(self._child.pid, signal.SIGKILL)  # vLLM has started processes of its own.
-            self._child.communicate()
-            self._replies.close()
+        super().close()
+        self._replies.close()

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
+from xferkit.bench.generic.storage import load_all, save_all
 from xferkit.bench.harness import Contender, Setup
 from xferkit.config import Config
 from xferkit.connector import Connector
@@ -27,9 +28,11 @@ def page_bytes(heads: int) -> int:
 
 
 class Scattered:
-    """About `nbytes` of random blocks, in a cache twice as large, as the values of some keys."""
+    """About `nbytes` of random blocks, in a cache twice as large, as the values of some keys.
+    They are on the GPU if there is one."""
 
-    def __init__(self, page: int, nbytes: int, blocks_a_key: int, device: str = "cuda") -> None:
+    def __init__(self, page: int, nbytes: int, blocks_a_key: int) -> None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
         keys = max(nbytes // (LAYERS * page * blocks_a_key), 1)
         count = keys * blocks_a_key
         shape = (2 * count, page // 2)
@@ -49,22 +52,12 @@ class Scattered:
         """Saves, wipes and loads, so that no figure comes from a path that moves wrong bytes."""
         ids = torch.from_numpy(self.ids.ravel()).to(self.cache.device)
         before = [layer[ids] for layer in self.cache.layers]
-        save(connector, values)
+        save_all(connector, values)
         for layer in self.cache.layers:
             layer[ids] = 0
-        load(connector, values)
+        load_all(connector, values)
         if not all(map(torch.equal, before, (layer[ids] for layer in self.cache.layers))):
             raise TransferError("the benchmark loaded other bytes than it saved")
-
-
-def save(connector: Connector, values: Mapping[str, Blocks]) -> None:
-    if not all(connector.save(values).result().values()):
-        raise TransferError("a save in the benchmark failed. See the log.")
-
-
-def load(connector: Connector, values: Mapping[str, Blocks]) -> None:
-    if len(connector.load(values, into=values).result()) < len(values):
-        raise TransferError("a load in the benchmark missed. See the log.")
 
 
 @contextlib.contextmanager

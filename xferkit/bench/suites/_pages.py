@@ -31,12 +31,14 @@ class Pages:
         self._rows[:] = random.integers(256, size=PAGE_BYTES, dtype=np.uint8) if source else 0
         if source:
             self._rows.view(np.int64)[:, 0] = np.arange(len(self._rows))
+            self.sent_digest = self.digest()
 
     @property
     def addresses(self) -> npt.NDArray[np.int64]:
         return self.region.address + self.numbers * PAGE_BYTES
 
-    def spoil(self) -> None:
+    def prepare(self) -> None:
+        """Spoils a destination, so that only a real transfer restores its digest."""
         self._rows[:, ::4096] ^= 0xFF
 
     def digest(self) -> int:

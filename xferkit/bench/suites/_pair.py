@@ -4,11 +4,12 @@ import contextlib
 import multiprocessing
 import os
 import signal
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
-from xferkit.errors import TransferError
+import attrs
+
+from xferkit.bench.harness import require
 
 _PATIENCE = 120
 
@@ -48,8 +49,7 @@ class _Process:
             ok, result = self._pipe.recv()
         except (EOFError, OSError):
             ok, result = False, "it does not answer. See its output above."
-        if not ok:
-            raise TransferError(f"a process of the benchmark failed: {result}")
+        require(ok, f"a process of the benchmark failed: {result}")
         return result
 
     def signal(self, number: int) -> None:
@@ -62,40 +62,40 @@ class _Process:
         self._pipe.close()
 
 
+@attrs.define
 class Pair:
-    """With `spins`, both processes are stopped between turns, so as to slow no other contender."""
+    """The processes start at the first turn, a warm-up, so a skipped case costs nothing."""
 
-    def __init__(
-        self,
-        sending: type[Sending],
-        receiving: type[Receiving],
-        *given: object,
-        spins: bool = False,
-    ) -> None:
-        self._spins = spins
-        with contextlib.ExitStack() as stack:
-            self._receiver = stack.enter_context(contextlib.closing(_Process(receiving, *given)))
-            peer = self._receiver.call("describe")
-            self._sender = stack.enter_context(contextlib.closing(_Process(sending, peer, *given)))
-            self()
-            self.close = stack.pop_all().close
+    sending: type[Sending]
+    receiving: type[Receiving]
+    # What both ends are made with.
+    arguments: tuple[object, ...]
+    # Processes that spin are stopped between turns, so as to slow no other contender.
+    spins: bool = False
+    _processes: list[_Process] = attrs.Factory(list)
 
     def __call__(self) -> float:
-        with self._awake():
-            self._receiver.call("prepare")
-            seconds, digest = self._sender.call("send")
-            if self._receiver.call("digest") != digest:
-                raise TransferError("the benchmark's bytes did not arrive as they were sent")
+        if not self._processes:
+            self._processes.append(_Process(self.receiving, *self.arguments))
+            peer = self._processes[0].call("describe")
+            self._processes.append(_Process(self.sending, peer, *self.arguments))
+            self()
+        receiver, sender = self._processes
+        self._signal(signal.SIGCONT)
+        receiver.call("prepare")
+        seconds, digest = sender.call("send")
+        arrived = receiver.call("digest") == digest
+        require(arrived, "the benchmark's bytes did not arrive as they were sent")
+        self._signal(signal.SIGSTOP)
         return seconds
 
-    @contextlib.contextmanager
-    def _awake(self) -> Iterator[None]:
-        processes = (self._receiver, self._sender) if self._spins else ()
-        for process in processes:
-            process.signal(signal.SIGCONT)
-        yield
-        for process in processes:
-            process.signal(signal.SIGSTOP)
+    def close(self) -> None:
+        for process in reversed(self._processes):
+            process.close()
+
+    def _signal(self, number: int) -> None:
+        for process in self._processes if self.spins else ():
+            process.signal(number)
 
 
 def _serve(pipe: Connection, kind: type, arguments: tuple[object, ...]) -> None:

@@ -3,14 +3,15 @@
 import importlib.util
 import os
 import socket
-import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import zmq
 
+from xferkit.bench.harness import median_time
 from xferkit.bench.suites._pages import PAGE_BYTES, Pages
 from xferkit.errors import TransferError
 
@@ -27,16 +28,6 @@ def nixl_module() -> str | None:
     return next(found, None)
 
 
-class _Target:
-    pages: Pages
-
-    def prepare(self) -> None:
-        self.pages.spoil()
-
-    def digest(self) -> int:
-        return self.pages.digest()
-
-
 def _nixl_agent(name: str, pages: Pages, over_tcp: bool) -> Any:
     os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
     if over_tcp:
@@ -47,24 +38,23 @@ def _nixl_agent(name: str, pages: Pages, over_tcp: bool) -> Any:
     return agent
 
 
-class NixlTarget(_Target):
+class NixlTarget(Pages):
     def __init__(self, size: int, over_tcp: bool) -> None:
-        self.pages = Pages(size, source=False)
-        self._agent = _nixl_agent("target", self.pages, over_tcp)
+        super().__init__(size, source=False)
+        self._agent = _nixl_agent("target", self, over_tcp)
 
     def describe(self) -> object:
-        return self._agent.get_agent_metadata(), self.pages.addresses
+        return self._agent.get_agent_metadata(), self.addresses
 
 
-class NixlWriter:
+class NixlWriter(Pages):
     """Its descriptor lists are prepared beforehand, as vLLM's connector prepares them."""
 
     def __init__(self, peer: Any, size: int, over_tcp: bool) -> None:
         metadata, addresses = peer
-        self._pages = pages = Pages(size, source=True)
-        self._digest = pages.digest()
-        self._agent = agent = _nixl_agent("writer", pages, over_tcp)
-        sides = {"NIXL_INIT_AGENT": pages.addresses, agent.add_remote_agent(metadata): addresses}
+        super().__init__(size, source=True)
+        self._agent = agent = _nixl_agent("writer", self, over_tcp)
+        sides = {"NIXL_INIT_AGENT": self.addresses, agent.add_remote_agent(metadata): addresses}
         self._lists = [
             agent.prep_xfer_dlist(name, [(at, PAGE_BYTES, 0) for at in side.tolist()], "DRAM")
             for name, side in sides.items()
@@ -72,7 +62,7 @@ class NixlWriter:
 
     def send(self) -> tuple[float, int]:
         agent, (ours, theirs) = self._agent, self._lists
-        indices = np.arange(len(self._pages.numbers), dtype=np.int32)
+        indices = np.arange(len(self.numbers), dtype=np.int32)
         began = time.perf_counter()
         handle = agent.make_prepped_xfer("WRITE", ours, indices, theirs, indices)
         state = agent.transfer(handle)
@@ -80,7 +70,7 @@ class NixlWriter:
             state = agent.check_xfer_state(handle)
         seconds = time.perf_counter() - began
         agent.release_xfer_handle(handle)
-        return seconds, self._digest
+        return seconds, self.sent_digest
 
 
 def _mooncake_engine(pages: Pages, protocol: str, device: str) -> Any:
@@ -94,40 +84,39 @@ def _mooncake_engine(pages: Pages, protocol: str, device: str) -> Any:
     return engine
 
 
-class MooncakeTarget(_Target):
+class MooncakeTarget(Pages):
     def __init__(self, size: int, protocol: str, device: str) -> None:
-        self.pages = Pages(size, source=False)
-        self._engine = _mooncake_engine(self.pages, protocol, device)
+        super().__init__(size, source=False)
+        self._engine = _mooncake_engine(self, protocol, device)
 
     def describe(self) -> object:
-        return f"127.0.0.1:{self._engine.get_rpc_port()}", self.pages.addresses.tolist()
+        return f"127.0.0.1:{self._engine.get_rpc_port()}", self.addresses.tolist()
 
 
-class MooncakeWriter:
+class MooncakeWriter(Pages):
     def __init__(self, peer: Any, size: int, protocol: str, device: str) -> None:
+        super().__init__(size, source=True)
         self._name, self._theirs = peer
-        self._pages = Pages(size, source=True)
-        self._digest = self._pages.digest()
-        self._engine = _mooncake_engine(self._pages, protocol, device)
+        self._engine = _mooncake_engine(self, protocol, device)
 
     def send(self) -> tuple[float, int]:
-        ours = self._pages.addresses.tolist()
+        ours = self.addresses.tolist()
         began = time.perf_counter()
         for at in range(0, len(ours), _MOONCAKE_BATCH):
             sources, targets = (side[at : at + _MOONCAKE_BATCH] for side in (ours, self._theirs))
             sizes = [PAGE_BYTES] * len(sources)
             if self._engine.batch_transfer_sync_write(self._name, sources, targets, sizes):
                 raise TransferError("Mooncake's write failed")
-        return time.perf_counter() - began, self._digest
+        return time.perf_counter() - began, self.sent_digest
 
 
-class SocketTarget(_Target):
+class SocketTarget(Pages):
     """Reads straight into the pages, on several connections, and checks nothing."""
 
     def __init__(self, size: int, streams: int) -> None:
-        self.pages = Pages(size, source=False)
+        super().__init__(size, source=False)
         self._server = socket.create_server(("127.0.0.1", 0))
-        self._shares = _shares(self.pages, streams)
+        self._shares = _shares(self, streams)
         for _ in range(streams):
             threading.Thread(target=self._serve, daemon=True).start()
 
@@ -142,19 +131,18 @@ class SocketTarget(_Target):
             stream.sendall(b"!")
 
 
-class SocketWriter:
+class SocketWriter(Pages):
     def __init__(self, address: tuple[str, int], size: int, streams: int) -> None:
-        pages = Pages(size, source=True)
-        self._digest, self._shares = pages.digest(), _shares(pages, streams)
+        super().__init__(size, source=True)
+        self._shares = _shares(self, streams)
         self._streams = [socket.create_connection(address) for _ in range(streams)]
         for stream in self._streams:
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._threads = ThreadPoolExecutor(streams)
 
     def send(self) -> tuple[float, int]:
-        began = time.perf_counter()
-        list(self._threads.map(self._write, range(len(self._streams))))
-        return time.perf_counter() - began, self._digest
+        numbers = range(len(self._streams))
+        return median_time(lambda: list(self._threads.map(self._write, numbers))), self.sent_digest
 
     def _write(self, number: int) -> None:
         stream = self._streams[number]
@@ -173,9 +161,8 @@ def _shares(pages: Pages, streams: int) -> list[list[list[memoryview]]]:
 
 class ZmqAnswerer:
     def __init__(self, round_trips: int) -> None:
-        zmq = importlib.import_module("zmq")
-        self._socket = zmq.Context.instance().socket(zmq.REP)
-        self._port = self._socket.bind_to_random_port("tcp://127.0.0.1")
+        self._socket: Any = zmq.Context.instance().socket(zmq.REP)
+        self._port: int = self._socket.bind_to_random_port("tcp://127.0.0.1")
         self._heard = 0
         threading.Thread(target=self._answer, daemon=True).start()
 
@@ -199,17 +186,14 @@ class ZmqAsker:
     """Blocking round trips of short messages, one of which carries the payload."""
 
     def __init__(self, port: int, round_trips: int) -> None:
-        zmq = importlib.import_module("zmq")
-        self._socket = zmq.Context.instance().socket(zmq.REQ)
+        self._socket: Any = zmq.Context.instance().socket(zmq.REQ)
         self._socket.connect(f"tcp://127.0.0.1:{port}")
         self._messages = [bytes(SMALL_BYTES), *[bytes(64)] * (round_trips - 1)]
 
     def send(self) -> tuple[float, int]:
-        times = []
-        for _ in range(SMALL_TURNS):
-            began = time.perf_counter()
-            for message in self._messages:
-                self._socket.send(message)
-                self._socket.recv()
-            times.append(time.perf_counter() - began)
-        return statistics.median(times), SMALL_TURNS * sum(map(len, self._messages))
+        return median_time(self._ask, SMALL_TURNS), SMALL_TURNS * sum(map(len, self._messages))
+
+    def _ask(self) -> None:
+        for message in self._messages:
+            self._socket.send(message)
+            self._socket.recv()

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from xferkit.bench.harness import Case, Contender, Setup
+from xferkit.bench.harness import Case, Contender, Setup, require
 from xferkit.connector import Connector
-from xferkit.errors import TransferError
 
 
 def cases(setup: Setup) -> Iterator[Case]:
@@ -26,5 +25,4 @@ def cases(setup: Setup) -> Iterator[Case]:
 
 
 def _ask(connector: Connector, keys: list[str]) -> None:
-    if sum(connector.contains(keys)) != len(keys) // 2:
-        raise TransferError("the store does not hold what was saved")
+    require(sum(connector.contains(keys)) == len(keys) // 2, "the store lacks what was saved")

@@ -3,25 +3,23 @@
 import itertools
 import os
 import shutil
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from xferkit.bench.harness import Case, Setup
+from xferkit.bench.generic.storage import RECORD, load_all, save_all
+from xferkit.bench.harness import Case, Setup, median_time, require
 from xferkit.bench.limits import fio
 from xferkit.connector import Connector
-from xferkit.errors import TransferError, Unavailable
-
-_RECORD = 2 << 20
+from xferkit.errors import Unavailable
 
 
 def cases(setup: Setup) -> Iterator[Case]:
     if not shutil.which("fio"):
         raise Unavailable("this benchmark compares with fio, which is missing", "Install fio.")
-    count = max(setup.size // _RECORD, 1)
-    source = torch.randint(256, (count, _RECORD), dtype=torch.uint8)
+    count = max(setup.size // RECORD, 1)
+    source = torch.randint(256, (count, RECORD), dtype=torch.uint8)
     target = torch.zeros_like(source)
     store, raw = setup.scratch / "store", setup.scratch / "fio.data"
     options = {
@@ -38,21 +36,15 @@ def cases(setup: Setup) -> Iterator[Case]:
             turn = next(turns)
             keys[:] = (f"{turn}/{index}" for index in range(count))
             os.sync()
-            began = time.perf_counter()
-            saved = connector.save(dict(zip(keys, source, strict=True))).result()
-            seconds = time.perf_counter() - began
-            _require(all(saved.values()), "a save failed")
-            return seconds
+            return median_time(lambda: save_all(connector, dict(zip(keys, source, strict=True))))
 
         def load() -> float:
             if not keys:
                 save()
             _drop_from_page_cache(store)
             target.zero_()
-            began = time.perf_counter()
-            connector.load(keys, into=dict(zip(keys, target, strict=True))).result()
-            seconds = time.perf_counter() - began
-            _require(torch.equal(source, target), "a load gave other bytes than were saved")
+            seconds = median_time(lambda: load_all(connector, dict(zip(keys, target, strict=True))))
+            require(torch.equal(source, target), "a load gave other bytes than were saved")
             return seconds
 
         def fio_write() -> float:
@@ -70,8 +62,3 @@ def _drop_from_page_cache(store: Path) -> None:
     for path in store.glob("records/*/*"):
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def _require(condition: bool, problem: str) -> None:
-    if not condition:
-        raise TransferError(problem)

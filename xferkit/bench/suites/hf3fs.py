@@ -13,19 +13,19 @@ from typing import Any
 
 import torch
 
-from xferkit.bench.harness import Case, Contender, Setup
+from xferkit.bench.generic.storage import RECORD
+from xferkit.bench.harness import Case, Contender, Setup, median_time, require
 from xferkit.connector import Connector
-from xferkit.errors import TransferError
 from xferkit.registry import Registry, open_plugin
 
-_RECORD = 2 << 20
 _BATCH = 32
+_WRONG = "a transfer failed, or gave other bytes than were written"
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    batches = max(setup.size // (_BATCH * _RECORD), 1)
+    batches = max(setup.size // (_BATCH * RECORD), 1)
     options = {**setup.config.get("hf3fs", {}), "path": setup.scratch / "store"}
-    source = torch.randint(256, (_BATCH, _RECORD), dtype=torch.uint8)
+    source = torch.randint(256, (_BATCH, RECORD), dtype=torch.uint8)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Or torch would copy on threads that are not counted.
     try:
@@ -40,7 +40,7 @@ def _plugin(options: dict[str, Any], source: torch.Tensor, batches: int) -> Iter
     with contextlib.closing(open_plugin("storage", "hf3fs", options)) as storage:
         region = storage.allocate(source.nbytes)
         pool = region.tensor.view(source.shape)
-        slots = [region.slot(n * _RECORD, _RECORD) for n in range(_BATCH)]
+        slots = [region.slot(n * RECORD, RECORD) for n in range(_BATCH)]
         names = [f"{n:064x}" for n in range(_BATCH)]
 
         def write() -> float:
@@ -54,8 +54,8 @@ def _plugin(options: dict[str, Any], source: torch.Tensor, batches: int) -> Iter
 
         def read() -> float:
             pool.zero_()
-            seconds = _cpu(lambda: storage.read(names, slots), [_RECORD] * _BATCH, batches)
-            _require(torch.equal(pool, source))
+            seconds = _cpu(lambda: storage.read(names, slots), [RECORD] * _BATCH, batches)
+            require(torch.equal(pool, source), _WRONG)
             return seconds
 
         write()
@@ -68,8 +68,8 @@ def _client(setup: Setup, source: torch.Tensor, batches: int) -> Iterator[Case]:
     """A GPU tensor is moved by DMA and a CPU tensor by a copy, so the client's own cost is shown on
     pages too small for the copy to count."""
     make = Registry({}).module("hf3fs").Hf3fsClient
-    offsets = [n * _RECORD for n in range(_BATCH)]
-    with make(setup.scratch / "pages", source.nbytes, _RECORD, _BATCH) as client:
+    offsets = [n * RECORD for n in range(_BATCH)]
+    with make(setup.scratch / "pages", source.nbytes, RECORD, _BATCH) as client:
         client.batch_write(offsets, list(source))
         target = torch.zeros_like(source)
 
@@ -79,7 +79,7 @@ def _client(setup: Setup, source: torch.Tensor, batches: int) -> Iterator[Case]:
             def read() -> float:
                 target.zero_()
                 seconds = _cpu(lambda: client.batch_read(offsets, tensors), [size] * _BATCH, calls)
-                _require(torch.equal(target[:, :size], source[:, :size]))
+                require(torch.equal(target[:, :size], source[:, :size]), _WRONG)
                 return seconds / share
 
             return read
@@ -98,7 +98,7 @@ def _client(setup: Setup, source: torch.Tensor, batches: int) -> Iterator[Case]:
         yield Case(
             "CPU: client reads 2 MiB CPU tensors",
             batches * source.nbytes,
-            {"xferkit": reads(_RECORD, batches, 1), "memcpy": copy},
+            {"xferkit": reads(RECORD, batches, 1), "memcpy": copy},
         )
 
 
@@ -116,10 +116,8 @@ def _connector(options: dict[str, Any], source: torch.Tensor, batches: int) -> I
 
         def load(connector: Connector) -> float:
             target.zero_()
-            began = time.perf_counter()
-            connector.load(keys, into).result()
-            seconds = time.perf_counter() - began
-            _require(all(torch.equal(batch, source) for batch in target))
+            seconds = median_time(lambda: connector.load(keys, into).result())
+            require(all(torch.equal(batch, source) for batch in target), _WRONG)
             return seconds
 
         contenders = {
@@ -143,10 +141,5 @@ def _cpu(call: Callable[[], object], expected: object, times: int) -> float:
 
     before = clocks()
     for _ in range(times):
-        _require(call() == expected)
+        require(call() == expected, _WRONG)
     return sum(now - before.get(thread, 0) for thread, now in clocks().items())
-
-
-def _require(condition: bool) -> None:
-    if not condition:
-        raise TransferError("a transfer failed, or gave other bytes than were written")

@@ -3,11 +3,12 @@
 import itertools
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import attrs
 import torch
 
+from xferkit.bench.generic.storage import load_all, save_all
 from xferkit.bench.harness import Case, Contender, Setup, median_time
 from xferkit.bench.suites import _gpu
 from xferkit.errors import TransferError
@@ -26,23 +27,19 @@ def cases(setup: Setup) -> Iterator[Case]:
 
 
 def _shape(setup: Setup, heads: int, blocks_a_key: int) -> Iterator[Case]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    data, other = (
-        _gpu.Scattered(_gpu.page_bytes(heads), setup.size, blocks_a_key, device) for _ in range(2)
-    )
+    page = _gpu.page_bytes(heads)
+    data, other = (_gpu.Scattered(page, setup.size, blocks_a_key) for _ in range(2))
     name = f"{data.nbytes >> 20} MiB, {heads} KV heads, {blocks_a_key} blocks a key"
     # The tier is full and every save has new keys, so the figures include eviction.
     with _gpu.connect(setup, ["memory"], 7 * data.nbytes // 2) as connector:
         serial = itertools.count()
         for _ in range(3):
-            _gpu.save(connector, data.values(next(serial)))
+            save_all(connector, data.values(next(serial)))
         kept = other.values("kept")
 
         def save() -> float:
             values = data.values(next(serial))
-            began = time.perf_counter()
-            _gpu.save(connector, values)
-            return time.perf_counter() - began
+            return median_time(lambda: save_all(connector, values))
 
         def both() -> float:
             values = data.values(next(serial))
@@ -55,7 +52,7 @@ def _shape(setup: Setup, heads: int, blocks_a_key: int) -> Iterator[Case]:
         outward, inward, together = _baselines(data)
         yield Case(f"memory save, {name}", data.nbytes, {"memory": save, **outward})
         other.check_round_trip(connector, kept)
-        loads = {"memory": lambda: _gpu.load(connector, kept), **inward}
+        loads = {"memory": lambda: load_all(connector, kept), **inward}
         yield Case(f"memory load, {name}", data.nbytes, loads)
         yield Case(f"memory both ways, {name}", 2 * data.nbytes, {"memory": both, **together})
 
@@ -80,8 +77,7 @@ def _layers(setup: Setup) -> Iterator[Case]:
 
 def _beside_python(setup: Setup, tiers: list[str]) -> Iterator[Case]:
     """An engine's interpreter is busy, and a thread that wants the GIL waits 5 ms for it."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    data = _gpu.Scattered(_gpu.page_bytes(8), setup.size, 4, device)
+    data = _gpu.Scattered(_gpu.page_bytes(8), setup.size, 4)
     values = data.values("prompt")
     with _gpu.connect(setup, tiers, 2 * data.nbytes) as connector:
         data.check_round_trip(connector, values)
@@ -91,12 +87,12 @@ def _beside_python(setup: Setup, tiers: list[str]) -> Iterator[Case]:
             spinner = threading.Thread(target=_spin, args=[stop])
             spinner.start()
             try:
-                return median_time(lambda: _gpu.load(connector, values))
+                return median_time(lambda: load_all(connector, values))
             finally:
                 stop.set()
                 spinner.join()
 
-        contenders = {"beside a busy thread": beside, "alone": lambda: _gpu.load(connector, values)}
+        contenders = {"beside a busy thread": beside, "alone": lambda: load_all(connector, values)}
         yield Case(f"load from {' and '.join(tiers)}, on tmpfs", data.nbytes, contenders)
 
 
@@ -105,11 +101,12 @@ def _spin(stop: threading.Event) -> None:
         sum(range(1000))
 
 
-def _baselines(data: _gpu.Scattered) -> list[dict[str, Contender]]:
+def _baselines(data: _gpu.Scattered) -> list[Mapping[str, Contender]]:
+    """Those for a save, for a load, and for both at once."""
     if data.cache.device.type == "cuda":
         link = _gpu.Link(data)
-        both: Contender = lambda: link.copy(True, True)  # noqa: E731
-        return [link.baselines(True), link.baselines(False), {"contiguous copy": both}]
+        both = {"contiguous copy": lambda: link.copy(to_host=True, to_gpu=True)}
+        return [link.baselines(to_host=True), link.baselines(to_host=False), both]
     source, target = torch.ones((2, data.nbytes), dtype=torch.uint8).numpy()
 
     def copy(times: int = 1) -> None:

@@ -4,23 +4,24 @@ With `mooncake.master` in `--config` it uses that store. Otherwise it starts one
 """
 
 import contextlib
-import os
+import functools
+import secrets
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from xferkit.bench.harness import Case, Contender, Setup
+from xferkit.bench.generic.storage import RECORD, Move, Way, through_connector
+from xferkit.bench.harness import Case, Setup, require
 from xferkit.connector import Connector
 from xferkit.errors import TransferError, Unavailable
-from xferkit.regions import Region, Slot
+from xferkit.regions import Region
 from xferkit.registry import Registry
 
-_RECORD = 2 << 20
 _RAW_BATCH = 64
 _LOOKUPS = 512
 _HOLD = """
@@ -31,105 +32,80 @@ sys.stdout.flush()
 sys.stdin.read()
 """
 
-Move = Callable[[list[str]], object]
-
 
 def cases(setup: Setup) -> Iterator[Case]:
-    count = max(setup.size // _RECORD, 1)
+    count = max(setup.size // RECORD, 1)
     Registry({}).module("mooncake").check()
     with contextlib.ExitStack() as stack:
         options = dict(setup.config.get("mooncake", {}))
         if "master" not in options:
-            master = _start_store(stack, 2 * count * _RECORD + (64 << 20))
+            master = _start_store(stack, 2 * count * RECORD + (64 << 20))
             options |= {"master": master, "protocol": "tcp"}
         registry = Registry({"mooncake": options})
         storage = stack.enter_context(contextlib.closing(registry.open("storage", "mooncake")))
         connector = stack.enter_context(Connector(storage="mooncake", mooncake=options))
-        region = Region.allocate(count * _RECORD)
+        region = Region.allocate(count * RECORD)
         raw = _raw_client(stack, registry.options("mooncake"), region)
-        slots = [region.slot(n * _RECORD, _RECORD) for n in range(count)]
-        tensors = [slot.tensor for slot in slots]
-        source = torch.randint(256, (region.nbytes,), dtype=torch.uint8)
+        slots = [region.slot(n * RECORD, RECORD) for n in range(count)]
+        data = region.tensor.view(count, RECORD)
+        source = torch.randint_like(data, 256)
 
         def batched(call: Callable[..., object]) -> Move:
             def move(keys: list[str]) -> None:
                 for at in range(0, count, _RAW_BATCH):
                     addresses = [slot.address for slot in slots[at : at + _RAW_BATCH]]
-                    call(keys[at : at + _RAW_BATCH], addresses, [_RECORD] * len(addresses))
+                    call(keys[at : at + _RAW_BATCH], addresses, [RECORD] * len(addresses))
 
             return move
 
-        def turns(write: Move, read: Move, delete: Move) -> Sequence[Contender]:
-            def turn(timed: int) -> float:
-                keys = [os.urandom(32).hex() for _ in range(count)]
-                region.tensor.copy_(source)
-                seconds = [_timed(write, keys)]
-                region.tensor.zero_()
-                seconds.append(_timed(read, keys))
-                delete(keys)
-                if not torch.equal(region.tensor, source):
-                    raise TransferError("a read gave other bytes than were written")
-                return seconds[timed]
+        def remove(keys: list[str]) -> None:
+            raw.batch_remove(keys, True)
 
-            return lambda: turn(0), lambda: turn(1)
-
-        rival = turns(
-            batched(raw.batch_put_from),
-            batched(raw.batch_get_into),
-            lambda keys: raw.batch_remove(keys, True),
-        )
-        plugin = turns(
+        rival = Way(data, batched(raw.batch_put_from), batched(raw.batch_get_into), remove)
+        plugin = Way(
+            data,
             lambda keys: storage.write(keys, slots),
             lambda keys: storage.read(keys, slots),
             storage.delete,
         )
         # This adds what the raw client does not do: a copy through the pool, and a checksum.
-        whole = turns(
-            lambda keys: connector.save(dict(zip(keys, tensors, strict=True))).result(),
-            lambda keys: connector.load(keys, dict(zip(keys, tensors, strict=True))).result(),
-            connector.delete,
-        )
-        names = ("plugin writes", "plugin reads", "connector saves", "connector loads")
-        for name, ours, theirs in zip(names, (*plugin, *whole), (*rival, *rival), strict=True):
-            contenders = {"xferkit": ours, "raw Store client": theirs}
+        whole = through_connector(connector, data)
+        for name, ours, verb in (
+            ("plugin writes", plugin, "save"),
+            ("plugin reads", plugin, "load"),
+            ("connector saves", whole, "save"),
+            ("connector loads", whole, "load"),
+        ):
+            contenders = {
+                "xferkit": functools.partial(ours.turn, source, verb),
+                "raw Store client": functools.partial(rival.turn, source, verb),
+            }
             yield Case(f"{name} 2 MiB records", region.nbytes, contenders)
-        yield _lookups(storage, raw, region.slot(0, 4096))
+
+        small = region.slot(0, 4096)
+        pieces = [small.address] * _LOOKUPS, [small.nbytes] * _LOOKUPS
+        lookups = {
+            "xferkit": lambda: _look_up(
+                lambda keys: storage.write(keys, [small] * _LOOKUPS),
+                storage.contains,
+                storage.delete,
+            ),
+            "raw Store client": lambda: _look_up(
+                lambda keys: raw.batch_put_from(keys, *pieces), raw.batch_is_exist, remove
+            ),
+        }
+        yield Case(f"plugin looks up {_LOOKUPS} keys", 0, lookups)
 
 
-def _lookups(storage: Any, raw: Any, slot: Slot) -> Case:
-    def turn(write: Move, find: Move, delete: Move) -> float:
-        keys = [os.urandom(32).hex() for _ in range(_LOOKUPS)]
-        write(keys)
-        began = time.perf_counter()
-        found = find(keys)
-        seconds = time.perf_counter() - began
-        delete(keys)
-        if found != [1] * _LOOKUPS:
-            raise TransferError("a lookup missed a stored record")
-        return seconds
-
-    def ours() -> float:
-        return turn(
-            lambda keys: storage.write(keys, [slot] * _LOOKUPS), storage.contains, storage.delete
-        )
-
-    def theirs() -> float:
-        pieces = [slot.address] * _LOOKUPS, [slot.nbytes] * _LOOKUPS
-        return turn(
-            lambda keys: raw.batch_put_from(keys, *pieces),
-            raw.batch_is_exist,
-            lambda keys: raw.batch_remove(keys, True),
-        )
-
-    return Case(
-        f"plugin looks up {_LOOKUPS} keys", 0, {"xferkit": ours, "raw Store client": theirs}
-    )
-
-
-def _timed(move: Move, keys: list[str]) -> float:
+def _look_up(write: Move, find: Move, delete: Move) -> float:
+    keys = [secrets.token_hex(32) for _ in range(_LOOKUPS)]
+    write(keys)
     began = time.perf_counter()
-    move(keys)
-    return time.perf_counter() - began
+    found = find(keys)
+    seconds = time.perf_counter() - began
+    delete(keys)
+    require(found == [1] * _LOOKUPS, "a lookup missed a stored record")
+    return seconds
 
 
 def _raw_client(stack: contextlib.ExitStack, options: Any, region: Region) -> Any:

@@ -12,8 +12,5 @@ from xferkit.registry import Registry
 
 def cases(setup: Setup) -> Iterator[Case]:
     options: Any = Registry(setup.config).options("mooncake")
-    given = (setup.size, options.protocol, options.device)
-    name = f"raw engine over {options.protocol}"
-    yield from write.against(
-        setup, "mooncake", {name: lambda: Pair(MooncakeWriter, MooncakeTarget, *given)}
-    )
+    engine = Pair(MooncakeWriter, MooncakeTarget, (setup.size, options.protocol, options.device))
+    yield from write.against(setup, "mooncake", {f"raw engine over {options.protocol}": engine})

@@ -9,7 +9,6 @@ import torch
 
 from xferkit.bench.generic import storage
 from xferkit.bench.harness import Case, Setup
-from xferkit.bench.suites import _raw
 
 
 def cases(setup: Setup) -> Iterator[Case]:
@@ -19,7 +18,7 @@ def cases(setup: Setup) -> Iterator[Case]:
 def _redis_py(stack: contextlib.ExitStack, options: Any, data: torch.Tensor) -> storage.Way:
     client = importlib.import_module("xferkit_plugins.redis.server").Server(options).client
     stack.callback(client.close)
-    return _raw.way(
+    return storage.through_client(
         stack,
         data,
         options.connections,

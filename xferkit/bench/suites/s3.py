@@ -9,7 +9,6 @@ import torch
 
 from xferkit.bench.generic import storage
 from xferkit.bench.harness import Case, Setup
-from xferkit.bench.suites import _raw
 
 _THREADS = 32
 
@@ -20,7 +19,7 @@ def cases(setup: Setup) -> Iterator[Case]:
 
 def _obstore(stack: contextlib.ExitStack, options: Any, data: torch.Tensor) -> storage.Way:
     store = importlib.import_module("xferkit_plugins.s3.client").connect(options)
-    return _raw.way(
+    return storage.through_client(
         stack,
         data,
         _THREADS,

@@ -12,6 +12,6 @@ from xferkit.registry import Registry
 def cases(setup: Setup) -> Iterator[Case]:
     with contextlib.closing(Registry(setup.config).open("transport", "tcp")) as bare:
         streams = bare.streams()
-    ends = (_rivals.SocketWriter, _rivals.SocketTarget)
-    sockets = {f"{streams} plain sockets": lambda: Pair(*ends, setup.size, streams)}
-    yield from write.against(setup, "tcp", {**sockets, **write.nixl(setup, over_tcp=True)})
+    sockets = Pair(_rivals.SocketWriter, _rivals.SocketTarget, (setup.size, streams))
+    rivals = {f"{streams} plain sockets": sockets, **write.nixl(setup, over_tcp=True)}
+    yield from write.against(setup, "tcp", rivals)

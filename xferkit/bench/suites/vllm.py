@@ -3,7 +3,6 @@ a miss costs, and a hand-over beside vLLM's own."""
 
 import contextlib
 import functools
-import importlib.util
 import random
 import time
 import uuid
@@ -15,37 +14,32 @@ import torch
 
 from xferkit.bench.harness import Case, Setup, median_time
 from xferkit.bench.race import heats
-from xferkit.bench.suites._servers import Server, free_port
-from xferkit.errors import TransferError, Unavailable
+from xferkit.bench.suites._servers import Fleet, Server, free_port, kv_config, require_vllm
+from xferkit.errors import TransferError
 
 _LOADED = "vllm:external_prefix_cache_hits_total"
 _RECOMPUTES = "xferkit_recomputes_total"
 _PROMPT_TOKENS = 520
 
-Start = Callable[..., Server]
-
 
 def cases(setup: Setup) -> Iterator[Case]:
-    if not importlib.util.find_spec("vllm"):
-        raise Unavailable("this benchmark starts vLLM, which is missing", "Install vllm.")
+    require_vllm()
     if torch.cuda.is_available():
         yield from heats.cases(setup)
         return
     for make in (_storage, _handover):
-        with contextlib.ExitStack() as stack:
-
-            def start(*arguments: Any, stack: contextlib.ExitStack = stack) -> Server:
-                server = Server(setup.model, setup.scratch, *arguments)
-                return stack.enter_context(contextlib.closing(server))
-
-            yield from make(setup, start)
+        with contextlib.closing(Fleet(setup.model, setup.scratch)) as fleet:
+            yield from make(setup, fleet)
 
 
-def _storage(setup: Setup, start: Start) -> Iterator[Case]:
+def _storage(setup: Setup, fleet: Fleet) -> Iterator[Case]:
     @functools.cache
     def servers() -> list[Server]:
-        config = _kv("XferkitConnector", "kv_both", file={"path": str(setup.scratch / "store")})
-        return _ready(start(config), start(config), start(None))
+        """One that saves, one that loads, and one with no connector."""
+        ours = kv_config("XferkitConnector", "kv_both", file={"path": str(setup.scratch / "store")})
+        for config in (ours, ours, None):
+            fleet.serve(config)
+        return fleet.ready()
 
     def batch(number: int) -> None:
         servers()[number].complete([_prompt() for _ in range(4)], 8)
@@ -64,7 +58,7 @@ def _storage(setup: Setup, start: Start) -> Iterator[Case]:
     yield Case("first token of a stored prompt", 0, beside_none(first_token, 1))
 
 
-def _handover(setup: Setup, start: Start) -> Iterator[Case]:
+def _handover(setup: Setup, fleet: Fleet) -> Iterator[Case]:
     options = {"protocol": "tcp", **setup.config.get("mooncake", {})}
     own, bootstrap = free_port(), free_port()
     ours = {"transport": "mooncake", "mooncake": options, "peers": ["127.0.0.1"]}
@@ -73,12 +67,12 @@ def _handover(setup: Setup, start: Start) -> Iterator[Case]:
 
     @functools.cache
     def servers() -> list[Server]:
-        return _ready(
-            start(_kv("XferkitConnector", "kv_producer", listen=f"127.0.0.1:{own}", **ours)),
-            start(_kv("XferkitConnector", "kv_consumer", listen="127.0.0.1:0", **ours)),
-            start(_kv("MooncakeConnector", "kv_producer", **theirs) | {"engine_id": "p"}, env),
-            start(_kv("MooncakeConnector", "kv_consumer", **theirs), env),
-        )
+        fleet.serve(kv_config("XferkitConnector", "kv_producer", listen=f"127.0.0.1:{own}", **ours))
+        fleet.serve(kv_config("XferkitConnector", "kv_consumer", listen="127.0.0.1:0", **ours))
+        producer = kv_config("MooncakeConnector", "kv_producer", **theirs) | {"engine_id": "p"}
+        fleet.serve(producer, **env)
+        fleet.serve(kv_config("MooncakeConnector", "kv_consumer", **theirs), **env)
+        return fleet.ready()
 
     def turn(first: int, where: Mapping[str, object]) -> float:
         """Both halves at once, as each connector's own proxy sends them."""
@@ -112,15 +106,5 @@ def _timed(server: Server, loads: bool, ask: Callable[[Server], object]) -> floa
     return seconds
 
 
-def _ready(*servers: Server) -> list[Server]:
-    for server in servers:
-        server.wait()
-    return list(servers)
-
-
 def _prompt() -> list[int]:
     return random.choices(range(100, 20_000), k=_PROMPT_TOKENS)
-
-
-def _kv(connector: str, role: str, **extra: object) -> dict[str, object]:
-    return {"kv_connector": connector, "kv_role": role, "kv_connector_extra_config": extra}

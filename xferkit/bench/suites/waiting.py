@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from xferkit.bench.harness import Case, Setup
+from xferkit.bench.harness import Case, Setup, require
 from xferkit.connector import Connector
-from xferkit.errors import TransferError
 from xferkit.runtime.backoff import backoff
 from xferkit.trial import narrow
 
@@ -52,6 +51,5 @@ def _cpu_time_a_second(sender: Connector) -> float:
     began = time.process_time()
     time.sleep(_SECONDS)
     used = time.process_time() - began
-    if sender.stats()["pending_pushes"] < _PUSHES - 1:
-        raise TransferError("the benchmark's pushes did not wait.")
+    require(sender.stats()["pending_pushes"] >= _PUSHES - 1, "the benchmark's pushes did not wait.")
     return used / _SECONDS
