@@ -23,7 +23,7 @@ class Outcome:
     removed: Tally = attrs.Factory(Tally)
     kept: Tally = attrs.Factory(Tally)
     # Records that may be among those meant, under what is wrong with them.
-    out_of_reach: dict[str, Tally] = attrs.Factory(dict)
+    out_of_reach: dict[str, Tally] = attrs.Factory(lambda: defaultdict(Tally))
     # Why the tier, or the rest of it, was not purged.
     problem: str = ""
 
@@ -57,7 +57,7 @@ def purge(tier: OpenTier, selector: Selector) -> Outcome:
         # Nothing is left in a tier that this host lacks. A shared one may only be unmounted.
         return Outcome(problem="" if tier.absent and tier.local else tier.problem)
     outcome = Outcome()
-    out_of_reach: dict[str, Tally] = defaultdict(Tally)
+    out_of_reach = outcome.out_of_reach
     try:
         for page in tier.storage.pages():
             doomed = {}
@@ -77,7 +77,6 @@ def purge(tier: OpenTier, selector: Selector) -> Outcome:
                     outcome.problem = f"a removal failed: {error}"
     except (TransferError, OSError) as error:
         outcome.problem = f"the purge broke off: {error}"
-    outcome.out_of_reach = dict(out_of_reach)
     return outcome
 
 

@@ -1,14 +1,15 @@
 """`xferkit cache`"""
 
 import argparse
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from xferkit.cache import purge, usage
 from xferkit.cache.tiers import OpenTier, each_tier, open_tiers
-from xferkit.cli.output import add_json_flag, print_json, print_table, print_text
+from xferkit.cli.output import add_action, print_json, print_table, print_text
 from xferkit.doctor import targets
 from xferkit.errors import ConfigError, InputError
 from xferkit.options import parse_seconds
@@ -20,21 +21,7 @@ Configs = Sequence[Mapping[str, Any]]
 
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
-
-    def add(
-        name: str, action: Callable[[Configs, argparse.Namespace], int], summary: str
-    ) -> argparse.ArgumentParser:
-        command = actions.add_parser(name, help=summary, description=summary.capitalize() + ".")
-        command.add_argument(
-            "--config",
-            required=True,
-            metavar="FILE",
-            help="the servers' config, or their vLLM transfer config: a file, or JSON text",
-        )
-        add_json_flag(command)
-        command.set_defaults(action=action)
-        return command
-
+    add = functools.partial(add_action, actions)
     add("info", _info, "show each tier's use, by model and by time since last use")
     purging = add("purge", _purge, "remove records, and exit with 1 if some were out of reach")
     which = purging.add_argument_group("which records (give one)")
@@ -45,6 +32,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--older-than", action="append", metavar="TIME", help="those unused for, say, 12h or 7d"
     )
     add("remove", _remove, "remove this host's memory tiers, once no server uses them")
+    for command in actions.choices.values():
+        command.add_argument(
+            "--config",
+            required=True,
+            metavar="FILE",
+            help="the servers' config, or their vLLM transfer config: a file, or JSON text",
+        )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -122,7 +116,8 @@ def _remove(configs: Configs, args: argparse.Namespace) -> int:
     freed = [(name, registry.remove(name)) for registry, name in removable]
     if args.json:
         print_json({"tiers": [{"name": name, "freed_bytes": nbytes} for name, nbytes in freed]})
-    for name, nbytes in () if args.json else freed:
+        return 0
+    for name, nbytes in freed:
         result = f"removed, which freed {show_size(nbytes)}"
         print_text(f"{name}: {result if nbytes else 'it does not exist on this host'}.")
     return 0

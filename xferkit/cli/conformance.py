@@ -12,7 +12,7 @@ import attrs
 from rich.console import Console
 
 import xferkit_conformance
-from xferkit.cli.output import add_json_flag, print_json, print_table
+from xferkit.cli.output import add_json_flag, print_json, print_table, print_text
 from xferkit.doctor.targets import find_plugin
 from xferkit.errors import InputError
 from xferkit_conformance import Report, Result
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
         print_json(attrs.asdict(report) | {"counts": counts})
     else:
         print_table(("rule", "result", "seconds", "note"), map(_row, report.results))
-        print("\n" + "".join(c if c.isprintable() or c == "\n" else "?" for c in str(report)))
+        print_text(f"\n{report}")
     return 0 if report.passed else 1
 
 

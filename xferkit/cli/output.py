@@ -2,7 +2,8 @@
 
 import argparse
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -12,6 +13,16 @@ from rich.text import Text
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_action(
+    actions: Any, name: str, action: Callable[..., int], summary: str
+) -> argparse.ArgumentParser:
+    """Adds one such as the `info` of `xferkit store info` to what `add_subparsers` gave."""
+    command = actions.add_parser(name, help=summary, description=summary.capitalize() + ".")
+    add_json_flag(command)
+    command.set_defaults(action=action)
+    return command
 
 
 def print_json(value: object) -> None:

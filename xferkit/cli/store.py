@@ -1,15 +1,15 @@
 """`xferkit store`"""
 
 import argparse
+import functools
 import os
 import re
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
 import attrs
 
-from xferkit.cli.output import add_json_flag, print_json, print_table
+from xferkit.cli.output import add_action, print_json, print_table
 from xferkit.errors import InputError
 from xferkit.options import parse_size
 from xferkit.store import maintenance
@@ -20,16 +20,7 @@ _MAX_ROWS = 50
 
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
-
-    def add(
-        name: str, action: Callable[[Path, argparse.Namespace], int], summary: str
-    ) -> argparse.ArgumentParser:
-        command = actions.add_parser(name, help=summary, description=summary.capitalize() + ".")
-        command.add_argument("path", type=Path, metavar="PATH", help="the store's directory")
-        add_json_flag(command)
-        command.set_defaults(action=action)
-        return command
-
+    add = functools.partial(add_action, actions)
     add("info", _info, "show the size by model and by time since last use")
     verify = add("verify", _verify, "check every record, and exit with 1 if any is damaged")
     verify.add_argument("--repair", action="store_true", help="remove the damaged records")
@@ -37,6 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     trim.add_argument(
         "--to", "--size", required=True, metavar="SIZE", help='such as "100GiB"; 0 removes all'
     )
+    for command in actions.choices.values():
+        command.add_argument("path", type=Path, metavar="PATH", help="the store's directory")
 
 
 def run(args: argparse.Namespace) -> int:

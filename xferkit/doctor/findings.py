@@ -17,6 +17,7 @@ _PROBE = re.compile(r"(?:push|receive) '(?:probe|doctor)-[^']*': ")
 
 @attrs.frozen
 class Finding:
+    # A check may leave this empty, and `examine` then fills in its name.
     check: str
     status: Literal["ok", "warning", "failed"]
     found: str
@@ -26,10 +27,10 @@ class Finding:
     speeds: Mapping[str, float] = attrs.Factory(dict)
 
 
-def moved(path: str, nbytes: int, check: str = "", **seconds: float) -> Finding:
+def moved(path: str, nbytes: int, **seconds: float) -> Finding:
     shown = ", ".join(f"{way} {show_speed(nbytes, took)}" for way, took in seconds.items())
     speeds = {way: nbytes / took for way, took in seconds.items()}
-    return Finding(check, "ok", f"{path}: {shown}", None, path, speeds)
+    return Finding("", "ok", f"{path}: {shown}", None, path, speeds)
 
 
 def explain(check: str, error: BaseException) -> Finding:

@@ -43,23 +43,19 @@ def tier(values: Mapping[str, Any], name: str) -> Iterator[Finding]:
     registry = Registry(one_tier(values, name))
     keys = directory_options(registry, name)
     if (configured := registry.settings.tier(name)) and configured.read_only:
-        yield _look_up(registry, name)
+        with contextlib.closing(registry.open("storage", name)) as plugin:
+            plugin.contains([secrets.token_hex(32)])
+        found = "it opens and answers a lookup. It is read-only, so no bytes were moved"
+        yield Finding("", "ok", found)
     elif keys and not hasattr(registry.module(name), "scratch"):
         yield from _in_a_directory(registry, name, keys[0])
     else:
         yield from _in_a_shared_store(registry, name)
 
 
-def _look_up(registry: Registry, name: str) -> Finding:
-    with contextlib.closing(registry.open("storage", name)) as plugin:
-        plugin.contains([secrets.token_hex(32)])
-    return Finding(
-        "", "ok", "it opens and answers a lookup. It is read-only, so no bytes were moved"
-    )
-
-
 def _in_a_shared_store(registry: Registry, name: str) -> Iterator[Finding]:
-    """It gives the store no memory if it can help it: records of others would be lost with that."""
+    """Donates memory to the store only if a save fails without. Others may put records in that
+    memory, and would lose them when the doctor ends."""
     pieces, donations = _PIECES_IN_A_SHARED_STORE, registry.options_with_role(name, "donation")
     with Config(**registry.values).scratch(name, pieces * _CAPACITY_PER_PIECE) as area:
         member = one_tier(registry.values, name, **area.options)
@@ -99,11 +95,10 @@ def _in_a_directory(registry: Registry, name: str, key: str) -> Iterator[Finding
                 Registry(whole).open("storage", name).close()
         except XferkitError as error:
             findings, made = [explain("", error)], []
-    for finding in findings:
-        text, path = (
-            t and t.replace(str(scratch), str(root)) for t in (finding.found, finding.path)
-        )
-        yield attrs.evolve(finding, found=text or "", path=path)
+    for finding in findings:  # The user knows the store's path, and not the scratch area's.
+        found = finding.found.replace(str(scratch), str(root))
+        path = finding.path and finding.path.replace(str(scratch), str(root))
+        yield attrs.evolve(finding, found=found, path=path)
     if MARKER in made:
         _check_owner(root)
         for option, capacity in capacities.items():

@@ -12,6 +12,7 @@ from xferkit.config_file import merge_file, parse_bytes, read_file
 from xferkit.errors import ConfigError, suggest
 from xferkit.options import fold
 from xferkit.registry import Registry
+from xferkit.runtime.address import Address
 from xferkit.settings import Settings
 
 _CONNECTORS = {"kv": "XferkitConnector", "ec": "XferkitECConnector"}
@@ -114,7 +115,6 @@ def _in_vllm(table: Mapping[str, Any], cache: str, label: str) -> list[Target]:
             raise ConfigError(f'unknown key {key!r:.80}. Did you mean "{extra_key}"?')
     values = merge_file(extra)
     if cache == "ec" and role != "ec_producer" and values.get("transport"):
-        host = str(table.get("ec_ip", _EC_IP))
-        host = f"[{host}]" if ":" in host else host
-        values.setdefault("listen", f"{host}:{table.get('ec_port', _EC_PORT)}")
+        listen = Address(str(table.get("ec_ip", _EC_IP)), table.get("ec_port", _EC_PORT))
+        values.setdefault("listen", str(listen))
     return [Target(label, values, cache, role.partition("_")[2])]
