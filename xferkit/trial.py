@@ -6,6 +6,16 @@ from typing import Any
 import attrs
 
 from xferkit.config import Config
+from xferkit.options import fold
+from xferkit.settings import Settings, Tier
+
+
+def tiers_meant(settings: Settings, name: str) -> list[Tier]:
+    """The tier of this name, or else those that the plugin of this name serves."""
+    if named := settings.tier(name):
+        return [named]
+    tiers = filter(None, map(settings.tier, settings.tiers))
+    return [tier for tier in tiers if fold(tier.plugin) == fold(name)]
 
 
 def narrow(values: Mapping[str, Any], **changes: Any) -> dict[str, Any]:

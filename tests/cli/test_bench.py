@@ -73,6 +73,29 @@ def test_with_no_name_it_measures_the_configs_store_and_leaves_it_as_it_was(
     assert outsider.records == {"0" * 64: b"a server's"}
 
 
+@pytest.mark.parametrize("names", [[], ["shelf"], ["outsider"]])
+def test_a_named_tier_is_measured_with_its_own_options(outsider, cli, tmp_path, names):
+    def bench(**options):
+        tier = {"plugin": "outsider", "name": "shelf", "options": options}
+        (tmp_path / "config.json").write_text(json.dumps({"storage": [tier]}))
+        return cli("bench", *names, "--config=config.json", "--only=load", *QUICK)
+
+    status, out, _ = bench()
+    assert status == 0 and "outsider: load 2 MiB records" in out
+    status, _, err = bench(fault="garbles")
+    assert status == 1 and "did not all come back" in err
+
+
+def test_a_read_only_tier_is_not_written_to(outsider, cli, tmp_path):
+    theirs = {"plugin": "outsider", "name": "theirs", "read_only": True}
+    tiers = [theirs | {"options": {"fault": "full"}}, "outsider"]
+    (tmp_path / "config.json").write_text(json.dumps({"storage": tiers}))
+    status, out, _ = cli("bench", "--config=config.json", *QUICK)
+    assert status == 0 and out.count("outsider: load") == 1
+    status, out, err = cli("bench", "theirs", "--config=config.json", *QUICK)
+    assert (status, out) == (2, "") and '"theirs" is read-only' in err
+
+
 @pytest.mark.parametrize(
     "fault, case", [("garbles", "load"), ("full", "save"), ("loses", "gather")]
 )

@@ -6,18 +6,18 @@ import tempfile
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import attrs
 
 from xferkit.bench.harness import Case, Setup
 from xferkit.bench.limits import Limits
 from xferkit.bench.suites import suite_names
-from xferkit.config_file import merge_file
 from xferkit.errors import InputError, suggest
 from xferkit.options import fold
 from xferkit.registry import Registry
 from xferkit.settings import Settings
-from xferkit.trial import narrow
+from xferkit.trial import narrow, tiers_meant
 
 # A shipped plugin with several hooks has a suite for each, named with these endings.
 _ENDINGS = {"transport": "_write", "storage": "_store"}
@@ -28,12 +28,13 @@ def cases(
 ) -> Generator[Case, None, None]:
     """Those of these plugins and benchmarks, or else of the config's storage and transport. Scratch
     files go under `parent`."""
-    values = merge_file({"config": config})
+    registry = Registry({"config": config})
     with contextlib.ExitStack() as stack:
         chosen = []
-        for key, name in _wanted(names, values):
-            scratch = stack.enter_context(scratch_in(parent))
-            chosen += _suites(Setup(name, values, scratch, size, model), key)
+        for key, name in _wanted(names, registry):
+            for plugin, values in _configs(registry, key, name):
+                scratch = stack.enter_context(scratch_in(parent))
+                chosen += _suites(Setup(plugin, values, scratch, size, model), key)
         for suite in chosen:
             yield from suite
 
@@ -81,18 +82,41 @@ def _pushes_beside_limits(suite: ModuleType, setup: Setup) -> Iterator[Case]:
                 yield attrs.evolve(case, contenders={**case.contenders, **more})
 
 
-def _wanted(names: Sequence[str], values: dict[str, object]) -> Sequence[tuple[str | None, str]]:
+def _wanted(names: Sequence[str], registry: Registry) -> Sequence[tuple[str | None, str]]:
     """`(the hook's config key or None for all, name)`. A wrong config is refused before any run."""
-    registry = Registry(values)
-    for name, table in values.items():
+    for name, table in registry.values.items():
         if name not in attrs.fields_dict(Settings) and not isinstance(table, dict):
             registry.options(name)
     if names:
         return [(None, name) for name in names]
     registry.validate()
-    if wanted := [one for one in registry.settings.selected if one[0] in ("storage", "transport")]:
-        return wanted
-    raise InputError("the config has no storage and no transport. Name a plugin to measure.")
+    wanted = []
+    for key, name in registry.settings.selected:
+        tier = registry.settings.tier(name)
+        if key == "transport" or (key == "storage" and tier and not tier.read_only):
+            wanted.append((key, name))
+    if not wanted:
+        raise InputError(
+            "the config has no transport, and no storage to write to. Name a plugin to measure."
+        )
+    return wanted
+
+
+def _configs(registry: Registry, key: str | None, name: str) -> list[tuple[str, dict[str, Any]]]:
+    """`(plugin or benchmark, config)`. Suites know no tiers, so each tier that the name means gets
+    a config in which its options are its plugin's."""
+    tiers = tiers_meant(registry.settings, name) if key != "transport" else []
+    if tiers and all(tier.read_only for tier in tiers):
+        raise InputError(
+            f'the tier "{tiers[0].name}" is read-only, and a benchmark must write. Use the config '
+            "of an instance that writes to it."
+        )
+    configs = []
+    for tier in tiers:
+        if not tier.read_only:
+            own = {"storage": tier.plugin, fold(tier.plugin): registry.table(tier.name)}
+            configs.append((tier.plugin, registry.values | own))
+    return configs or [(name, registry.values)]
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from xferkit.options import fold
 from xferkit.registry import Registry
 from xferkit.runtime.address import Address
 from xferkit.settings import Settings
+from xferkit.trial import tiers_meant
 
 _CONNECTORS = {"kv": "XferkitConnector", "ec": "XferkitECConnector"}
 _ROLES = ("producer", "consumer", "both")
@@ -51,14 +52,11 @@ def find_plugin(source: str | None, name: str) -> tuple[str, Mapping[str, Any]]:
     """The plugin and the options that the name of a tier or of a plugin stands for in a config."""
     for target in read(source) if source else ():
         registry = Registry(target.values)
-        serving = [
-            one for one in registry.settings.tiers if fold(registry.plugin_of(one)) == fold(name)
-        ]
-        if not registry.settings.tier(name) and len(serving) > 1:
-            raise ConfigError(f'"{name}" serves several tiers. Name one of: {", ".join(serving)}.')
-        tier = registry.settings.tier(name) or (
-            registry.settings.tier(serving[0]) if serving else None
-        )
+        tiers = tiers_meant(registry.settings, name)
+        if len(tiers) > 1:
+            names = ", ".join(one.name for one in tiers)
+            raise ConfigError(f'"{name}" serves several tiers. Name one of: {names}.')
+        tier = tiers[0] if tiers else None
         if tier and tier.read_only:
             raise ConfigError(
                 f'the tier "{tier.name}" is read-only, and the rules must write. Use the config of '
