@@ -5,9 +5,11 @@ from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockStored
 
 from tests.vllm.engines import BLOCK, continuation, run
-from tests.vllm.kv.stores import damage, loaded, records, skipped
+from tests.vllm.kv.stores import answered, damage, loaded, records, skipped
 from tests.vllm.servers import prompt
+from xferkit import Connector
 from xferkit.vllm.kv import spans
+from xferkit.vllm.kv.lookups import Lookups
 
 pytestmark = pytest.mark.vllm
 
@@ -72,6 +74,25 @@ def test_a_conversation_that_grows_past_its_single_blocks_hits_whole(start, stor
         history = history + answer.tokens
         assert loaded(engine, history) == (len(history) - 1) // BLOCK * BLOCK
         history += prompt(200, seed=turn + 1)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_conversation_takes_no_more_rounds_of_lookups_as_it_grows(start, store, monkeypatch, tp):
+    rounds, locate = [], Connector.locate
+    monkeypatch.setattr(
+        Connector, "locate", lambda self, keys: rounds.append(keys) or locate(self, keys)
+    )
+    monkeypatch.setattr(Lookups, "first_round", 512)  # As for a far tier.
+    engine, history = start(store, tp=tp, blocks=260), prompt(HEAD + 300)
+    stored = 0
+    for turn in range(5):
+        engine.forget()
+        rounds.clear()
+        answer = answered(engine, history, 40)
+        assert len(history) + 39 - answer.computed == stored
+        assert 1 <= len([keys for keys in rounds if keys]) <= 3
+        stored = (len(history) + 39) // BLOCK * BLOCK
+        history = history + answer.tokens + prompt(2 * SPAN, seed=turn + 1)
 
 
 @pytest.mark.parametrize("largest", [0, 1 << 30], ids=["in spans", "in single blocks"])

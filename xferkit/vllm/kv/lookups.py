@@ -69,7 +69,7 @@ class Lookups:
                 waited = time.monotonic() - began
                 self._patience, stop_working = self._patience - waited, stop_working + waited
                 if answer.done():
-                    self._delays.append(waited)
+                    self._note_delay(answer, waited)
             if not answer.done() or time.monotonic() > stop_working:
                 lookup.thread = self._threads.submit(self._finish, lookup, answer, began)
                 break
@@ -82,8 +82,12 @@ class Lookups:
         while answer and time.monotonic() < lookup.deadline:
             if not answer.done():
                 answer.exception()
-                self._delays.append(time.monotonic() - began)
+                self._note_delay(answer, time.monotonic() - began)
             answer, began = self._next_round(lookup, answer), time.monotonic()
+
+    def _note_delay(self, answer: Answer, seconds: float) -> None:
+        if answer.exception() or answer.result():  # An empty round says nothing of storage.
+            self._delays.append(seconds)
 
     def _next_round(self, lookup: Lookup, last: Answer | None) -> Answer | None:
         try:

@@ -3,6 +3,10 @@
 It first follows full attention, which needs every block. Windows and states need only the *pieces*
 just before a hit's end, so it then goes back from there to the last end that has them all.
 
+Each round of keys costs a round trip to storage, so their number must not grow with a conversation.
+Every earlier turn has left its end and its answer in single blocks, where this prompt expects
+spans. The first round shows these *gaps*, and the second asks for the blocks of them all.
+
 A search is a generator, so that it runs on whichever thread has time for it. It yields keys, and is
 sent the tier that holds each of them, or None.
 """
@@ -16,7 +20,8 @@ from xferkit.vllm.kv.request import Hit, RequestState
 from xferkit.vllm.kv.spans import Run, ending_at, first_span, lay_out, span_width
 
 T = TypeVar("T")
-Rounds = Generator[list[str], Sequence[str | None], T]
+Tiers = Sequence[str | None]
+Rounds = Generator[list[str], Tiers, T]
 # One block of a KV group, by that group and the token at which it ends.
 _Piece = tuple[int, int]
 
@@ -24,6 +29,8 @@ _GROWTH = 32
 _MAX_KEYS, _MAX_MARKS = 4096, 256
 # Hashing this many blocks takes about a millisecond.
 _BLOCKS_AT_ONCE = 1024
+# How far past the last stored span the latest turn's answer is expected to reach.
+_SPANS_OF_AN_ANSWER = 4
 
 
 class _Found(NamedTuple):
@@ -45,6 +52,9 @@ class Search:
         self._whole: dict[int, int] = {}
         self._runs: list[Run] = []
         self._tiers: list[tuple[int, str]] = []
+        # From the first gap on: the tier of each key that was asked for, and the keys of the gaps.
+        self._answers: dict[str, str | None] = {}
+        self._gap_keys: list[str] = []
         # The pieces that have been asked for, and the ends for which all are stored.
         self._pieces: dict[_Piece, _Found | None] = {}
         self._ends: list[int] = []
@@ -146,7 +156,12 @@ class Search:
         keys: list[str] = []
         for run in runs:
             keys += self._keys(run)
-        tiers = yield keys + [self._keys(run)[0] for run in others]
+        firsts = [self._keys(run)[0] for run in others]
+        known = len(self._answers)
+        if known:
+            tiers = yield from self._recall(keys, firsts, len(self._suffixes(runs[0])))
+        else:
+            tiers = yield keys + firsts
         found, at = [], 0
         for run in runs:
             each = len(self._suffixes(run))
@@ -156,8 +171,43 @@ class Search:
                 found.append(whole)
                 self._note(whole, own[: each * whole.values])
             if whole != run:
+                if run.width > 1 and not known:
+                    self._answers = dict(zip(keys + firsts, tiers, strict=True))
+                if run.width > 1 and len(self._answers) > known:
+                    self._gap_keys = self._keys_of_gaps(run, own)
                 break
         return found, list(itertools.compress(others, tiers[len(keys) :]))
+
+    def _recall(self, keys: list[str], firsts: list[str], each: int) -> Rounds[Tiers]:
+        """Answers `_ask` with an empty round, if what is known shows how to go on. A value has
+        `each` keys. Past the first miss, a key that has not been asked for counts as missing."""
+        answers, asked = self._answers, []
+        missing = next((at for at, key in enumerate(keys) if not answers.get(key)), len(keys))
+        decisive = keys[missing : missing + 1]
+        if missing < each and not any(map(answers.get, firsts)):
+            decisive += firsts
+        if any(key not in answers for key in decisive):
+            wanted = dict.fromkeys(keys + firsts + self._gap_keys)
+            asked = [key for key in wanted if key not in answers]
+        answers.update(zip(asked, (yield asked), strict=True))
+        return list(map(answers.get, keys + firsts))
+
+    def _keys_of_gaps(self, spans: Run, tiers: Tiers) -> list[str]:
+        """The single blocks that may stand in for those of these spans that are missing."""
+        each = len(tiers) // spans.values
+        stored = [None not in tiers[at : at + each] for at in range(0, len(tiers), each)]
+        end = max((value + 1 for value in range(spans.values) if stored[value]), default=0)
+        keys: list[str] = []
+        for value in range(stored.index(False), min(end + _SPANS_OF_AN_ANSWER, spans.values)):
+            start = spans.start + value * spans.width
+            blocks = spans._replace(width=1, start=start, stop=start + spans.width)
+            if not stored[value]:
+                keys += self._keys(blocks)
+            elif not stored[value - 1]:
+                keys += self._keys(blocks.first(1))  # This shows that the single blocks end here.
+            if len(keys) > _MAX_KEYS:
+                break
+        return keys
 
     def _find_end(self, limit: int) -> Rounds[None]:
         """Notes the most tokens, up to `limit`, for which every piece is stored.
@@ -248,7 +298,7 @@ class Search:
         keys = self._engine.keys(run, self._prefixes, self._label)
         return [key + suffix for key in keys for suffix in suffixes]
 
-    def _note(self, run: Run, tiers: Sequence[str | None]) -> None:
+    def _note(self, run: Run, tiers: Tiers) -> None:
         """The first group stands for all. A value lies in the slowest tier of its records."""
         engine, each = self._engine, len(tiers) // run.values
         self._runs.append(run)
