@@ -111,11 +111,11 @@ def test_a_cut_link_to_another_namespace_fails_a_push_and_delays_no_other(start,
     exchange(tx, near, "meanwhile", sized(MIB))
     tx.skip()
     assert isinstance(tx.error("cut"), TransferError)
+    far.skip()  # While the link is down, since a delayed message would start the lease anew.
+    await_stats(far, pool_used_bytes=0)
     here.ip("link set wire up")
     tx.skip(2 * TIMEOUT)
     await_stats(tx, pending_pushes=0)
-    far.skip()
-    await_stats(far, pool_used_bytes=0)
     exchange(tx, far, "after", sized(MIB))
 
 
