@@ -1,13 +1,12 @@
 """One client's request, and the requests to instances that serve it."""
 
 import asyncio
-import json
 import logging
 import re
 import time
 import uuid
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import aiohttp
@@ -35,16 +34,17 @@ _RESPONSE_ID = re.compile(rb'"id": ?"([^"]{1,256})"')
 _MAX_RESPONSES = 100_000
 
 
-@attrs.frozen
 class Upstream:
     """What all exchanges share."""
 
-    session: aiohttp.ClientSession
-    prefills: Fleet
-    decodes: Fleet
-    metrics: Metrics
-    # The decode instance that keeps each recent answer of the Responses API.
-    keepers: OrderedDict[str, Instance] = attrs.Factory(OrderedDict)
+    session: aiohttp.ClientSession  # The server sets it as it starts.
+
+    def __init__(self, prefills: Sequence[str], decodes: Sequence[str]) -> None:
+        self.prefills, self.decodes = Fleet("prefill", prefills), Fleet("decode", decodes)
+        self.instances = [*self.prefills.instances, *self.decodes.instances]
+        self.metrics = Metrics(self.instances)
+        # The decode instance that keeps each recent answer of the Responses API.
+        self.keepers: OrderedDict[str, Instance] = OrderedDict()
 
 
 @attrs.frozen
@@ -71,7 +71,7 @@ class Exchange:
 
     async def tell_all(self) -> web.Response:
         """Gives the first refusal, or else the last instance's answer."""
-        upstream, data = self._upstream, await self._request.read()
+        data = await self._request.read()
 
         async def tell(instance: Instance) -> web.Response:
             try:
@@ -81,8 +81,7 @@ class Exchange:
                 self._note_failure(instance, error)
                 return failure(502, f"{instance.role} instance {instance.name} gave no answer.")
 
-        instances = (*upstream.prefills.instances, *upstream.decodes.instances)
-        answers = await asyncio.gather(*map(tell, instances))
+        answers = await asyncio.gather(*map(tell, self._upstream.instances))
         # vLLM answers 200 to a reset that it could not do.
         refusals = (a for a in answers if a.status >= 400 or a.body == b'{"success":false}')
         return next(refusals, answers[-1])
@@ -169,7 +168,7 @@ class Exchange:
                     raise asyncio.CancelledError from None  # It was the client that went away.
                 self._note_failure(instance, error)
                 if self._answering:
-                    client.abort()  # Or the client could take a part of an answer for the whole.
+                    client.abort()  # A clean end would make a part look like the whole answer.
                     raise asyncio.CancelledError from None
         return failure(502, "no decode instance answered. See the proxy's log.")
 
@@ -234,9 +233,7 @@ def failure(status: int, message: str) -> web.Response:
     """An error in the form that vLLM gives its own."""
     kind = "BadRequestError" if status < 500 else "InternalServerError"
     error = {"message": message, "type": kind, "param": None, "code": status}
-    return web.Response(
-        status=status, text=json.dumps({"error": error}), content_type="application/json"
-    )
+    return web.json_response({"error": error}, status=status)
 
 
 def _whole(reply: aiohttp.ClientResponse, data: bytes) -> web.Response:

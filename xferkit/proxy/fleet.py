@@ -94,7 +94,7 @@ class Instance:
                 self.queued_bytes -= work
 
     async def check(self, session: aiohttp.ClientSession) -> bool:
-        marks = self._times_marked_down
+        marks = self._times_marked_down  # A good answer does not count if it fails meanwhile.
         try:
             async with asyncio.timeout(CHECK_TIMEOUT), session.get(f"{self.url}/health") as reply:
                 problem = f"/health answers {reply.status}" if reply.status >= 500 else None
@@ -102,7 +102,7 @@ class Instance:
             problem = f"/health gives no answer ({type(error).__name__})"
         if problem:
             self.mark_down(problem)
-        elif not self.up and marks == self._times_marked_down:  # Or the answer is out of date.
+        elif not self.up and marks == self._times_marked_down:
             log.warning("%s instance %s is up", self.role, self.name)
             self.up = True
         return self.up

@@ -9,8 +9,6 @@ from aiohttp import web
 
 from xferkit.errors import ConfigError
 from xferkit.proxy.exchange import Exchange, Upstream, failure
-from xferkit.proxy.fleet import Fleet
-from xferkit.proxy.metrics import Metrics
 from xferkit.proxy.routes import FOR_EVERY_INSTANCE, GENERATING, Body
 
 MAX_BODY_BYTES = 64 << 20
@@ -26,12 +24,9 @@ class Proxy:
         timeout: float,
         check_interval: float = 1.0,
     ) -> None:
-        self._prefills, self._decodes = Fleet("prefill", prefills), Fleet("decode", decodes)
-        self._instances = [*self._prefills.instances, *self._decodes.instances]
+        self._upstream = Upstream(prefills, decodes)
         self._timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=timeout)
         self._check_interval = check_interval
-        self._metrics = Metrics(self._instances)
-        self._upstream: Upstream
 
     def serve(self, host: str, port: int) -> None:
         try:
@@ -62,11 +57,10 @@ class Proxy:
             cookie_jar=aiohttp.DummyCookieJar(),  # One client's cookies are not another's.
             skip_auto_headers=["Accept-Encoding", "Content-Type"],
         ) as session:
-            self._upstream = Upstream(session, self._prefills, self._decodes, self._metrics)
-            await asyncio.gather(*(one.check(session) for one in self._instances))
+            self._upstream.session, instances = session, self._upstream.instances
+            await asyncio.gather(*(one.check(session) for one in instances))
             watches = [
-                asyncio.create_task(one.watch(session, self._check_interval))
-                for one in self._instances
+                asyncio.create_task(one.watch(session, self._check_interval)) for one in instances
             ]
             yield
             for watch in watches:
@@ -86,17 +80,17 @@ class Proxy:
         finally:
             if request.path not in ("/health", "/metrics"):
                 route = request.path if request.path in GENERATING else "other"
-                self._metrics.requests.labels(route, status).inc()
+                self._upstream.metrics.requests.labels(route, status).inc()
         return response
 
     async def _health(self, _: web.Request) -> web.Response:
         """A decode instance can serve alone, so a prefill instance is not needed."""
-        if any(one.up for one in self._decodes.instances):
+        if any(one.up for one in self._upstream.decodes.instances):
             return web.Response()
         return failure(503, "no decode instance is up.")
 
     async def _show_metrics(self, _: web.Request) -> web.Response:
-        text = prometheus_client.generate_latest(self._metrics.registry)
+        text = prometheus_client.generate_latest(self._upstream.metrics.registry)
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4"})
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
@@ -111,6 +105,6 @@ class Proxy:
         return await Exchange(self._upstream, request).tell_all()
 
     async def _pass_on(self, request: web.Request) -> web.StreamResponse:
-        if "Upgrade" in request.headers and "websocket" in request.headers["Upgrade"].lower():
+        if "websocket" in request.headers.get("Upgrade", "").lower():
             return failure(501, "the proxy carries no WebSockets. Connect to an instance.")
         return await Exchange(self._upstream, request).pass_on(request.match_info.get("id"))
