@@ -15,7 +15,6 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 import xferkit
 from xferkit import Extent, Region, Threads, TransferError, Unavailable
@@ -100,11 +99,11 @@ class ShmTransport:
             os.ftruncate(self._memory, nbytes)
             # A peer that could shrink it could kill this process with SIGBUS.
             fcntl.fcntl(self._memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-            return _map(self._memory)
-        except (OSError, RuntimeError) as error:
+        except OSError as error:
             raise Unavailable(
                 f"cannot share {nbytes} bytes ({error})", "Lower pool_size."
             ) from None
+        return Region.map(self._memory, nbytes)
 
     def listen(self, host: str, advertised: str) -> bytes:
         server = _MemoryServer(self._memory)
@@ -127,10 +126,8 @@ class ShmTransport:
                     f"cannot get its memory ({error}). It must be alive, on this host and in this "
                     'network namespace. Between hosts, use transport "tcp" or "mooncake".'
                 ) from None
-        try:
-            self._target = _map(given[0])
-        finally:
-            os.close(given[0])
+        self._stack.callback(os.close, given[0])
+        self._target = Region.map(given[0], os.fstat(given[0]).st_size)
 
     def target_region(self) -> Region:
         assert self._target
@@ -157,13 +154,6 @@ class ShmTransport:
 
 def _socket_name(name: bytes) -> str:
     return f"\0xferkit-{name.hex()}"
-
-
-def _map(memory: int) -> Region:
-    """Unlike `mmap.mmap`, this keeps no file descriptor for as long as the mapping lives."""
-    size = os.fstat(memory).st_size
-    path = f"/proc/self/fd/{memory}"
-    return Region(torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu"))
 
 
 @xferkit.hookimpl

@@ -274,8 +274,7 @@ def _hang_up(stream: socket.socket) -> None:
 def _tune(stream: socket.socket) -> None:
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    if hasattr(socket, "TCP_KEEPIDLE"):
-        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
 
 
 def _interrupt(stream: socket.socket) -> None:

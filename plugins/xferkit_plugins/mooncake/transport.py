@@ -51,11 +51,8 @@ class MooncakeTransport:
                 "with MC_TCP_PROTO=1, Mooncake reports success before the bytes have landed",
                 "Unset that variable.",
             )
-        gpus = torch.cuda.device_count()
-        if (
-            options.gpu is not None
-            and not 0 <= (0 if options.gpu == "current" else options.gpu) < gpus
-        ):
+        gpus, index = torch.cuda.device_count(), 0 if options.gpu == "current" else options.gpu
+        if index is not None and not 0 <= index < gpus:
             raise Unavailable(
                 f"mooncake.gpu is {options.gpu}, but there are {gpus} GPUs",
                 "Unset it to keep the pool in host memory.",
@@ -116,17 +113,21 @@ class MooncakeTransport:
         assert self._engine and self._target
         target = self._target
         results: list[Exception | None] = []
-        pieces: list[tuple[int, int, int]] = []
+        # Each is `[source, destination, nbytes]`. Extents that adjoin at both ends make one piece.
+        pieces: list[list[int]] = []
+        ends = None
         for extent in extents:
             source, offset = extent.source, extent.offset
             if not 0 <= offset <= target.nbytes - source.nbytes:
                 results.append(TransferError("the write lies outside the peer's pool."))
                 continue
             results.append(None)
-            piece = (source.address, target.address + offset, source.nbytes)
-            if pieces and _adjoins(pieces[-1], piece):
-                piece = (*pieces[-1][:2], pieces.pop()[2] + piece[2])
-            pieces.append(piece)
+            destination = target.address + offset
+            if (source.address, destination) == ends:
+                pieces[-1][2] += source.nbytes
+            else:
+                pieces.append([source.address, destination, source.nbytes])
+            ends = (source.address + source.nbytes, destination + source.nbytes)
         # A batch for each piece: a larger one reports failure while its other pieces still land.
         flying: deque[int] = deque()
         for piece in pieces:
@@ -161,10 +162,6 @@ class MooncakeTransport:
                 f"Mooncake's write to {self._target.name} failed. Check that the peer is alive; "
                 "Mooncake's log on stderr has more."
             )
-
-
-def _adjoins(first: tuple[int, int, int], second: tuple[int, int, int]) -> bool:
-    return (first[0] + first[2], first[1] + first[2]) == second[:2]
 
 
 def _own_address(peer: str) -> str:

@@ -64,8 +64,7 @@ class Link:
     def attach(self, stream: socket.socket) -> None:
         stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if hasattr(socket, "TCP_KEEPIDLE"):
-            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
         with self._lock:
             # It becomes writable once it is connected, and is then sent the opening.
             self.stream, self._awaited = stream, selectors.EVENT_WRITE
