@@ -9,7 +9,6 @@ import msgspec
 
 from xferkit.push.driver.listener import Gate
 from xferkit.push.driver.peer import Incompatible, Peer
-from xferkit.push.driver.writers import Writers
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol import wire
 from xferkit.push.protocol.grants import Arena, Arenas
@@ -137,7 +136,7 @@ class _Sending:
             table.supply(transfer, 0)
             table.source_ready(transfer, 0)
         self.peer = table.peers["peer:1"]
-        self._peer = Peer(self.peer, Writers(self.peer, 4, None), _SETTINGS, _WIRE, _Nowhere())
+        self._peer = Peer(self.peer, _SETTINGS, _WIRE, _Nowhere(), new_writer=None)
 
     def hear(self, frame, now):
         table, peer = self.table, self.peer

@@ -82,7 +82,7 @@ def test_a_gpu_with_room_for_one_pool_gets_a_new_one_when_its_sender_waits(
 
     rx, tx = connect(transport="cuda-ipc", listen="127.0.0.1:0"), connect(transport="cuda-ipc")
     assert_serves(tx, rx)
-    monkeypatch.setattr("xferkit.push.driver.arenas._RETRY_SECONDS", 0.01)
+    monkeypatch.setattr("xferkit.push.driver.receiver._RETRY_SECONDS", 0.01)
     driver.cuMemAlloc = with_room_for_one
     retire_pool(rx)
     clock.skip(0.6 * TIMEOUT)

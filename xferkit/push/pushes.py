@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class Pushes:
             notify = registry.open("notify", settings.notify)
             stack.callback(notify.close)
             self._parts = parts = Parts(registry, stager, metrics, reservation, notify)
-            # It moves nothing. It shows at once whether the transport can run, and by which path.
+            # This endpoint moves nothing, but shows at once if the transport can run, and how.
             # A plugin may also rely on its first object being made on the caller's thread.
             self._idle = Endpoint(parts)
             stack.callback(self._idle.close, doubt=False)
@@ -99,7 +99,7 @@ class Pushes:
         self.receiver.card = card
 
     def greet(self, address: object, timeout: object) -> bytes:
-        where = Address.parse(_addresses([address])[0])
+        where = Address.parse(_address(address))
         assert where
         return greeting.ask(self._parts, self._sender.lookups, where, self._timeout(timeout))
 
@@ -112,15 +112,17 @@ class Pushes:
         """Adds the gauges to a snapshot of the metrics."""
         parts, settings = self._parts, self._settings
         own = stats["plugins"].setdefault(settings.transport, {})
-        own.update(self._idle.stats())
-        for gauges, endpoints in (one.stats() for one in (self._sender, self._receiver) if one):
+        plugins: list[tuple[Any, Any]] = [
+            (settings.reservation, parts.reservation),
+            (settings.notify, parts.notify),
+            (settings.transport, self._idle.transport),
+        ]
+        for gauges, transports in (one.stats() for one in (self._sender, self._receiver) if one):
             for name, value in gauges.items():
                 stats[name] = stats.get(name, 0) + value
                 own[name] = own.get(name, 0) + value
-            for endpoint in endpoints:
-                own.update(endpoint.stats())
-        control: Any = [(settings.reservation, parts.reservation), (settings.notify, parts.notify)]
-        for name, plugin in control:
+            plugins += [(settings.transport, transport) for transport in transports]
+        for name, plugin in plugins:
             if parts.registry.traits(name).offers(plugin, Reporting):
                 stats["plugins"].setdefault(name, {}).update(plugin.stats())
 
@@ -162,20 +164,19 @@ def _canonical(text: str) -> str | None:
     return str(parsed) if parsed and parsed.port else None
 
 
-def _addresses(to: object) -> tuple[str, ...]:
-    if isinstance(to, str) and (one := _canonical(to)):
-        return (one,)
-    given: Sequence[object] = (
-        [to] if isinstance(to, str | bytes) or not isinstance(to, Iterable) else [*to]
+def _address(text: object) -> str:
+    if isinstance(text, str) and (canonical := _canonical(text)):
+        return canonical
+    raise InputError(
+        f'to takes a receiver\'s address, like "10.0.0.2:7400" or "[::1]:7400", or a list '
+        f"of them, not {text!r:.80}"
     )
-    found = []
-    for text in given:
-        if not (isinstance(text, str) and (one := _canonical(text))):
-            raise InputError(
-                f'to takes a receiver\'s address, like "10.0.0.2:7400" or "[::1]:7400", or a list '
-                f"of them, not {text!r:.80}"
-            )
-        found.append(one)
+
+
+def _addresses(to: object) -> tuple[str, ...]:
+    if isinstance(to, (str, bytes)) or not isinstance(to, Iterable):
+        return (_address(to),)
+    found = tuple(map(_address, to))
     if not found or len(set(found)) < len(found):
         raise InputError("to must list at least one address, and each address once")
-    return tuple(found)
+    return found

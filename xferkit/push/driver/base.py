@@ -132,6 +132,9 @@ class Driver:
         self._unready[call] = (timeout, then)
         self._alarm.set()
 
+    def _time_call(self, histogram: str, call: Call) -> None:
+        self._durations.append((histogram, time.monotonic() - call.started_at))
+
     def _end_call(self, call: Call, result: Value | None, error: Exception | None) -> None:
         call.value, call.fences = None, ()
         self._unready.pop(call, None)

@@ -41,7 +41,7 @@ class Checker:
             if check.receive is None:
                 return self._checksums(check.slots) == check.checksums
             with borrowed([call := check.receive.call]) as values:
-                # There is no value either if the receive has ended, but then nobody hears this.
+                # A receive that has ended has no value either, but the table ignores its error.
                 if not values:
                     raise TransferError("there is no memory for a new tensor. Pass into=.")
                 return self._copy_out(check, values[call])

@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 import mmap
+import secrets
 from typing import Any
 
-from xferkit.contracts import Reporting
-from xferkit.contracts.push import Transport
+from xferkit.contracts.push import Revoking, Transport
 from xferkit.push.driver.base import Parts
-from xferkit.regions import Region
+from xferkit.push.protocol.grants import Arena
+from xferkit.regions import Region, aligned
+from xferkit.runtime.pool import Pool
 
 # Regions that a late write may still reach. They keep their addresses, but hold no memory.
 _retired: list[Region] = []
@@ -34,10 +36,7 @@ class Endpoint:
 
     def stage_in(self, region: Region) -> None:
         self._stager.register(region)
-        self._stack.callback(self._unregister, region)
-
-    def stats(self) -> dict[str, str | int | float]:
-        return dict(reporting.stats()) if (reporting := self.offering(Reporting)) else {}
+        self._stack.callback(self._stager.unregister, region)
 
     def close(self, *, doubt: bool) -> None:
         """In `doubt`, a write from or to its region may still be under way."""
@@ -49,17 +48,24 @@ class Endpoint:
                 _retired.append(region)
                 _drop_pages(region)
 
-    def _unregister(self, region: Region) -> None:
-        # If a stuck write has outlasted the connector, staging has let go of the region already.
-        with contextlib.suppress(ValueError):
-            self._stager.unregister(region)
+
+def open_arena(parts: Parts, host: str, advertised: str) -> Arena:
+    """A new pool for a receiver, with the endpoint through which peers write to it."""
+    endpoint = Endpoint(parts)
+    try:
+        region = endpoint.allocate(aligned(parts.registry.settings.pool_size))
+        descriptor = endpoint.transport.listen(host, advertised)
+        endpoint.stage_in(region)
+    except BaseException:
+        endpoint.close(doubt=False)
+        raise
+    revoking = endpoint.offering(Revoking)
+    return Arena(secrets.randbits(63), Pool(region), descriptor, revoking, endpoint)
 
 
 def _drop_pages(region: Region) -> None:
     start = -(-region.address // mmap.PAGESIZE) * mmap.PAGESIZE
-    length = (region.address + region.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    length = max(region.address + region.nbytes - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE
     # The first frees shared memory and the second private memory.
-    for name in ("MADV_REMOVE", "MADV_DONTNEED"):
-        if length > 0 and hasattr(mmap, name):
-            advice = getattr(mmap, name)
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
+    for advice in (mmap.MADV_REMOVE, mmap.MADV_DONTNEED):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)

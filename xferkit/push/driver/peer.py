@@ -1,14 +1,17 @@
-"""A sender's ties to one receiver: control channels, the session on them, and writers."""
+"""A sender's ties to one receiver: a session on two control channels, and a writer for each of the
+receiver's pools that is in use."""
 
 import math
 import secrets
+from collections.abc import Callable, Mapping
 
 from xferkit.contracts.push import Channel, Notify
 from xferkit.options import fold
-from xferkit.push.driver.writers import Writers
+from xferkit.push.driver.writer import Writer
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.outgoing import PeerState
 from xferkit.push.protocol.wire import Frame, Session, Type, Wire, batches
+from xferkit.runtime.address import Address
 from xferkit.settings import Settings
 
 # A receiver that answers keeps its channels and its writer for this many timeouts of idleness.
@@ -23,11 +26,17 @@ class Peer:
     """Used under the sender's lock."""
 
     def __init__(
-        self, state: PeerState, writers: Writers, settings: Settings, wire: Wire, notify: Notify
+        self,
+        state: PeerState,
+        settings: Settings,
+        wire: Wire,
+        notify: Notify,
+        new_writer: Callable[["Peer", int, bytes], Writer],
     ) -> None:
-        self.state = state
-        self.writers = writers
-        self.host = ""
+        where = Address.parse(state.address)
+        assert where
+        self.state, self.where = state, where
+        self.host = ""  # The numeric host that the channels lead to, once it is known.
         # Infinite for a numeric address, and while its name is being looked up.
         self.looked_up_at = math.inf
         self._settings = settings
@@ -39,9 +48,15 @@ class Peer:
         self._nonce = secrets.randbits(64)
         self._heard_at = self._used_at = self._hello_at = 0.0
         self._unanswered_since: float | None = None
+        self._new_writer = new_writer
+        self._descriptors: dict[int, bytes] = {}
+        self._writers: dict[int, Writer] = {}
+        # The pool of the latest grant keeps its writer, since the next grant is likely there too.
+        self._kept_pool: int | None = None
+        self._granted_at = 0.0
 
     def open(self, host: str, requests: Channel, now: float) -> None:
-        """Also for a receiver that has moved."""
+        """Starts a session on the channel. It is called again if the receiver has moved."""
         self._close_channels()
         self.host, self._requests = host, requests
         self._start_over(now)
@@ -49,9 +64,14 @@ class Peer:
     def is_silent(self, seconds: float, now: float) -> bool:
         return now - (self._unanswered_since or now) > seconds
 
-    def send(self, now: float) -> None:
-        """Sends the messages that the table has left for this receiver."""
-        state, self._used_at = self.state, now
+    def flush(self, now: float) -> None:
+        """Starts the writes and sends the messages that the table has left for this receiver."""
+        state = self.state
+        for pool in [*state.ready]:
+            self._writer(pool).start_writing(now)
+        if not (state.requests or state.notices):
+            return
+        self._used_at = now
         for requests in batches(state.requests):
             self._ask(requests, now)
         if self._session and self._notices:
@@ -73,6 +93,20 @@ class Peer:
             return frame.body
         return None
 
+    def prepare_for(self, reply: m.Reply, descriptors: Mapping[int, bytes], now: float) -> bool:
+        """Called before the table hears a reply. False if the reply cannot be acted on."""
+        if isinstance(reply, m.Queued) and now - self._granted_at > self._settings.timeout / 2:
+            # The receiver may lack the memory for a new pool until its retired one is unmapped.
+            self._kept_pool = None
+        elif isinstance(reply, m.Granted) and (delivery := self.state.deliveries.get(reply.serial)):
+            if reply.pool not in descriptors:
+                return False
+            self._descriptors[reply.pool] = descriptors[reply.pool]
+            if delivery.grant is None:
+                self._kept_pool, self._granted_at = reply.pool, now
+                self._writer(reply.pool)  # It connects while the value is still being computed.
+        return True
+
     def keep_up(self, repeat_interval: float, now: float) -> bool:
         """Repeats what has had no answer. False if the receiver should be forgotten."""
         state, timeout = self.state, self._settings.timeout
@@ -86,11 +120,33 @@ class Peer:
                 self._ask([m.Renew(0)], now)
         if not state.in_session and now - self._hello_at >= repeat_interval:
             self._say_hello(now)
+        self._close_unused_writers(now)
         return True
 
     def close(self) -> None:
-        self.writers.close()
+        while self._writers:
+            self._writers.popitem()[1].close()
         self._close_channels()
+
+    def _writer(self, pool: int) -> Writer:
+        writer = self._writers.get(pool)
+        if writer is None or writer.stopped:
+            if writer:
+                writer.close()
+            writer = self._writers[pool] = self._new_writer(self, pool, self._descriptors[pool])
+        return writer
+
+    def _close_unused_writers(self, now: float) -> None:
+        """Also closes a writer that has failed, or is stuck in its plugin."""
+        if unused := self._descriptors.keys() - {self._kept_pool}:
+            unused -= {one.grant.pool for one in self.state.deliveries.values() if one.grant}
+        for pool in unused:
+            del self._descriptors[pool]
+            self.state.ready.pop(pool, None)
+        for pool, writer in list(self._writers.items()):
+            stuck = now - (writer.in_call_since or now) > 2 * self._settings.timeout
+            if stuck or writer.stopped or pool not in self._descriptors:
+                self._writers.pop(pool).close()
 
     def _close_channels(self) -> None:
         for channel in filter(None, (self._requests, self._notices)):
@@ -136,5 +192,5 @@ class Peer:
         self._session = Session(self._wire, frame.session)
         self._heard_at, self._unanswered_since = now, None
         if welcome.boot != self.state.boot:
-            self.writers.kept_pool = None
+            self._kept_pool = None
         return welcome

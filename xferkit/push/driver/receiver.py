@@ -1,5 +1,6 @@
 """Drives the receiver's table: takes the callers' receives, and gives it ports and threads."""
 
+import contextlib
 import functools
 import os
 import queue
@@ -11,12 +12,12 @@ from concurrent.futures import CancelledError
 
 import torch
 
+from xferkit.contracts.push import Transport
 from xferkit.push.driver import greeting
-from xferkit.push.driver.arenas import ArenaKeeper, open_arena
-from xferkit.push.driver.base import Driver, Parts
+from xferkit.push.driver.base import Driver, Parts, log
 from xferkit.push.driver.call import Call, wait_for
 from xferkit.push.driver.checker import Checker
-from xferkit.push.driver.endpoint import Endpoint
+from xferkit.push.driver.endpoint import open_arena
 from xferkit.push.driver.listener import Gate, Send, bind, locate
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.grants import Arenas
@@ -30,6 +31,8 @@ from xferkit.values import DTYPES, Value
 
 # A thread checks and copies about as fast as one or two connections deliver.
 _CHECKERS = 4 if (os.cpu_count() or 1) >= 8 else 2
+# The pause after a new pool could not be opened.
+_RETRY_SECONDS = 1.0
 
 Watcher = Callable[[str], object]
 
@@ -44,12 +47,13 @@ class Receiver(Driver):
         self._gate = Gate(self._wire)
         boot, hold = secrets.randbits(63), settings.hold_timeout or settings.timeout
         self._period = min(settings.timeout / 8, hold / 8, 0.25)
-        self._table = ReceiverTable(boot, Arenas(open_arena(parts, where)), settings.timeout, hold)
-        self._keeper = ArenaKeeper(self, self._table, where)
+        self._open_arena = functools.partial(open_arena, parts, where.host, where.advertised)
+        self._table = ReceiverTable(boot, Arenas(self._open_arena()), settings.timeout, hold)
+        self._replacer: Threads | None = None  # Only while it replaces tainted arenas.
         self._checker = Checker(self._table.checks, parts.stager)
         self._checkers: list[Threads] = []
         self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends a checker.
-        self._awake = 0
+        self._awake = 0  # How many checkers have been woken, and have not run out of checks.
         self._watchers: list[Watcher] = []
         self._unannounced: deque[tuple[Watcher, str]] = deque(maxlen=MAX_INCOMING)
         self._announcer = Threads("arrivals", 1)
@@ -60,7 +64,8 @@ class Receiver(Driver):
             notify_at = Address(where.host, settings.notify_port)
             notify_port = bind(parts.notify.listen, "notify_port", notify_at, self._hear)
             names = (settings.transport or "", settings.notify)
-            features = (m.BULK_RENEWALS, *[m.ENCLOSURES] * self._table.arenas.on_host)
+            on_host = self._table.arenas.on_host
+            features = (m.BULK_RENEWALS, m.ENCLOSURES) if on_host else (m.BULK_RENEWALS,)
             self._gate.welcome = m.Welcome(boot, settings.timeout, *names, notify_port, features)
             listen_at = Address(where.host, where.port)
             port = bind(parts.reservation.listen, "listen", listen_at, self._hear)
@@ -103,12 +108,12 @@ class Receiver(Driver):
 
         self._enter(add)
 
-    def stats(self) -> tuple[dict[str, int], list[Endpoint]]:
-        def read(_: float) -> tuple[dict[str, int], list[Endpoint]]:
+    def stats(self) -> tuple[dict[str, int], list[Transport]]:
+        def read(_: float) -> tuple[dict[str, int], list[Transport]]:
             table = self._table
             gauges = {"held_values": len(table.held), "pending_receives": len(table.receives)}
-            endpoints = [arena.endpoint for arena in table.arenas.open.values()]
-            return gauges | table.arenas.stats(), endpoints
+            transports = [arena.endpoint.transport for arena in table.arenas.open.values()]
+            return gauges | table.arenas.stats(), transports
 
         return self._enter(read)
 
@@ -121,7 +126,7 @@ class Receiver(Driver):
             self._announcer.close(min(deadline - time.monotonic(), 1))  # A watcher may be slow.
         finally:
             self._stop_clock()
-            self._enter(self._keeper.take_all).close()
+            self._enter(self._take_arenas).close()
 
     def _begin(self, receive: Receive, now: float) -> None:
         self._refuse_if_closed()
@@ -148,6 +153,16 @@ class Receiver(Driver):
         for _ in self._checkers:
             self._wakes.put(False)
         return [receive.call for receive in receives]
+
+    def _take_arenas(self, _: float) -> contextlib.ExitStack:
+        """Gives what closes every arena, which may take too long to do under the lock."""
+        stack = contextlib.ExitStack()
+        for arena in self._table.arenas.take_all():
+            doubt = not arena.revoking and bool(arena.tainted or arena.in_use)
+            stack.callback(arena.endpoint.close, doubt=doubt)
+        if replacer := self._replacer:
+            stack.callback(replacer.close, self._settings.timeout)
+        return stack
 
     def _hear(self, data: bytes, reply: Send | None = None) -> None:
         frame = self._wire.unpack(data)
@@ -201,7 +216,7 @@ class Receiver(Driver):
         for receive in table.decided:
             call: Call = receive.call
             if receive.error is None:
-                self._durations.append(("receive_seconds", time.monotonic() - call.started_at))
+                self._time_call("receive_seconds", call)
             elif not isinstance(receive.error, CancelledError):
                 self.counts["failures"] += 1
             self._end_call(call, None if receive.error else call.value, receive.error)
@@ -212,7 +227,7 @@ class Receiver(Driver):
 
     def _announce(self, watcher: Watcher, ids: list[str]) -> None:
         self._unannounced.extend((watcher, id) for id in ids)
-        if len(self._unannounced) <= len(ids):  # Otherwise a job has yet to take the earlier ones.
+        if len(self._unannounced) <= len(ids):  # With a backlog, a job is under way already.
             self.later(self._announcer.submit, self._call_watchers)
 
     def _call_watchers(self) -> None:
@@ -221,6 +236,31 @@ class Receiver(Driver):
 
     def _tick(self, now: float) -> float:
         self._table.tick(now)
-        self._keeper.tick()
+        if self._table.arenas.need_upkeep and not (self._replacer or self._closed):
+            self._replacer = Threads.spawn("retire", self.parts.run, self._replace_arenas)
         due = (one.progressed_at + one.timeout - now for one in self._table.receives.values())
         return max(min(self._period, min(due, default=1)), 1e-3)
+
+    def _replace_arenas(self) -> None:
+        """Retires the pools that a late write may still reach, on a thread of its own since that
+        may take long. It closes before it opens, so that an idle pool is never held twice."""
+        arenas = self._table.arenas
+        try:
+            with self:
+                retired, another = arenas.take_retired(), arenas.need_another
+                self.counts["retirements"] += len(retired)
+            while retired:
+                retired.pop().endpoint.close(doubt=True)
+            if another and not self._closed:
+                arena = self._open_arena()
+                with self:
+                    if self._closed:
+                        self.later(lambda: arena.endpoint.close(doubt=False))
+                    else:
+                        arenas.add(arena)
+                        self._table.admit()
+        except Exception as error:
+            log.warning("cannot replace the pool that holds quarantined memory: %s", error)
+            time.sleep(_RETRY_SECONDS)
+        finally:
+            self._replacer = None

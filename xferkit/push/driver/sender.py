@@ -10,20 +10,19 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 
+from xferkit.contracts.push import Transport
 from xferkit.contracts.staging import Fence
 from xferkit.errors import InputError
 from xferkit.push.driver.base import Driver, Parts
 from xferkit.push.driver.call import Call, wait_for
-from xferkit.push.driver.endpoint import Endpoint
 from xferkit.push.driver.peer import Incompatible, Peer
 from xferkit.push.driver.writer import Writer
-from xferkit.push.driver.writers import Writers
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.outgoing import LIVE, PeerState, State, Transfer
 from xferkit.push.protocol.sender_table import SenderTable
 from xferkit.push.protocol.wire import Wire
 from xferkit.regions import checksum
-from xferkit.runtime.address import Address, is_numeric, resolve
+from xferkit.runtime.address import is_numeric, resolve
 from xferkit.runtime.backoff import backoff
 from xferkit.runtime.future import Operation
 from xferkit.runtime.threads import Threads
@@ -62,7 +61,7 @@ class Sender(Driver):
         new_serial = functools.partial(random.Random().getrandbits, 63)
         self._table = SenderTable(self._settings.timeout, new_serial)
         self._peers: dict[PeerState, Peer] = {}
-        self._unreleased: list[Writer] = []
+        self._unreleased: list[Writer] = []  # Open writers, and closed ones that still have a job.
         self.counts.update(
             pushes=0, failures=0, cancelled_pushes=0, bytes_pushed=0, write_batches=0
         )
@@ -97,22 +96,22 @@ class Sender(Driver):
             transfer.call.future.cancel()  # This waits for the copies that are under way.
         return [transfer.id for transfer in transfers]
 
-    def stats(self) -> tuple[dict[str, int], list[Endpoint]]:
+    def stats(self) -> tuple[dict[str, int], list[Transport]]:
         gauges = {"pending_pushes": len(self._table.live), "peers": len(self._peers)}
-        return gauges, [*filter(None, (writer.endpoint for writer in self._unreleased))]
+        endpoints = [writer.endpoint for writer in self._unreleased]
+        return gauges, [endpoint.transport for endpoint in endpoints if endpoint]
 
     def drain(self) -> None:
         """Waits up to `timeout` for the pushes that have their values."""
         live = self._enter(lambda _: list(self._table.live.values()))
-        calls = [transfer.call for transfer in live if transfer.supplied_at is not None]
-        wait_for(calls, self._settings.timeout)
+        wait_for([transfer.call for transfer in live if transfer.supplied], self._settings.timeout)
 
     def close(self) -> None:
         """Cancels what has no value, and gives the rest up to `timeout` to arrive."""
         timeout = self._settings.timeout
         self._closed = True
         try:
-            self._enter(self._cancel_where, lambda transfer: transfer.supplied_at is None)
+            self._enter(self._cancel_where, lambda transfer: not transfer.supplied)
             self.drain()
         finally:
             cancelled = self._enter(self._cancel_where, lambda _: True)
@@ -165,66 +164,55 @@ class Sender(Driver):
         table = self._table
         while table.with_work:
             state, _ = table.with_work.popitem()
-            if (peer := self._peers.get(state)) is None:
+            if peer := self._peers.get(state):
+                peer.flush(time.monotonic())
+                table.with_work.pop(state, None)  # Small writes have just listed it again.
+            else:
                 self._add_peer(state)
-                continue
-            now = time.monotonic()
-            for pool in [*state.ready]:
-                peer.writers.get(pool).start_writing(now)
-            if state.requests or state.notices:
-                peer.send(now)
-            table.with_work.pop(state, None)
         for transfer in table.decided:
-            done = transfer.state is State.DONE
-            if done:
+            error = None
+            if transfer.state is State.DONE:
                 self.counts["pushes"] += 1
                 self.counts["bytes_pushed"] += transfer.nbytes * len(transfer.to)
-                seconds = time.monotonic() - transfer.call.started_at
-                self._durations.append(("push_seconds", seconds))
+                self._time_call("push_seconds", transfer.call)
             else:
                 self.counts["failures" if transfer.error else "cancelled_pushes"] += 1
-            self._end_call(
-                transfer.call, None, None if done else transfer.error or CancelledError()
-            )
+                error = transfer.error or CancelledError()
+            self._end_call(transfer.call, None, error)
         table.decided.clear()
 
     def _add_peer(self, state: PeerState) -> None:
-        def new_writer(pool: int, descriptor: bytes) -> Writer:
-            writer = Writer(self, self._table, state, pool, (peer.host, descriptor))
-            self._unreleased.append(writer)
-            return writer
-
-        writers = Writers(state, self._settings.timeout, new_writer)
-        peer = Peer(state, writers, self._settings, self._wire, self.parts.notify)
+        peer = Peer(state, self._settings, self._wire, self.parts.notify, self._new_writer)
         self._peers[state] = peer
-        where = Address.parse(state.address)
-        assert where
-        if is_numeric(where.host):
-            self._connect(peer, where, time.monotonic())
+        if is_numeric(peer.where.host):
+            self._connect(peer, peer.where.host, time.monotonic())
         else:
             self.later(self.lookups.submit, self._look_up, peer)
 
+    def _new_writer(self, peer: Peer, pool: int, descriptor: bytes) -> Writer:
+        writer = Writer(self, self._table, peer.state, pool, (peer.host, descriptor))
+        self._unreleased.append(writer)
+        return writer
+
     def _look_up(self, peer: Peer) -> None:
         """Runs again while the receiver is silent, since it may be back at another address."""
-        where, problem = Address.parse(peer.state.address), None
-        assert where
         try:
-            where = Address(resolve(where.host), where.port)
+            host, problem = resolve(peer.where.host), ""
         except OSError as error:
-            problem = f"cannot be resolved ({error}). Check the host name."
+            host, problem = None, f"cannot be resolved ({error}). Check the host name."
         with self as now:
             peer.looked_up_at = now
             if peer.state not in self._peers:
-                pass
-            elif problem and not peer.host:
+                return
+            if host and host != peer.host:
+                self._connect(peer, host, now)
+            elif not peer.host:
                 self._give_up(peer, problem, now)
-            elif not problem and where.host != peer.host:
-                self._connect(peer, where, now)
 
-    def _connect(self, peer: Peer, where: Address, now: float) -> None:
+    def _connect(self, peer: Peer, host: str, now: float) -> None:
         try:
             on_reply = functools.partial(self._on_reply, peer)
-            peer.open(where.host, self.parts.reservation.connect(*where, on_reply), now)
+            peer.open(host, self.parts.reservation.connect(host, peer.where.port, on_reply), now)
         except Exception as error:
             self._give_up(peer, f"cannot be connected to: {error}", now)
 
@@ -247,7 +235,7 @@ class Sender(Driver):
                 self._tick_soon()  # Its leases may be shorter than any so far.
             elif heard:
                 for reply in heard.replies:
-                    if peer.writers.prepare_for(reply, heard.descriptors, now):
+                    if peer.prepare_for(reply, heard.descriptors, now):
                         self._table.on_reply(peer.state, reply, now)
 
     def _tick(self, now: float) -> float:
@@ -262,7 +250,6 @@ class Sender(Driver):
             if peer.is_silent(interval, now) and peer.looked_up_at < now - interval:
                 peer.looked_up_at = math.inf
                 self.later(self.lookups.submit, self._look_up, peer)
-            peer.writers.close_unused(now)
             if state.ready:  # Its writer may just have been closed.
                 self._table.with_work[state] = None
         self._unreleased = [one for one in self._unreleased if not one.released.is_set()]

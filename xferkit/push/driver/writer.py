@@ -52,7 +52,7 @@ class Writer:
         # When each call of the transport that is under way began, by thread. 0 is for connecting.
         self._calls = {0: time.monotonic()}
         self._streams = threading.Semaphore()  # Held during a write.
-        self._doubt: str | None = None
+        self._doubt: str | None = None  # The error of a write whose bytes may still land.
         self._idle_buffers: list[Slot] = []
         self._holders = 1  # Counts each job, and the sender until it closes this.
         self._start_job(self._connect, *to)
@@ -129,8 +129,8 @@ class Writer:
             del self._calls[0]
             if problem and not self.stopped:
                 self.stopped = True
-                granted = (one for one in self._peer.deliveries.values() if one.grant)
-                lost = (one for one in granted if one.grant and one.grant.pool == self._pool)
+                deliveries = self._peer.deliveries.values()
+                lost = (one for one in deliveries if one.grant and one.grant.pool == self._pool)
                 self._table.fail_deliveries(lost, problem, now)
             elif not self.stopped:
                 if streams > 1:
@@ -142,11 +142,10 @@ class Writer:
             self._let_go()
 
     def _write_batches(self, buffer: Slot) -> None:
-        batch: list[Fragment] = []
-        results: list[WriteResult] = []
+        results: dict[Fragment, WriteResult] = {}
         while True:
             with self._sender as now:
-                for fragment, result in zip(batch, results, strict=True):
+                for fragment, result in results.items():
                     self._table.on_write(fragment, result, now)
                 if not (batch := self._take_batch(buffer)):
                     self._idle_buffers.append(buffer)
@@ -168,58 +167,60 @@ class Writer:
             self._table.with_work[self._peer] = None
         return batch
 
-    def _carry(self, batch: Sequence[Fragment], buffer: Slot) -> list[WriteResult]:
-        results = [_NOT_STARTED if fragment.nbytes else _EMPTY for fragment in batch]
+    def _carry(self, batch: Sequence[Fragment], buffer: Slot) -> dict[Fragment, WriteResult]:
+        """Gathers and writes a batch, with no lock held. Gives a result for every fragment."""
+        results = {fragment: _NOT_STARTED if fragment.nbytes else _EMPTY for fragment in batch}
         try:
-            gathered = self._gather(batch, buffer)
+            slots, checksums = self._gather(batch, buffer)
         except Exception as error:
             # A copy that failed on a GPU may not have ended.
-            return [WriteResult(error=_explain(error), doubt=bool(self._mapped))] * len(batch)
-        failures: Sequence[WriteResult | None] = [None] * len(gathered)
-        if gathered and not self._mapped:
-            extents = [Extent(slot, batch[i].offset, batch[i].token) for i, slot, _ in gathered]
-            failures = self._write(extents)
-        for (index, _, digest), failure in zip(gathered, failures, strict=True):
-            results[index] = failure or WriteResult(digest)
+            failure = WriteResult(error=_explain(error), doubt=bool(self._mapped))
+            return dict.fromkeys(batch, failure)
+        results.update(zip(slots, map(WriteResult, checksums), strict=True))
+        if slots and not self._mapped:
+            results.update(self._write(slots))
         return results
 
-    def _gather(self, batch: Sequence[Fragment], buffer: Slot) -> list[tuple[int, Slot, int]]:
-        """Gives `(index, slot, checksum)` for each fragment whose transfer has not ended."""
-        indices, pieces, at = [], [], 0
+    def _gather(
+        self, batch: Sequence[Fragment], buffer: Slot
+    ) -> tuple[dict[Fragment, Slot], list[int]]:
+        """Fills a slot for each fragment whose transfer has not ended, and gives the checksums."""
+        slots, pieces, at = {}, [], 0
         with borrowed({fragment.delivery.transfer.call for fragment in batch}) as values:
-            for index, fragment in enumerate(batch):
+            for fragment in batch:
                 call = fragment.delivery.transfer.call
                 if fragment.nbytes and call in values:
                     if self._mapped:
-                        slot = self._mapped.slot(fragment.offset, fragment.nbytes)
+                        slots[fragment] = self._mapped.slot(fragment.offset, fragment.nbytes)
                     else:
-                        slot = buffer.cut(at, fragment.nbytes)
+                        slots[fragment] = buffer.cut(at, fragment.nbytes)
                     at += aligned(fragment.nbytes)
-                    indices.append(index)
-                    pieces.append(Piece(values[call], fragment.start, slot))
+                    pieces.append(Piece(values[call], fragment.start, slots[fragment]))
             on_host = (self._mapped or buffer.region).on_host
             if on_host and all(map(self._sender.is_plain, values.values())):
-                digests = list(map(_copy, pieces))
+                checksums = list(map(_copy, pieces))
             else:
-                digests = self._sender.parts.stager.gather(pieces)
-            slots = [piece.slot for piece in pieces]
+                checksums = self._sender.parts.stager.gather(pieces)
             pieces.clear()  # Nothing may keep a value once its future is done.
-        return list(zip(indices, slots, digests, strict=True))
+        return slots, checksums
 
-    def _write(self, extents: Sequence[Extent]) -> list[WriteResult | None]:
+    def _write(self, slots: dict[Fragment, Slot]) -> dict[Fragment, WriteResult]:
+        """Gives the fragments that failed."""
         assert self.endpoint
+        extents = [Extent(slot, one.offset, one.token) for one, slot in slots.items()]
         with self._streams:
             if self._doubt is not None:
-                return [WriteResult(error=self._doubt)] * len(extents)
+                return dict.fromkeys(slots, WriteResult(error=self._doubt))
             self._calls[threading.get_ident()] = time.monotonic()
             try:
-                errors = zip(extents, self.endpoint.transport.write(extents), strict=True)
-                return [WriteResult(error=_explain(one)) if one else None for _, one in errors]
+                errors = zip(slots, self.endpoint.transport.write(extents), strict=True)
+                return {one: WriteResult(error=_explain(error)) for one, error in errors if error}
             except Exception as error:
                 # The transport may still read the buffers, so they are retired with it.
                 self._doubt, self.stopped = _explain(error), True
                 late = isinstance(error, TimeoutError)
-                return [WriteResult(error=self._doubt, doubt=True, timed_out=late)] * len(extents)
+                failure = WriteResult(error=self._doubt, doubt=True, timed_out=late)
+                return dict.fromkeys(slots, failure)
             finally:
                 del self._calls[threading.get_ident()]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections import deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -63,8 +63,8 @@ class Transfer:
     call: Any = None  # The driver's record of the call.
     state: State = State.WAITING_INPUTS
     deliveries: Sequence[Delivery] = ()
-    # When the value was given, and whether the caller's stream has filled it since.
-    supplied_at: float | None = None
+    # Whether the value has been given, and whether the caller's stream has filled it since.
+    supplied: bool = False
     source_ready: bool = False
     error: Exception | None = None
     # A small value's bytes and checksum, until its first reservation has been sent.
@@ -91,7 +91,6 @@ class Delivery:
     writing: int = 0
     written: int = 0
     unchecked: dict[int, m.Written] = attrs.Factory(dict)
-    listed_ready: bool = False
     doubt: bool = False
 
     @property
@@ -135,8 +134,8 @@ class PeerState:
     lease: float = math.inf
     features: Collection[str] = ()
     deliveries: dict[int, Delivery] = attrs.Factory(dict)
-    # For each of its pools, the deliveries that have a fragment to write.
-    ready: dict[int, deque[Delivery]] = attrs.Factory(dict)
+    # For each of its pools, the deliveries that have a fragment to write, in turn.
+    ready: dict[int, OrderedDict[Delivery, None]] = attrs.Factory(lambda: defaultdict(OrderedDict))
     requests: list[m.Request] = attrs.Factory(list)
     notices: list[m.Notice] = attrs.Factory(list)
     wrote_at: float = -math.inf
@@ -152,9 +151,9 @@ class PeerState:
         """The delivery whose turn it is to write to this pool."""
         ready = self.ready.get(pool)
         while ready:
-            if ready[0].can_write:
-                return ready[0]
-            ready.popleft().listed_ready = False
+            if (first := next(iter(ready))).can_write:
+                return first
+            del ready[first]
         self.ready.pop(pool, None)
         return None
 

@@ -196,8 +196,8 @@ class ReceiverTable:
                 self._reply(push)
 
     def _keep_enclosed(self, push: Incoming, request: m.Enclosed, now: float) -> bool:
-        """False if it has to wait its turn for room. The frame's tag has covered its bytes, and
-        their checksum is for the time that they are held."""
+        """Puts the enclosed value in a slot, or gives False if it must wait for room. The frame's
+        tag vouches for its bytes, so their checksum is tested only when they are copied out."""
         if push.fragments > 1 or not (self.arenas.on_host and self._waiting.is_empty):
             return False
         if (grant := self.arenas.take(push.nbytes, for_a_peer=False)) is None:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
@@ -64,9 +63,9 @@ class SenderTable:
 
     def supply(self, transfer: Transfer, now: float) -> bool:
         """Notes that the transfer has been given a value. False if it needs none."""
-        if transfer.state is not State.WAITING_INPUTS or transfer.supplied_at is not None:
+        if transfer.state is not State.WAITING_INPUTS or transfer.supplied:
             return False
-        transfer.supplied_at = now
+        transfer.supplied = True
         for delivery in transfer.deliveries:
             delivery.progressed_at = now
         return True
@@ -124,10 +123,11 @@ class SenderTable:
         elif isinstance(reply, m.Queued) and delivery.stage is Stage.ASKING:
             queue_moved = reply.progress > (delivery.queued.progress if delivery.queued else 0)
             # A ticket that has no value yet waits for as long as the receiver answers.
-            if queue_moved or delivery.transfer.supplied_at is None:
+            if queue_moved or not delivery.transfer.supplied:
                 delivery.progressed_at = now
             delivery.queued = reply
-            delivery.enclosed &= reply.awaits is m.Wait.ID  # Or else it has dropped the value.
+            # A receiver that queues a push for any other reason has dropped the enclosed value.
+            delivery.enclosed &= reply.awaits is m.Wait.ID
             self._try_start(delivery.transfer, now)
 
     def on_write(self, fragment: Fragment, result: WriteResult, now: float) -> None:
@@ -180,7 +180,7 @@ class SenderTable:
                     # To wait behind earlier deliveries that move counts as progress.
                     if peer.oldest_moved < delivery.order:
                         delivery.progressed_at = now
-                    elif transfer.supplied_at is None:
+                    elif not transfer.supplied:
                         delivery.progressed_at = max(delivery.progressed_at, peer.confirmed_at)
             elif stage is has_grant:
                 if transfer.state is unstarted:
@@ -283,10 +283,10 @@ class SenderTable:
                 self._list_if_ready(delivery)
 
     def _list_if_ready(self, delivery: Delivery) -> None:
-        if delivery.grant and not delivery.listed_ready and delivery.can_write:
-            delivery.listed_ready = True
-            delivery.peer.ready.setdefault(delivery.grant.pool, deque()).append(delivery)
-            self.with_work[delivery.peer] = None
+        peer, grant = delivery.peer, delivery.grant
+        if grant and delivery.can_write and delivery not in peer.ready[grant.pool]:
+            peer.ready[grant.pool][delivery] = None
+            self.with_work[peer] = None
 
     def _decide(self, transfer: Transfer, event: str) -> None:
         transfer.state = TRANSFER.after(transfer.state, event)

@@ -9,7 +9,6 @@ import enum
 import hashlib
 import hmac
 import struct
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -23,7 +22,16 @@ T = TypeVar("T")
 _HEADER = struct.Struct("!4sHBQQ")
 _MAGIC = b"xfer"
 _TAG_BYTES = 16
+# How many of the latest frame numbers a session remembers, and a mask of as many bits.
 _REORDERING = 4096
+_WINDOW = (1 << _REORDERING) - 1
+# The most bytes of each kind of message that can be large, and how many of those fill a frame.
+_SHARES: dict[type, int] = {
+    messages.Enclosed: messages.MAX_ENCLOSED_BYTES,
+    messages.StillWaiting: 2 * 9 * messages.MAX_SERIALS,
+    messages.Renewed: 9 * messages.MAX_SERIALS,
+}
+_LARGE_BYTES = MAX_MESSAGE_BYTES // 4
 
 
 class Type(enum.IntEnum):
@@ -117,27 +125,14 @@ class Session:
         return True
 
 
-_WINDOW = (1 << _REORDERING) - 1
-
-
-def batches(items: list[T]) -> Iterable[list[T]]:
-    """Each fits in a frame."""
-    return _cut(items) if len(items) > 1 else [items] * len(items)
-
-
-def _cut(items: list[T]) -> Iterator[list[T]]:
-    start = large = 0
+def batches(items: list[T]) -> list[list[T]]:
+    """Cuts a list of messages into runs that each fit in a frame."""
+    if len(items) == 1:  # As for most small pushes.
+        return [items]
+    runs, start, large = [], 0, 0
     for stop, item in enumerate(items, 1):
         large += _SHARES.get(type(item), 0)
         if stop == len(items) or stop - start == messages.MAX_BATCH or large >= _LARGE_BYTES:
-            yield items[start:stop]
+            runs.append(items[start:stop])
             start, large = stop, 0
-
-
-# The most bytes of each kind of message that can be large, and how many of those fill a frame.
-_SHARES: dict[type, int] = {
-    messages.Enclosed: messages.MAX_ENCLOSED_BYTES,
-    messages.StillWaiting: 2 * 9 * messages.MAX_SERIALS,
-    messages.Renewed: 9 * messages.MAX_SERIALS,
-}
-_LARGE_BYTES = MAX_MESSAGE_BYTES // 4
+    return runs
