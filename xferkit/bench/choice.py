@@ -35,6 +35,10 @@ def cases(
             for plugin, values in _configs(registry, key, name):
                 scratch = stack.enter_context(scratch_in(parent))
                 chosen += _suites(Setup(plugin, values, scratch, size, model), key)
+        if not chosen:
+            raise InputError(
+                "the config has no transport, and no storage to write to. Name a plugin to measure."
+            )
         for suite in chosen:
             yield from suite
 
@@ -53,7 +57,7 @@ def _suites(setup: Setup, only_key: str | None) -> list[Iterator[Case]]:
             f"no plugin or benchmark is named {setup.plugin!r:.80}. {suggest(name, known)}"
         )
     if not registry.module(name).__name__.startswith("xferkit_plugins."):
-        own.clear()
+        own.clear()  # A third party's plugin may have the name of one of our suites.
     setup = attrs.evolve(setup, plugin=plugins[name])
     chosen: list[Iterator[Case]] = []
     for key in [only_key] if only_key else registry.keys(name):
@@ -90,33 +94,26 @@ def _wanted(names: Sequence[str], registry: Registry) -> Sequence[tuple[str | No
     if names:
         return [(None, name) for name in names]
     registry.validate()
-    wanted = []
-    for key, name in registry.settings.selected:
-        tier = registry.settings.tier(name)
-        if key == "transport" or (key == "storage" and tier and not tier.read_only):
-            wanted.append((key, name))
-    if not wanted:
-        raise InputError(
-            "the config has no transport, and no storage to write to. Name a plugin to measure."
-        )
-    return wanted
+    return [one for one in registry.settings.selected if one[0] in ("storage", "transport")]
 
 
 def _configs(registry: Registry, key: str | None, name: str) -> list[tuple[str, dict[str, Any]]]:
     """`(plugin or benchmark, config)`. Suites know no tiers, so each tier that the name means gets
     a config in which its options are its plugin's."""
     tiers = tiers_meant(registry.settings, name) if key != "transport" else []
-    if tiers and all(tier.read_only for tier in tiers):
+    if not tiers:
+        return [(name, registry.values)]
+    writable = [tier for tier in tiers if not tier.read_only]
+    if key is None and not writable:
         raise InputError(
             f'the tier "{tiers[0].name}" is read-only, and a benchmark must write. Use the config '
             "of an instance that writes to it."
         )
     configs = []
-    for tier in tiers:
-        if not tier.read_only:
-            own = {"storage": tier.plugin, fold(tier.plugin): registry.table(tier.name)}
-            configs.append((tier.plugin, registry.values | own))
-    return configs or [(name, registry.values)]
+    for tier in writable:
+        own = {"storage": tier.plugin, fold(tier.plugin): registry.table(tier.name)}
+        configs.append((tier.plugin, registry.values | own))
+    return configs
 
 
 @contextlib.contextmanager
