@@ -125,6 +125,17 @@ def test_a_saved_run_gives_the_same_table_and_drawing_each_time(saved, tmp_path,
     assert (tmp_path / "three.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_two_benchmarks_with_a_case_of_one_name_get_a_panel_each(tmp_path):
+    figures = [
+        {"case": case, "contender": transport, "nbytes": 0, "seconds": [1], "ratio": 1}
+        for transport in ("tcp", "shm")
+        for case in ("large", "small")
+    ]
+    (tmp_path / "run.json").write_text(json.dumps(figures))
+    assert main(["bench", f"--replay={tmp_path}/run.json", f"--plot={tmp_path}/run.svg"]) == 0
+    assert (tmp_path / "run.svg").read_text().count("small (shorter is better)") == 2
+
+
 @pytest.mark.parametrize(
     "arguments, said",
     [

@@ -1,6 +1,7 @@
 """Draws figures: a panel for each case, and a bar for each contender."""
 
 import importlib
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -36,15 +37,14 @@ def draw(figures: Sequence[Figure], path: Path) -> None:
     """A bar ends at the median, and its whisker spans the quartiles. Call `check` first."""
     import matplotlib.figure
 
-    cases: dict[str, list[Figure]] = {}
-    for figure in figures:
-        cases.setdefault(figure.case, []).append(figure)
-    heights = [0.24 * len(bars) for bars in cases.values()]
+    # Two benchmarks may have a case of the same name, and each gets its own panel.
+    cases = [list(bars) for _, bars in itertools.groupby(figures, lambda one: one.case)]
+    heights = [0.24 * len(bars) for bars in cases]
     with matplotlib.rc_context(_STYLE):
         size = (7.5, sum(heights) + 0.6 * len(heights))
         sheet = matplotlib.figure.Figure(figsize=size, layout="constrained")
         panels = sheet.subplots(len(cases), squeeze=False, height_ratios=heights)[:, 0]
-        for panel, bars in zip(panels, cases.values(), strict=True):
+        for panel, bars in zip(panels, cases, strict=True):
             _draw_case(panel, bars)
         try:
             sheet.savefig(path, dpi=150, metadata=_UNDATED.get(path.suffix.lower()))
