@@ -40,7 +40,7 @@ memory: {capacity: "${KV_MEMORY}"}
 | To | Write | Notes |
 |---|---|---|
 | Read the environment | `${NAME}` in any text | It can give a number or a size too. An unset variable is an error, and a final newline is dropped. In YAML's `{...}` and `[...]` it needs quotes. |
-| Keep `${` as it is | `$${` | `$NAME` and `$(NAME)` are refused with a hint, unless a path of that name exists. |
+| Keep `${` as it is | `$${` | `$(NAME)` is refused with a hint, and so is a `$NAME` that is set or that is a whole part of a path or an address. A path that exists under that name is taken as it is. |
 | Keep the secret out of the config | `secret_file`, or `secret: ${NAME}` | The file is read as a connector starts, less the blank space around its text. |
 | Use one plugin for several tiers | A table in `storage` with a `name` | Options under the plugin's own name are the defaults of all its tiers. |
 

@@ -186,6 +186,23 @@ def test_text_is_read_from_the_environment_exactly_once(tmp_path, monkeypatch):
         assert connector.stats()["plugins"]["file"]["path"] == f"{tmp_path}/${{a}}/${{DIR}}"
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["/kv/pod-$POD", "/kv/$POD-a", "$POD.llm-pair", "pod$(POD_NAME)", "$Dir/kv", "$my_secret"],
+)
+def test_a_variable_without_braces_is_refused_wherever_it_stands(text, monkeypatch):
+    monkeypatch.setenv("my_secret", "hunter2")
+    with pytest.raises(ConfigError, match="without braces"):
+        xferkit.Config(secret=text)
+    monkeypatch.setenv("WHOLE", text)
+    assert xferkit.Config(secret="${WHOLE}").settings.secret == text
+
+
+@pytest.mark.parametrize("secret", ["pa$$word", "$ecret", "aB$XYZ-3", "$2b$12$R9h.cIPz", "x$_"])
+def test_a_dollar_in_a_password_is_not_taken_for_a_variable(secret):
+    assert xferkit.Config(secret=secret).settings.secret == secret
+
+
 def test_a_store_in_a_folder_that_is_really_named_like_a_variable_still_opens(tmp_path):
     (tmp_path / "$DIR/kv").mkdir(parents=True)
     xferkit.Connector(file={"path": f"{tmp_path}/$DIR/kv"}).close()

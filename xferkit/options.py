@@ -30,9 +30,14 @@ _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _MAX_SECONDS = 1_000_000
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgtp])(i?))?b?", re.ASCII)
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:(\w+)\})?", re.ASCII)
-# What shells and Kubernetes take for a variable: $NAME or $(NAME), as a part of a path or address.
+# What shells and Kubernetes take for a variable. A password may have a "$" anywhere, so $NAME
+# counts only if it is set, or if it stands as a whole part of a path or an address.
+_BARE_NAME = re.compile(r"\$(\w{2,})", re.ASCII)
 _OTHER_REFERENCE = re.compile(
-    r"(?:^|[/:])\$\(?(?:[A-Z_][A-Z0-9_]*\)?(?:$|[/:@])|[a-z_]\w*\)?/)", re.ASCII
+    r"""\$\([A-Za-z_]\w+\)
+    | (?:^|[/:]) \$\(? (?: [A-Z_][A-Z0-9_]*\)?(?:$|[/:@]) | [A-Za-z_]\w*\)?/ )
+    | (?:^|[/:@._-]) \$[A-Z][A-Z0-9_]{2,} (?:$|[/:@.-])""",
+    re.ASCII | re.VERBOSE,
 )
 # What YAML and TOML make of some text that has no quotes.
 _UNQUOTED = (int, float, datetime.date)
@@ -113,9 +118,11 @@ def expand(value: Any, key: str) -> Any:
         return {name: expand(item, key) for name, item in value.items()}
     if not isinstance(value, str):
         return value
-    if _OTHER_REFERENCE.search(value) and not os.path.exists(os.path.expanduser(value)):
+    names_one = _OTHER_REFERENCE.search(value) or os.environ.keys() & _BARE_NAME.findall(value)
+    if names_one and not os.path.exists(os.path.expanduser(value)):
         raise ConfigError(
-            f"{key} seems to name an environment variable without braces. Write it as ${{NAME}}."
+            f"{key} seems to name an environment variable without braces. Write it as ${{NAME}}. "
+            'If the "$" is part of the value, put the whole value into a variable, and name that.'
         )
     return _REFERENCE.sub(replace, value)
 
