@@ -33,6 +33,21 @@ def test_a_config_file_reads_alike_however_it_was_saved(tmp_path, monkeypatch, t
     assert len(list(tmp_path.glob("STORE/records/*/*"))) == 1
 
 
+@pytest.mark.parametrize(
+    ("text", "key", "value"),
+    [
+        ("---\nttl: 5\n---\n# Nothing more.\n", "ttl", 5),
+        ("notify_port: 07500", "notify_port", 7500),
+        ("secret: 12:34", "secret", "12:34"),
+        ("secret: |\n  hunter2\n", "secret", "hunter2"),
+        ("pool_size: 16\xa0MiB", "pool_size", 16 << 20),
+    ],
+)
+def test_yaml_means_what_its_writer_saw(tmp_path, text, key, value):
+    (tmp_path / "c").write_text(text, encoding="utf-8")
+    assert getattr(xferkit.Config(config=tmp_path / "c").settings, key) == value
+
+
 def test_keywords_lie_over_the_file_option_by_option(tmp_path, root):
     (tmp_path / "c.toml").write_text(f'pool_size = "16MiB"\n[file]\npath = "{root}"\n')
     with xferkit.Connector(
@@ -122,6 +137,11 @@ def test_a_bad_config_names_its_cause(config, message):
         (b"a: !!python/object/apply:os.getpid []", "not valid YAML"),
         (b"a: &a [*a, *a]", "more than 100000"),
         (b"just words", "it has no keys"),
+        (b"file: {path: ${DIR}/kv}", "expected ',' or '}', but got '{'.*put quotes"),
+        (b"storage: file\n---\nttl: 1", "second document starts at line 3"),
+        ("s3:\n\xa0\xa0timeout: 5".encode(), "line 2 has a no-break space"),
+        ('ttl =\xa0"1h"'.encode(), "line 1 has a no-break space"),
+        ("secret: \u201chunter2\u201d".encode(), "line 1 has curly quotes"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )

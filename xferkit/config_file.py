@@ -18,6 +18,8 @@ MAX_FILE_BYTES = 1 << 20
 _JSON_START = re.compile(r'\s*(\{\s*["}/]|/[/*])')
 # A table's header, or a key and an equals sign.
 _TOML_LINE = re.compile(r"""\[|[\w."' \t-]+=""")
+# It comes with text from a web page. In YAML it would move an option out of its table.
+_NO_BREAK_SPACE = re.compile(r"""[ \t-]*(?:[\w."']+(?:-[\w"']+)* *(?:[:=] *)?)?\xa0""")
 
 
 def merge_file(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,6 +75,9 @@ def _read(path: Path) -> bytes:
 def parse_bytes(data: bytes) -> dict[str, Any]:
     """Reads YAML, TOML or JSON. The first line tells which, since a mounted file has any name."""
     text = decode_text(data)
+    for number, line in enumerate(text.split("\n"), 1):
+        if _NO_BREAK_SPACE.match(line):
+            raise ConfigError(f"line {number} has a no-break space. Type a plain one in its place.")
     lines = (line.strip() for line in text.splitlines())
     first = next((line for line in lines if line and not line.startswith("#")), "")
     language = "JSON" if _JSON_START.match(text) else "TOML" if _TOML_LINE.match(first) else "YAML"

@@ -8,18 +8,25 @@ import yaml
 # Aliases can make a short text stand for billions of values.
 MAX_VALUES = 100_000
 
-_QUOTED = re.compile(r" ['\"][^<].{3,}['\"]")
+# What PyYAML quotes, except for single characters and its own names, such as '<scalar>'.
+_QUOTED = re.compile(r""" ('(?!<)[^']{3,}'|"[^"]{3,}")(?=$|[ ,])""")
+# YAML 1.1 reads 24:00 as 1440, and 010 as 8.
+_NOT_DECIMAL = re.compile(r"[-+]?0\d+|.*:.*")
+_TEXT, _INT, _FLOAT, _NULL = (f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "float", "null"))
 
 
 def load(text: str) -> Any:
     """Raises `ValueError` with the line and the cause."""
     try:
-        loader = yaml.SafeLoader(text)
-        root = loader.get_single_node()
-        if root is None:
+        # Templates leave a "---" with nothing after it.
+        roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if root.tag != _NULL]
+        if not roots:
             return None
-        _check(root)
-        return loader.construct_document(root)
+        if len(roots) > 1:
+            line = roots[1].start_mark.line + 1
+            raise ValueError(f'a second document starts at line {line}. Remove the "---".')
+        _check(roots[0])
+        return yaml.SafeLoader("").construct_document(roots[0])
     except yaml.MarkedYAMLError as error:
         # The line, or an alias or a tag in it, may be a secret.
         problem, mark = _QUOTED.sub("", error.problem or ""), error.problem_mark
@@ -35,10 +42,12 @@ def load(text: str) -> Any:
 
 
 def _check(root: yaml.Node) -> None:
-    """Refuses a key that is given twice, of which PyYAML would keep the last."""
+    """Mends each value, and refuses a key that is given twice. PyYAML would keep the last."""
     nodes = [root]
     for node in nodes:
-        if isinstance(node, yaml.SequenceNode):
+        if isinstance(node, yaml.ScalarNode):
+            _mend(node)
+        elif isinstance(node, yaml.SequenceNode):
             nodes += node.value
         elif isinstance(node, yaml.MappingNode):
             seen = set()
@@ -53,3 +62,14 @@ def _check(root: yaml.Node) -> None:
                 nodes += (key, value)
         if len(nodes) > MAX_VALUES:
             raise ValueError(f"it has more than {MAX_VALUES} keys and values.")
+
+
+def _mend(node: yaml.ScalarNode) -> None:
+    """Makes a value mean what its writer saw."""
+    if node.tag in (_INT, _FLOAT) and _NOT_DECIMAL.fullmatch(node.value):
+        node.tag = _TEXT
+    elif node.style in ("|", ">"):
+        node.value = node.value.rstrip("\n")
+    elif not node.style and node.value.startswith(("\u201c", "\u201e", "\u2018")):
+        line = node.start_mark.line + 1
+        raise ValueError(f"line {line} has curly quotes. Type straight ones in their place.")
