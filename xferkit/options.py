@@ -182,6 +182,8 @@ def parse_seconds(value: object, most: int = 1_000_000_000) -> float:
     wanted = f'a number of seconds above 0 and up to {most}, or a time like "12h" or "7d"'
     unit = 1
     if isinstance(value, str) and (match := _TIME.fullmatch(value.strip().lower())):
+        if value.strip().endswith("M") and most > _MAX_SECONDS:
+            raise ValueError('a time like "90min" or "90d", since "M" may mean minutes or months')
         value, unit = match[1], _SECONDS_IN[match[2][0]]
     if not 0 < (seconds := _number(value, float, wanted) * unit) <= most:
         raise ValueError(wanted)

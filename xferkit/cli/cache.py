@@ -140,7 +140,11 @@ def _selector(args: argparse.Namespace) -> purge.Selector:
     if not args.older_than:
         return purge.of_model(given[0]) if args.model else purge.of_salt(given[0])
     try:
-        return purge.older_than(parse_seconds(given[0]))
+        seconds = parse_seconds(given[0])
+        # Whoever writes 7 for seven days would lose the whole cache.
+        if not given[0].strip()[-1].isalpha():
+            raise ValueError('a time with its unit, like "12h" or "7d"')
+        return purge.older_than(seconds)
     except ValueError as expected:
         raise InputError(
             f"--older-than must be {expected}, not {given[0]!r:.80}. Nothing was removed."
