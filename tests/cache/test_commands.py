@@ -143,6 +143,13 @@ def test_a_tier_that_cannot_be_purged_is_named_and_the_others_are_purged(
     assert server.locate(["bob/0"]).result() == ["file"]
 
 
+def test_a_purge_that_removes_nothing_gives_advice_that_fits(server, cache, config, tiers):
+    assert "Nothing with that salt" in cache("purge", "--salt=-bob")[1]
+    write_config(config, **tiers | {"storage": ["memory", {"plugin": "file", "read_only": True}]})
+    status, out, _ = cache("purge", "--salt=bob")
+    assert status == 1 and "those who write" in out and "--all" not in out
+
+
 def test_a_transfer_config_serves_too_and_a_tier_counts_once(server, cli, tiers):
     config = json.dumps(multi_config(kv_config(**tiers), kv_config(file=tiers["file"])))
     status, out, _ = cli("cache", "info", "--config", config, "--json")

@@ -16,6 +16,9 @@ from xferkit.store.tag import Tag
 
 # Given a tier and a page of it, says of each record whether it goes, or else why that is not known.
 Selector = Callable[[Any, Sequence[Entry]], Iterable[tuple[Entry, bool | str]]]
+# Why records that match are out of reach.
+READ_ONLY = "match, but the tier is read-only in this config"
+NOT_REMOVED = "could not be removed"
 
 
 @attrs.define
@@ -67,12 +70,12 @@ def purge(tier: OpenTier, selector: Selector) -> Outcome:
                 elif not verdict:
                     outcome.kept.add(size)
                 elif tier.read_only:
-                    out_of_reach["match, but the tier is read-only in this config"].add(size)
+                    out_of_reach[READ_ONLY].add(size)
                 else:
                     doomed[name] = size
             errors = tier.storage.delete(list(doomed)) if doomed else []
             for size, error in zip(doomed.values(), errors, strict=True):
-                (out_of_reach["could not be removed"] if error else outcome.removed).add(size)
+                (out_of_reach[NOT_REMOVED] if error else outcome.removed).add(size)
                 if error:
                     outcome.problem = f"a removal failed: {error}"
     except (TransferError, OSError) as error:

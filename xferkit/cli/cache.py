@@ -90,15 +90,24 @@ def _purge(configs: Configs, args: argparse.Namespace) -> int:
         for why, tally in outcome.out_of_reach.items():
             print_text(f"{tier.name}: out of reach are {tally}, which {why}.")
         if outcome.problem:
-            print_text(f"{tier.name}: not purged, since {outcome.problem.rstrip('.')}.")
+            extent = "only partly" if outcome.removed.records else "not"
+            print_text(f"{tier.name}: {extent} purged, since {outcome.problem.rstrip('.')}.")
         elif tier.absent:
             print_text(f"{tier.name}: {tier.problem}.")
         if tier.local:
             print_text(f"{tier.name}: each host has its own, so run this on every host.")
-    if not args.all and any(outcome.out_of_reach for _, outcome in done):
-        print("Records that cannot be judged were kept. --all removes them too.")
-    if args.model and not any(outcome.removed.records for _, outcome in done):
-        print("Nothing of that model was removed. `xferkit cache info` shows the models' names.")
+    reasons = {why for _, outcome in done for why in outcome.out_of_reach}
+    if reasons - {purge.READ_ONLY, purge.NOT_REMOVED}:
+        print("Records that cannot be judged were kept. --all removes them from a writable tier.")
+    if purge.READ_ONLY in reasons:
+        print("Purge a read-only tier with the config of those who write to it.")
+    if not any(outcome.removed.records for _, outcome in done):
+        if args.model:
+            print("Nothing of that model was removed. `xferkit cache info` shows their names.")
+        elif args.salt:
+            print(
+                "Nothing with that salt was removed. It must be exactly the requests' cache_salt."
+            )
     return 0 if complete else 1
 
 
