@@ -33,13 +33,18 @@ def moved(path: str, nbytes: int, **seconds: float) -> Finding:
     return Finding("", "ok", f"{path}: {shown}", None, path, speeds)
 
 
-def explain(check: str, error: BaseException) -> Finding:
+def split_off_fix(message: str) -> tuple[str, str]:
     """xferkit's errors give the cause in their first sentence, and the fix after it."""
+    cause, *fix = _SENTENCE_END.split(message, maxsplit=1)
+    return cause, "".join(fix)
+
+
+def explain(check: str, error: BaseException) -> Finding:
     if isinstance(error, Unavailable):
         return Finding(check, "failed", f"{error.reason.rstrip('.')}.", error.fix)
-    cause, *fix = _SENTENCE_END.split(_PROBE.sub("", str(error) or repr(error)), maxsplit=1)
+    cause, fix = split_off_fix(_PROBE.sub("", str(error) or repr(error)))
     general = "Correct it in the config." if check == "config" else "Check the back end's own log."
-    return Finding(check, "failed", cause, fix[0] if fix else general)
+    return Finding(check, "failed", cause, fix or general)
 
 
 def examine(name: str, check: Iterator[Finding], patience: float) -> list[Finding]:

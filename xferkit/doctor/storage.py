@@ -5,6 +5,7 @@ Where a plugin has no scratch area, they are few, have random keys, and are dele
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -18,7 +19,7 @@ import attrs
 from xferkit.config import Config
 from xferkit.connector import Connector
 from xferkit.contracts import Reporting
-from xferkit.doctor.findings import Finding, Warnings, explain, moved
+from xferkit.doctor.findings import Finding, Warnings, explain, moved, split_off_fix
 from xferkit.doctor.machine import PIECE, compare, sample
 from xferkit.errors import TransferError, Unavailable, XferkitError
 from xferkit.registry import Registry
@@ -33,6 +34,8 @@ _PIECES_IN_A_SHARED_STORE = 4
 _PIECES_WHEN_SHORT_OF_ROOM = 2
 # A scratch area holds both turns of a round trip, and has room to spare.
 _CAPACITY_PER_PIECE = 3 * PIECE
+# How the store logs an error that a plugin raised, before it says how long the tier rests.
+_RAISED = re.compile(r"""storage "[^"]*": \w+\((['"])(?P<message>.*)\1\); [^;]*""")
 
 
 class _NotSaved(Unavailable):
@@ -146,9 +149,10 @@ def _round_trip(values: Mapping[str, Any], name: str, pieces: int) -> Iterator[F
                 saved = connector.save(dict(zip(keys, source, strict=True))).result()
                 between = time.perf_counter()
                 if not all(saved.values()):
+                    cause, fix = _last_fault(logged)
                     raise _NotSaved(
-                        f"a save failed ({_cause(logged) or 'it had no room'})",
-                        "Check that the back end is up, and that it has free space and capacity.",
+                        f"a save failed ({cause or 'it had no room'})",
+                        fix or "Check that the back end is up, and has free space and capacity.",
                     )
                 loaded = connector.load(keys, dict(zip(keys, target, strict=True))).result()
                 ended = time.perf_counter()
@@ -156,9 +160,10 @@ def _round_trip(values: Mapping[str, Any], name: str, pieces: int) -> Iterator[F
                 with contextlib.suppress(TransferError):
                     connector.delete(keys)
             if len(loaded) < len(keys):
+                cause, fix = _last_fault(logged)
                 raise Unavailable(
-                    f"a record was saved, but did not load ({_cause(logged) or 'absent'})",
-                    "Check the back end's health and its capacity.",
+                    f"a record was saved, but did not load ({cause or 'absent'})",
+                    fix or "Check the back end's health and its capacity.",
                 )
             compare(source, target)
         stats = connector.stats()["plugins"][name]
@@ -168,6 +173,11 @@ def _round_trip(values: Mapping[str, Any], name: str, pieces: int) -> Iterator[F
         yield attrs.evolve(explain("", XferkitError(line)), status="warning")
 
 
-def _cause(logged: list[str]) -> str | None:
-    """What the store logged of the failure. A plugin's own warnings may have come before it."""
-    return logged[-1] if logged else None
+def _last_fault(logged: list[str]) -> tuple[str, str]:
+    """The cause that the store logged, and the plugin's fix if it gave one. A plugin's own warnings
+    may have come before it."""
+    line = logged[-1] if logged else ""
+    if raised := _RAISED.fullmatch(line):
+        line = raised["message"]
+    cause, fix = split_off_fix(line)
+    return cause.rstrip("."), fix

@@ -269,6 +269,17 @@ def test_the_doctor_and_the_benchmark_run_and_leave_nothing(server, cli, tmp_pat
 
 
 @system
+@pytest.mark.parametrize("command", ["set", "get"])
+def test_the_doctor_gives_the_fix_for_a_command_that_the_user_may_not_run(server, cli, command):
+    server.admin.execute_command("ACL", "SETUSER", "default", f"-{command}")
+    config = {"storage": "redis", "redis": server.options, "helpers": False, "pool_size": "16MiB"}
+    status, out, _ = cli("doctor", "--config", json.dumps(config), "--json")
+    check = json.loads(out)["checks"][-1]
+    assert status == 1 and f"'{command}' command" in check["found"]
+    assert check["fix"].startswith("Let this user run the commands")
+
+
+@system
 def test_killing_the_server_costs_only_hits(server):
     with connect(server.options, tier_rest=0.1) as connector:
         round_trip(connector)
