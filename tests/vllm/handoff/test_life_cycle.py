@@ -55,6 +55,23 @@ def test_decode_waits_for_a_prefill_whose_queue_outlasts_the_lease(start):
     assert was_handed_off(answer)
 
 
+def test_two_full_instances_that_got_their_requests_in_another_order_do_not_deadlock(
+    start, monkeypatch
+):
+    monkeypatch.setattr("xferkit.vllm.handoff.producer._STALL_SECONDS", 0.1)
+    producer, consumer = (start(pushing(handoff_timeout=600), blocks=20) for _ in "pd")
+    address, prompts = where(producer, consumer), {"a": prompt(200, 1), "b": prompt(200, 2)}
+    for name in "ba":
+        producer.add(prompts[name], 1, OFFER | {"transfer_id": name})
+    first, second = (
+        consumer.add(prompts[name], 1, address | {"transfer_id": name}) for name in "ab"
+    )
+    run(producer, consumer)
+    assert (first.tokens, first.computed) == (continuation(prompts["a"], 1), 200)
+    assert was_handed_off(second, prompts["b"])
+    assert producer.blocks_in_use == consumer.blocks_in_use == 0
+
+
 @pytest.mark.parametrize(
     "why", ["aborted in the queue", "refused by vLLM", "cached", "logprobs", "another model"]
 )

@@ -48,6 +48,10 @@ class Offer:
         return self.state.phase is Phase.NEW and not self.state.prefixes
 
     @property
+    def is_queued(self) -> bool:
+        return self.state.request.status.name in ("WAITING", "PREEMPTED")
+
+    @property
     def answered(self) -> bool:
         return self.state.phase is Phase.FINISHED
 

@@ -26,6 +26,8 @@ from xferkit.vllm.setup import Setup
 _MAX_EARLY_FOR_AN_ID = 1024
 # The sequences of one request reach an engine within this time of each other.
 _SIBLING_SECONDS = 2.0
+# How long an engine that is full of finished offers keeps decode waiting for a further one.
+_STALL_SECONDS = 5.0
 # A GPU has computed a shorter step almost as soon as it is launched.
 _TOKENS_WORTH_MARKS = 2048
 _ANOTHER_PROMPT = "transfer_id belongs to a request with another prompt"
@@ -63,6 +65,7 @@ class Producer:
         self._offers = Offers()
         self._early: Recent[str, list[_Early]] = Recent()
         self._stepped_at = 0.0
+        self._stalled_since: float | None = None
         # For the next step: blocks to release, and nonces whose pushes are to be cancelled.
         self._unwanted_blocks: list[list[Any]] = []
         self._unwanted_nonces: list[str] = []
@@ -117,6 +120,10 @@ class Producer:
                 elif now > offer.deadline and offer in self._offers:
                     self._metrics.count(expiries=1)
                     self._drop(offer)
+            if progress:
+                self._stalled_since = None
+            else:
+                self._break_stall(now)
             while self._unwanted_blocks:
                 self._engine.release(self._unwanted_blocks.pop())
 
@@ -153,6 +160,20 @@ class Producer:
         if not allowed or len(asked.addresses) != asked.topology.ranks:
             return "the decode instance has ranks that the prefill instance's peers do not list"
         return None
+
+    def _break_stall(self, now: float) -> None:
+        """Decode may have given all its blocks to prompts that find no room here, while the blocks
+        here wait for room there. Both would renew for ever, so decode is told to compute those."""
+        stuck = [one for one in self._offers if one.asked and one.is_queued]
+        if not stuck:
+            self._stalled_since = None
+            return
+        self._stalled_since = self._stalled_since or now
+        is_full_of_offers = any(offer.held for offer in self._offers)
+        patience = min(self._lease, _STALL_SECONDS) if is_full_of_offers else self._lease
+        if now - self._stalled_since > patience:
+            for offer in stuck:
+                self._call_off(offer, "the prefill instance has no room for it")
 
     def _renew(self, message: Renew, now: float) -> None:
         for transfer_id in message.transfer_ids:
