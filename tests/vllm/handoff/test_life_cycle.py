@@ -169,3 +169,19 @@ def test_a_wrong_secret_is_a_warning_at_start_up(start, caplog):
     with caplog.at_level(logging.WARNING, "xferkit"):
         start(pushing(peers=[address], secret="another of some length"))
     assert "has another secret" in caplog.text
+
+
+def test_a_prefill_instance_can_pause_with_unfinished_prompts_and_sleep_with_finished_ones(start):
+    producer, consumer = start(pushing(handoff_timeout=600), batch=BLOCK), start(pushing())
+    first = producer.add(TOKENS, 1, OFFER)
+    producer.step()
+    producer.core.pause_scheduler("keep", clear_cache=False)
+    assert producer.idle  # A server's pause ends only then.
+    producer.core.resume_scheduler()
+    run(producer, until=lambda: first.reason)
+    producer.core.sleep(1)
+    assert producer.blocks_in_use == 0
+    producer.core.wake_up()
+    answer = consumer.add(TOKENS, 1, first.params)
+    run(producer, consumer)
+    assert (answer.tokens, answer.computed) == (continuation(TOKENS, 1), len(TOKENS))

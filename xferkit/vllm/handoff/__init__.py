@@ -14,7 +14,7 @@ of its own, and is found among them by its prompt's digest.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.outputs import RequestError
@@ -30,6 +30,7 @@ from xferkit.vllm.handoff.producer import Producer
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.request import RequestState
 from xferkit.vllm.setup import Setup
+from xferkit.vllm.weights import intercept
 
 
 class Handoff:
@@ -64,6 +65,7 @@ class Handoff:
             mailbox.listen(self._hear)
             self._contacts.check_at_start_up()
             self.close = stack.pop_all().close
+        intercept(engine.manager, "reset_prefix_cache", self._around_reset)
 
     @property
     def busy(self) -> bool:
@@ -99,6 +101,13 @@ class Handoff:
     def finish(self, state: RequestState) -> dict[str, Any] | None:
         self.consumer.finish(state)
         return self._producer.finish(state)
+
+    def _around_reset(self, reset: Callable[[], bool]) -> bool:
+        """An engine in its caller's process takes no step before it sleeps, so its offers could
+        neither be collected nor expire, and vLLM cannot clear a cache whose blocks are held."""
+        if callers.is_pausing():
+            self._producer.withdraw_finished()
+        return reset()
 
     def _hear(self, message: Message) -> bool:
         """Runs on the mailbox's thread. False leaves the message for the next step."""

@@ -72,8 +72,10 @@ class Producer:
 
     @property
     def busy(self) -> bool:
+        """An offer without blocks needs no step but its request's, and must not hold up a pause."""
         with self._lock:
-            return bool(self._offers or self._unwanted_blocks)
+            holds = any(offer.held is not None for offer in self._offers)
+            return holds or bool(self._unwanted_blocks)
 
     def add(self, state: RequestState, transfer_id: str | None) -> None:
         tokens = state.handed_tokens
@@ -124,8 +126,7 @@ class Producer:
                 self._stalled_since = None
             else:
                 self._break_stall(now)
-            while self._unwanted_blocks:
-                self._engine.release(self._unwanted_blocks.pop())
+            self._release_unwanted()
 
     def finish(self, state: RequestState) -> dict[str, Any] | None:
         if (offer := self._by_request.pop(state, None)) is None:
@@ -150,6 +151,18 @@ class Producer:
             # Routers expect the field. Block ids stay inside each instance.
             "remote_block_ids": [],
         }
+
+    def withdraw_finished(self) -> None:
+        """Gives back the blocks of all offers now, without waiting for a step."""
+        with self._lock:
+            for offer in self._offers:
+                if offer.held is not None:
+                    self._call_off(offer, "the prefill instance is clearing its cache")
+            self._release_unwanted()
+
+    def _release_unwanted(self) -> None:
+        while self._unwanted_blocks:
+            self._engine.release(self._unwanted_blocks.pop())
 
     def _problem(self, asked: BlockRequest) -> str | None:
         if different := difference(self._engine.identity, asked.identity):
