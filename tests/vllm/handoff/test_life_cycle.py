@@ -185,3 +185,16 @@ def test_a_prefill_instance_can_pause_with_unfinished_prompts_and_sleep_with_fin
     answer = consumer.add(TOKENS, 1, first.params)
     run(producer, consumer)
     assert (answer.tokens, answer.computed) == (continuation(TOKENS, 1), len(TOKENS))
+
+
+def test_new_weights_between_the_two_halves_fail_no_request_and_leave_no_blocks(start):
+    producer, consumer = start(pushing(handoff_timeout=600)), start(pushing())
+    params = prefill(producer)
+    for engine in (producer, consumer):
+        engine.reload_weights(2)
+        other = engine.add([1, 2, 3], 1)
+        run(engine, until=lambda other=other: other.reason)
+    answer = consumer.add(TOKENS, 1, params)
+    run(producer, consumer, until=lambda: answer.reason)
+    assert (answer.tokens, answer.computed) == (continuation(TOKENS, 1), len(TOKENS))
+    assert producer.blocks_in_use == 0

@@ -33,7 +33,7 @@ class Offer:
     held: dict[tuple[int, int], Any] | None = None
     deadline: float = math.inf
     asked: BlockRequest | None = None
-    # What names the model and its weights, as they were when it was asked for.
+    # What names the model and its weights, as they were when it was first computed or asked for.
     root: str = ""
     cuts: list[int] = attrs.Factory(list)
     unsent: list[Chunk] = attrs.Factory(list)

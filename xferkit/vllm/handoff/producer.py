@@ -31,6 +31,7 @@ _STALL_SECONDS = 5.0
 # A GPU has computed a shorter step almost as soon as it is launched.
 _TOKENS_WORTH_MARKS = 2048
 _ANOTHER_PROMPT = "transfer_id belongs to a request with another prompt"
+_NEW_WEIGHTS = "the prefill instance's weights have changed"
 
 
 class _Early(NamedTuple):
@@ -117,6 +118,8 @@ class Producer:
                     self._advance(offer, computed[offer.state], now)
                 if offer.transfer_id in self._early:
                     self._settle(offer.transfer_id, now)
+                if self._is_stale(offer) and offer in self._offers:
+                    self._call_off(offer, _NEW_WEIGHTS)
                 if offer.asked and (offer.held is not None or offer.state in computed):
                     self._send_ready(offer)
                 elif now > offer.deadline and offer in self._offers:
@@ -237,6 +240,8 @@ class Producer:
             return False
         elif alike or ended & {asked.digest, None} or (asked.prefilled and not offers):
             self._refuse(asked, "the prefill has expired, or was taken already")
+        elif any(map(self._is_stale, offers)):
+            self._refuse(asked, _NEW_WEIGHTS)
         elif any(offer.digest is None for offer in offers):
             self._refuse(asked, "the prefill cannot be identified")
         elif asked.prefilled:
@@ -248,10 +253,13 @@ class Producer:
             return False
         return True
 
+    def _is_stale(self, offer: Offer) -> bool:
+        return offer.root not in ("", self._engine.root)
+
     def _accept(self, offer: Offer, asked: BlockRequest) -> None:
         if not 0 <= asked.local_tokens < offer.tokens:
             return self._refuse(asked, _ANOTHER_PROMPT, fatal=True)
-        offer.asked, offer.root = asked, self._engine.root
+        offer.asked, offer.root = asked, offer.root or self._engine.root
         if messages.CUTS in asked.features:
             self._cut(offer)
         else:
@@ -283,7 +291,7 @@ class Producer:
             return
         engine = self._engine
         engine.commands.marks_layers |= computed - offer.computed >= _TOKENS_WORTH_MARKS
-        offer.computed = computed
+        offer.computed, offer.root = computed, offer.root or engine.root
         if computed >= offer.state.request.num_prompt_tokens:
             # They are held now, because a sliding window has moved on when the request ends.
             table = engine.table(offer.state.request)
@@ -300,9 +308,7 @@ class Producer:
         engine = self._engine
         if offer not in self._offers:
             return
-        if offer.root != engine.root:
-            self._call_off(offer, "the prefill instance's weights have changed")
-        elif offer.held is not None:
+        if offer.held is not None:
             self._send(offer, offer.unsent, offer.held)
             self._drop(offer)
         else:
