@@ -139,6 +139,28 @@ def test_decode_computes_soon_when_prefill_restarts_in_the_middle(start):
     assert (answer.tokens, answer.computed) == (continuation(TOKENS, 1), len(TOKENS))
 
 
+@pytest.mark.parametrize("restarts", [True, False], ids=["restarts", "stays down"])
+def test_a_request_in_decodes_queue_does_not_wait_for_a_prefill_that_was_lost(start, restarts):
+    config = pushing(listen=f"127.0.0.1:{free_port(2)}")
+    producer = start(config)
+    consumer = start(pushing(handoff_timeout=600, timeout=600 if restarts else 2))
+    address = where(producer, consumer)
+    pool = consumer.scheduler.kv_cache_manager.block_pool
+    taken = pool.get_new_blocks(pool.get_num_free_blocks())
+    producer.add(TOKENS, 1, OFFER | {"transfer_id": "t"})
+    answer = consumer.add(TOKENS, 1, address | {"transfer_id": "t"})
+    claims = consumer.scheduler.connector._half._handoff.consumer._claims
+    run(producer, consumer, until=lambda: all(claim.boot for claim in claims.values()))
+    producer.close()
+    if restarts:
+        start(config)
+    run(consumer, until=lambda: not claims)
+    pool.free_blocks(taken)
+    run(consumer)
+    assert (answer.tokens, answer.computed) == (continuation(TOKENS, 1), len(TOKENS))
+    assert consumer.counts["recomputes"] == 1
+
+
 def test_one_entry_in_peers_covers_every_data_parallel_engine(start):
     def as_second_engine(config):
         parallel = config.parallel_config

@@ -42,6 +42,10 @@ class _Claim:
     renewed_at: float
     # False while it is not known whether this instance may contact the peer.
     allowed: bool = False
+    # The oldest message about it that has not been seen to arrive.
+    sent: Future[Any] | None = None
+    # The start of the prefill instance that has said that it has the offer.
+    boot: str | None = None
 
     @property
     def digest(self) -> str | None:
@@ -56,8 +60,6 @@ class _Wait:
     claim: _Claim
     digest: str
     deadline: float
-    # The oldest message about it that has not been seen to arrive.
-    sent: Future[Any] | None
     accept: Accept | None = None
 
 
@@ -147,8 +149,9 @@ class Consumer:
             messages.FEATURES,
         )
         sent = self._mailbox.send(claim.peer, asked)
+        claim.sent = claim.sent if claim.sent and not claim.sent.done() else sent
         self._nonces[state] = nonce
-        self._waits[nonce] = _Wait(claim, digest, time.monotonic() + self._timeout, sent)
+        self._waits[nonce] = _Wait(claim, digest, time.monotonic() + self._timeout)
         engine.commands.inbound.append(Expect(state.request.request_id, nonce))
         return True
 
@@ -170,12 +173,13 @@ class Consumer:
             if now > wait.deadline:
                 self._metrics.count(expiries=1)
                 self._give_up(nonce, f"nothing came within {self._timeout:g} s (handoff_timeout)")
-            elif wait.sent and wait.sent.done():
-                if error := wait.sent.exception():
-                    self._give_up(nonce, str(error))
-                wait.sent = None
         by_peer = defaultdict(list)
-        for claim in self._claims.values():
+        for claim in list(self._claims.values()):
+            if claim.sent and claim.sent.done():
+                error, claim.sent = claim.sent.exception(), None
+                if error:
+                    self._lose(claim, str(error))
+                    continue
             if claim.allowed or self._contacts.allows(claim.peer, claim.added_at):
                 by_peer[claim.peer].append(claim)
         for peer, claims in by_peer.items():
@@ -219,7 +223,8 @@ class Consumer:
             chunks = [c for span in spans for c in cuts.between(engine, state.local, tokens, *span)]
             is_last = tokens in accept.cuts
         source = earlier.topology if earlier else accept.topology
-        wait.accept = Accept(accept.nonce, source, accept.cuts, accept.boot)
+        wait.accept = Accept(accept.nonce, source, accept.cuts)
+        wait.claim.boot = accept.boot
         wait.deadline = time.monotonic() + self._timeout
         table = engine.table(state.request)
         ranges = [
@@ -243,27 +248,40 @@ class Consumer:
             ids = list({claim.transfer_id for claim in some})
             sent = self._mailbox.send(peer, Renew(peer, self._mailbox.address, ids))
             for claim in some:
-                claim.renewed_at = now
-                if wait := self._waits.get(self._nonces.get(claim.state, "")):
-                    wait.sent = wait.sent or sent
+                claim.renewed_at, claim.sent = now, claim.sent or sent
 
     def _on_renewed(self, message: Renewed) -> None:
         offered = set(message.transfer_ids)
-        for nonce, wait in list(self._waits.items()):
-            if wait.claim.peer != message.to:
+        for claim in list(self._claims.values()):
+            if claim.peer != message.to:
                 continue
-            if wait.accept and wait.accept.boot != message.boot:
-                self._give_up(nonce, "the prefill instance has restarted")
-            elif wait.claim.transfer_id in offered:
-                wait.deadline = time.monotonic() + self._timeout
+            if claim.boot not in (None, message.boot):
+                self._lose(claim, "the prefill instance has restarted")
+            elif claim.transfer_id in offered:
+                claim.boot = message.boot
+                if wait := self._waits.get(self._nonces.get(claim.state, "")):
+                    wait.deadline = time.monotonic() + self._timeout
+
+    def _lose(self, claim: _Claim, reason: str) -> None:
+        """A request that is still in the queue goes on as if it had never had a prefill. Else each
+        would take its blocks in its turn, and wait for the lost instance all over again."""
+        if (nonce := self._nonces.get(claim.state)) is None:
+            _log_loss(claim.state, "computing its prompt here", reason)
+            self._metrics.count(recomputes=1)
+            self.finish(claim.state)
+        elif nonce in self._waits:
+            self._give_up(nonce, reason)
 
     def _give_up(self, nonce: str, reason: str, *, fatal: bool = False) -> None:
         state = self._waits.pop(nonce).claim.state
-        name = state.request.request_id
-        outcome = "failing it" if fatal else "computing its prompt here"
-        log.warning("no prefill for request %r, so %s: %r", name, outcome, reason[:300])
+        _log_loss(state, "failing it" if fatal else "computing its prompt here", reason)
         if fatal:
             state.rejection = f"kv_transfer_params: {reason[:300]}"
             self._metrics.count(rejections=1)
             self._explain(state)
-        self._engine.commands.inbound.append(GiveUp(name, fatal))
+        self._engine.commands.inbound.append(GiveUp(state.request.request_id, fatal))
+
+
+def _log_loss(state: RequestState, outcome: str, reason: str) -> None:
+    name = state.request.request_id
+    log.warning("no prefill for request %r, so %s: %r", name, outcome, reason[:300])
