@@ -237,6 +237,33 @@ def test_a_request_stops_waiting_for_an_instance_that_has_vanished(monkeypatch):
     asyncio.run(test())
 
 
+@pytest.mark.parametrize("ending", ["decode refuses", "the client leaves"])
+def test_a_prefill_that_decode_has_not_taken_is_given_up(ending):
+    async def refuse(request):
+        return web.Response(status=400)
+
+    async def test():
+        async with fleet() as (client, prefills, decodes):
+            if ending == "decode refuses":
+                decodes[0].answer = refuse
+                assert (await client.post("/v1/completions", json=BODY)).status == 400
+            else:
+                decodes[0].go_on.clear()
+                waiting = asyncio.create_task(complete(client))
+                while not decodes[0].requests:
+                    await asyncio.sleep(0.01)
+                waiting.cancel()
+            while len(decodes[0].requests) < 2:
+                await asyncio.sleep(0.01)
+            decodes[0].go_on.set()
+            offered = json.loads(prefills[0].requests[0][1])["kv_transfer_params"]
+            last = json.loads(decodes[0].requests[1][1])
+            assert last["use_beam_search"] and last["stream"]
+            assert last["kv_transfer_params"]["transfer_id"] == offered["transfer_id"]
+
+    asyncio.run(test())
+
+
 @in_a_loop
 async def test_a_shared_prefix_draws_requests_until_its_instance_is_busy():
     async with fleet() as (client, prefills, decodes):

@@ -107,7 +107,7 @@ def servers(serve_for_module, tmp_path_factory):
     command += ["--prefill", prefill.url, "--decode", decode.url]
     proxy = Process(folder / "proxy.log", command, port)
     try:
-        yield single, proxy.ready(), decode
+        yield single, proxy.ready(), decode, prefill
     finally:
         proxy.kill()
 
@@ -115,7 +115,7 @@ def servers(serve_for_module, tmp_path_factory):
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
 @pytest.mark.parametrize("path", bodies([], False))
 def test_the_answer_and_its_usage_are_a_single_servers(servers, path, stream):
-    single, proxy, decode = servers
+    single, proxy, decode, _ = servers
     words = random.Random(f"{path}{stream}").choices(
         ["the", "sea", "was", "red", "and", "old"], k=560
     )
@@ -134,7 +134,7 @@ def test_the_answer_and_its_usage_are_a_single_servers(servers, path, stream):
 
 
 def test_what_is_not_split_or_does_not_generate_is_a_single_servers_too(servers):
-    single, proxy, _ = servers
+    single, proxy, *_ = servers
     base = {"model": "model", "prompt": "the old sea " * 20, "max_tokens": 4, "temperature": 0}
     for path, body in [
         ("/v1/completions", base | {"prompt": ["the sea", "was red"]}),
@@ -159,3 +159,13 @@ def test_what_is_not_split_or_does_not_generate_is_a_single_servers_too(servers)
             ask(server, "/v1/completions", base | {"max_tokens": 10**6})
         errors.append((caught.value.code, caught.value.read()))
     assert errors[0] == errors[1]
+
+
+def test_prefill_gets_its_blocks_back_when_only_decode_finds_a_request_invalid(servers):
+    _, proxy, _, prefill = servers
+    # The proxy sends this route's halves in turn, and replaces the bad value in prefill's.
+    body = {"model": "model", "input": "the old sea " * 50, "stream": True}
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        ask(proxy, "/v1/responses", body | {"max_output_tokens": "many"})
+    prefill.forget()
+    assert not prefill.count("expiries")

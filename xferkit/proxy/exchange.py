@@ -1,6 +1,7 @@
 """One client's request, and the requests to instances that serve it."""
 
 import asyncio
+import contextlib
 import logging
 import re
 import time
@@ -16,9 +17,9 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from xferkit.proxy import usage
-from xferkit.proxy.fleet import Fleet, Instance, Prompt
+from xferkit.proxy.fleet import CHECK_TIMEOUT, Fleet, Instance, Prompt
 from xferkit.proxy.metrics import Metrics
-from xferkit.proxy.routes import Body
+from xferkit.proxy.routes import Body, giving_up
 from xferkit.proxy.usage import CacheUse
 
 log = logging.getLogger("xferkit.proxy")
@@ -45,6 +46,8 @@ class Upstream:
         self.metrics = Metrics(self.instances)
         # The decode instance that keeps each recent answer of the Responses API.
         self.keepers: OrderedDict[str, Instance] = OrderedDict()
+        # Tasks that no client waits for.
+        self.background: set[asyncio.Task[None]] = set()
 
 
 @attrs.frozen
@@ -112,24 +115,50 @@ class Exchange:
         prefill = self._prefill = asyncio.create_task(
             self._ask_prefill(body, instance, transfer_id)
         )
+        response = None
         try:
             # A stream of the Responses API starts before it has any KV, and could not be retried.
             if address and not (self._stateful and body.get("stream")):
-                params = {"do_remote_prefill": True, "transfer_id": transfer_id, **address}
+                params = _claim(transfer_id, address)
                 decode = asyncio.create_task(self._decode(body.for_decode(params)))
                 await asyncio.wait((prefill, decode), return_when=asyncio.FIRST_COMPLETED)
                 if decode.done() or self._answering or _address(prefill.result().params) == address:
                     count("overlapped").inc()
-                    return await decode
+                    response = await decode
+                    return response
                 decode.cancel()  # The prefill failed or has moved, so decode would wait in vain.
             if (given := (await prefill).params) is None:
                 return None
             count("in_turn").inc()
-            return await self._decode(body.for_decode(given))
+            response = await self._decode(body.for_decode(given))
+            return response
         finally:
+            if prefill.done() and not prefill.cancelled():
+                address = _address(prefill.result().params)
             prefill.cancel()
             if decode:
                 decode.cancel()
+            # Other streams than those of the Responses API start only once they have their KV.
+            started = self._answering and not self._stateful
+            taken = started if response is None else response.status < 400
+            if address and not taken:
+                task = asyncio.create_task(self._free_prefill(_claim(transfer_id, address)))
+                self._upstream.background.add(task)
+                task.add_done_callback(self._upstream.background.discard)
+
+    async def _free_prefill(self, params: Mapping[str, Any]) -> None:
+        """No engine hears of a request that fails vLLM's validation, or whose client leaves early.
+        Its prefill would then keep its blocks until the lease ends."""
+        instance = next((one for one in self._upstream.decodes.instances if one.up), None)
+        if instance is None:
+            return
+        url, data = f"{instance.url}/v1/completions", giving_up(params)
+        with contextlib.suppress(*_NO_ANSWER):
+            async with (
+                asyncio.timeout(CHECK_TIMEOUT),
+                self._upstream.session.post(url, data=data, headers=self._headers) as reply,
+            ):
+                await reply.read()
 
     async def _ask_prefill(self, body: Body, instance: Instance, transfer_id: str) -> _Prefilled:
         began, data = time.monotonic(), body.for_prefill(transfer_id)
@@ -249,3 +278,7 @@ def _without_own(headers: Mapping[str, str]) -> CIMultiDict[str]:
 
 def _address(params: Mapping[str, Any] | None) -> dict[str, Any] | None:
     return {key: params[key] for key in ("remote_host", "remote_port")} if params else None
+
+
+def _claim(transfer_id: str, address: Mapping[str, Any]) -> dict[str, Any]:
+    return {"do_remote_prefill": True, "transfer_id": transfer_id, **address}

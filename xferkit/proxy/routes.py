@@ -127,6 +127,13 @@ class Body:
         return count > 1
 
 
+def giving_up(params: Mapping[str, Any]) -> bytes:
+    """A completion that vLLM refuses at once, because a beam search cannot stream. vLLM tells its
+    connector of such a refusal, and the connector then frees the prefill that `params` name."""
+    refused = {"prompt": [0], "max_tokens": 1, "use_beam_search": True, "stream": True}
+    return msgspec.json.encode(refused | {"kv_transfer_params": params})
+
+
 def _fields_of(data: bytes) -> dict[str, msgspec.Raw]:
     try:
         return _decoder.decode(data)

@@ -63,9 +63,10 @@ class Proxy:
                 asyncio.create_task(one.watch(session, self._check_interval)) for one in instances
             ]
             yield
-            for watch in watches:
-                watch.cancel()
-            await asyncio.wait(watches)
+            tasks = [*watches, *self._upstream.background]
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
 
     @web.middleware
     async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
