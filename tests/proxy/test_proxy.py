@@ -222,6 +222,30 @@ async def test_a_prefill_that_dies_is_replaced_in_the_same_request_and_used_agai
         assert response.status == 502 and "no decode" in (await response.json())["error"]["message"]
 
 
+@pytest.mark.parametrize("how", ["status", "first event", "first event of a dead engine"])
+def test_an_instance_that_turns_a_request_away_is_passed_over(how, monkeypatch):
+    monkeypatch.setattr("xferkit.proxy.fleet._SECONDS_AVOIDED", 3600)
+
+    async def unavailable(request):
+        return web.Response(status=503)
+
+    async def test():
+        async def error_event(request):
+            decodes[0].health, code = (503, 500) if "dead" in how else (200, 503)
+            text = f'data: {{"error": {{"code": {code}}}}}\n\ndata: [DONE]\n\n'
+            return web.Response(text=text, content_type="text/event-stream")
+
+        async with fleet() as (client, prefills, decodes):
+            prefills[0].answer = unavailable
+            decodes[0].answer = unavailable if how == "status" else error_event
+            assert [await complete(client) for _ in range(3)] == [{"id": "resp_4"}] * 3
+            assert counts(prefills) == counts(decodes) == [1, 3]
+            decodes[0].answer = decodes[1].answer = unavailable
+            assert (await client.post("/v1/completions", json=BODY)).status == 503
+
+    asyncio.run(test())
+
+
 def test_a_request_stops_waiting_for_an_instance_that_has_vanished(monkeypatch):
     async def test():
         async with fleet() as (client, prefills, decodes):

@@ -32,6 +32,9 @@ _OWN_HEADERS = {
 }
 _NO_ANSWER = (aiohttp.ClientError, TimeoutError)
 _RESPONSE_ID = re.compile(rb'"id": ?"([^"]{1,256})"')
+# A stream has status 200 before any engine has seen it, so its first event may be the error.
+_ERROR_EVENT = re.compile(rb'event: ?error|data: ?\{"error"')
+_UNAVAILABLE_EVENT = re.compile(rb'"code": ?503|"overloaded_error"')
 _MAX_RESPONSES = 100_000
 
 
@@ -102,7 +105,7 @@ class Exchange:
             tried.append(instance)
             if (response := await self._split(body, instance)) is not None:
                 return response
-            if instance.up:  # It refused this request, and another would too.
+            if instance.up and not instance.is_avoided:  # Another would refuse this request too.
                 break
         count("prefill_failed").inc()
         self._prefill = None
@@ -166,6 +169,8 @@ class Exchange:
             async with instance.serving(self._prompt), self._send(instance, data) as reply:
                 if 400 <= reply.status < 500:
                     return _Prefilled()  # It is the client's fault, which decode will tell it.
+                if reply.status == 503:
+                    instance.avoid()
                 reply.raise_for_status()
                 answer = await reply.json()
             prefilled = _Prefilled(answer["kv_transfer_params"], CacheUse.of(answer))
@@ -183,14 +188,24 @@ class Exchange:
         """Relays the answer of the first instance that gives one."""
         upstream, tried = self._upstream, list[Instance]()
         keeper = upstream.keepers.get(response_id) if isinstance(response_id, str) else None
-        while instance := keeper or upstream.decodes.choose(self._prompt, tried):
-            keeper = None
+        first = keeper
+        while instance := first or upstream.decodes.choose(self._prompt, tried):
+            first = None
             tried.append(instance)
             try:
                 async with instance.serving(self._prompt), self._send(instance, data) as reply:
-                    if reply.status >= 500 and not await instance.check(upstream.session):
-                        reply.raise_for_status()
-                    return await self._relay(instance, reply)
+                    streams = reply.content_type == "text/event-stream"
+                    start = await reply.content.readany() if streams else await reply.read()
+                    failed = _ERROR_EVENT.match(start) if streams else reply.status >= 500
+                    if failed and not await instance.check(upstream.session):
+                        raise aiohttp.ServerConnectionError
+                    if reply.status == 503 or (failed and _UNAVAILABLE_EVENT.search(start)):
+                        instance.avoid()
+                        others = (one for one in upstream.decodes.instances if one not in tried)
+                        if not keeper and any(one.up for one in others):
+                            continue
+                    relay = self._relay_stream if streams else self._relay_whole
+                    return await relay(instance, reply, start)
             except _NO_ANSWER as error:
                 client = self._request.transport
                 if client is None or client.is_closing():
@@ -201,14 +216,17 @@ class Exchange:
                     raise asyncio.CancelledError from None
         return failure(502, "no decode instance answered. See the proxy's log.")
 
-    async def _relay(self, instance: Instance, reply: aiohttp.ClientResponse) -> web.StreamResponse:
-        if reply.content_type != "text/event-stream":
-            data = await reply.read()
-            self._note_keeper(instance, data)
-            if self._prefill and usage.mentions_cache(data):
-                data = usage.correct(data, (await asyncio.shield(self._prefill)).use)
-            return _whole(reply, data)
-        data = await reply.content.readany()
+    async def _relay_whole(
+        self, instance: Instance, reply: aiohttp.ClientResponse, data: bytes
+    ) -> web.StreamResponse:
+        self._note_keeper(instance, data)
+        if self._prefill and usage.mentions_cache(data):
+            data = usage.correct(data, (await asyncio.shield(self._prefill)).use)
+        return _whole(reply, data)
+
+    async def _relay_stream(
+        self, instance: Instance, reply: aiohttp.ClientResponse, data: bytes
+    ) -> web.StreamResponse:
         self._answering = True
         self._note_keeper(instance, data)
         self._upstream.metrics.first_bytes_seconds.observe(time.monotonic() - self._began)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Literal
@@ -18,6 +19,8 @@ Role = Literal["prefill", "decode"]
 CHECK_TIMEOUT = 5.0
 # After this many failed checks in a row, requests stop waiting for an instance.
 _CHECKS_UNTIL_LOST = 3
+# An instance that is paused or overloaded has few requests, and would otherwise be chosen first.
+_SECONDS_AVOIDED = 5.0
 # Prompts are compared in steps of this many bytes, up to a limit.
 _STEP, _MAX_STEPS = 512, 1024
 _MAX_REMEMBERED_STEPS = 1 << 16
@@ -53,6 +56,7 @@ class Instance:
         self._seen: OrderedDict[int, None] = OrderedDict()
         self._kv_address: dict[str, Any] | None = None
         self._unsettled = 0
+        self._avoided_until = 0.0
 
     @property
     def requests(self) -> int:
@@ -62,6 +66,14 @@ class Instance:
     def kv_address(self) -> dict[str, Any] | None:
         """Where a prefill instance takes requests for KV, if that is known and steady."""
         return None if self._unsettled else self._kv_address
+
+    @property
+    def is_avoided(self) -> bool:
+        return time.monotonic() < self._avoided_until
+
+    def avoid(self) -> None:
+        """It is well, but has said that it takes no requests just now."""
+        self._avoided_until = time.monotonic() + _SECONDS_AVOIDED
 
     def note_kv_address(self, address: dict[str, Any] | None) -> None:
         moved = address and self._kv_address and address != self._kv_address
@@ -135,7 +147,11 @@ class Fleet:
     def choose(self, prompt: Prompt, tried: Sequence[Instance]) -> Instance | None:
         """The best that has not been tried. One that is down comes last, and equals take turns."""
         left = [one for one in self.instances if one not in tried]
-        best = min(left, key=lambda one: (not one.up, _cost(one, prompt), one.turn), default=None)
+        best = min(
+            left,
+            key=lambda one: (not one.up, one.is_avoided, _cost(one, prompt), one.turn),
+            default=None,
+        )
         if best:
             self._turns = best.turn = self._turns + 1
         return best
