@@ -356,6 +356,8 @@ async def test_other_routes_are_passed_on_and_changes_of_state_reach_every_insta
         assert (await client.post("/v1/load_lora_adapter", json={})).status == 418
         assert counts([*prefills, *decodes]) == [1, 1, 2, 1]
         assert await figure(client, "requests_total", route="other", status="418") == 2
+        await client.post("/collective_rpc", json={"method": "reload_weights"})
+        assert counts([*prefills, *decodes]) == [2, 2, 3, 2]
 
 
 @in_a_loop

@@ -37,10 +37,13 @@ FOR_EVERY_INSTANCE = (
     "/reset_mm_cache",
     "/reset_encoder_cache",
     "/sleep",
+    "/release_kv_cache_memory",
     "/wake_up",
     "/pause",
     "/resume",
     "/abort_requests",
+    "/collective_rpc",
+    "/update_weight_version",
     "/start_profile",
     "/stop_profile",
 )
