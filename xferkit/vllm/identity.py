@@ -6,7 +6,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,6 +72,13 @@ def describe_draft(vllm_config: Any, draft: Any) -> str:
     )
 
 
+def revised(model: Mapping[str, str], revisions: Sequence[str]) -> dict[str, str]:
+    """Weights that have changed since the start are known by each rank's checksum."""
+    if not any(revisions):
+        return dict(model)
+    return {**model, "weights": digest([one or model["weights"] for one in revisions])}
+
+
 def label(vllm_config: Any, identity: Mapping[str, str]) -> str:
     """Starts every key, so that people can tell a store's models apart."""
     return f"{vllm_config.model_config.hf_config.model_type}-{digest(identity)[:16]}"
@@ -85,6 +92,19 @@ def tag(vllm_config: Any, salt: str | None = None, *, shared: bool = False) -> T
         name = snapshot[1].replace("--", "/")
     aliases = filter(None, [model.served_model_name, name.rstrip("/")])
     return Tag.of(name, salt=salt, aliases=list(aliases), shared=shared)
+
+
+def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
+    """The parts of two identities that differ, as text. Empty if none does."""
+    return ", ".join(name for name in ours if ours[name] != theirs.get(name))
+
+
+def refuse_if_different(peer: str, ours: Mapping[str, str], theirs: Mapping[str, str]) -> None:
+    if different := difference(ours, theirs):
+        raise ConfigError(
+            f"peer {peer!r} differs from this instance in: {different}. Run both with the same "
+            "model and settings, or take it out of peers."
+        )
 
 
 class Adapter(NamedTuple):

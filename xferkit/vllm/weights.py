@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from xferkit.vllm import callers, identity
+from xferkit.vllm.revisions import Step
 
 log = logging.getLogger("xferkit")
 
@@ -25,8 +26,11 @@ _ROW_WORDS = 2048
 class Weights:
     """Make it in a call from vLLM's model runner, and use it on the thread that runs the model."""
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
         self._runner = callers.model_runner()
+        # Whether they are the weights that the scheduler's keys name, as of the last `check`.
+        self.fit = True
         # The GPU's memory may be unmapped, so nothing may read it.
         self.asleep = False
         self._first: str | None = None
@@ -65,6 +69,13 @@ class Weights:
             self._revision = "" if found == self._first else found
             self._suspect = self._reloaded = False
         return self._revision
+
+    def check(self, step: Step) -> list[tuple[int, str]]:
+        """Gives what to report. Call it only for a step that needs the weights, since others may
+        come while they are not in memory."""
+        revision = self.revision()
+        self.fit = revision == (step.revisions[self._rank] if step.revisions else "")
+        return [(self._rank, revision)] if step.check_weights or not self.fit else []
 
     def runs_adapter(self, adapter: identity.Adapter | None) -> bool:
         """False if vLLM read this adapter's files when they were other than they are now."""

@@ -8,7 +8,7 @@ import torch
 
 from tests.support import eventually
 from xferkit import Connector
-from xferkit.vllm.greeting import Card
+from xferkit.vllm.encoder.greeting import Card
 from xferkit.vllm.handoff import mailbox, messages
 from xferkit.vllm.handoff.contacts import Contacts
 from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Hello, Refuse

@@ -10,6 +10,7 @@ from vllm.distributed.ec_transfer.ec_connector.base import (
 )
 
 from xferkit.vllm.identity import Adapter
+from xferkit.vllm.revisions import Step
 
 
 @attrs.frozen
@@ -82,13 +83,8 @@ Command = Fetch | Install | Release | Publish | Withdraw
 
 
 @attrs.define
-class Commands(ECConnectorMetadata):
+class Commands(Step, ECConnectorMetadata):
     commands: list[Command] = attrs.Factory(list)
-    # Whether this step runs the model, the weights that each rank is taken to run, and whether each
-    # must report those that it does run.
-    computes: bool = False
-    revisions: tuple[str, ...] = ()
-    check_weights: bool = False
 
 
 class FetchResult(enum.Enum):

@@ -15,11 +15,7 @@ class Keys:
         self._label = identity.label(vllm_config, self.model)
 
     def rename_weights(self, revisions: Sequence[str]) -> None:
-        """Weights that have changed since the start are known by each rank's checksum."""
-        model = dict(self.model)
-        if any(revisions):
-            model["weights"] = identity.digest([one or model["weights"] for one in revisions])
-        self._label = identity.label(self._vllm_config, model)
+        self._label = identity.label(self._vllm_config, identity.revised(self.model, revisions))
 
     def key(self, feature: Any, adapter: identity.Adapter | None) -> str:
         """A client may choose the hash, as a `uuid`. So the size is covered too."""

@@ -7,8 +7,8 @@ from typing import Any
 import attrs
 
 from xferkit.vllm.encoder.commands import Output
+from xferkit.vllm.encoder.greeting import Card
 from xferkit.vllm.encoder.params import Params
-from xferkit.vllm.greeting import Card
 from xferkit.vllm.identity import Adapter
 
 

@@ -35,16 +35,15 @@ from xferkit.vllm.encoder.commands import (
     Report,
     Withdraw,
 )
-from xferkit.vllm.encoder.consumers import Consumers
 from xferkit.vllm.encoder.fetches import Fetches
+from xferkit.vllm.encoder.greeting import Greeter
 from xferkit.vllm.encoder.holder import REMEMBERED_TRANSFERS, Holder
 from xferkit.vllm.encoder.instance import Instance
 from xferkit.vllm.encoder.keys import Keys
 from xferkit.vllm.encoder.requests import Item, ItemStatus, RequestState
-from xferkit.vllm.encoder.revisions import Revisions
-from xferkit.vllm.greeting import Card, Greeter
 from xferkit.vllm.identity import Adapters
 from xferkit.vllm.metrics import Deltas
+from xferkit.vllm.revisions import Revisions
 
 log = logging.getLogger("xferkit")
 
@@ -71,21 +70,18 @@ class Scheduler:
                 sources.append(connector.stats)
             if settings.transport:
                 connector = stack.enter_context(instance.open_for_greetings())
-                card = Card(
-                    self._keys.model, settings.transport, instance.ranks, settings.pool_size
-                )
-                greeter = Greeter(connector, instance.setup, card, listens=instance.receives)
-                stack.callback(greeter.close)
+                self._greeter = Greeter(connector, instance, self._keys.model)
+                stack.callback(self._greeter.close)
                 if instance.produces:
-                    greeter.check_peers()
-                self._consumers = Consumers(greeter)
+                    self._greeter.check_peers()
             self.close = stack.pop_all().close
         self.deltas = Deltas("scheduler", *sources)
         # How many rows vLLM's own cache has for an item. vLLM 0.33 does not tell.
         self.cached_rows: Callable[[Any, int], int | None] | None = None
         self._resolver = PlaceholderMetadataResolver(vllm_config.model_config)
         self._fetches = Fetches(instance, self._send)
-        self._revisions = Revisions(vllm_config.parallel_config.tensor_parallel_size)
+        ranks = vllm_config.parallel_config.tensor_parallel_size
+        self._revisions = Revisions(ranks, self._rename_all)
         self._requests: dict[str, RequestState] = {}
         self._current: RequestState | None = None
         self._commands: list[Command] = []
@@ -159,9 +155,10 @@ class Scheduler:
             for request in self._requests.keys() & scheduler_output.num_scheduled_tokens.keys():
                 self._publish(self._requests[request])
         self._absorb(self._holder.poll({}) if self._holder else [])
-        if not (self._instance.workers_fetch or scheduler_output.total_num_scheduled_tokens):
+        computes = bool(scheduler_output.total_num_scheduled_tokens)
+        if not (self._instance.workers_fetch or computes):
             return Commands()  # The V1 model runner would not pass them on.
-        commands = Commands(self._commands, bool(scheduler_output.total_num_scheduled_tokens))
+        commands = Commands(self._commands, computes=computes)
         self._commands = []
         self._revisions.describe(commands)
         return commands
@@ -169,8 +166,7 @@ class Scheduler:
     def hear(self, report: Report | None) -> None:
         if report:
             self._busy = True
-            if self._revisions.hear(report.revisions):
-                self._rename_all()
+            self._revisions.hear(report.revisions)
             self._absorb(report.fetched)
 
     def cache_was_reset(self) -> None:
@@ -211,7 +207,7 @@ class Scheduler:
                     state.adapter = self._adapters.read(request.lora_request)
                     state.adapter_deadline = time.monotonic() + self._instance.settings.timeout
                 if state.params.consumer:
-                    state.consumer = self._consumers.find(str(state.params.consumer))
+                    state.consumer = self._greeter.find(str(state.params.consumer))
                     _skip_prefix_cache(request)
                 self._prepare(state)
             except XferkitError as error:
@@ -224,7 +220,7 @@ class Scheduler:
 
     def _prepare(self, state: RequestState) -> bool:
         """Lists the request's items, once the weights, its adapter and its consumer are known."""
-        if not self._revisions.are_known():
+        if not self._revisions.check():
             return False
         features = state.request.mm_features
         extent = (len(features), features[-1].mm_position.offset)
@@ -261,9 +257,9 @@ class Scheduler:
         state.extent = extent
         return True
 
-    def _rename_all(self) -> None:
+    def _rename_all(self, revisions: Sequence[str]) -> None:
         """The weights have changed, so every request lists its items again, under new keys."""
-        self._keys.rename_weights(self._revisions.known)
+        self._keys.rename_weights(revisions)
         self._transfers.clear()
         for state in self._requests.values():
             while state.items:

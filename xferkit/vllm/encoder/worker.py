@@ -20,7 +20,7 @@ from xferkit.vllm.encoder.commands import (
 from xferkit.vllm.encoder.holder import Holder
 from xferkit.vllm.encoder.instance import Instance
 from xferkit.vllm.encoder.publisher import Publisher
-from xferkit.vllm.encoder.revisions import RankWeights
+from xferkit.vllm.encoder.weights import EncoderWeights
 from xferkit.vllm.metrics import Deltas, log_tiers
 
 Cache = MutableMapping[str, torch.Tensor]
@@ -34,7 +34,7 @@ class Worker:
         self._connector: Connector | None = None
         self._holder: Holder | None = None
         self._publisher: Publisher | None = None
-        self._weights: RankWeights | None = None
+        self._weights: EncoderWeights | None = None
         self._report = Report([], [])
         self._cache: Cache = {}
         self._last: Commands | None = None
@@ -45,7 +45,7 @@ class Worker:
         """Opens pools and ports, so that a plugin that cannot run stops the start."""
         if self._weights or self._rank is None:
             return
-        self._weights = RankWeights(self._rank)
+        self._weights = EncoderWeights(self._rank)
         instance, settings = self._instance, self._instance.settings
         # Every rank of a producer has the whole output, so only the first publishes it.
         publishes = instance.produces and self._rank == 0
@@ -73,7 +73,7 @@ class Worker:
         if commands is self._last or not (weights := self._weights):
             return
         self._last = commands
-        self._report.revisions.extend(weights.check(commands, cache))
+        self._report.revisions.extend(weights.begin_step(commands, cache))
         if self._publisher and not weights.fit:
             self._publisher.withdraw(None)
         for command in commands.commands:
@@ -85,7 +85,7 @@ class Worker:
                     cache[output.identifier] = value.to(device, non_blocking=True)
                 case Fetch() | Publish() if not weights.fit:
                     pass  # The scheduler starts it again, under the right key.
-                case Fetch(job, output) if self._holder and not weights.runs_adapter(output):
+                case Fetch(job, output) if self._holder and not weights.may_fetch(output):
                     self._report.fetched.append((job, FetchResult.MISSING))
                 case Fetch() if self._holder:
                     self._holder.fetch(command)

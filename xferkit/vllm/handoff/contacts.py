@@ -8,12 +8,12 @@ import time
 
 import attrs
 
-from xferkit import Address, ConfigError, backoff
-from xferkit.vllm.greeting import difference
+from xferkit import Address, backoff
 from xferkit.vllm.handoff import messages
 from xferkit.vllm.handoff.mailbox import Mailbox
 from xferkit.vllm.handoff.messages import Hello, Sibling
 from xferkit.vllm.handoff.recent import Recent
+from xferkit.vllm.identity import refuse_if_different
 from xferkit.vllm.setup import Setup
 
 log = logging.getLogger("xferkit")
@@ -62,11 +62,7 @@ class Contacts:
                 break
         for peer, future in sent.items():
             if answer := self._known[peer].answer:
-                if different := difference(self._identity, answer.identity):
-                    raise ConfigError(
-                        f"peer {peer!r} differs from this instance in: {different}. Run both with "
-                        "the same model and settings, or take it out of peers."
-                    )
+                refuse_if_different(peer, self._identity, answer.identity)
             elif peer in silent:
                 log.info("peer %s is not up yet", peer)
             elif error := future.exception():

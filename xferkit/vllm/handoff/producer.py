@@ -11,13 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xferkit import Address, Metrics
-from xferkit.vllm.greeting import difference
 from xferkit.vllm.handoff import cuts, messages
 from xferkit.vllm.handoff.cuts import Chunk
 from xferkit.vllm.handoff.mailbox import Mailbox
 from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Refuse, Renew, Renewed
 from xferkit.vllm.handoff.offers import Offer, Offers
 from xferkit.vllm.handoff.recent import Recent
+from xferkit.vllm.identity import difference
 from xferkit.vllm.kv.commands import BlockRange, Send
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.request import RequestState

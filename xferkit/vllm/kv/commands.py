@@ -14,6 +14,7 @@ from xferkit import Tag
 from xferkit.vllm.identity import Adapter
 from xferkit.vllm.kv.shards import Topology
 from xferkit.vllm.kv.spans import Run
+from xferkit.vllm.revisions import Step
 
 
 @attrs.frozen
@@ -128,7 +129,7 @@ Outbound = Save | Touch | Send
 
 
 @attrs.define
-class Commands(KVConnectorMetadata):
+class Commands(Step, KVConnectorMetadata):
     inbound: list[Inbound] = attrs.Factory(list)
     # These read what this step computes, so they start after its forward pass.
     outbound: list[Outbound] = attrs.Factory(list)
@@ -139,12 +140,7 @@ class Commands(KVConnectorMetadata):
     # Sent once, with the host of each rank.
     topology: Topology | None = None
     hosts: tuple[str, ...] = ()
-    # The weights that each rank is taken to run. Empty for those that all started with.
-    revisions: tuple[str, ...] = ()
-    check_weights: bool = False
-    # Whether this step runs the model, whether all requests wait for loads, and whether there is no
-    # request at all.
-    computes: bool = False
+    # Whether all requests wait for loads, and whether there is no request at all.
     only_loads: bool = False
     idle: bool = False
 

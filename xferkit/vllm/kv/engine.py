@@ -38,14 +38,13 @@ class Engine:
         vllm_config: Any,
         groups: Sequence[Group],
         manager: Any,
-        ranks: Mapping[tuple[int, int], RankInfo],
+        infos: Sequence[RankInfo],
         model: Mapping[str, str],
         tiers: Sequence[str],
     ) -> None:
         self.groups = groups
         self.tiers = tiers
         self.manager = manager
-        infos = [ranks[place] for place in sorted(ranks)]
         self.topology = _topology(vllm_config.parallel_config, infos)
         self.addresses = [info.address for info in infos]
         pages = sorted({pair for info in infos for pair in info.descriptions.items()})
@@ -98,10 +97,7 @@ class Engine:
         return f"kv/{self._label}/{self._epoch}"
 
     def rename_weights(self, revisions: Sequence[str]) -> None:
-        """Weights that have changed since the start are known by each rank's checksum."""
-        model = dict(self._model)
-        if any(revisions):
-            model["weights"] = identity.digest([one or model["weights"] for one in revisions])
+        model = identity.revised(self._model, revisions)
         self.identity["weights"] = model["weights"]
         self.root = identity.digest(self.identity)
         self._label = identity.label(self._vllm_config, model)

@@ -22,7 +22,7 @@ from xferkit.vllm.kv.loads import Loads
 from xferkit.vllm.kv.lockstep import Lockstep
 from xferkit.vllm.kv.lookups import Lookups
 from xferkit.vllm.kv.request import Hit, Phase, RequestState, Snapshot
-from xferkit.vllm.kv.revisions import Revisions
+from xferkit.vllm.kv.revisions import KVRevisions
 from xferkit.vllm.kv.saves import Saves
 from xferkit.vllm.kv.search import Search
 from xferkit.vllm.kv.speeds import Speeds
@@ -49,8 +49,9 @@ class Scheduler:
         if draft := draft_model(vllm_config):
             model["draft model"] = identity.describe_draft(vllm_config, draft)
         tiers = setup.settings.tiers
-        self._engine = engine = Engine(vllm_config, groups, manager, ranks, model, tiers)
-        self._revisions = Revisions(engine, [ranks[place] for place in sorted(ranks)])
+        infos = [ranks[place] for place in sorted(ranks)]
+        self._engine = engine = Engine(vllm_config, groups, manager, infos, model, tiers)
+        self._revisions = KVRevisions(infos, self._weights_changed)
         self._adapters = identity.Adapters()
         self._metrics = Metrics()
         self._metrics.count(misses=0, recomputes=0, declined_loads=0, rejections=0, expiries=0)
@@ -186,7 +187,7 @@ class Scheduler:
                 (state, min(request.num_computed_tokens + scheduled, request.num_tokens))
             )
         if progress:
-            self._revisions.computing()
+            self._revisions.cache_is_filled = True
         if self._handoff:
             self._handoff.step(progress)
         if self._lookups:
@@ -219,8 +220,7 @@ class Scheduler:
         if report:
             self._engine.absorb(report)
             self.events.evicted(report.evicted)
-            if self._revisions.hear(report.revisions):
-                self._rename_all()
+            self._revisions.hear(report.revisions)
             for name, sound in report.sound_tokens:
                 if state := self._states.get(name):
                     state.sound = sound if state.sound is None else min(sound, state.sound)
@@ -275,9 +275,7 @@ class Scheduler:
 
     def _named(self, state: RequestState) -> bool:
         """Gives a request its prefixes, if it can have any. False while that is not known yet."""
-        if self._revisions.check():
-            self._rename_all()
-        if self._revisions.unknown:
+        if not self._revisions.check():
             return False
         request = state.request
         # A resumable request's tokens can be replaced after they are computed.
@@ -346,11 +344,14 @@ class Scheduler:
     def _cache_was_reset(self) -> None:
         self._adapters.forget()
         self._saves.withdraw_offers()
-        if self._revisions.cache_was_reset():
-            self._rename_all()
+        self._revisions.cache_was_reset()
         for state in self._states.values():
             if state.phase is not Phase.LOADING:  # Every request now starts from nothing.
                 state.start_over()
+
+    def _weights_changed(self, revisions: Sequence[str]) -> None:
+        self._engine.rename_weights(revisions)
+        self._rename_all()
 
     def _rename_all(self) -> None:
         """Keys have changed. A request that has KV under the old ones goes on without the store."""

@@ -116,7 +116,6 @@ class Worker:
         self._hosts: tuple[str, ...] = ()
         self._weights: Weights
         self._weights_name = uuid.uuid4().hex
-        self._weights_fit = True
         self._inbound: dict[str, _Inbound] = {}
         self._outbound: dict[int, _Outbound] = {}
         self._last_load_end = 0.0
@@ -127,7 +126,7 @@ class Worker:
         self._layout = Layout(
             self._vllm_config, self._groups, kv_caches, self._layout_name, position
         )
-        self._weights = revisions.in_this_process[self._weights_name] = Weights()
+        self._weights = revisions.in_this_process[self._weights_name] = Weights(self._rank)
         intercept(callers.worker(), "set_kv_cache_reclaimable", self._around_lending)
         # A plugin that cannot run should stop the start, and no request should wait for a compiler.
         samples = self._layout.samples()
@@ -162,12 +161,7 @@ class Worker:
         if commands.check_weights:
             self._weights.suspect()
         if commands.computes or commands.inbound or commands.check_weights:
-            revision = self._weights.revision()
-            self._weights_fit = revision == (
-                commands.revisions[self._rank] if commands.revisions else ""
-            )
-            if commands.check_weights or not self._weights_fit:
-                self._report.revisions.append((self._rank, revision))
+            self._report.revisions += self._weights.check(commands)
         if self._handoff and self._handoff.marks:
             self._handoff.marks.begin_step(commands)
         for job in commands.cancelled_jobs:
@@ -183,7 +177,7 @@ class Worker:
             elif inbound := self._inbound.get(command.request):
                 if isinstance(command, GiveUp):
                     inbound.given_up = inbound.given_up or command
-                elif self._weights_fit and self._handoff:
+                elif self._weights.fit and self._handoff:
                     inbound.futures += self._handoff.receive(command, self._topology)
                     inbound.expects_more = not command.is_last
                 else:
@@ -301,7 +295,7 @@ class Worker:
             del self._outbound[job]
 
     def _load(self, command: Load) -> _Inbound:
-        if not (self._weights_fit and self._weights.runs_adapter(command.adapter)):
+        if not (self._weights.fit and self._weights.runs_adapter(command.adapter)):
             return _Inbound([], given_up=GiveUp(command.request))
         *rest, last = command.values
         stages = [command.values]
@@ -335,7 +329,7 @@ class Worker:
         load.add_done_callback(ended)
 
     def _start_outbound(self, command: Outbound) -> _Outbound:
-        if not self._weights_fit:
+        if not self._weights.fit:
             return _Outbound([], refused=True)
         if isinstance(command, Send):
             assert self._handoff
