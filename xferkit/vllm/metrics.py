@@ -25,6 +25,7 @@ log = logging.getLogger("vllm.xferkit")
 # The `plugin` label of the connector's own figures.
 WHOLE = "all"
 _INTERVAL = 1.0
+_EDGES = (0, *Metrics.BUCKETS, float("inf"))
 # The facts that say where a tier is. A plugin's others might hold anything.
 _PLACES = ("path", "server", "endpoint", "master")
 
@@ -138,17 +139,19 @@ class Stats:
 
 
 class Exporter:
-    """Metrics named `xferkit_*`, labelled by `cache` ("kv" or "encoder") and `plugin`."""
+    """Metrics named `xferkit_*`, labelled by `cache` and `plugin`. Mix it with vLLM's class."""
+
+    cache: str
 
     def __init__(
         self,
-        cache: str,
+        vllm_config: Any,
         metric_types: Mapping[type, type],
         labelnames: list[str],
-        engines: Mapping[int, list[object]],
+        per_engine_labelvalues: Mapping[int, list[object]],
     ) -> None:
-        self._cache = cache
-        self._engines = engines
+        super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)  # type: ignore[call-arg]
+        self._engines = per_engine_labelvalues
         self._metrics = _declare(tuple(metric_types.items()), (*labelnames, "cache", "plugin"))
 
     def observe(self, data: Mapping[str, float], engine_idx: int = 0) -> None:
@@ -165,15 +168,12 @@ class Exporter:
             # The buckets are exact. A histogram takes only single values, so each gets the mean,
             # moved into its bucket.
             mean = data.get(f"histogram|{name}|{plugin}|sum", 0) / max(buckets.total(), 1)
-            series, edges = (
-                self._series(name, engine_idx, plugin),
-                (0, *Metrics.BUCKETS, float("inf")),
-            )
+            series = self._series(name, engine_idx, plugin)
             for bucket in buckets.elements():
-                series.observe(min(max(mean, edges[bucket] * 1.001), edges[bucket + 1]))
+                series.observe(min(max(mean, _EDGES[bucket] * 1.001), _EDGES[bucket + 1]))
 
     def _series(self, name: str, engine: int, *labels: str) -> Any:
-        return self._metrics[name].labels(*self._engines[engine], self._cache, *labels)
+        return self._metrics[name].labels(*self._engines[engine], self.cache, *labels)
 
 
 @functools.cache
@@ -203,13 +203,5 @@ class KVStats(Stats, KVConnectorStats):
     pass
 
 
-class KVPrometheus(KVConnectorPromMetrics):
-    def __init__(
-        self,
-        vllm_config: Any,
-        metric_types: Mapping[type, type],
-        labelnames: list[str],
-        per_engine_labelvalues: Mapping[int, list[object]],
-    ) -> None:
-        super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
-        self.observe = Exporter("kv", metric_types, labelnames, per_engine_labelvalues).observe
+class KVPrometheus(Exporter, KVConnectorPromMetrics):
+    cache = "kv"

@@ -29,8 +29,5 @@ class Setup:
         tiers = filter(None, map(self.settings.tier, self.settings.tiers))
         return [tier.name for tier in tiers if not installed_plugins(tier.plugin)[0].traits.local]
 
-    def ports(self, offset: int) -> dict[str, Any]:
-        return self.config.ports(offset)
-
     def allows(self, address: str, *, any_port: bool = False) -> bool:
         return self.settings.peer_list.allows(address, any_port=any_port)

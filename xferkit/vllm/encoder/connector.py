@@ -1,6 +1,6 @@
 """The facade that vLLM calls. It has no logic: each callback goes to one of the two halves."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -23,16 +23,8 @@ class EncoderStats(Stats, ECConnectorStats):
     pass
 
 
-class EncoderPrometheus(ECConnectorPromMetrics):
-    def __init__(
-        self,
-        vllm_config: Any,
-        metric_types: Mapping[type, type],
-        labelnames: list[str],
-        per_engine_labelvalues: Mapping[int, list[object]],
-    ) -> None:
-        super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
-        self.observe = Exporter("encoder", metric_types, labelnames, per_engine_labelvalues).observe
+class EncoderPrometheus(Exporter, ECConnectorPromMetrics):
+    cache = "encoder"
 
 
 def _rank() -> int | None:

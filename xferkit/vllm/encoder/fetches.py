@@ -29,7 +29,7 @@ class Fetches:
         self._send = send
         self._ranks = instance.ranks
         self._stored = bool(settings.tiers)
-        self._receives = instance.receives
+        self._possible = instance.fetches
         # Ranks end their own fetches. This is for one that is never heard from.
         self._patience = settings.handoff_timeout + 2 * settings.timeout
         self._numbers = itertools.count()
@@ -38,12 +38,10 @@ class Fetches:
         self._rows = 0
         self._most_rows = settings.pool_size // (model.get_hidden_size() * model.dtype.itemsize)
 
-    def may_find(self, item: Item) -> bool:
-        return item.output is not None and (self._stored or self._receives)
-
     def is_worth_trying(self, item: Item) -> bool:
         """Without a store, only what was pushed, or what vLLM has, can be found."""
-        return self.may_find(item) and (self._stored or item.promised or not item.has_media)
+        likely = self._stored or item.promised or not item.has_media
+        return self._possible and item.output is not None and likely
 
     def has_room(self, items: Iterable[Item]) -> bool:
         """Keeps a long queue from loading all its items at once. One request always fits.
@@ -70,7 +68,7 @@ class Fetches:
     def release(self, item: Item) -> None:
         """Gives up the item's pushes too, so a later fetch does not wait for them."""
         output = item.output
-        if output and self.may_find(item) and (item.job is not None or item.transfers):
+        if output and self._possible and (item.job is not None or item.transfers):
             self._send(Release(item.job, output.key, item.transfers))
         if output and item.job is not None:
             self._jobs.pop(item.job, None)

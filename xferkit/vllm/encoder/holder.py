@@ -13,8 +13,9 @@ import attrs
 import torch
 from vllm.utils.cache import LRUCache
 
-from xferkit import Config, Connector, Threads, TransferError
+from xferkit import Connector, Threads, TransferError
 from xferkit.vllm.encoder.commands import Fetch, FetchResult, Output, Release
+from xferkit.vllm.encoder.instance import Instance
 from xferkit.vllm.encoder.publisher import read_push_id
 
 log = logging.getLogger("xferkit")
@@ -50,11 +51,9 @@ class _Search:
 class Holder:
     """Used on the step thread, but for `_arrived`. Every method only enqueues or polls."""
 
-    def __init__(
-        self, connector: Connector, config: Config, device: torch.device, *, receives: bool
-    ) -> None:
+    def __init__(self, connector: Connector, instance: Instance, device: torch.device) -> None:
         self._connector = connector
-        self._settings = config.settings
+        self._settings, self._hold_timeout = instance.settings, instance.hold_timeout
         self._device = device
         self._readers = Threads("encoder", _THREADS)
         self._searches: dict[int, _Search] = {}
@@ -63,7 +62,7 @@ class Holder:
         # The key that each transfer brought, and the transfers whose requests ended before them.
         self._pushed = LRUCache(REMEMBERED_TRANSFERS)
         self._claimed = LRUCache(REMEMBERED_TRANSFERS)
-        if receives:
+        if instance.receives:
             connector.watch_arrivals(self._arrived)
 
     def fetch(self, command: Fetch) -> None:
@@ -111,12 +110,11 @@ class Holder:
 
     def _arrived(self, id: str) -> None:
         key, transfer = read_push_id(id)
-        hold = self._settings.hold_timeout or self._settings.handoff_timeout
         with self._lock:
             self._pushed[transfer] = key
             entry = self._entries.setdefault(key, _Entry())
             if not self._claimed.pop((key, transfer), False):
-                entry.unclaimed[transfer] = time.monotonic() + hold
+                entry.unclaimed[transfer] = time.monotonic() + self._hold_timeout
             spare: str | None = id
             if entry.own is None and (entry.jobs or entry.unclaimed):
                 spare, entry.push = entry.push, id  # The newer copy expires later.

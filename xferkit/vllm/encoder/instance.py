@@ -21,6 +21,9 @@ class Instance:
         self.setup = Setup(transfer.ec_connector_extra_config, listen=listen)
         self.settings = self.setup.settings
         self.receives = bool(self.settings.transport) and self.consumes
+        # Whether an output can come from elsewhere: by a push, or from a store.
+        self.fetches = self.receives or bool(self.settings.tiers)
+        self.hold_timeout = self.settings.hold_timeout or self.settings.handoff_timeout
         # vLLM's V1 model runner calls no connector on a step without tokens, so a worker could
         # never fetch for a request that waits. There the scheduler half fetches, as one rank.
         self.workers_fetch: bool = getattr(vllm_config, "use_v2_model_runner", True)
@@ -33,15 +36,14 @@ class Instance:
     @property
     def address(self) -> str:
         """Where a consumer answers producers. Its ranks listen on the ports that follow."""
-        return self.setup.ports(self._first_port)["listen"]
+        return self.setup.config.ports(self._first_port)["listen"]
 
     def open(self, rank: int | None) -> Connector:
         """A connector that receives that rank's pushes, or none."""
         ports: dict[str, Any] = {"listen": None}
         if self.receives and rank is not None:
-            ports = self.setup.ports(self._first_port + 1 + rank)
-        hold_timeout = self.settings.hold_timeout or self.settings.handoff_timeout
-        return self.setup.open(**ports, hold_timeout=hold_timeout)
+            ports = self.setup.config.ports(self._first_port + 1 + rank)
+        return self.setup.open(**ports, hold_timeout=self.hold_timeout)
 
     def open_for_greetings(self) -> Connector:
         """It moves no tensors, so it has `tcp`, which needs no GPU, and the smallest pool."""

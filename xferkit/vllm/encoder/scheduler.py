@@ -61,11 +61,9 @@ class Scheduler:
         with contextlib.ExitStack() as stack:
             self._keys = Keys(vllm_config, settings.weights_id)
             self._adapters = stack.enter_context(contextlib.closing(Adapters()))
-            if not instance.workers_fetch and (settings.tiers or instance.receives):
-                connector, cpu = stack.enter_context(instance.open(0)), torch.device("cpu")
-                self._holder = Holder(
-                    connector, instance.setup.config, cpu, receives=instance.receives
-                )
+            if instance.fetches and not instance.workers_fetch:
+                connector = stack.enter_context(instance.open(0))
+                self._holder = Holder(connector, instance, torch.device("cpu"))
                 stack.callback(self._holder.close)
                 sources.append(connector.stats)
             if settings.transport:

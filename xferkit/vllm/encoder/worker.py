@@ -49,7 +49,7 @@ class Worker:
         instance, settings = self._instance, self._instance.settings
         # Every rank of a producer has the whole output, so only the first publishes it.
         publishes = instance.produces and self._rank == 0
-        holds = instance.workers_fetch and (instance.receives or bool(settings.tiers))
+        holds = instance.workers_fetch and instance.fetches
         if not (publishes or holds):
             return
         sample = torch.empty(1, device=instance.vllm_config.device_config.device)
@@ -57,9 +57,7 @@ class Worker:
         if settings.tiers and self._rank == 0:
             log_tiers("encoder outputs", instance.setup.config, connector.stats())
         if holds:
-            self._holder = Holder(
-                connector, instance.setup.config, sample.device, receives=instance.receives
-            )
+            self._holder = Holder(connector, instance, sample.device)
         if publishes:
             connector.prepare([sample])
             # An output's key covers no salt, so all tenants share it.

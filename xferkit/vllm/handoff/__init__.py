@@ -17,8 +17,6 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vllm.outputs import RequestError
-
 from xferkit import ConfigError, InputError, Metrics
 from xferkit.vllm import callers
 from xferkit.vllm.handoff import params
@@ -44,7 +42,6 @@ class Handoff:
             )
         self._config = vllm_config.kv_transfer_config
         self._setup = setup
-        self._scheduler = callers.scheduler()
         parallel = vllm_config.parallel_config
         offset = parallel.data_parallel_index * (parallel.world_size + 1)
         with contextlib.ExitStack() as stack:
@@ -61,7 +58,7 @@ class Handoff:
                 self._config.engine_id,
                 lambda: bool(offset) or self._contacts.knows_siblings,
             )
-            self.consumer = Consumer(setup, engine, mailbox, self._contacts, metrics, self.explain)
+            self.consumer = Consumer(setup, engine, mailbox, self._contacts, metrics)
             mailbox.listen(self._hear)
             self._contacts.check_at_start_up()
             self.close = stack.pop_all().close
@@ -83,18 +80,9 @@ class Handoff:
             state.rejection = f"kv_transfer_params: {error}"
             state.request.kv_transfer_params = None  # vLLM reads them too, and trusts their types.
 
-    def explain(self, state: RequestState) -> None:
-        """Has vLLM answer a rejected request with status 400 and the cause. Of a failed load it
-        says only "Internal server error", and its one way to say more was made for bad grammars."""
-        errors = getattr(self._scheduler, "grammar_compile_error_reqs", None)
-        if isinstance(errors, dict) and not self._scheduler.recompute_kv_load_failures:
-            cause = RequestError("validation_error", state.rejection)
-            errors[state.request.request_id] = cause
-
     def step(self, progress: Sequence[tuple[RequestState, int]]) -> None:
         for message in self._mailbox.take():
-            if isinstance(message, Accept | Refuse | Renewed):
-                self.consumer.hear(message)
+            self.consumer.hear(message)
         self._producer.step(progress)
         self.consumer.step()
 

@@ -5,13 +5,14 @@ import logging
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 import attrs
+from vllm.outputs import RequestError
 
 from xferkit import Metrics
+from xferkit.vllm import callers
 from xferkit.vllm.handoff import cuts, messages
 from xferkit.vllm.handoff.contacts import Contacts
 from xferkit.vllm.handoff.mailbox import Mailbox
@@ -46,11 +47,8 @@ class _Claim:
     sent: Future[Any] | None = None
     # The start of the prefill instance that has said that it has the offer.
     boot: str | None = None
-
-    @property
-    def digest(self) -> str | None:
-        prefixes = self.state.prefixes
-        return prefixes.digest(self.state.handed_tokens) if prefixes else None
+    # Names its pushes, once its blocks have been asked for.
+    nonce: str | None = None
 
 
 @attrs.define
@@ -65,22 +63,15 @@ class _Wait:
 
 class Consumer:
     def __init__(
-        self,
-        setup: Setup,
-        engine: Engine,
-        mailbox: Mailbox,
-        contacts: Contacts,
-        metrics: Metrics,
-        explain: Callable[[RequestState], None],
+        self, setup: Setup, engine: Engine, mailbox: Mailbox, contacts: Contacts, metrics: Metrics
     ) -> None:
         self._timeout = setup.settings.handoff_timeout
         self._engine = engine
         self._mailbox = mailbox
         self._contacts = contacts
         self._metrics = metrics
-        self._explain = explain
+        self._scheduler = callers.scheduler()
         self._claims: dict[RequestState, _Claim] = {}
-        self._nonces: dict[RequestState, str] = {}
         self._waits: dict[str, _Wait] = {}
         # For each transfer that has had a request here, the digests of the prompts that have come.
         self._delivered: Recent[str, set[str | None]] = Recent()
@@ -116,10 +107,10 @@ class Consumer:
         if not self._engine.manager.enable_caching or self._sibling_has_it(claim):
             return False
         # A sibling is fetching the same prompt, which will then be in vLLM's own cache.
-        fetched = (
-            one for one in self._waits.values() if one.claim.transfer_id == claim.transfer_id
+        return any(
+            wait.claim.transfer_id == claim.transfer_id and wait.digest == state.handed_digest
+            for wait in self._waits.values()
         )
-        return any(wait.digest == claim.digest for wait in fetched)
 
     def offered_tokens(self, state: RequestState) -> int:
         if (claim := self._claims.get(state)) is None or not state.prefixes:
@@ -134,7 +125,7 @@ class Consumer:
             self.finish(state)
             return False
         engine, claim, nonce = self._engine, self._claims[state], uuid.uuid4().hex
-        digest = claim.digest
+        claim.nonce, digest = nonce, state.handed_digest
         assert digest
         asked = BlockRequest(
             claim.transfer_id,
@@ -150,20 +141,18 @@ class Consumer:
         )
         sent = self._mailbox.send(claim.peer, asked)
         claim.sent = claim.sent if claim.sent and not claim.sent.done() else sent
-        self._nonces[state] = nonce
         self._waits[nonce] = _Wait(claim, digest, time.monotonic() + self._timeout)
         engine.commands.inbound.append(Expect(state.request.request_id, nonce))
         return True
 
-    def hear(self, message: Accept | Refuse | Renewed) -> None:
-        if isinstance(message, Renewed):
-            self._on_renewed(message)
-        elif message.nonce not in self._waits:
-            pass
-        elif isinstance(message, Refuse):
-            self._give_up(message.nonce, message.reason, fatal=message.fatal)
-        else:
-            self._on_accept(self._waits[message.nonce], message)
+    def hear(self, message: messages.Message) -> None:
+        match message:
+            case Renewed():
+                self._on_renewed(message)
+            case Refuse(nonce, reason, fatal) if nonce in self._waits:
+                self._give_up(nonce, reason, fatal=fatal)
+            case Accept(nonce) if nonce in self._waits:
+                self._on_accept(self._waits[nonce], message)
 
     def step(self) -> None:
         if not self._claims or (now := time.monotonic()) < self._next_review:
@@ -189,25 +178,30 @@ class Consumer:
         """Nothing more is wanted for this request. Telling prefill frees its blocks at once."""
         if (claim := self._claims.pop(state, None)) is None:
             return
-        nonce = self._nonces.pop(state, None)
-        self._waits.pop(nonce or "", None)
+        self._waits.pop(claim.nonce or "", None)
         if delivered:
-            self._delivered.setdefault(claim.transfer_id, set()).add(claim.digest)
+            self._delivered.setdefault(claim.transfer_id, set()).add(state.handed_digest)
         elif claim.allowed or self._contacts.allows(claim.peer, claim.added_at):
-            digest = claim.digest or messages.ANY_PROMPT
-            self._mailbox.send(claim.peer, Decline(claim.transfer_id, digest, nonce))
+            digest = state.handed_digest or messages.ANY_PROMPT
+            self._mailbox.send(claim.peer, Decline(claim.transfer_id, digest, claim.nonce))
+
+    def reject(self, state: RequestState) -> None:
+        """Has vLLM answer a rejected request with status 400 and the cause. Of a failed load it
+        says only "Internal server error", and its one way to say more was made for bad grammars."""
+        self._metrics.count(rejections=1)
+        errors = getattr(self._scheduler, "grammar_compile_error_reqs", None)
+        if isinstance(errors, dict) and not self._scheduler.recompute_kv_load_failures:
+            errors[state.request.request_id] = RequestError("validation_error", state.rejection)
 
     def _sibling_has_it(self, claim: _Claim) -> bool:
         delivered = self._delivered.get(claim.transfer_id)
-        return bool(delivered and claim.digest in delivered)
+        return bool(delivered and claim.state.handed_digest in delivered)
 
     def _on_accept(self, wait: _Wait, accept: Accept) -> None:
         engine, state, earlier = self._engine, wait.claim.state, wait.accept
         tokens = state.handed_tokens
         if not earlier and not messages.fits(engine.topology, accept.topology):
-            return self._give_up(
-                accept.nonce, "the two instances' ranks cannot be mapped to each other"
-            )
+            return self._give_up(accept.nonce, messages.UNFIT)
         if accept.cuts is None:
             if earlier:
                 return
@@ -259,26 +253,25 @@ class Consumer:
                 self._lose(claim, "the prefill instance has restarted")
             elif claim.transfer_id in offered:
                 claim.boot = message.boot
-                if wait := self._waits.get(self._nonces.get(claim.state, "")):
+                if wait := self._waits.get(claim.nonce or ""):
                     wait.deadline = time.monotonic() + self._timeout
 
     def _lose(self, claim: _Claim, reason: str) -> None:
         """A request that is still in the queue goes on as if it had never had a prefill. Else each
         would take its blocks in its turn, and wait for the lost instance all over again."""
-        if (nonce := self._nonces.get(claim.state)) is None:
+        if claim.nonce is None:
             _log_loss(claim.state, "computing its prompt here", reason)
             self._metrics.count(recomputes=1)
             self.finish(claim.state)
-        elif nonce in self._waits:
-            self._give_up(nonce, reason)
+        elif claim.nonce in self._waits:
+            self._give_up(claim.nonce, reason)
 
     def _give_up(self, nonce: str, reason: str, *, fatal: bool = False) -> None:
         state = self._waits.pop(nonce).claim.state
         _log_loss(state, "failing it" if fatal else "computing its prompt here", reason)
         if fatal:
             state.rejection = f"kv_transfer_params: {reason[:300]}"
-            self._metrics.count(rejections=1)
-            self._explain(state)
+            self.reject(state)
         self._engine.commands.inbound.append(GiveUp(state.request.request_id, fatal))
 
 

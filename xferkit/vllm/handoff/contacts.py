@@ -108,7 +108,7 @@ class Contacts:
             if isinstance(message, Sibling):
                 self._sibling_ports[message.port] = None
             elif message.reply_to is None:
-                if contact := self._contact_that_gave(message):
+                if contact := self._known.get(message.to or message.address.lower()):
                     contact.answer, contact.answered_at = message, time.monotonic()
             elif self._mailbox.may_answer(message.reply_to):
                 answer = Hello(
@@ -121,9 +121,6 @@ class Contacts:
                     tuple(self._sibling_ports),
                 )
                 self._mailbox.send(message.reply_to, answer)
-
-    def _contact_that_gave(self, answer: Hello) -> _Contact | None:
-        return self._known.get(answer.to or answer.address.lower())
 
     def _question(self, peer: str) -> Hello:
         with self._lock:

@@ -31,7 +31,7 @@ class Mailbox:
         self._next_warning = 0.0
         # Always over tcp: the configured transport may need a GPU, and a scheduler has none.
         changes = {"transport": "tcp", "storage": (), "staging": (), "pool_size": _POOL_BYTES}
-        self._connector = setup.open(**setup.ports(offset), **changes)
+        self._connector = setup.open(**setup.config.ports(offset), **changes)
         self.address = self._connector.address
 
     def listen(self, hear: Callable[[Message], bool]) -> None:

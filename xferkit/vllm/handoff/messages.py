@@ -16,6 +16,8 @@ CUTS, LEASES = "cuts", "leases"
 FEATURES = (CUTS, LEASES)
 # In place of a digest that the decode instance could not work out.
 ANY_PROMPT = ""
+# The reason that either side gives when `fits` is false.
+UNFIT = "the two instances' ranks cannot be mapped to each other"
 
 Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 

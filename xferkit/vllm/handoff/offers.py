@@ -25,7 +25,7 @@ class Offer:
     # The same for all sequences of one client's request.
     family: str
     state: RequestState
-    # All but the prompt's last token, which decode computes for its logits.
+    # The request's `handed_tokens`.
     tokens: int
     # The tokens that the steps so far compute.
     computed: int = 0
@@ -40,8 +40,7 @@ class Offer:
 
     @property
     def digest(self) -> str | None:
-        prefixes = self.state.prefixes
-        return prefixes.digest(self.tokens) if prefixes else None
+        return self.state.handed_digest
 
     @property
     def awaits_digest(self) -> bool:
@@ -75,7 +74,7 @@ class Offers:
     def of(self, transfer_id: str) -> list[Offer]:
         return list(self._open.get(transfer_id, ()))
 
-    def add(self, state: RequestState, transfer_id: str | None, tokens: int) -> Offer:
+    def add(self, state: RequestState, transfer_id: str | None) -> Offer:
         """A client is given the parameters of only one of its sequences, so all get the same id."""
         parts = _SEQUENCE_ID.fullmatch(state.request.request_id)
         assert parts
@@ -87,7 +86,7 @@ class Offers:
         others = self.of(transfer_id)
         if others and all(other.answered and other.family != family for other in others):
             raise InputError("transfer_id belongs to another request. Give each its own.")
-        offer = Offer(transfer_id, family, state, tokens)
+        offer = Offer(transfer_id, family, state, state.handed_tokens)
         self._open.setdefault(transfer_id, []).append(offer)
         return offer
 

@@ -79,11 +79,10 @@ class Producer:
             return holds or bool(self._unwanted_blocks)
 
     def add(self, state: RequestState, transfer_id: str | None) -> None:
-        tokens = state.handed_tokens
         with self._lock:
-            self._by_request[state] = self._offers.add(state, transfer_id, tokens)
+            self._by_request[state] = self._offers.add(state, transfer_id)
             self._stepped_at = time.monotonic()
-        if self._engine.has_state and tokens:
+        if self._engine.has_state and state.handed_tokens:
             self._engine.stop_before_last_token(state.request)
 
     def hear(self, message: BlockRequest | Decline | Renew) -> None:
@@ -171,7 +170,7 @@ class Producer:
         if different := difference(self._engine.identity, asked.identity):
             return f"the two instances differ in: {different}"
         if not messages.fits(self._engine.topology, asked.topology):
-            return "the two instances' ranks cannot be mapped to each other"
+            return messages.UNFIT
         allowed = all(self._setup.allows(address, any_port=True) for address in asked.addresses)
         if not allowed or len(asked.addresses) != asked.topology.ranks:
             return "the decode instance has ranks that the prefill instance's peers do not list"

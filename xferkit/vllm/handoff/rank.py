@@ -109,7 +109,8 @@ class RankHandoff:
         if count < 2 or not command.sliced:
             yield id, route.layers, whole
             return
-        count = 1 << count.bit_length() - 1  # Few forms, since the layout keeps a view of each.
+        # A power of two, so that there are few different slices: the layout keeps a view of each.
+        count = 1 << count.bit_length() - 1
         edges = (len(route.layers) * number // count for number in range(count + 1))
         for start, stop in itertools.pairwise(edges):
             layers = route.layers[start:stop]

@@ -19,7 +19,7 @@ from xferkit.vllm.revisions import Step
 
 @attrs.frozen
 class RankInfo(KVConnectorHandshakeMetadata):
-    """See `Layout` for the first four."""
+    """What a worker tells its scheduler at the start. The first four are from its `Layout`."""
 
     layers: Sequence[tuple[str, ...]]
     heads: Sequence[int]

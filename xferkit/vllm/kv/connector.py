@@ -19,14 +19,7 @@ from vllm.platforms import current_platform
 
 from xferkit import ConfigError, Connector
 from xferkit.vllm.kv.commands import Commands, RankInfo, Report
-from xferkit.vllm.kv.groups import (
-    Kind,
-    has_several_schedulers,
-    has_state,
-    read_groups,
-    refuse_settings,
-    refuse_state,
-)
+from xferkit.vllm.kv.groups import has_several_schedulers, read_groups
 from xferkit.vllm.kv.scheduler import Scheduler
 from xferkit.vllm.kv.worker import Worker
 from xferkit.vllm.metrics import KVPrometheus, KVStats
@@ -55,11 +48,7 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._setup = Setup(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        refuse_settings(vllm_config, self._setup.settings)
-        self._groups = read_groups(vllm_config, kv_cache_config)
-        if has_state(self._groups):
-            recurrent = any(group.kind is Kind.STATE for group in self._groups)
-            refuse_state(vllm_config, self._setup.settings, recurrent=recurrent)
+        self._groups = read_groups(vllm_config, kv_cache_config, self._setup.settings)
         self._in_lockstep = has_several_schedulers(vllm_config)
         self._half: Scheduler | Worker | None = None
         if role == KVConnectorRole.WORKER:

@@ -16,7 +16,7 @@ from xferkit.vllm.kv.commands import Commands, RankInfo, Report, Values
 from xferkit.vllm.kv.groups import Group, Kind, has_state, lookahead_tokens
 from xferkit.vllm.kv.keys import Prefixes
 from xferkit.vllm.kv.request import RequestState
-from xferkit.vllm.kv.shards import Topology, host_name, suffixes_for
+from xferkit.vllm.kv.shards import Topology, host_name, record_suffixes
 
 
 @attrs.define
@@ -60,6 +60,9 @@ class Engine:
         ]
         self.has_state = has_state(groups)
         self.lookahead = lookahead_tokens(vllm_config)
+        # No load covers a prompt's last token, which is computed for its logits, or any token whose
+        # draft KV depends on the answer.
+        self.always_computed = max(self.lookahead, 1)
         self.stored_groups = tuple(one for one, group in enumerate(groups) if group.stored)
         self.full_groups = [one for one in self.stored_groups if groups[one].kind is Kind.FULL]
         self.sparse_groups = [one for one in self.stored_groups if one not in self.full_groups]
@@ -68,23 +71,18 @@ class Engine:
         self.hit_tokens = self.match_tokens = math.lcm(*(group.block_size for group in groups))
         if getattr(manager.coordinator, "enable_partial_hash_hits", False):
             self.match_tokens = manager.block_pool.hash_block_size
-        numbers = range(len(groups))
-        self.shardings = [self.topology.shardings(one) for one in numbers]
+        self.shardings = [self.topology.shardings(one) for one in range(len(groups))]
         hosts, here = tuple(info.host for info in infos), host_name(vllm_config)
         self._near_ranks = tuple(rank for rank, host in enumerate(hosts) if host == here)
         self.commands = Commands(topology=self.topology, hosts=hosts)
         self._jobs: dict[int, _Job] = {}
         self._numbers = itertools.count()
-        self._held = self._held_new = 0
+        # How many blocks jobs hold, and how many of those are new.
+        self.held = self.held_new = 0
 
     @property
     def busy(self) -> bool:
         return bool(self._jobs or self.commands.inbound or self.commands.outbound)
-
-    @property
-    def held_blocks(self) -> tuple[int, int]:
-        """How many blocks jobs hold, and how many of those are new."""
-        return self._held, self._held_new
 
     @property
     def frees_soon(self) -> bool:
@@ -112,7 +110,7 @@ class Engine:
     def suffixes(self, group: int, shards: int) -> tuple[str, ...]:
         """The records of a value that a lookup asks for: those of this host's ranks. Another host
         answers for its own when it loads them, and the request computes what it lacks."""
-        return suffixes_for(self.topology, self._near_ranks, group, shards)
+        return record_suffixes(self.topology, group, shards, self._near_ranks)
 
     def values(self, state: RequestState, run: spans.Run, blocks: Sequence[Any]) -> Values:
         assert state.prefixes
@@ -127,8 +125,7 @@ class Engine:
         return tokens - tokens % self.match_tokens
 
     def longest_hit(self, state: RequestState) -> int:
-        """The last token is always computed, for its logits, and keys need their lookahead."""
-        most = state.request.num_tokens - max(self.lookahead, 1)
+        most = state.request.num_tokens - self.always_computed
         return self.hit_within(min(most, state.local + state.max_loaded))
 
     def needed(self, group: int, local: int, tokens: int) -> range:
@@ -189,7 +186,8 @@ class Engine:
         job, ranks = next(self._numbers), self.topology.ranks
         new = len(blocks) if new_blocks is None else new_blocks
         self._jobs[job] = _Job(blocks, new, on_done, ranks, ranks)
-        self._held, self._held_new = self._held + len(blocks), self._held_new + new
+        self.held += len(blocks)
+        self.held_new += new
         return job
 
     def drop_job(self, number: int) -> None:
@@ -235,8 +233,8 @@ class Engine:
 
     def _let_go(self, job: _Job) -> None:
         self.release(job.blocks)
-        self._held -= len(job.blocks)
-        self._held_new -= job.new_blocks
+        self.held -= len(job.blocks)
+        self.held_new -= job.new_blocks
         job.blocks = []
 
 

@@ -43,12 +43,14 @@ class Group:
     # The tokens of a block, over all the ranks that share them out under context parallelism.
     block_size: int
     specs: Mapping[str, Any]
-    context_shards: int = 1
+    context_shards: int
     # If not, vLLM rebuilds it after a hit, or has no need of it there. Only a hand-off moves it.
-    stored: bool = True
+    stored: bool
 
 
-def read_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
+def read_groups(vllm_config: Any, kv_cache_config: Any, settings: Any) -> list[Group]:
+    """Raises for a set-up that the connector cannot serve."""
+    refuse_settings(vllm_config, settings)
     groups, dcp = [], vllm_config.parallel_config.decode_context_parallel_size
     for group in kv_cache_config.kv_cache_groups:
         if hasattr(group, "kv_cache_specs"):
@@ -68,6 +70,9 @@ def read_groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
         groups.append(Group(kind, block_size * shards, specs, shards, stored))
     if not any(group.stored for group in groups):
         raise _refusal("a model with no KV cache that outlasts a request", "this model")
+    if has_state(groups):
+        recurrent = any(group.kind is Kind.STATE for group in groups)
+        refuse_state(vllm_config, settings, recurrent=recurrent)
     return groups
 
 

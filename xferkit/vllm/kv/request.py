@@ -64,8 +64,7 @@ class Hit:
 @attrs.define(eq=False)
 class RequestState:
     request: Any
-    # How much of its prompt goes from prefill to decode, if any does. Decode computes the last
-    # token for its logits, and all those whose draft KV depends on the answer.
+    # How much of its prompt goes from prefill to decode, if any does.
     handed_tokens: int
     # The client's limits: how many tokens may be loaded, and how many from the start may be saved.
     max_loaded: int = sys.maxsize
@@ -107,6 +106,11 @@ class RequestState:
             self.max_loaded = _limit(params, "max_load_tokens")
             self.max_saved = _limit(params, "max_offload_tokens")
 
+    @property
+    def handed_digest(self) -> str | None:
+        """What prefill and decode both know its prompt by."""
+        return self.prefixes.digest(self.handed_tokens) if self.prefixes else None
+
     def move(self, phase: Phase) -> None:
         if phase not in _MOVES[self.phase]:
             raise RuntimeError(f"a request cannot go from {self.phase.value} to {phase.value}")
@@ -114,12 +118,12 @@ class RequestState:
 
     def start_over(self) -> None:
         """For a request that holds no KV, when its keys may have changed."""
-        self.prefixes = self.adapter = self.lookup = None
-        self.hit, self.may_save = Hit(), True
-        self.forget_saves()
+        self.prefixes, self.adapter, self.may_save = None, None, True
+        self.forget_blocks()
 
-    def forget_saves(self) -> None:
+    def forget_blocks(self) -> None:
         """For a request that has lost its blocks. What it gets in their place may not be filled."""
+        self.lookup, self.hit = None, Hit()
         self.next_unsaved, self.save_at, self.saved, self.saves_since_touch = [], 0, [], 0
         self.taken_over_tokens, self.taken_over = 0, []
 

@@ -101,7 +101,7 @@ class Saves:
         table, pool = engine.table(request), engine.manager.block_pool
         placed: Placed = []
         new: Placed = []
-        if request.num_computed_tokens and engine.held_blocks[0] < pool.num_gpu_blocks:
+        if request.num_computed_tokens and engine.held < pool.num_gpu_blocks:
             new = self._last_blocks(state) if self._room() > 0 else []
             placed = self._place(state.taken_over, table) + new
         if placed:
@@ -121,9 +121,7 @@ class Saves:
 
     def _room(self) -> int:
         """For more new blocks in saves. Slow storage must not starve the engine of blocks."""
-        return (
-            int(self._engine.manager.block_pool.num_gpu_blocks) // 2 - self._engine.held_blocks[1]
-        )
+        return int(self._engine.manager.block_pool.num_gpu_blocks) // 2 - self._engine.held_new
 
     def _touch(self, state: RequestState) -> None:
         """Marks a prefix that took several saves as used, head last. Its tail was saved later than
@@ -168,8 +166,8 @@ class Saves:
         state.next_unsaved[number] = stop
         # The same prompt again, a prompt that goes on from it, and one that forks where it did.
         prompt = request.num_prompt_tokens
-        ends = [prompt - max(engine.lookahead, 1), prompt]
-        ends.append(getattr(request, "shared_prefix_boundary", 0))
+        fork = getattr(request, "shared_prefix_boundary", 0)
+        ends = [prompt - engine.always_computed, prompt, fork]
         if every := self._interval:
             ends += range(start * size // every * every + every, stop * size + every, every)
         wanted: set[int] = set()
@@ -195,7 +193,7 @@ class Saves:
         """What the last step has added, and what lets a chat's next turn hit up to there."""
         engine, request = self._engine, state.request
         settled = request.num_computed_tokens - getattr(request, "num_in_flight_tokens", 0)
-        computed = min(settled, request.num_tokens - max(engine.lookahead, 1))
+        computed = min(settled, request.num_tokens - engine.always_computed)
         if computed < state.save_at and not engine.sparse_groups:
             return []
         end, table = engine.hit_within(min(computed, state.max_saved)), engine.table(request)

@@ -56,11 +56,11 @@ class Scheduler:
         self._metrics = Metrics()
         self._metrics.count(misses=0, recomputes=0, declined_loads=0, rejections=0, expiries=0)
         self._tokens, self._transport = TokenCounts(self._metrics, tiers), setup.settings.transport
-        self.events = Events(vllm_config, engine)
+        self._events = Events(vllm_config, engine)
         self._states: dict[str, RequestState] = {}
         self._step = 0
         self._loads, self._speeds = Loads(engine), Speeds()
-        self._saves = Saves(engine, self.events)
+        self._saves = Saves(engine, self._events)
         self._slow_tiers = setup.slow_tiers()
         self._declinable_tiers = self._slow_tiers if setup.settings.decline_slow_loads else []
         self._lookups = self._handoff = None
@@ -103,8 +103,8 @@ class Scheduler:
         state = self._state_of(request)
         if state.phase is Phase.ACTIVE:  # It was preempted.
             state.move(Phase.NEW)
-            state.lookup, state.hit, state.load_seconds = None, Hit(), 0.0
-            state.forget_saves()
+            state.load_seconds = 0.0
+            state.forget_blocks()
         state.local, state.asked_in_step, state.from_prefill = local, self._step, False
         if state.rejection:
             return 1  # A connector can fail a request only through a load.
@@ -146,11 +146,9 @@ class Scheduler:
             self._lockstep.load_began(name)
         if self._handoff and self._handoff.consumer.ask(state, external):
             return
-        if state.rejection and external:
+        if self._handoff and state.rejection and external:
             log.warning("failing request %r: %s", name, state.rejection)
-            self._metrics.count(rejections=1)
-            if self._handoff:
-                self._handoff.explain(state)
+            self._handoff.consumer.reject(state)
             inbound += [Expect(name), GiveUp(name, fatal=True)]
         elif external and not (from_store and self._loads.start(state)):
             inbound += [Expect(name), GiveUp(name)]
@@ -208,7 +206,7 @@ class Scheduler:
     def step_ended(self) -> list[Any]:
         """Gives the KV events since the last call."""
         self._speeds.step_ended()
-        return self.events.take()
+        return self._events.take()
 
     def absorb(self, report: Report | None, loads_ended: set[str]) -> set[str]:
         """Gives the requests whose loads have ended on every rank."""
@@ -219,7 +217,7 @@ class Scheduler:
             )
         if report:
             self._engine.absorb(report)
-            self.events.evicted(report.evicted)
+            self._events.evicted(report.evicted)
             self._revisions.hear(report.revisions)
             for name, sound in report.sound_tokens:
                 if state := self._states.get(name):
@@ -230,16 +228,7 @@ class Scheduler:
         for name in loads_ended:
             self._loads.ended(name)
             if (state := self._states.get(name)) and state.phase is Phase.LOADING:
-                if self._handoff:
-                    self._handoff.consumer.finish(state, delivered=state.sound is None)
-                if state.sound is None:
-                    state.move(Phase.ACTIVE)
-                    by_tier = state.hit.tokens_by_tier(state.local)
-                    self._tokens.loaded(by_tier, self._speeds.seconds_a_token)
-                    if (tier := state.hit.slow_tier) and state.load_seconds:
-                        self._speeds.loaded(tier, state.hit.slow_tokens, state.load_seconds)
-                else:
-                    self._recompute(state, state.sound)
+                self._load_ended(state)
         return loads_ended
 
     def ends_with_snapshots(self, request: Any, snapshots: Sequence[Snapshot]) -> None:
@@ -267,7 +256,7 @@ class Scheduler:
 
     def _state_of(self, request: Any) -> RequestState:
         if (state := self._states.get(request.request_id)) is None:
-            handed = max(request.num_prompt_tokens - max(self._engine.lookahead, 1), 0)
+            handed = max(request.num_prompt_tokens - self._engine.always_computed, 0)
             state = self._states[request.request_id] = RequestState(request, handed)
             if self._handoff:
                 self._handoff.add(state)
@@ -362,13 +351,23 @@ class Scheduler:
             else:
                 state.may_save = False
 
+    def _load_ended(self, state: RequestState) -> None:
+        if self._handoff:
+            self._handoff.consumer.finish(state, delivered=state.sound is None)
+        if state.sound is not None:
+            return self._recompute(state, state.sound)
+        state.move(Phase.ACTIVE)
+        self._tokens.loaded(state.hit.tokens_by_tier(state.local), self._speeds.seconds_a_token)
+        if (tier := state.hit.slow_tier) and state.load_seconds:
+            self._speeds.loaded(tier, state.hit.slow_tokens, state.load_seconds)
+
     def _recompute(self, state: RequestState, sound: int) -> None:
         """Does what vLLM does under `kv_load_failure_policy="recompute"`. Told of the failure, vLLM
         would fail the request by default, and under `MultiConnector` its policy is out of reach."""
         engine, request = self._engine, state.request
         state.move(Phase.NEW)
-        state.sound, state.load_failed, state.lookup, state.hit = None, True, None, Hit()
-        state.forget_saves()
+        state.sound, state.load_failed = None, True
+        state.forget_blocks()
         # If vLLM's policy is to compute a request that was meant to fail, it must not fail again.
         rejected, state.rejection = state.rejection, None
         self._metrics.count(recomputes=not rejected)

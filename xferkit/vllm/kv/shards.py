@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -36,6 +36,11 @@ class Topology(msgspec.Struct, frozen=True, cache_hash=True):
         """How many different cuts of a group the ranks of a stage hold."""
         return min(self.tp, self.heads[group])
 
+    def shards_for(self, rank: int, group: int, shards: int) -> list[Heads]:
+        """Of a block that is cut into so many shards, those that have any of this rank's heads."""
+        own = self.heads_of(rank, group)
+        return [heads for heads in _cut(self.heads[group], shards) if _overlap(heads, own)]
+
     def is_first_replica(self, rank: int, group: int, hosts: Sequence[str]) -> bool:
         """Among the ranks of its own host, since a tier may be that host's alone."""
         return hosts[rank] not in hosts[rank - rank % (self.tp // self.shards(group)) : rank]
@@ -58,11 +63,11 @@ def host_name(vllm_config: Any) -> str:
     return f"{socket.gethostname()}/{vllm_config.parallel_config.node_rank}"
 
 
-def cut(total: int, shards: int) -> list[Heads]:
+def _cut(total: int, shards: int) -> list[Heads]:
     return [(start, start + total // shards) for start in range(0, total, total // shards)]
 
 
-def overlap(a: Heads, b: Heads) -> Heads | None:
+def _overlap(a: Heads, b: Heads) -> Heads | None:
     first, end = max(a[0], b[0]), min(a[1], b[1])
     return (first, end) if first < end else None
 
@@ -75,45 +80,33 @@ def record_suffix(group: int, layers: tuple[str, ...], heads: Heads) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def record_suffixes(topology: Topology, group: int, shards: int) -> tuple[str, ...]:
-    """Those of all the records that make up one block, if it was stored in `shards` shards."""
-    return tuple(
-        record_suffix(group, stage[group], heads)
-        for stage in topology.stages
-        if stage[group]
-        for heads in cut(topology.heads[group], shards)
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def suffixes_for(
-    topology: Topology, ranks: tuple[int, ...], group: int, shards: int
+def record_suffixes(
+    topology: Topology, group: int, shards: int, ranks: tuple[int, ...] = ()
 ) -> tuple[str, ...]:
-    """Those that any of these ranks would load, or all if they would load none."""
-    own = dict.fromkeys(
+    """Those of the records that make up one block, if it was stored in `shards` shards. If any of
+    `ranks` has layers of the group, only those that these ranks would load."""
+    if not any(topology.layers(rank, group) for rank in ranks):
+        ranks = tuple(range(topology.ranks))
+    suffixes = (
         record_suffix(group, layers, heads)
         for rank in ranks
         if (layers := topology.layers(rank, group))
-        for heads in cut(topology.heads[group], shards)
-        if overlap(heads, topology.heads_of(rank, group))
+        for heads in topology.shards_for(rank, group, shards)
     )
-    return tuple(own) or record_suffixes(topology, group, shards)
+    return tuple(dict.fromkeys(suffixes))
 
 
 @functools.lru_cache(maxsize=256)
 def routes(source: Topology, target: Topology, group: int) -> tuple[Route, ...]:
     """Gives each target rank each of its heads of each of its layers exactly once."""
-    return tuple(_routes(source, target, group))
-
-
-def _routes(source: Topology, target: Topology, group: int) -> Iterator[Route]:
-    replicas = source.tp // source.shards(group)
+    found, replicas = [], source.tp // source.shards(group)
     for rank in range(target.ranks):
         wanted = set(target.layers(rank, group))
         for number, stage in enumerate(source.stages):
             layers = tuple(name for name in stage[group] if name in wanted)
-            for shard, held in enumerate(cut(source.heads[group], source.shards(group))):
-                if layers and (heads := overlap(held, target.heads_of(rank, group))):
+            for shard, held in enumerate(_cut(source.heads[group], source.shards(group))):
+                if layers and (heads := _overlap(held, target.heads_of(rank, group))):
                     # Replicas share the work.
                     sender = number * source.tp + shard * replicas + rank % replicas
-                    yield Route(sender, rank, layers, heads)
+                    found.append(Route(sender, rank, layers, heads))
+    return tuple(found)

@@ -41,9 +41,11 @@ from xferkit.vllm.weights import Weights, intercept
 
 log = logging.getLogger("xferkit")
 
-# A value's place in its prefix, its key, and its blocks.
+# A value's place, its key, and its blocks. A place is the value's first token, with the number of
+# its prefix in the high bits.
 Row = tuple[int, str, Blocks]
-ShardsOf = Callable[[int, int], list[Heads]]
+# Takes a rank, a group and a number of shards, as `Topology.shards_for` does.
+ShardsOf = Callable[[int, int, int], list[Heads]]
 
 # On an idle link, a long load starts with this many values. They move while the rest is made ready.
 _HEAD_START = 16
@@ -67,8 +69,9 @@ class _Form(NamedTuple):
 @attrs.define
 class _Inbound:
     futures: list[Operation[Any]]
-    # For a load from storage: each key's first token and blocks, and how long the load took.
+    # For a load from storage: each key's first token and blocks.
     rows: Sequence[Row] = ()
+    # How long it took: 0 if it is not timed, and None until a timed one has ended.
     seconds: float | None = 0.0
     given_up: GiveUp | None = None
     # For a hand-off: what names its pushes, and whether the other instance will announce more.
@@ -99,8 +102,10 @@ class Worker:
         self._rank = rank
         parallel = vllm_config.parallel_config
         receives = bool(setup.settings.transport) and vllm_config.kv_transfer_config.is_kv_consumer
+        # Each data-parallel engine has a port for its scheduler, and then one for each rank.
         offset = parallel.data_parallel_index * (parallel.world_size + 1) + 1 + rank
-        self._connector = setup.open(**(setup.ports(offset) if receives else {"listen": None}))
+        ports = setup.config.ports(offset) if receives else {"listen": None}
+        self._connector = setup.open(**ports)
         self._address = self._connector.address if receives else None
         self._handoff: RankHandoff | None = None
         self.deltas = Deltas(f"{rank}", self._connector.stats)
@@ -132,8 +137,10 @@ class Worker:
         samples = self._layout.samples()
         self._connector.prepare(samples)
         if self._settings.transport:
-            parts = (self._connector, self._layout, self._rank, self._settings.handoff_timeout)
-            self._handoff = RankHandoff(self._vllm_config, *parts)
+            timeout = self._settings.handoff_timeout
+            self._handoff = RankHandoff(
+                self._vllm_config, self._connector, self._layout, self._rank, timeout
+            )
         self._on_gpu = any(sample.device.type == "cuda" for sample in samples)
         if self._loads_need_no_wait and self._on_gpu:
             self._idle_stream = torch.cuda.Stream(samples[0].device)
@@ -171,9 +178,8 @@ class Worker:
             if isinstance(command, Load):
                 self._inbound[command.request] = self._load(command)
             elif isinstance(command, Expect):
-                self._inbound[command.request] = _Inbound(
-                    [], nonce=command.nonce, expects_more=True
-                )
+                expected = _Inbound([], nonce=command.nonce, expects_more=True)
+                self._inbound[command.request] = expected
             elif inbound := self._inbound.get(command.request):
                 if isinstance(command, GiveUp):
                     inbound.given_up = inbound.given_up or command
@@ -196,20 +202,21 @@ class Worker:
         """The requests whose load has ended, and those among them that must fail."""
         ended: set[str] = set()
         fatal: set[str] = set()
-        if self._inbound or self._outbound:
-            if self._may_wait:
-                self._wait_a_moment()
-            self._connector.poll()
-            for request, inbound in list(self._inbound.items()):
-                if self._has_ended(request, inbound):
-                    ended.add(request)
-                    if inbound.given_up and inbound.given_up.fatal:
-                        fatal.add(request)
-                    del self._inbound[request]
-            for job, outbound in list(self._outbound.items()):
-                self._poll_outbound(job, outbound)
-            if self._reports_evictions and (ended or self._report.done):
-                self._report.evicted += self._connector.take_evicted()
+        if not (self._inbound or self._outbound):
+            return ended, fatal
+        if self._may_wait:
+            self._wait_a_moment()
+        self._connector.poll()
+        for request, inbound in list(self._inbound.items()):
+            if self._has_ended(request, inbound):
+                ended.add(request)
+                if inbound.given_up and inbound.given_up.fatal:
+                    fatal.add(request)
+                del self._inbound[request]
+        for job, outbound in list(self._outbound.items()):
+            self._poll_outbound(job, outbound)
+        if self._reports_evictions and (ended or self._report.done):
+            self._report.evicted += self._connector.take_evicted()
         return ended, fatal
 
     def take_report(self) -> Report | None:
@@ -308,7 +315,7 @@ class Worker:
         stream = self._idle_stream if self._computed else None
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             for stage in stages:
-                own = self._rows([stage], self._shards_to_load)
+                own = self._rows([stage], self._topology.shards_for)
                 into = {key: blocks for _, key, blocks in own}
                 futures.append(self._connector.load(into, into))
                 rows += own
@@ -351,14 +358,9 @@ class Worker:
             futures.append(self._connector.save(values, overwrite=overwrite, tag=tag))
         return futures
 
-    def _shards_to_load(self, group: int, count: int) -> list[Heads]:
-        """Of a value that is stored in so many shards, those that this rank needs."""
-        own, stored = self._topology.heads_of(self._rank, group), self._topology.heads[group]
-        return [heads for heads in shards.cut(stored, count) if shards.overlap(heads, own)]
-
-    def _shards_to_save(self, group: int, _: int) -> list[Heads]:
-        first = self._topology.is_first_replica(self._rank, group, self._hosts)
-        return [self._topology.heads_of(self._rank, group)] if first else []
+    def _shards_to_save(self, rank: int, group: int, _: int) -> list[Heads]:
+        first = self._topology.is_first_replica(rank, group, self._hosts)
+        return [self._topology.heads_of(rank, group)] if first else []
 
     def _forms(self, prefixes: Iterable[Sequence[Values]], shards_of: ShardsOf) -> Iterator[_Form]:
         """Gathers the values of one form from all prefixes, since each form has a fixed cost."""
@@ -374,14 +376,13 @@ class Worker:
                 ids += blocks
         for (group, count, width), (places, all_keys, ids) in forms.items():
             layers = self._topology.layers(self._rank, group)
-            for heads in shards_of(group, count) if layers else ():
+            for heads in shards_of(self._rank, group, count) if layers else ():
                 suffix = shards.record_suffix(group, layers, heads)
-                yield _Form(
-                    group, layers, heads, width, places, [key + suffix for key in all_keys], ids
-                )
+                own_keys = [key + suffix for key in all_keys]
+                yield _Form(group, layers, heads, width, places, own_keys, ids)
 
     def _rows(self, prefixes: Iterable[Sequence[Values]], shards_of: ShardsOf) -> list[Row]:
-        """Prefix after prefix, each from its head. In the first, a place is a first token."""
+        """Prefix after prefix, and each from its head."""
         rows: list[Row] = []
         for form in self._forms(prefixes, shards_of):
             blocks = self._layout.values(form.layers, form.heads, form.ids, form.width)
