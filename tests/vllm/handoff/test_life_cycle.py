@@ -161,6 +161,21 @@ def test_a_request_in_decodes_queue_does_not_wait_for_a_prefill_that_was_lost(st
     assert consumer.counts["recomputes"] == 1
 
 
+def test_decode_computes_soon_when_prefill_restarts_before_it_has_answered(start):
+    config = pushing(listen=f"127.0.0.1:{free_port(2)}")
+    producer, consumer = start(config), start(pushing(handoff_timeout=600))
+    answer = consumer.add(TOKENS, 1, where(producer, consumer) | {"transfer_id": "t"})
+    unanswered = producer.scheduler.connector._half._handoff._producer._early
+    run(consumer, until=lambda: "t" in unanswered)
+    producer.close()
+    # Its successor gets the request's other half, and would hold those blocks for ever.
+    successor = start(config)
+    successor.add(TOKENS, 1, OFFER | {"transfer_id": "t"})
+    run(successor, consumer)
+    assert (answer.tokens, answer.computed) == (continuation(TOKENS, 1), len(TOKENS))
+    assert successor.blocks_in_use == 0
+
+
 def test_one_entry_in_peers_covers_every_data_parallel_engine(start):
     def as_second_engine(config):
         parallel = config.parallel_config

@@ -58,7 +58,14 @@ class _Wait:
     claim: _Claim
     digest: str
     deadline: float
+    # The push of its `BlockRequest`.
+    sent: Future[Any]
     accept: Accept | None = None
+
+    @property
+    def is_unanswered(self) -> bool:
+        """If so, prefill hears the `BlockRequest` before any message that is sent from now on."""
+        return not self.accept and self.sent.done() and not self.sent.exception()
 
 
 class Consumer:
@@ -141,7 +148,7 @@ class Consumer:
         )
         sent = self._mailbox.send(claim.peer, asked)
         claim.sent = claim.sent if claim.sent and not claim.sent.done() else sent
-        self._waits[nonce] = _Wait(claim, digest, time.monotonic() + self._timeout)
+        self._waits[nonce] = _Wait(claim, digest, time.monotonic() + self._timeout, sent)
         engine.commands.inbound.append(Expect(state.request.request_id, nonce))
         return True
 
@@ -240,16 +247,18 @@ class Consumer:
         for at in range(0, len(claims), _MAX_IDS_IN_A_MESSAGE):
             some = claims[at : at + _MAX_IDS_IN_A_MESSAGE]
             ids = list({claim.transfer_id for claim in some})
-            sent = self._mailbox.send(peer, Renew(peer, self._mailbox.address, ids))
+            asked = (one.nonce for one in some if one.nonce in self._waits)
+            nonces = tuple(nonce for nonce in asked if self._waits[nonce].is_unanswered)
+            sent = self._mailbox.send(peer, Renew(peer, self._mailbox.address, ids, nonces))
             for claim in some:
                 claim.renewed_at, claim.sent = now, claim.sent or sent
 
     def _on_renewed(self, message: Renewed) -> None:
-        offered = set(message.transfer_ids)
+        offered, lost = set(message.transfer_ids), set(message.lost_nonces)
         for claim in list(self._claims.values()):
             if claim.peer != message.to:
                 continue
-            if claim.boot not in (None, message.boot):
+            if claim.boot not in (None, message.boot) or claim.nonce in lost:
                 self._lose(claim, "the prefill instance has restarted")
             elif claim.transfer_id in offered:
                 claim.boot = message.boot

@@ -94,6 +94,8 @@ class Renew(_Message, frozen=True):
     to: str
     reply_to: str
     transfer_ids: list[str]
+    # Those of its `BlockRequest`s that have arrived, and have had no answer yet.
+    nonces: tuple[str, ...] = ()
 
 
 class Renewed(_Message, frozen=True):
@@ -102,6 +104,8 @@ class Renewed(_Message, frozen=True):
     to: str
     boot: str
     transfer_ids: list[str]
+    # The nonces that it has never heard of, because it has restarted since they arrived.
+    lost_nonces: tuple[str, ...] = ()
 
 
 Message = Hello | Sibling | BlockRequest | Decline | Accept | Refuse | Renew | Renewed

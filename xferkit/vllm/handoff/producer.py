@@ -62,6 +62,7 @@ class Producer:
         self._by_request: dict[RequestState, Offer] = {}
         # The jobs that still push, by the nonce of the request for them.
         self._jobs: dict[str, set[int]] = {}
+        self._heard_nonces: Recent[str, None] = Recent()  # Used on the mailbox's thread alone.
         self._lock = threading.Lock()  # Guards all below, and the offers' fields.
         self._offers = Offers()
         self._early: Recent[str, list[_Early]] = Recent()
@@ -89,9 +90,11 @@ class Producer:
         """Runs off the step thread."""
         if not isinstance(message, Decline) and not self._mailbox.may_answer(message.reply_to):
             return
-        if isinstance(message, BlockRequest) and (problem := self._problem(message)):
-            self._refuse(message, problem)
-            message = Decline(message.transfer_id, messages.ANY_PROMPT, None)
+        if isinstance(message, BlockRequest):
+            self._heard_nonces[message.nonce] = None
+            if problem := self._problem(message):
+                self._refuse(message, problem)
+                message = Decline(message.transfer_id, messages.ANY_PROMPT, None)
         with self._lock:
             now = time.monotonic()
             if isinstance(message, Renew):
@@ -198,7 +201,8 @@ class Producer:
         # An engine that hangs must not keep others waiting for ever.
         stepping = now - self._stepped_at < self._lease
         offered = [one for one in message.transfer_ids if stepping and self._offers.of(one)]
-        self._mailbox.send(message.reply_to, Renewed(message.to, self._boot, offered))
+        lost = tuple(nonce for nonce in message.nonces if nonce not in self._heard_nonces)
+        self._mailbox.send(message.reply_to, Renewed(message.to, self._boot, offered, lost))
 
     def _settle(self, transfer_id: str, now: float) -> None:
         """Acts on those of a transfer's messages that can be acted on, and keeps the others."""
