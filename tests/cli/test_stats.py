@@ -96,7 +96,12 @@ def test_a_tier_shows_its_use_its_evictions_and_its_lookups(tier, shm_path):
 @pytest.fixture
 def adapter(pytestconfig, monkeypatch):
     """The names in the vLLM adapter's metrics module, run without vLLM."""
-    bases = types.SimpleNamespace(KVConnectorPromMetrics=object, KVConnectorStats=object)
+
+    class PromMetrics:
+        def __init__(self, vllm_config, metric_types, labelnames, per_engine_labelvalues):
+            pass
+
+    bases = types.SimpleNamespace(KVConnectorPromMetrics=PromMetrics, KVConnectorStats=object)
     monkeypatch.setitem(sys.modules, "vllm.distributed.kv_transfer.kv_connector.v1.metrics", bases)
     return runpy.run_path(str(pytestconfig.rootpath / "xferkit/vllm/metrics.py"))
 
@@ -126,7 +131,7 @@ def exported(used, adapter):
     registry = prometheus_client.CollectorRegistry()
     kinds = (prometheus_client.Counter, prometheus_client.Gauge, prometheus_client.Histogram)
     makers = {kind: functools.partial(kind, registry=registry) for kind in kinds}
-    exporter = adapter["Exporter"]("kv", makers, ["model_name", "engine"], {0: ["model", "0"]})
+    exporter = adapter["KVPrometheus"](None, makers, ["model_name", "engine"], {0: ["model", "0"]})
     scheduler = Metrics()
     scheduler.count(recomputes=0, declined_loads=0, rejections=0, hit_tokens=0, lost_tokens=0)
     scheduler.count("file", hit_tokens=0, prefill_seconds_saved=0)
