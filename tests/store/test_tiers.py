@@ -1,5 +1,6 @@
 import contextlib
 import threading
+import types
 
 import pytest
 import torch
@@ -269,3 +270,31 @@ def test_an_optional_tier_that_opens_after_its_connector_has_closed_is_closed(co
     gate.set()
     eventually(lambda: far.closed)
     eventually(lambda: not any("open-far" in one.name for one in threading.enumerate()))
+
+
+@pytest.mark.parametrize("storage", [("far",), ("memory", "far")])
+@pytest.mark.parametrize("overwrite", [True, False])
+@pytest.mark.parametrize("change", ["save", "delete"])
+def test_a_later_change_does_not_overtake_a_save(connect, monkeypatch, storage, overwrite, change):
+    connector, computed = connect(storage), threading.Event()
+    with monkeypatch.context() as patch:
+        fence = types.SimpleNamespace(query=computed.is_set)
+        patch.setattr(connector._stager, "fences_on", lambda _: [fence])
+        earlier = connector.save(OLD, overwrite=overwrite)
+    later = connector.save(NEW) if change == "save" else connector._store.delete(["a"])
+    assert connector.save({"another key": NEW["a"]}).result()
+    computed.set()
+    assert earlier.result() == {"a": True} and later.exception() is None
+    assert holds(connector, NEW) if change == "save" else connector.load(["a"]).result() == {}
+
+
+def test_a_save_without_overwrite_waits_for_a_change_but_not_for_its_like(connect):
+    connector = connect("far")
+    gate = far.stall("contains")
+    stalled = connector.save(OLD, overwrite=False)
+    assert far.waiting.wait(30)
+    assert connector.save(OLD, overwrite=False).result() and not stalled.done()
+    deleted, saved = connector._store.delete(["a"]), connector.save(NEW, overwrite=False)
+    gate.set()
+    assert deleted.result() is None and saved.result() == {"a": True}
+    assert holds(connector, NEW)

@@ -8,13 +8,14 @@ bytes that were current only when it read them.
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import and_, attrgetter, not_
 from typing import Any
 
 from xferkit.store.backend import Method
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick
-from xferkit.store.loop import Budget, Loop, Pending
+from xferkit.store.loop import Budget, Loop
+from xferkit.store.order import Order
 from xferkit.store.record import HEADER_BYTES, Kind, count_parts
 from xferkit.store.room import Room
 from xferkit.store.tier import Tier, TierDown
@@ -57,10 +58,7 @@ class OrderedTier(Tier):
 
     def __init__(self, loop: Loop, *arguments: Any) -> None:
         super().__init__(loop, *arguments)
-        # For each record, the end of the last change that was asked for.
-        self._last_change: dict[str, Pending[None]] = {}
-        # A change that runs alone, as most of the hub's do, is entered there only if another comes.
-        self._alone: tuple[Sequence[str], Pending[None]] | None = None
+        self._order = Order()
         # Records whose last change this tier missed. It may hold an older value of them.
         self._stale: dict[str, None] = {}
         # The names of each copy from a slower tier that is under way, and what has changed since.
@@ -106,7 +104,7 @@ class OrderedTier(Tier):
         Once it is `too_late`, the caller may have gone on to change these keys through another
         connector. So no write starts then, and one that lands is removed.
         """
-        async with self._in_order(chunk.names):
+        async with self._order.change(chunk.names):
             stored = chunk[:0] if too_late() else await self._write(method, chunk, room)
             if too_late():
                 await self._delete(stored.names)
@@ -133,7 +131,7 @@ class OrderedTier(Tier):
         """Gives whether all are gone. A read-only tier is left as it is, and gives True."""
         if self.read_only or not names:
             return True
-        async with self._in_order(names):
+        async with self._order.change(names):
             return await self._delete(names)
 
     async def drop_older(self, names: Sequence[str]) -> None:
@@ -189,7 +187,7 @@ class OrderedTier(Tier):
     async def _remove_overdue(self, names: Sequence[str]) -> None:
         """An overdue write has returned, and may have replaced what another connector wrote."""
         self._mark_stale(names)
-        async with self._in_order(names):
+        async with self._order.change(names):
             # This call ignores the rest that the write's own failure has begun.
             call = self.backend.start("delete", names)
             if await self._loop.within(self._settings.timeout, call) and not call.error:
@@ -204,32 +202,6 @@ class OrderedTier(Tier):
         if self._stale:
             for name in names:
                 self._stale.pop(name, None)
-
-    @contextlib.asynccontextmanager
-    async def _in_order(self, names: Sequence[str]) -> AsyncIterator[None]:
-        """Encloses a change. It begins when the earlier changes of these records have ended."""
-        ended: Pending[None] = Pending()
-        last_change, earlier = self._last_change, set[Pending[None]]()
-        if self._alone:
-            last_change.update(dict.fromkeys(*self._alone))
-            self._alone = None
-        if last_change:
-            earlier.update(filter(None, map(last_change.get, names)))
-            last_change.update(dict.fromkeys(names, ended))
-        else:
-            self._alone = names, ended
-        try:
-            for change in earlier:
-                await change
-            yield
-        finally:
-            if self._alone and self._alone[1] is ended:
-                self._alone = None
-            else:
-                for name in names:
-                    if last_change.get(name) is ended:
-                        del last_change[name]
-            ended.set()
 
 
 def _batches(names: Sequence[str]) -> list[Sequence[str]]:

@@ -66,7 +66,9 @@ class Delete(Job[None]):
         self._keys = keys
 
     async def run(self) -> None:
-        if failed := await self.tiers.delete(await self._all_names()):
+        async with self.tiers.key_order.change(self._keys):
+            failed = await self.tiers.delete(await self._all_names())
+        if failed:
             raise TierDown(f'storage "{failed[0]}" could not delete. See the log, and try again.')
 
     async def _all_names(self) -> list[str]:

@@ -48,6 +48,14 @@ class Save(Job[dict[str, bool]]):
         self._backlog = tiers.backlog if overwrite else Budget(4 * tiers.backlog.limit)
 
     async def run(self) -> dict[str, bool]:
+        order = self.tiers.key_order
+        async with (order.change if self._overwrite else order.addition)(self._keys):
+            return await self._save()
+
+    def drop_values(self) -> None:
+        self._values = []
+
+    async def _save(self) -> dict[str, bool]:
         tiers, hub = self.tiers, self.tiers.hub
         for planned in self._plan() if self._overwrite else [await self._skip_stored()]:
             for chunk in planned.cut(self.chunk_bytes):
@@ -68,9 +76,6 @@ class Save(Job[dict[str, bool]]):
         await self._remove_torn(every)
         await tiers.touch(order)
         return self._result()
-
-    def drop_values(self) -> None:
-        self._values = []
 
     def _plan(self) -> Iterator[Chunk]:
         """Last key first: if the store overflows meanwhile, a prefix keeps its head. And a value's

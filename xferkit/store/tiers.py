@@ -15,6 +15,7 @@ from xferkit.store.changes import OrderedTier, Watchers
 from xferkit.store.hub import Hub
 from xferkit.store.loop import Budget, Loop
 from xferkit.store.opening import Backends
+from xferkit.store.order import Order
 from xferkit.store.room import PoolRooms
 
 T = TypeVar("T")
@@ -37,6 +38,8 @@ class Tiers:
         settings = registry.settings
         self.stager, self.metrics, self.timeout = stager, metrics, settings.timeout
         self.watchers = Watchers()
+        # A small save or a delete would otherwise overtake a large save of the same key.
+        self.key_order = Order()
         # Saves and loads each have their own threads, so that neither queues behind the other.
         self.gathering = Threads("save", _STAGING_THREADS)
         self.scattering = Threads("load", _STAGING_THREADS)
