@@ -2,6 +2,7 @@ import contextlib
 import threading
 import types
 
+import attrs
 import pytest
 import torch
 
@@ -298,3 +299,19 @@ def test_a_save_without_overwrite_waits_for_a_change_but_not_for_its_like(connec
     gate.set()
     assert deleted.result() is None and saved.result() == {"a": True}
     assert holds(connector, NEW)
+
+
+@pytest.mark.parametrize("method", ["write", "contains"])
+def test_a_short_timeout_restarts_a_tier_for_a_stuck_read_only(connect, monkeypatch, method):
+    monkeypatch.setattr("xferkit.store.tier._LEAST_PATIENCE_WITH_CHANGES", 1e6)
+    connector, restarts = connect("far"), []
+    (stuck,) = connector._store._tiers.all
+    stuck.timeout, stuck.backend.restart = 0.05, lambda: restarts.append(method)
+    stuck._settings = attrs.evolve(stuck._settings, timeout=0.05)
+    gate = far.stall(method)
+    (connector.save(OLD) if method == "write" else connector.locate(["a"])).result()
+    loop, later = connector._store._tiers.loop, []
+    loop.post(lambda: later.append(loop.until(lambda: False, 0.1)))
+    eventually(lambda: later and later[0].done)
+    gate.set()
+    assert restarts == ([] if method == "write" else [method])

@@ -26,6 +26,9 @@ _CHANGING: dict[Method, int] = {
     "publish": 4,
 }
 _WARN_EVERY = 10.0
+# A change may wait 5 s for a lock that a frozen process holds. Replacing its helper sooner would
+# not help it, and would fail the reads.
+_LEAST_PATIENCE_WITH_CHANGES = 6.0
 
 
 class TierDown(TransferError):
@@ -166,7 +169,8 @@ class Tier:
         rest.overdue += 1
         self._quarantined_bytes += nbytes
         call.then(returned)
-        self._loop.within(self._settings.timeout, call).then(still_stuck)
+        patience = max(self._settings.timeout, 0 if reading else _LEAST_PATIENCE_WITH_CHANGES)
+        self._loop.within(patience, call).then(still_stuck)
         late = DeadlineExceeded(f"no answer within {self.timeout:g} s (tier_timeout)")
         down = self.fail(late, reading=reading)
         down.overdue = call

@@ -465,3 +465,13 @@ def test_a_directory_of_the_first_release_opens_whole_and_keeps_its_count(join, 
     assert all(store.contains(named(range(12))))
     put(store, [12])
     assert count(root) == 12
+
+
+def test_opening_does_not_wait_for_a_frozen_writer(join, root, monkeypatch):
+    put(join(8), [0])
+    monkeypatch.setattr(local, "_LOCK_TIMEOUT", 1e6)
+    with frozen_writer(root):
+        store = join(8)
+        assert store.contains(named([0])) == [True]
+    put(store, [1])
+    assert store.contains(named([0, 1])) == [True, True]

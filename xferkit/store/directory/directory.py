@@ -72,7 +72,8 @@ class RecordDirectory:
                     "Correct the path, or start an instance that writes there first.",
                 )
             # Loads need neither room nor the ledger's lock, and each write tries again.
-            error = None if read_only else attempt(self._open)
+            loads_only = read_only or (marked and self._ledger.is_held_up())
+            error = None if loads_only else attempt(self._open)
             if error and not (isinstance(error, DeadlineExceeded) or (marked and is_full(error))):
                 raise error
             self._time_step = filesystem.time_step(self.root, self.on_network)

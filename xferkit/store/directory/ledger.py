@@ -118,6 +118,10 @@ class Ledger(ABC):
         """How many other writers may be evicting at the same time, with no lock between them."""
         return 0
 
+    def is_held_up(self) -> bool:
+        """Whether a transaction would have to wait long for another process."""
+        return False
+
     def idle_for(self, owner: str) -> float:
         other = self._others.get(owner)
         return time.time() - other.written_at if other else math.inf

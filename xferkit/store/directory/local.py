@@ -24,6 +24,7 @@ from xferkit.store.directory.survey import Survey
 _LOCK_TIMEOUT = 5.0
 # Once a wait has run out, the holder is taken to be frozen, and saves do not queue up behind it.
 _LOCK_TIMEOUT_WHILE_FROZEN = 0.05
+_LOCK_TIMEOUT_AT_OPENING = 0.2
 
 
 class HostLedger(Ledger):
@@ -65,6 +66,13 @@ class HostLedger(Ledger):
 
     def used(self, account: Account) -> int:
         return super().used(account) + sum(account.claims.values())
+
+    def is_held_up(self) -> bool:
+        with contextlib.suppress(OSError), open(self._path(self.owner), "rb+") as file:
+            if not any(_try_lock(file.fileno()) for _ in backoff(_LOCK_TIMEOUT_AT_OPENING)):
+                return True
+            fcntl.flock(file, fcntl.LOCK_UN)
+        return False
 
     def needs_count(self, account: Account) -> bool:
         return account.doubtful
