@@ -475,3 +475,15 @@ def test_opening_does_not_wait_for_a_frozen_writer(join, root, monkeypatch):
         assert store.contains(named([0])) == [True]
     put(store, [1])
     assert store.contains(named([0, 1])) == [True, True]
+
+
+def test_a_write_that_outlasts_its_store_is_not_published(join, root):
+    store = join(8, remote=True)
+
+    def close_meanwhile(drafts):
+        store.close()
+        return fill(drafts)
+
+    with pytest.raises(xferkit.TransferError, match="closed"):
+        store.write(named([0]), [SIZE], close_meanwhile)
+    assert count(root) == 0 and not list(root.rglob("*.draft"))

@@ -334,6 +334,8 @@ class RecordDirectory:
         """Gives the size of the record that it replaced."""
         path = self.path(name)
         replaced = status(path)
+        # Once the store is closed, nobody is left to remove a write that lands late.
+        self._drafts.check_not_closed()
         if not self.on_network:
             # The kernel's own times are too coarse to keep the order of a save that overflows.
             os.utime(draft, ns=(now := time.time_ns(), now))
