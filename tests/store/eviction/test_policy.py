@@ -112,3 +112,11 @@ def test_with_no_room_for_a_history_the_tier_is_lru_and_says_so_once(
     assert gain(documents_among_one_offs(120), Bare(tier)) == 1
     assert caplog.text.count("eviction is plain LRU") == 1
     assert not list(Path(shm_path).rglob("*history*"))
+
+
+@pytest.mark.parametrize("method", ["note_used", "note_written", "on_probation"])
+def test_the_history_refuses_a_part_of_a_name(tmp_path, method):
+    history = xferkit.UseHistory(tmp_path / "history")
+    history.note_evicted(1, 1000, 1)
+    with pytest.raises(xferkit.InputError, match="32 bytes for each"):
+        getattr(history, method)(bytes(33))

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from xferkit.errors import InputError
 from xferkit.store.eviction import EPOCHS_A_TURNOVER
 
 log = logging.getLogger("xferkit")
@@ -63,6 +64,7 @@ class UseHistory:
         return header[_STARTS + (header[_NOW] - header[_PROBATION] + 1) % EPOCHS_A_TURNOVER]
 
     def on_probation(self, digests: bytes) -> list[bool]:
+        _check_whole(digests)
         if not (file := self._file):
             return [False] * (len(digests) // _DIGEST)
         rank, now = min(file.header[_RANK], 255), file.header[_NOW]
@@ -76,6 +78,7 @@ class UseHistory:
     def note_used(self, digests: bytes) -> None:
         """A save or a load has asked for these records, and the tier holds them. This only copies
         them to the journal, so it may stand on a load's path."""
+        _check_whole(digests)
         if file := self._file:
             with self._noting:
                 file.append(digests, may_be_new=True)
@@ -83,6 +86,7 @@ class UseHistory:
     def note_written(self, digests: bytes) -> None:
         """Keeps records off probation while they may still wait for a slower tier. One that was
         here before gets another use, and the others stay unknown until their save has ended."""
+        _check_whole(digests)
         if (file := self._file) and self.standard:
             with self._noting:
                 file.append(digests, may_be_new=False)
@@ -137,6 +141,14 @@ class UseHistory:
                 self._retry_at = time.monotonic() + _RETRY_AFTER
             self.refresh()
         return self._file
+
+
+def _check_whole(digests: bytes) -> None:
+    if len(digests) % _DIGEST:
+        raise InputError(
+            f"{len(digests)} bytes are not a whole number of names. Give {_DIGEST} bytes for each, "
+            'as bytes.fromhex("".join(names)) does.'
+        )
 
 
 class _File:
