@@ -28,7 +28,8 @@ DTYPES: Mapping[str, torch.dtype] = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
 }
-
+# A view can have a quantised dtype without being `is_quantized`.
+_PLAIN_DTYPES = frozenset(DTYPES.values())
 
 _ids, _cache = operator.attrgetter("ids"), operator.attrgetter("cache")
 
@@ -52,7 +53,7 @@ class PagedCache:
         first = self.layers[0]
         for index, layer in enumerate(self.layers):
             # Blocks that all share one page are a sink, for bytes that nobody wants.
-            sink = layer.layout == torch.strided and layer.stride(0) == 0
+            sink = _is_dense(layer) and layer.stride(0) == 0
             _check_tensor(layer[:1] if sink else layer, f"layer {index}", writable=True)
             if (layer.device, len(layer)) != (first.device, len(first)):
                 raise InputError(
@@ -243,7 +244,7 @@ def check_fit(into: Value, dtype: torch.dtype, shape: tuple[int, ...], name: str
 def _check_tensor(value: object, name: str, *, writable: bool) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         problem = f"is a {type(value).__name__}. Pass a torch.Tensor or PagedCache.blocks()."
-    elif value.layout != torch.strided or value.is_quantized or value.is_nested or value.is_meta:
+    elif not _is_dense(value):
         problem = "is sparse, quantised, nested or without data. Pass a dense tensor."
     elif _is_wrapper(value):
         problem = (
@@ -280,6 +281,11 @@ def _limited_size(value: Value) -> int:
 def _check_distinct(blocks: Blocks, name: str) -> None:
     if len(set(blocks.ids.tolist())) < len(blocks.ids):
         raise InputError(f"{name!r:.80} lists a block twice. Give each block once.")
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    plain = tensor.layout == torch.strided and tensor.dtype in _PLAIN_DTYPES
+    return plain and not (tensor.is_nested or tensor.is_meta)
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:

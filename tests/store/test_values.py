@@ -207,3 +207,9 @@ def test_a_bad_call_names_its_cause_and_loses_nothing(store, message):
     with pytest.raises(InputError, match=message):
         BAD_CALLS[message](store)
     assert same(store.load(["a"]).result()["a"], value)
+
+
+def test_a_view_with_a_quantised_dtype_is_refused(connect):
+    view = torch.ones(4, dtype=torch.uint8).view(torch.quint8)
+    with pytest.raises(xferkit.InputError, match="quantised"):
+        connect("far").save({"a": view})
