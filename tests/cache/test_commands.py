@@ -165,7 +165,6 @@ def test_a_transfer_config_serves_too_and_a_tier_counts_once(server, cli, tiers)
         (["--salt="], {}, "unset variable"),
         (["--older-than=soon"], {}, 'like "12h"'),
         (["--older-than=-1"], {}, "above 0"),
-        (["--older-than=7"], {}, "with its unit"),
         (["--older-than=3M"], {}, "minutes or months"),
         (["--all"], {"ttl": "1M"}, "minutes or months"),
         (["--all"], {"file": {"path": "${UNSET_HERE}"}}, "UNSET_HERE, which is not set"),

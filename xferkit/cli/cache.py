@@ -29,7 +29,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     which.add_argument("--model", action="append", metavar="NAME", help="those of one model")
     which.add_argument("--salt", action="append", help="those of one cache_salt")
     which.add_argument(
-        "--older-than", action="append", metavar="TIME", help="those unused for, say, 12h or 7d"
+        "--older-than",
+        action="append",
+        metavar="TIME",
+        help="those unused for 12h, 7d or N seconds",
     )
     add("remove", _remove, "remove this host's memory tiers, once no server uses them")
     for command in actions.choices.values():
@@ -149,11 +152,7 @@ def _selector(args: argparse.Namespace) -> purge.Selector:
     if not args.older_than:
         return purge.of_model(given[0]) if args.model else purge.of_salt(given[0])
     try:
-        seconds = parse_seconds(given[0])
-        # Whoever writes 7 for seven days would lose the whole cache.
-        if not given[0].strip()[-1].isalpha():
-            raise ValueError('a time with its unit, like "12h" or "7d"')
-        return purge.older_than(seconds)
+        return purge.older_than(parse_seconds(given[0]))
     except ValueError as expected:
         raise InputError(
             f"--older-than must be {expected}, not {given[0]!r:.80}. Nothing was removed."
