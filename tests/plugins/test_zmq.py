@@ -100,6 +100,18 @@ def test_connections_are_bounded_and_a_peer_that_was_cut_off_comes_back(
     assert_serves(tx, rx)
 
 
+def test_a_connection_that_makes_no_progress_is_made_anew(monkeypatch):
+    monkeypatch.setattr(hub, "_STUCK_MILLISECONDS", 200)
+    with socket.create_server(("127.0.0.1", 0)) as server, contextlib.closing(hub.Hub()) as own:
+        server.settimeout(PATIENCE)
+        channel = own.connect(b"DEALER", *server.getsockname(), lambda *_: None)
+        with server.accept()[0] as stuck:
+            stuck.sendall(zmtp.opening(b"ROUTER"))
+            for _ in range(16):  # More than the kernel's buffers take.
+                channel.send(bytes(MAX_MESSAGE_BYTES))
+            server.accept()[0].close()
+
+
 def test_a_stream_reads_the_same_however_it_is_cut():
     messages = [b"a", bytes(255), b"\xff" * 256, b"b" * 70_000]
     data = OPENING + b"".join(map(zmtp.frame, messages))

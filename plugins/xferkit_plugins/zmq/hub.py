@@ -30,6 +30,9 @@ _MAX_QUEUED_BYTES = 32 << 20
 _READ_BYTES = 64 << 10
 _REDIAL_SECONDS = 0.05
 _LINGER_SECONDS = 0.2
+# The kernel doubles its pause between repeats, up to two minutes. So a connection that makes no
+# progress for this long is made anew, or a peer would be missed for long after it is back.
+_STUCK_MILLISECONDS = 5000
 
 OnMessage = Callable[[bytes, Callable[[bytes], None]], None]
 
@@ -65,6 +68,7 @@ class Link:
         stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STUCK_MILLISECONDS)
         with self._lock:
             # It becomes writable once it is connected, and is then sent the opening.
             self.stream, self._awaited = stream, selectors.EVENT_WRITE
