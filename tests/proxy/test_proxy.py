@@ -222,12 +222,13 @@ async def test_a_prefill_that_dies_is_replaced_in_the_same_request_and_used_agai
         assert response.status == 502 and "no decode" in (await response.json())["error"]["message"]
 
 
-@pytest.mark.parametrize("how", ["status", "first event", "first event of a dead engine"])
+@pytest.mark.parametrize("how", ["paused", "draining", "first event", "dead engine"])
 def test_an_instance_that_turns_a_request_away_is_passed_over(how, monkeypatch):
     monkeypatch.setattr("xferkit.proxy.fleet._SECONDS_AVOIDED", 3600)
+    status = 500 if how == "draining" else 503
 
     async def unavailable(request):
-        return web.Response(status=503)
+        return web.Response(status=status)
 
     async def test():
         async def error_event(request):
@@ -237,11 +238,11 @@ def test_an_instance_that_turns_a_request_away_is_passed_over(how, monkeypatch):
 
         async with fleet() as (client, prefills, decodes):
             prefills[0].answer = unavailable
-            decodes[0].answer = unavailable if how == "status" else error_event
+            decodes[0].answer = unavailable if how in ("paused", "draining") else error_event
             assert [await complete(client) for _ in range(3)] == [{"id": "resp_4"}] * 3
             assert counts(prefills) == counts(decodes) == [1, 3]
             decodes[0].answer = decodes[1].answer = unavailable
-            assert (await client.post("/v1/completions", json=BODY)).status == 503
+            assert (await client.post("/v1/completions", json=BODY)).status == status
 
     asyncio.run(test())
 

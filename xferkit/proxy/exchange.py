@@ -34,7 +34,7 @@ _NO_ANSWER = (aiohttp.ClientError, TimeoutError)
 _RESPONSE_ID = re.compile(rb'"id": ?"([^"]{1,256})"')
 # A stream has status 200 before any engine has seen it, so its first event may be the error.
 _ERROR_EVENT = re.compile(rb'event: ?error|data: ?\{"error"')
-_UNAVAILABLE_EVENT = re.compile(rb'"code": ?503|"overloaded_error"')
+_SERVERS_FAULT = re.compile(rb'"code": ?5\d\d|"overloaded_error"|"api_error"')
 _MAX_RESPONSES = 100_000
 
 
@@ -51,6 +51,10 @@ class Upstream:
         self.keepers: OrderedDict[str, Instance] = OrderedDict()
         # Tasks that no client waits for.
         self.background: set[asyncio.Task[None]] = set()
+
+
+class _Failed(aiohttp.ClientError):
+    """An instance has answered with an error of its own."""
 
 
 @attrs.frozen
@@ -152,9 +156,7 @@ class Exchange:
     async def _free_prefill(self, params: Mapping[str, Any]) -> None:
         """No engine hears of a request that fails vLLM's validation, or whose client leaves early.
         Its prefill would then keep its blocks until the lease ends."""
-        instance = next((one for one in self._upstream.decodes.instances if one.up), None)
-        if instance is None:
-            return
+        instance = min(self._upstream.decodes.instances, key=lambda i: (not i.up, i.is_avoided))
         url, data = f"{instance.url}/v1/completions", giving_up(params)
         with contextlib.suppress(*_NO_ANSWER):
             async with (
@@ -169,8 +171,6 @@ class Exchange:
             async with instance.serving(self._prompt), self._send(instance, data) as reply:
                 if 400 <= reply.status < 500:
                     return _Prefilled()  # It is the client's fault, which decode will tell it.
-                if reply.status == 503:
-                    instance.avoid()
                 reply.raise_for_status()
                 answer = await reply.json()
             prefilled = _Prefilled(answer["kv_transfer_params"], CacheUse.of(answer))
@@ -178,6 +178,7 @@ class Exchange:
         except (*_NO_ANSWER, ValueError, LookupError, TypeError, AttributeError) as error:
             self._note_failure(instance, error)
             instance.note_kv_address(None)
+            instance.avoid()
             if instance.up:
                 await instance.check(self._upstream.session)
             return _Prefilled()
@@ -196,14 +197,12 @@ class Exchange:
                 async with instance.serving(self._prompt), self._send(instance, data) as reply:
                     streams = reply.content_type == "text/event-stream"
                     start = await reply.content.readany() if streams else await reply.read()
-                    failed = _ERROR_EVENT.match(start) if streams else reply.status >= 500
-                    if failed and not await instance.check(upstream.session):
-                        raise aiohttp.ServerConnectionError
-                    if reply.status == 503 or (failed and _UNAVAILABLE_EVENT.search(start)):
+                    if _has_failed(reply, start):
                         instance.avoid()
                         others = (one for one in upstream.decodes.instances if one not in tried)
-                        if not keeper and any(one.up for one in others):
-                            continue
+                        has_another = not keeper and any(one.up for one in others)
+                        if not await instance.check(upstream.session) or has_another:
+                            raise _Failed
                     relay = self._relay_stream if streams else self._relay_whole
                     return await relay(instance, reply, start)
             except _NO_ANSWER as error:
@@ -264,6 +263,8 @@ class Exchange:
         # An error's own text may quote the request's headers, with the client's key.
         if isinstance(error, aiohttp.ClientResponseError):
             problem = f"it answered {error.status}"
+        elif isinstance(error, _Failed):
+            problem = "it answered with an error of its own"
         elif isinstance(error, _NO_ANSWER):
             problem = f"it gave no whole answer ({type(error).__name__})"
         else:
@@ -281,6 +282,13 @@ def failure(status: int, message: str) -> web.Response:
     kind = "BadRequestError" if status < 500 else "InternalServerError"
     error = {"message": message, "type": kind, "param": None, "code": status}
     return web.json_response({"error": error}, status=status)
+
+
+def _has_failed(reply: aiohttp.ClientResponse, start: bytes) -> bool:
+    """Whether the answer that starts so is an error for which the instance is to blame."""
+    if reply.status >= 500:
+        return reply.status != 501  # No instance would have what was asked for.
+    return bool(_ERROR_EVENT.match(start) and _SERVERS_FAULT.search(start))
 
 
 def _whole(reply: aiohttp.ClientResponse, data: bytes) -> web.Response:

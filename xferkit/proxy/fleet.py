@@ -19,7 +19,8 @@ Role = Literal["prefill", "decode"]
 CHECK_TIMEOUT = 5.0
 # After this many failed checks in a row, requests stop waiting for an instance.
 _CHECKS_UNTIL_LOST = 3
-# An instance that is paused or overloaded has few requests, and would otherwise be chosen first.
+# An instance that is paused, overloaded or shutting down passes its checks. It fails requests at
+# once, so it has the fewest, and would otherwise be chosen first.
 _SECONDS_AVOIDED = 5.0
 # Prompts are compared in steps of this many bytes, up to a limit.
 _STEP, _MAX_STEPS = 512, 1024
@@ -72,7 +73,6 @@ class Instance:
         return time.monotonic() < self._avoided_until
 
     def avoid(self) -> None:
-        """It is well, but has said that it takes no requests just now."""
         self._avoided_until = time.monotonic() + _SECONDS_AVOIDED
 
     def note_kv_address(self, address: dict[str, Any] | None) -> None:
@@ -116,7 +116,7 @@ class Instance:
             self.mark_down(problem)
         elif not self.up and marks == self._times_marked_down:
             log.warning("%s instance %s is up", self.role, self.name)
-            self.up = True
+            self.up, self._avoided_until = True, 0.0
         return self.up
 
     async def watch(self, session: aiohttp.ClientSession, interval: float) -> None:
