@@ -72,6 +72,16 @@ def test_two_full_instances_that_got_their_requests_in_another_order_do_not_dead
     assert producer.blocks_in_use == consumer.blocks_in_use == 0
 
 
+def test_two_instances_that_are_full_of_prompts_for_each_other_do_not_deadlock(start):
+    engines = [start(pushing(handoff_timeout=1), blocks=20) for _ in range(2)]
+    prompts = [prompt(200, 1), prompt(200, 2)]
+    firsts = [one.add(tokens, 1, OFFER) for one, tokens in zip(engines, prompts, strict=True)]
+    run(*engines, until=lambda: all(first.reason for first in firsts))
+    answers = [engines[1 - n].add(prompts[n], 1, firsts[n].params) for n in range(2)]
+    run(*engines)
+    assert [one.tokens for one in answers] == [continuation(tokens, 1) for tokens in prompts]
+
+
 @pytest.mark.parametrize(
     "why", ["aborted in the queue", "refused by vLLM", "cached", "logprobs", "another model"]
 )
@@ -145,6 +155,7 @@ def test_a_request_in_decodes_queue_does_not_wait_for_a_prefill_that_was_lost(st
     producer = start(config)
     consumer = start(pushing(handoff_timeout=600, timeout=600 if restarts else 2))
     address = where(producer, consumer)
+    consumer.counts.clear()
     pool = consumer.scheduler.kv_cache_manager.block_pool
     taken = pool.get_new_blocks(pool.get_num_free_blocks())
     producer.add(TOKENS, 1, OFFER | {"transfer_id": "t"})

@@ -50,6 +50,7 @@ class Handoff:
             # An engine can tell the first one of its port only if the two are on one host.
             beside_first = parallel.data_parallel_rank_local in (None, parallel.data_parallel_index)
             self._contacts = Contacts(setup, mailbox, engine.identity, offset * beside_first)
+            self.consumer = Consumer(setup, engine, mailbox, self._contacts, metrics)
             self._producer = Producer(
                 setup,
                 engine,
@@ -57,8 +58,8 @@ class Handoff:
                 metrics,
                 self._config.engine_id,
                 lambda: bool(offset) or self._contacts.knows_siblings,
+                self.consumer.has_queued_claims,
             )
-            self.consumer = Consumer(setup, engine, mailbox, self._contacts, metrics)
             mailbox.listen(self._hear)
             self._contacts.check_at_start_up()
             self.close = stack.pop_all().close

@@ -99,6 +99,11 @@ class Consumer:
     def expects(self, state: RequestState) -> bool:
         return state in self._claims
 
+    def has_queued_claims(self) -> bool:
+        """Whether some request lacks only its turn and its blocks to ask for its prefill."""
+        unasked = [state for state, claim in self._claims.items() if not claim.nonce]
+        return not all(map(self.holds_back, unasked))
+
     def holds_back(self, state: RequestState) -> bool:
         """Whether it must wait before it can be told how many of its tokens will come."""
         if (claim := self._claims.get(state)) is None:

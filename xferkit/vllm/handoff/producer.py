@@ -50,6 +50,7 @@ class Producer:
         metrics: Metrics,
         engine_id: str,
         has_sibling_engines: Callable[[], bool],
+        has_queued_claims: Callable[[], bool],
     ) -> None:
         self._setup = setup
         self._lease = setup.settings.handoff_timeout
@@ -58,6 +59,7 @@ class Producer:
         self._metrics = metrics
         self._engine_id = engine_id
         self._has_sibling_engines = has_sibling_engines
+        self._has_queued_claims = has_queued_claims
         self._boot = uuid.uuid4().hex
         self._by_request: dict[RequestState, Offer] = {}
         # The jobs that still push, by the nonce of the request for them.
@@ -181,16 +183,18 @@ class Producer:
 
     def _break_stall(self, now: float) -> None:
         """Decode may have given all its blocks to prompts that find no room here, while the blocks
-        here wait for room there. Both would renew for ever, so decode is told to compute those."""
-        stuck = [one for one in self._offers if one.asked and one.is_queued]
-        if not stuck:
+        here wait for room there. Two instances with both roles may also each be full of offers
+        for the other. Both sides would renew for ever, so decode is told to compute something."""
+        held = [offer for offer in self._offers if offer.held]
+        given_up = [offer for offer in self._offers if offer.asked and offer.is_queued]
+        patience = min(self._lease, _STALL_SECONDS) if held and given_up else self._lease
+        if held and not given_up and self._has_queued_claims():
+            given_up = held
+        if not given_up or self._stalled_since is None:
+            self._stalled_since = now if given_up else None
+        elif now - self._stalled_since > patience:
             self._stalled_since = None
-            return
-        self._stalled_since = self._stalled_since or now
-        is_full_of_offers = any(offer.held for offer in self._offers)
-        patience = min(self._lease, _STALL_SECONDS) if is_full_of_offers else self._lease
-        if now - self._stalled_since > patience:
-            for offer in stuck:
+            for offer in given_up:
                 self._call_off(offer, "the prefill instance has no room for it")
 
     def _renew(self, message: Renew, now: float) -> None:
