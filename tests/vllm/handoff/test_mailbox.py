@@ -1,6 +1,7 @@
 """Messages between schedulers. The bytes here are those of release 0.1.0, and must not change."""
 
 import contextlib
+import threading
 
 import msgspec
 import pytest
@@ -99,3 +100,23 @@ def test_an_idle_engine_keeps_only_the_latest_messages(monkeypatch, request):
         post(peer, box, nonce, messages.encode(Refuse(nonce, "x")))
     eventually(lambda: Refuse("c", "x") in [*box._unread])
     assert [message.nonce for message in box.take()] == ["b", "c"]
+
+
+def test_a_message_that_is_answered_while_the_mailbox_closes_logs_no_error(ends, caplog):
+    peer = ends[1]
+    box = mailbox.Mailbox(Setup({"transport": "tcp", "listen": "127.0.0.1:0"}), 0)
+    heard, closed, threads = threading.Event(), threading.Event(), []
+
+    def answer_late(message):
+        threads.append(threading.current_thread())
+        heard.set()
+        closed.wait(60)
+        return box.send(peer.address, message)
+
+    box.listen(answer_late)
+    box.send(box.address, Refuse("n", "why"))
+    assert heard.wait(60)
+    box.close()
+    closed.set()
+    threads[0].join(60)
+    assert not [one for one in caplog.records if one.levelname == "ERROR"]

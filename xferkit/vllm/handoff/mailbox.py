@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError
 import msgspec
 import torch
 
-from xferkit import Operation, XferkitError, backoff
+from xferkit import InputError, Operation, XferkitError, backoff
 from xferkit.vllm.handoff import messages
 from xferkit.vllm.handoff.messages import Message
 from xferkit.vllm.setup import Setup
@@ -29,6 +29,7 @@ class Mailbox:
         self._setup = setup
         self._unread: deque[Message] = deque(maxlen=MAX_UNREAD)
         self._next_warning = 0.0
+        self._closing = False
         # Always over tcp: the configured transport may need a GPU, and a scheduler has none.
         changes = {"transport": "tcp", "storage": (), "staging": (), "pool_size": _POOL_BYTES}
         self._connector = setup.open(**setup.config.ports(offset), **changes)
@@ -39,8 +40,12 @@ class Mailbox:
         once, on a thread of xferkit's. Those for which it gives False are kept for `take`."""
 
         def deliver(id: str) -> None:
-            if (message := self._read(id)) and not hear(message):
-                self._unread.append(message)
+            try:
+                if (message := self._read(id)) and not hear(message):
+                    self._unread.append(message)
+            except InputError:
+                if not self._closing:  # Then no answer can be sent any more, and none is owed.
+                    raise
 
         self._connector.watch_arrivals(deliver)
 
@@ -71,6 +76,7 @@ class Mailbox:
                 break
         else:
             self._connector.cancel("mail")
+        self._closing = True
         self._connector.close()
 
     def _read(self, id: str) -> Message | None:
