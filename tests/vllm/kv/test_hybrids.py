@@ -32,6 +32,24 @@ def test_a_prefix_that_two_prompts_share_hits_for_the_third(start, memory, other
 
 
 @pytest.mark.parametrize("other", PIECES)
+def test_a_request_waits_only_for_a_load_that_ends_where_its_own_would(start, memory, gate, other):
+    engine = start(memory, Model(layers=(other, "full")))
+    forks = [LONG[: 10 * BLOCK] + prompt(4 * BLOCK + 3, seed) for seed in range(1, 7)]
+    for tokens in forks[:3]:
+        loaded(engine, tokens)
+    engine.forget()
+    engine.sources.clear()
+    gate.clear()
+    answers = [engine.add(tokens, 1) for tokens in forks]
+    # Three prompts are stored whole, and one load of the shared prefix serves the other three.
+    run(engine, until=lambda: engine.sources.total() >= (3 * 14 + 10) * BLOCK)
+    gate.set()
+    run(engine)
+    assert [answer.computed for answer in answers] == [3] * 3 + [4 * BLOCK + 3] * 3
+    assert engine.sources.total() == (3 * 14 + 10) * BLOCK
+
+
+@pytest.mark.parametrize("other", PIECES)
 def test_vllms_retention_interval_adds_places_to_hit(start, memory, other):
     change = setting(prefix_cache_retention_interval=8 * BLOCK)
     engine = start(memory, Model(layers=(other, "full")), batch=8 * BLOCK, change=change)

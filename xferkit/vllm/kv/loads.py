@@ -10,17 +10,19 @@ from xferkit.vllm.kv.request import RequestState
 class Loads:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        # For each request that is loading: what its first new block holds, and its spare blocks.
+        # For each request that is loading: what it brings, and its spare blocks.
         self._running: dict[str, tuple[str, list[Any]]] = {}
-        self._first_blocks: dict[str, str] = {}
+        self._bringers: dict[str, RequestState] = {}
 
     def is_coming(self, state: RequestState) -> bool:
-        """Whether another request is loading this one's next block. vLLM's own cache will have that
-        block in a moment, so the two need not load it twice."""
-        if not (self._first_blocks and self._engine.manager.enable_caching):
+        """Whether another request is loading what this one needs next. vLLM's own cache will have
+        that in a moment, so the two need not load it twice."""
+        if not (self._bringers and self._engine.manager.enable_caching):
             return False
-        reaches = state.local + self._engine.match_tokens < state.request.num_tokens
-        return reaches and self._first_block(state) in self._first_blocks
+        other = self._bringers.get(self._next_prefix(state))
+        if other and self._engine.sparse_groups:
+            other.keep_pieces_at(state.hit.tokens)
+        return other is not None
 
     def start(self, state: RequestState) -> bool:
         """False if there are no blocks to spare for it."""
@@ -42,19 +44,23 @@ class Loads:
             spare += unused
             own = table[run.group][run.start + before : run.stop - after]
             values.append(engine.values(state, run, [*unused[:before], *own, *unused[before:]]))
-        first = self._first_block(state)
-        self._running[name] = (first, spare)
-        self._first_blocks[first] = name
+        prefix = self._next_prefix(state)
+        self._running[name] = (prefix, spare)
+        self._bringers[prefix] = state
         engine.commands.inbound.append(Load(name, values, state.adapter, timed=bool(hit.slow_tier)))
         return True
 
     def ended(self, name: str) -> None:
         if name in self._running:
-            first, spare = self._running.pop(name)
+            prefix, spare = self._running.pop(name)
             self._engine.release(spare)
-            if self._first_blocks.get(first) == name:
-                del self._first_blocks[first]
+            if (bringer := self._bringers.get(prefix)) and bringer.request.request_id == name:
+                del self._bringers[prefix]
 
-    def _first_block(self, state: RequestState) -> str:
+    def _next_prefix(self, state: RequestState) -> str:
+        """The shortest prefix of a request's hit that vLLM's cache could serve after its load. A
+        load brings windows and states only for the hit's end."""
         assert state.prefixes
-        return state.prefixes.digest(state.local + self._engine.match_tokens)
+        engine = self._engine
+        tokens = state.hit.tokens if engine.sparse_groups else state.local + engine.match_tokens
+        return state.prefixes.digest(tokens)

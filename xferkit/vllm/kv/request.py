@@ -116,6 +116,11 @@ class RequestState:
             raise RuntimeError(f"a request cannot go from {self.phase.value} to {phase.value}")
         self.phase = phase
 
+    def keep_pieces_at(self, tokens: int) -> None:
+        """Asks vLLM to keep the windows and states that a hit of so many tokens needs."""
+        known = getattr(self.request, "shared_prefix_boundary", 0)
+        self.request.shared_prefix_boundary = max(known, tokens)
+
     def start_over(self) -> None:
         """For a request that holds no KV, when its keys may have changed."""
         self.prefixes, self.adapter, self.may_save = None, None, True

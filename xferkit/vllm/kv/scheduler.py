@@ -288,8 +288,7 @@ class Scheduler:
         """Where full attention is stored further than the hit, this prompt parts from an earlier
         one. Others may too, so vLLM is asked to keep the windows and states of that place."""
         if state.hit.shared > max(state.hit.tokens, state.local):
-            known = getattr(state.request, "shared_prefix_boundary", 0)
-            state.request.shared_prefix_boundary = max(known, state.hit.shared)
+            state.keep_pieces_at(state.hit.shared)
 
     def _all_named(self, state: RequestState) -> bool:
         named = self._named(state)
