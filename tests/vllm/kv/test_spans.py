@@ -76,6 +76,21 @@ def test_a_conversation_that_grows_past_its_single_blocks_hits_whole(start, stor
         history += prompt(200, seed=turn + 1)
 
 
+def test_a_conversation_that_hits_vllms_cache_is_stored_once(start, store):
+    engine, history = start(store), prompt(HEAD + 100)
+    for turn, length in enumerate([140, 2 * SPAN, 140, 140, 140]):
+        if turn == 3:
+            engine.forget()  # The last turn takes over blocks that were loaded.
+        history = history + prompt(length, seed=turn + 1)
+        history += answered(engine, history, 20).tokens
+    blocks, in_spans = (len(history) - 1) // BLOCK, len(span_records(store))
+    assert in_spans and len(records(store)) + in_spans * (SPAN // BLOCK - 1) == blocks
+
+    for path in records(store).values():
+        path.unlink()
+    assert skipped(engine, history) == loaded(engine, history) == blocks * BLOCK
+
+
 @pytest.mark.parametrize("tp", [1, 2])
 def test_a_conversation_takes_no_more_rounds_of_lookups_as_it_grows(start, store, monkeypatch, tp):
     rounds, locate = [], Connector.locate

@@ -21,7 +21,7 @@ from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.groups import Kind
 from xferkit.vllm.kv.request import Phase, RequestState, Snapshot
-from xferkit.vllm.kv.spans import Run, consecutive, ending_at, lay_out
+from xferkit.vllm.kv.spans import Run, consecutive, ending_at, lay_out, span_width, split_spans
 
 # Seconds between two offers of blocks that were loaded.
 _REFILL_EVERY = 1.0
@@ -57,6 +57,9 @@ class Saves:
         self._states = [n for n in engine.sparse_groups if engine.groups[n].kind is Kind.STATE]
         interval = getattr(engine.manager.coordinator, "retention_interval", None)
         self._interval = engine.hit_tokens if interval is None else interval
+        # The ids of the blocks that would end a span, but are stored singly. To offer them as a span
+        # would store them twice.
+        self._singles: set[int] = set()
         # What requests that have ended left for the next step.
         self._offers: list[_Batch] = []
         self._untouched: list[RequestState] = []
@@ -148,6 +151,7 @@ class Saves:
                 own = [Run(number, self._shards[number], 1, start, stop)]
                 if engine.uses_spans[number]:
                     own = lay_out(own[0], group, prompt // group.block_size)
+                    self._note_forms(request, own)
                 state.next_unsaved[number] = own[-1].stop if own else start
                 runs += own
         for number in self._windows:
@@ -244,8 +248,10 @@ class Saves:
             state.next_unsaved[number] = found[-1].stop if found else known
             if state.load_failed:
                 continue
+            if engine.uses_spans[number]:
+                self._note_forms(state.request, found)
             head = Run(number, self._shards[number], 1, 0, found[0].start if found else known)
-            from_cache = lay_out(head, group, head.stop if engine.uses_spans[number] else 0)
+            from_cache = self._as_stored(state.request, head)
             loaded = [run for run in found if run.shards == self._shards[number]]
             state.saved += from_cache + loaded
             state.taken_over += from_cache
@@ -256,6 +262,21 @@ class Saves:
             windows = self._windows_at(engine.hit_within(tokens), engine.table(state.request))
             state.saved += windows
             state.taken_over += windows if refills or not state.hit.tokens else ()
+
+    def _note_forms(self, request: Any, runs: Iterable[Run]) -> None:
+        for run in runs:
+            width = span_width(self._engine.groups[run.group])
+            if (first := run.start - run.start % width + width - 1) < run.stop:
+                last_blocks = self._engine.table(request)[run.group][first : run.stop : width]
+                note = self._singles.update if run.width == 1 else self._singles.difference_update
+                note(block.block_id for block in last_blocks)
+
+    def _as_stored(self, request: Any, blocks: Run) -> list[Run]:
+        """Groups blocks of vLLM's cache as they were grouped when they were saved or loaded."""
+        engine, own = self._engine, self._engine.table(request)[blocks.group]
+        spans_until = blocks.stop if engine.uses_spans[blocks.group] else 0
+        runs = lay_out(blocks, engine.groups[blocks.group], spans_until)
+        return split_spans(runs, lambda index: own[index].block_id in self._singles)
 
     def _may_refill(self) -> bool:
         """What was loaded may yet be missing from a slower tier, so it is offered too. That holds

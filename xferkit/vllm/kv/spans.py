@@ -5,11 +5,12 @@ A block is a value of its own, unless it is small. Then a prompt's blocks are st
 at the same tokens under every TP size, so any instance finds another's.
 
 A span is found only by a prompt that has all of its tokens. So the first 1,024 tokens, where that
-could cost much of a hit, stay single blocks. So do a prompt's tail and the answer.
+could cost much of a hit, stay single blocks. So do a prompt's tail and the answer,
+also when they come back within the prompt of a chat's next turn.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from xferkit.vllm.kv.groups import Group, Kind
@@ -69,6 +70,21 @@ def lay_out(blocks: Run, group: Group, spans_until: int) -> list[Run]:
         runs = [blocks._replace(stop=first), blocks._replace(width=width, start=first, stop=stop)]
         runs.append(blocks._replace(start=last))
     return [run for run in runs if run.start < run.stop]
+
+
+def split_spans(runs: Iterable[Run], is_single: Callable[[int], bool]) -> list[Run]:
+    """Takes apart those spans for whose last block `is_single` holds."""
+    parts: list[Run] = []
+    for run in runs:
+        if run.width == 1:
+            parts.append(run)
+            continue
+        start, last_blocks = run.start, range(run.start + run.width - 1, run.stop, run.width)
+        for single, alike in itertools.groupby(last_blocks, is_single):
+            stop = max(alike) + 1
+            parts.append(run._replace(width=1 if single else run.width, start=start, stop=stop))
+            start = stop
+    return parts
 
 
 def keys_of(run: Run, group: Group, prefixes: Prefixes, label: str) -> list[str]:
