@@ -3,7 +3,7 @@
 import pytest
 
 from tests.vllm.engines import BLOCK, Model, continuation, run
-from tests.vllm.kv.stores import PUSHING, loaded, paths
+from tests.vllm.kv.stores import PUSHING, answered, loaded, paths, records, skipped
 from tests.vllm.servers import prompt
 
 pytestmark = pytest.mark.vllm
@@ -56,3 +56,30 @@ def test_each_host_keeps_and_answers_for_its_own_records(start, store, tmp_path,
     fifth.unlink()
     assert [loaded(engine), loaded(engine)] == [4 * BLOCK, WHOLE]
     assert engine.counts["recomputes"] == 1
+
+
+@pytest.mark.parametrize("lost", ["the span", "single blocks"])
+def test_a_host_gets_back_what_it_lost_in_the_form_that_lookups_find(start, store, tmp_path, lost):
+    far = {"file": {"path": str(tmp_path / "far")}}
+    engine, tokens = start(store, hosts=[store, far], tp=2), prompt(1500)
+    answer = answered(engine, tokens, 70).tokens  # It ends in the next span's blocks.
+    head, tokens = set(records(far)), tokens + answer + prompt(300, seed=1)
+    loaded(engine, tokens)
+    for key, path in records(far).items():
+        if "/span" in key if lost == "the span" else key not in head:
+            path.unlink()
+    for _ in range(2):
+        loaded(engine, tokens[: 1024 + BLOCK + 1], params={"max_load_tokens": 1024})
+        found = skipped(engine, tokens)
+    assert (found, engine.counts["recomputes"]) == (len(tokens) // BLOCK * BLOCK, 1)
+
+
+@pytest.mark.parametrize("other", ["window", "state"])
+def test_a_host_gets_back_the_end_of_a_shared_prefix(start, store, tmp_path, other):
+    far = {"file": {"path": str(tmp_path / "far")}}
+    engine = start(store, Model(layers=(other, "full")), hosts=[store, far], tp=2)
+    forks = [prompt(WHOLE) + prompt(4 * BLOCK, seed) for seed in range(1, 6)]
+    assert [loaded(engine, tokens) for tokens in forks[:3]] == [0, 0, WHOLE]
+    for path in paths(far):
+        path.unlink()
+    assert [loaded(engine, tokens) for tokens in forks[3:]] == [0, WHOLE]

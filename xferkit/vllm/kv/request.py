@@ -75,6 +75,8 @@ class RequestState:
     adapter: Adapter | None = None
     lookup: "Lookup | None" = None
     hit: Hit = Hit()
+    # What its lookup found, also if that was not loaded.
+    found: Hit = Hit()
     from_prefill: bool = False
     # The tokens that vLLM's own cache had, and the step in which it last said so.
     local: int = 0
@@ -90,6 +92,8 @@ class RequestState:
     may_save: bool = True
     # For each KV group, the first block that has not been handed to a save. Empty before the first.
     next_unsaved: list[int] = attrs.Factory(list)
+    # For each KV group, the last block of each span that is saved as single blocks all the same.
+    found_singly: dict[int, set[int]] = attrs.Factory(dict)
     # Below this many computed tokens there is nothing new to save.
     save_at: int = 0
     # The tokens that it did not compute, and those of their blocks that it offers when it ends.
@@ -123,7 +127,7 @@ class RequestState:
 
     def start_over(self) -> None:
         """For a request that holds no KV, when its keys may have changed."""
-        self.prefixes, self.adapter, self.may_save = None, None, True
+        self.prefixes, self.adapter, self.found, self.may_save = None, None, Hit(), True
         self.forget_blocks()
 
     def forget_blocks(self) -> None:

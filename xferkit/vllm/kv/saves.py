@@ -151,6 +151,8 @@ class Saves:
                 own = [Run(number, self._shards[number], 1, start, stop)]
                 if engine.uses_spans[number]:
                     own = lay_out(own[0], group, prompt // group.block_size)
+                    if singles := state.found_singly.get(number):
+                        own = split_spans(own, singles.__contains__)
                     self._note_forms(request, own)
                 state.next_unsaved[number] = own[-1].stop if own else start
                 runs += own
@@ -246,6 +248,7 @@ class Saves:
             own = (run.covering(range(known)) for run in state.hit.runs if run.group == number)
             found = [run for run in own if run.values]
             state.next_unsaved[number] = found[-1].stop if found else known
+            self._follow_found_forms(state, number, known)
             if state.load_failed:
                 continue
             if engine.uses_spans[number]:
@@ -262,6 +265,21 @@ class Saves:
             windows = self._windows_at(engine.hit_within(tokens), engine.table(state.request))
             state.saved += windows
             state.taken_over += windows if refills or not state.hit.tokens else ()
+
+    def _follow_found_forms(self, state: RequestState, number: int, known: int) -> None:
+        """What a lookup found past the `known` blocks is computed, and saved in the form that it
+        was found in. Later lookups find that form too, so a host that lost it must get it back."""
+        width = span_width(self._engine.groups[number])
+        state.found_singly[number] = singles = set()
+        for run in state.found.runs:
+            if run.group != number or run.stop <= known or run.tail:
+                continue
+            if run.width == 1:
+                singles.update(
+                    range(run.start // width * width + width - 1, run.stop + width - 1, width)
+                )
+            elif state.load_failed and run.start < known:
+                state.next_unsaved[number] = known - known % width
 
     def _note_forms(self, request: Any, runs: Iterable[Run]) -> None:
         for run in runs:

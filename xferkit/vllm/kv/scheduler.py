@@ -112,6 +112,8 @@ class Scheduler:
         # vLLM keeps blocks in reserve for a request whose load has ended. Putting it back in the
         # queue could stop those ahead of it for ever.
         if state.load_failed:
+            if self._engine.sparse_groups:
+                state.keep_pieces_at(state.found.tokens)
             return 0
         if not named or (self._handoff and self._handoff.consumer.holds_back(state)):
             return None
@@ -132,6 +134,8 @@ class Scheduler:
             return
         state.move(Phase.LOADING if external else Phase.ACTIVE)
         from_store = bool(external) and state.local + external == state.hit.tokens
+        if not state.load_failed:
+            state.found = state.hit
         if not from_store:
             state.hit = Hit()
         if external:
