@@ -62,8 +62,9 @@ def test_each_host_keeps_and_answers_for_its_own_records(start, store, tmp_path,
 def test_a_host_gets_back_what_it_lost_in_the_form_that_lookups_find(start, store, tmp_path, lost):
     far = {"file": {"path": str(tmp_path / "far")}}
     engine, tokens = start(store, hosts=[store, far], tp=2), prompt(1500)
-    answer = answered(engine, tokens, 70).tokens  # It ends in the next span's blocks.
-    head, tokens = set(records(far)), tokens + answer + prompt(300, seed=1)
+    loaded(engine, tokens[:1300])  # One span, and the first single block of the next.
+    head = set(records(far))
+    tokens += answered(engine, tokens, 70).tokens + prompt(300, seed=1)
     loaded(engine, tokens)
     for key, path in records(far).items():
         if "/span" in key if lost == "the span" else key not in head:

@@ -57,8 +57,8 @@ class Saves:
         self._states = [n for n in engine.sparse_groups if engine.groups[n].kind is Kind.STATE]
         interval = getattr(engine.manager.coordinator, "retention_interval", None)
         self._interval = engine.hit_tokens if interval is None else interval
-        # The ids of the blocks that would end a span, but are stored singly. To offer them as a span
-        # would store them twice.
+        # The ids of the blocks that would end a span, but are stored singly. To offer them as a
+        # span would store them twice.
         self._singles: set[int] = set()
         # What requests that have ended left for the next step.
         self._offers: list[_Batch] = []
@@ -270,7 +270,7 @@ class Saves:
         """What a lookup found past the `known` blocks is computed, and saved in the form that it
         was found in. Later lookups find that form too, so a host that lost it must get it back."""
         width = span_width(self._engine.groups[number])
-        state.found_singly[number] = singles = set()
+        state.found_singly[number] = singles = set[int]()
         for run in state.found.runs:
             if run.group != number or run.stop <= known or run.tail:
                 continue
