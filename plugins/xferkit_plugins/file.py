@@ -6,6 +6,7 @@ import fcntl
 import logging
 import mmap
 import os
+import shutil
 import stat
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -63,7 +64,9 @@ class FileStorage:
         directory = RecordDirectory(_root(options), options.capacity, read_only=read_only)
         self._directory = directory
         self._threads = Threads("file", options.threads or (64 if directory.on_network else 8))
-        self.capacity = options.capacity
+        # A value that is larger than the whole disk would evict everything in vain.
+        disk = shutil.disk_usage(directory.root).total  # 0 if the file system has no limit.
+        self.capacity = min(options.capacity, disk or options.capacity)
         self._overflow = mmap.mmap(-1, _BLOCK)  # Only ever written.
         self._direct = options.direct and bool(_O_DIRECT)
         self.contains = directory.contains

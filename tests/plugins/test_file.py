@@ -157,6 +157,15 @@ def test_a_full_disk_fails_that_save_alone(root):
         assert connector.stats()["failed_saves"] == 1
 
 
+@pytest.mark.system
+def test_a_value_larger_than_the_disk_is_refused_and_evicts_nothing(root):
+    keys = [str(number) for number in range(200)]
+    with mounted(root, "tmpfs", "size=16m"), xferkit.Connector(file={"path": root}) as connector:
+        assert all(save(connector, key)[key] for key in keys)
+        assert connector.save({"large": torch.ones(8 << 20)}).result() == {"large": False}
+        assert all(connector.contains(keys))
+
+
 @pytest.fixture
 def in_process(root):
     """A store whose system calls a test can intercept."""
