@@ -118,6 +118,19 @@ def test_a_cancel_ends_only_with_the_copies_that_were_queued(connect_late, call)
     assert sorted(device.ended) == sorted(device.started)
 
 
+def test_closing_gives_up_on_a_hung_copy_although_a_silent_tier_keeps_failing(connect):
+    connector = connect(("memory", "far"), staging="late", timeout=1)
+    far.down, far.silence = True, 0.3
+    assert connector.contains(["a"]) == [False]
+    device.link.clear()
+    connector.save(blocks(SOURCE))
+    eventually(lambda: device.started)
+    closing = threading.Thread(target=connector.close)
+    closing.start()
+    closing.join(30)
+    assert not closing.is_alive()
+
+
 def test_only_a_load_that_finds_the_device_idle_begins_with_a_short_copy(connect):
     connector, values = connect("memory", staging="late"), blocks(pattern((1, BLOCKS, 100)))
     connector.save(values).result()

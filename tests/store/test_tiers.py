@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import xferkit
-from tests.store.tiers import far, holds, near, tier
+from tests.store.tiers import far, holds, name_of, near, tier
 from tests.support import eventually, pattern, poisoned, same
 
 OLD = {"a": pattern([100], seed=1)}
@@ -149,6 +149,19 @@ def test_a_slow_lookup_is_a_miss(connect):
     assert connector.contains(["a"]) == [False]
     gate.set()
     eventually(lambda: connector.contains(["a"]) == [True])
+
+
+@pytest.mark.parametrize("tier_timeout", [0.2, 30], ids=["is overdue", "raises late"])
+def test_only_the_first_caller_waits_for_a_silent_tier(connect, tier_timeout):
+    connect("far").save(OLD).result()
+    connector = connect("far", tier_timeout=tier_timeout)
+    far.down, far.silence, far.asked = True, 0.4, []
+    eventually(lambda: connector.contains(["a"]) == [False] and len(far.asked) > 3)
+    assert far.asked.count(name_of("a", 0)) == 1
+    assert not tier(connector, "far")["up"]
+    far.down = False
+    eventually(lambda: tier(connector, "far")["up"])
+    assert holds(connector, OLD)
 
 
 @pytest.mark.parametrize("fault", ["down", "full"])

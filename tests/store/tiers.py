@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import time
 
 import xferkit
 from tests.support import same
@@ -18,6 +19,9 @@ class Shelf:
         self.records = {}
         self.calls = collections.Counter()
         self.down = False
+        # How long a call takes to fail while it is down.
+        self.silence = 0.0
+        self.asked = []
         self.full = False
         self.closed = False
         # For a method's name: what its next call waits for, before it has any effect.
@@ -36,6 +40,7 @@ class Shelf:
         return self
 
     def contains(self, names):
+        self.asked += names
         self._enter("contains")
         return [name in self.records for name in names]
 
@@ -66,6 +71,7 @@ class Shelf:
     def _enter(self, method):
         self.calls[method] += 1
         if self.down:
+            time.sleep(self.silence)
             raise ConnectionError("it is down")
         if gate := self.gates.pop(method, None):
             self.waiting.set()

@@ -117,6 +117,8 @@ class Store:
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         """Gives up when nothing has made progress for `timeout`."""
         loop, began = self._tiers.loop, time.monotonic()
+        for tier in self._tiers.all:
+            tier.may_probe = False  # A probe would count as progress.
         for _ in backoff(math.inf):
             deadline = max(began, loop.progressed_at) + self._tiers.timeout
             if condition() or time.monotonic() > deadline:

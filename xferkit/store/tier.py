@@ -29,6 +29,10 @@ _WARN_EVERY = 10.0
 # A change may wait 5 s for a lock that a frozen process holds. Replacing its helper sooner would
 # not help it, and would fail the reads.
 _LEAST_PATIENCE_WITH_CHANGES = 6.0
+# A tier that takes longer than this to fail is not tried again at a caller's expense.
+_SLOW_FAILURE = 0.25
+_LEAST_PAUSE_BETWEEN_PROBES = 0.01
+_PROBED_NAME = "0" * 64
 
 
 class TierDown(TransferError):
@@ -45,14 +49,20 @@ class _Rest:
         self.until = 0.0
         # While a call is overdue no other starts, so a stuck tier cannot quarantine the whole pool.
         self.overdue = 0
+        self.probing = False
 
     def __bool__(self) -> bool:
-        return bool(self.overdue) or time.monotonic() < self.until
+        return self.probing or bool(self.overdue) or time.monotonic() < self.until
 
 
 class Tier:
     """A failed read or lookup rests the whole tier. A failed change rests only changes, unless it
-    says that the tier cannot be reached: a full or locked store can still be read."""
+    says that the tier cannot be reached: a full or locked store can still be read.
+
+    After the rest, the next caller tries the tier again. If it was slow to fail, as when its host
+    has vanished, every caller would wait as long each time. So a *probe*, which is a lookup that
+    nobody waits for, tries it in their place.
+    """
 
     def __init__(
         self, loop: Loop, name: str, backend: Backend, settings: Settings, metrics: Metrics
@@ -62,6 +72,7 @@ class Tier:
         configured = settings.tier(name)
         self.read_only = bool(configured and configured.read_only)
         self.timeout = min(settings.tier_timeout, settings.timeout)
+        self.may_probe = True
         self._loop = loop
         self._settings = settings
         self._metrics = metrics
@@ -105,7 +116,7 @@ class Tier:
         if isinstance(call.error, Locked):
             raise call.error
         if call.error:
-            raise self.fail(call.error, reading=reading)
+            raise self.fail(call.error, reading=reading, slow=_was_slow(began))
         if method == "contains":
             self._lookup_seconds.append(time.monotonic() - began)
         if method in ("touch", "reorder", "publish"):
@@ -115,10 +126,12 @@ class Tier:
             raise self.fail(problem, reading=reading)
         return results
 
-    def fail(self, error: BaseException, *, reading: bool) -> TierDown:
+    def fail(self, error: BaseException, *, reading: bool, slow: bool = False) -> TierDown:
         whole = reading or isinstance(error, ConnectionError)
         seconds = self._settings.tier_rest
         (self._whole if whole else self._changes).until = time.monotonic() + seconds
+        if whole and slow and not self._whole.probing:
+            self._probe_later()
         consequence = "leaving it alone" if whole else "only reading from it"
         self.report("failures", f"{error!r}; {consequence} for {seconds:g} s")
         return TierDown(f'storage "{self.name}": {error}')
@@ -172,6 +185,32 @@ class Tier:
         patience = max(self._settings.timeout, 0 if reading else _LEAST_PATIENCE_WITH_CHANGES)
         self._loop.within(patience, call).then(still_stuck)
         late = DeadlineExceeded(f"no answer within {self.timeout:g} s (tier_timeout)")
-        down = self.fail(late, reading=reading)
+        down = self.fail(late, reading=reading, slow=True)
         down.overdue = call
         return down
+
+    def _probe_later(self) -> None:
+        """This is no task of the loop, since closing waits for those."""
+        self._whole.probing = self.may_probe
+        if self.may_probe:
+            pause = max(self._whole.until - time.monotonic(), _LEAST_PAUSE_BETWEEN_PROBES)
+            self._loop.within(pause, Pending[None]()).then(self._probe)
+
+    def _probe(self) -> None:
+        if self._whole.overdue or not self.may_probe:
+            self._probe_later()
+            return
+        began, call = time.monotonic(), self.backend.start("contains", [_PROBED_NAME])
+
+        def ended() -> None:
+            self._whole.probing = False
+            if not call.done:
+                self._give_up(call, None, reading=True)
+            elif call.error:
+                self.fail(call.error, reading=True, slow=_was_slow(began))
+
+        self._loop.within(self.timeout, call).then(ended)
+
+
+def _was_slow(began: float) -> bool:
+    return time.monotonic() - began > _SLOW_FAILURE

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import secrets
+import signal
 import socket
 import subprocess
 
@@ -277,6 +278,18 @@ def test_the_doctor_gives_the_fix_for_a_command_that_the_user_may_not_run(server
     check = json.loads(out)["checks"][-1]
     assert status == 1 and f"'{command}' command" in check["found"]
     assert check["fix"].startswith("Let this user run the commands")
+
+
+@system
+def test_a_frozen_server_is_tried_again_without_a_caller_and_gives_hits_once_it_thaws(server):
+    with connect(server.options | {"timeout": 1}, tier_rest=0.1) as connector:
+        round_trip(connector)
+        server.process.send_signal(signal.SIGSTOP)
+        assert connector.contains(VALUES) == [False] * 3
+        eventually(lambda: connector.stats()["plugins"]["redis"]["failures"] > 2)
+        server.process.send_signal(signal.SIGCONT)
+        eventually(lambda: connector.stats()["plugins"]["redis"]["up"])
+        assert_loads(connector)
 
 
 @system
