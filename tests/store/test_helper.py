@@ -1,10 +1,13 @@
 """Storage plugins in helper processes."""
 
+import errno
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -48,6 +51,15 @@ def test_a_helper_that_stays_stuck_is_replaced(connect_file):
     eventually(lambda: not is_running(helper))
     eventually(lambda: holds(connector, VALUES), timeout=120)
     eventually(lambda: connector.stats()["quarantined_bytes"] == 0)
+
+
+def test_a_helper_that_cannot_be_replaced_for_a_while_costs_only_hits(connect_file):
+    connector = connect_file(tier_timeout=0.2, timeout=2)
+    helper_of(connector).suspend()
+    no_descriptors = OSError(errno.EMFILE, "Too many open files")
+    with mock.patch.object(socket, "socketpair", side_effect=no_descriptors) as socketpair:
+        eventually(lambda: connector.load(["small"]).result() == {} and socketpair.call_count > 1)
+    eventually(lambda: holds(connector, VALUES), timeout=120)
 
 
 def test_a_helper_loads_neither_torch_nor_numpy_and_ends_with_its_connector(connect_file):

@@ -98,7 +98,7 @@ class Helper:
             if self._process.ended:
                 self._process = _Process(self._start, self._folder)
                 self._listen(self._process)
-        except errors.XferkitError as error:
+        except (errors.XferkitError, OSError) as error:
             result.set(error=error)
             return result
         self._process.calls[call.number] = result
