@@ -15,9 +15,9 @@ def worker() -> Any:
     return _caller_with("finish_weight_update")
 
 
-def scheduler() -> Any:
-    """vLLM's scheduler, if the engine that owns it is among this call's callers."""
-    return getattr(_caller_with("step_with_batch_queue"), "scheduler", None)
+def engine_core() -> Any:
+    """The object that owns vLLM's scheduler and runs its steps, if it is among the callers."""
+    return _caller_with("step_with_batch_queue")
 
 
 def is_pausing() -> bool:

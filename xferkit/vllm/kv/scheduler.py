@@ -21,6 +21,7 @@ from xferkit.vllm.kv.keys import Prefixes
 from xferkit.vllm.kv.loads import Loads
 from xferkit.vllm.kv.lockstep import Lockstep
 from xferkit.vllm.kv.lookups import Lookups
+from xferkit.vllm.kv.pace import Pace
 from xferkit.vllm.kv.request import Hit, Phase, RequestState, Snapshot
 from xferkit.vllm.kv.revisions import KVRevisions
 from xferkit.vllm.kv.saves import Saves
@@ -61,6 +62,7 @@ class Scheduler:
         self._step = 0
         self._loads, self._speeds = Loads(engine), Speeds()
         self._saves = Saves(engine, self._events)
+        self._pace = Pace(vllm_config)
         self._slow_tiers = setup.slow_tiers()
         self._declinable_tiers = self._slow_tiers if setup.settings.decline_slow_loads else []
         self._lookups = self._handoff = None
@@ -200,6 +202,7 @@ class Scheduler:
         commands = self._engine.take_commands()
         commands.computes = bool(progress)
         commands.only_loads = all(state.phase is Phase.LOADING for state in self._states.values())
+        self._pace.only_loads = commands.only_loads
         self._revisions.describe(commands)
         if not self._states and not (self._handoff and self._handoff.busy):
             commands.idle = True  # This may be the last step for a long time.
@@ -355,6 +358,7 @@ class Scheduler:
                 state.may_save = False
 
     def _load_ended(self, state: RequestState) -> None:
+        self._pace.load_ended()
         if self._handoff:
             self._handoff.consumer.finish(state, delivered=state.sound is None)
         if state.sound is not None:
