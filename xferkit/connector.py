@@ -80,9 +80,15 @@ class Connector:
         """Whether each key is stored. A hint: only a load checks the bytes. Waits for storage."""
         return [tier is not None for tier in self.locate(keys).result()]
 
-    def locate(self, keys: Iterable[str]) -> Operation[list[str | None]]:
-        """As `contains`, but it does not wait, and names the fastest tier that has each key."""
-        return self._storage().locate(keys)
+    def locate(
+        self, keys: Iterable[str], fallbacks: Iterable[str] = ()
+    ) -> Operation[list[str | None]]:
+        """As `contains`, but it does not wait, and names the fastest tier that has each key.
+
+        `fallbacks` are keys that matter only if one of `keys` is missing, and their answers come
+        last. Once all of `keys` are found, no slower tier is waited for on their account.
+        """
+        return self._storage().locate(keys, fallbacks)
 
     def touch(self, sizes: Mapping[str, int]) -> Operation[None]:
         """Marks keys as just used, the first as the newest. Give each with its value's `nbytes`.

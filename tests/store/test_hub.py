@@ -87,6 +87,17 @@ def test_a_value_too_large_for_the_hub_passes_it_by_and_replaces_the_older_one(c
     assert holds(connector, VALUES | large)
 
 
+def test_a_slower_tier_is_asked_for_fallbacks_only_if_the_hub_lacks_a_key(connect):
+    connect("far").save({"below": pattern([9])}).result()
+    connector = connect(TIERS)
+    connector.save(VALUES).result()
+    far.calls.clear()
+    assert connector.locate(["0"], ["below", "1"]).result() == ["memory", None, "memory"]
+    assert not far.calls
+    assert connector.locate(["0", "absent"], ["below"]).result() == ["memory", None, "far"]
+    assert far.calls == {"contains": 1}
+
+
 def test_a_locked_hub_fails_a_save_within_tier_timeout_and_loses_no_room(
     connect, shm_path, monkeypatch
 ):

@@ -13,9 +13,9 @@ from xferkit.store.tiers import Tiers
 
 
 class Locate(Job[list[str | None]]):
-    def __init__(self, tiers: Tiers, keys: Sequence[str]) -> None:
+    def __init__(self, tiers: Tiers, keys: list[str], fallbacks: list[str]) -> None:
         super().__init__(tiers)
-        self._keys = keys
+        self._keys, self._first_fallback = keys + fallbacks, len(keys)
 
     async def run(self) -> list[str | None]:
         """The hub answers at once. The others are asked for the rest, all at the same time."""
@@ -33,8 +33,9 @@ class Locate(Job[list[str | None]]):
             for tier, answer in zip(asked, answers, strict=False):
                 for place in compress(places, await answer):
                     found[place] = found[place] or tier.name
-                if not (absent := [place for place in absent if not found[place]]):
-                    break
+                absent = [place for place in absent if not found[place]]
+                if not absent or absent[0] >= self._first_fallback:
+                    return found
         return found
 
     @staticmethod

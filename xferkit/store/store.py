@@ -68,8 +68,8 @@ class Store:
             raise InputError("on_layer needs PagedCache.blocks() in into for every key")
         return self._start(Load(self._tiers, wanted, values, destinations, on_layer))
 
-    def locate(self, keys: Iterable[str]) -> Operation[list[str | None]]:
-        return self._start(Locate(self._tiers, _keys(keys)))
+    def locate(self, keys: Iterable[str], fallbacks: Iterable[str]) -> Operation[list[str | None]]:
+        return self._start(Locate(self._tiers, _keys(keys), _keys(fallbacks)))
 
     def touch(self, sizes: Mapping[str, int]) -> Operation[None]:
         if not isinstance(sizes, Mapping) or not all(

@@ -38,6 +38,19 @@ def test_a_hit_refills_a_slower_tier_but_not_each_hit_of_a_burst(start, store, m
         assert len(paths(store)) == refilled
 
 
+def test_a_prompt_that_is_whole_in_memory_is_not_looked_for_in_a_slower_tier(
+    start, store, memory, monkeypatch
+):
+    asked, real = [], RecordDirectory.contains
+    monkeypatch.setattr(RecordDirectory, "contains", lambda *a: asked.append(a) or real(*a))
+    monkeypatch.setattr(saves.Saves, "_may_refill", lambda _: False)
+    engine = start(store | memory | {"storage": ["memory", "file"], "helpers": False}, tp=2)
+    loaded(engine)
+    asked.clear()
+    assert loaded(engine) == 6 * BLOCK and not asked
+    assert loaded(engine, prompt(3 * BLOCK, seed=1)) == 0 and asked
+
+
 @pytest.mark.parametrize("tier", ["memory", "file"])
 def test_a_miss_is_scheduled_in_its_first_step(start, tmp_path, monkeypatch, tier):
     monkeypatch.setattr(lookups, "_WAIT", 30)  # However busy this machine is, storage is near.

@@ -62,7 +62,9 @@ def test_it_finds_the_longest_prefix_that_is_stored_in_any_form(searched):
         rounds, tiers = search.run(), None
         with pytest.raises(StopIteration):
             for _ in range(1000):
-                tiers = list(map(stored.get, rounds.send(tiers)))
+                keys, fallbacks = rounds.send(tiers)
+                tiers = list(map(stored.get, keys))
+                tiers += [stored.get(key) if None in tiers else None for key in fallbacks]
         hit = search.hit((), None)
         end = min(set(range(first, BLOCKS + 1)) - covered)
         assert hit.tokens == end * BLOCK, seed

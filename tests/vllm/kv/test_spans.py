@@ -94,9 +94,12 @@ def test_a_conversation_that_hits_vllms_cache_is_stored_once(start, store):
 @pytest.mark.parametrize("tp", [1, 2])
 def test_a_conversation_takes_no_more_rounds_of_lookups_as_it_grows(start, store, monkeypatch, tp):
     rounds, locate = [], Connector.locate
-    monkeypatch.setattr(
-        Connector, "locate", lambda self, keys: rounds.append(keys) or locate(self, keys)
-    )
+
+    def noting(connector, keys, fallbacks):
+        rounds.append(keys)
+        return locate(connector, keys, fallbacks)
+
+    monkeypatch.setattr(Connector, "locate", noting)
     monkeypatch.setattr(Lookups, "first_round", 512)  # As for a far tier.
     engine, history = start(store, tp=tp, blocks=260), prompt(HEAD + 300)
     stored = 0

@@ -15,7 +15,7 @@ log = logging.getLogger("xferkit")
 _THREADS = 32
 # The most of the step thread's time that one search may work for, and that all of a step's searches
 # together may wait for storage.
-_WORK = 0.005
+_WORK = 0.007
 _WAIT = 0.005
 # Values in a first round: after a search that found little, after one that found more, and for a
 # far tier, which answers many as quickly as a few.
@@ -92,7 +92,7 @@ class Lookups:
     def _next_round(self, lookup: Lookup, last: Answer | None) -> Answer | None:
         try:
             tiers: Sequence[str | None] | None = last.result() if last else None
-            return self._index.locate(lookup.rounds.send(tiers))  # type: ignore[arg-type]
+            return self._index.locate(*lookup.rounds.send(tiers))  # type: ignore[arg-type]
         except StopIteration:
             lookup.complete = True
             self._near_round = _LONG_ROUND if lookup.search.found > _SHORT_ROUND else _SHORT_ROUND

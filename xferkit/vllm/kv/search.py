@@ -7,8 +7,8 @@ Each round of keys costs a round trip to storage, so their number must not grow 
 Every earlier turn has left its end and its answer in single blocks, where this prompt expects
 spans. The first round shows these *gaps*, and the second asks for the blocks of them all.
 
-A search is a generator, so that it runs on whichever thread has time for it. It yields keys, and is
-sent the tier that holds each of them, or None.
+A search is a generator, so that it runs on whichever thread has time for it. It yields rounds, and
+is sent the tier that holds each of their keys, or None.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from xferkit.vllm.kv.spans import Run, ending_at, first_span, lay_out, span_widt
 
 T = TypeVar("T")
 Tiers = Sequence[str | None]
-Rounds = Generator[list[str], Tiers, T]
+Rounds = Generator["Round", Tiers, T]
 # One block of a KV group, by that group and the token at which it ends.
 _Piece = tuple[int, int]
 
@@ -31,6 +31,13 @@ _MAX_KEYS, _MAX_MARKS = 4096, 256
 _BLOCKS_AT_ONCE = 1024
 # How far past the last stored span the latest turn's answer is expected to reach.
 _SPANS_OF_AN_ANSWER = 4
+
+
+class Round(NamedTuple):
+    """The arguments of `Connector.locate`."""
+
+    keys: Sequence[str] = ()
+    fallbacks: Sequence[str] = ()
 
 
 class _Found(NamedTuple):
@@ -161,7 +168,7 @@ class Search:
         if known:
             tiers = yield from self._recall(keys, firsts, len(self._suffixes(runs[0])))
         else:
-            tiers = yield keys + firsts
+            tiers = yield Round(keys, firsts)
         found, at = [], 0
         for run in runs:
             each = len(self._suffixes(run))
@@ -189,7 +196,7 @@ class Search:
         if any(key not in answers for key in decisive):
             wanted = dict.fromkeys(keys + firsts + self._gap_keys)
             asked = [key for key in wanted if key not in answers]
-        answers.update(zip(asked, (yield asked), strict=True))
+        answers.update(zip(asked, (yield Round(asked)), strict=True))
         return list(map(answers.get, keys + firsts))
 
     def _keys_of_gaps(self, spans: Run, tiers: Tiers) -> list[str]:
@@ -265,7 +272,8 @@ class Search:
             ]
             if not asked:
                 return
-            tiers = iter((yield [keys[piece] + one for piece, _, own in asked for one in own]))
+            wanted = [keys[piece] + suffix for piece, _, own in asked for suffix in own]
+            tiers = iter((yield Round(wanted)))
             for piece, shards, suffixes in asked:
                 own_tiers = list(itertools.islice(tiers, len(suffixes)))
                 if None not in own_tiers and not self._pieces[piece]:
@@ -288,7 +296,7 @@ class Search:
         prefixes, step = self._prefixes, _BLOCKS_AT_ONCE * self._engine.step_tokens
         while prefixes.hashed_tokens + step < tokens:
             prefixes.extend(prefixes.hashed_tokens + step)
-            yield []
+            yield Round()
 
     def _suffixes(self, run: Run) -> tuple[str, ...]:
         return self._engine.suffixes(run.group, run.shards)
