@@ -67,13 +67,12 @@ class Job(Generic[R]):
     def stopped(self) -> bool:
         return self.outcome.decided
 
-    @property
-    def chunk_bytes(self) -> int:
+    def chunk_limit(self, on_device: int) -> int:
         """A device takes large chunks. On a CPU each is one thread's work, so they are small."""
         tiers = self.tiers
         if not tiers.hub:
             return tiers.chunk_bytes
-        return tiers.gpu_chunk_bytes if self.queueing else tiers.hub_chunk_bytes
+        return on_device if self.queueing else tiers.hub_chunk_bytes
 
     async def run(self) -> R:
         raise NotImplementedError

@@ -45,6 +45,7 @@ class Load(Job[dict[str, Value]]):
         self._into = Destinations(keys, values, all_given=len(given) == len(keys))
         if not self._into.all_given:
             self.queueing = None  # The others go to new CPU tensors.
+        self._chunk_bytes = self.chunk_limit(tiers.gpu_load_chunk_bytes)
         self._layers = Layers(self, values, on_layer) if on_layer else None
         # The tiers that it asks, and the hub if that is among them.
         self._sources, self._hub = tiers.all, tiers.hub
@@ -93,14 +94,14 @@ class Load(Job[dict[str, Value]]):
             hurried = bool(self.queueing) and self.tiers.loading.idle
             for places in windows(range(len(self._keys)), hurried=hurried):
                 self.check()
-                yield from self._into.records(places).cut(self.chunk_bytes)
+                yield from self._into.records(places).cut(self._chunk_bytes)
         elif self._keys:
             # Blocks pack layer by layer, so the first part of every key has the first layers.
             every = self._into.records(range(len(self._keys)))
             rows = sorted(zip(every.parts, every.owners, every.sizes, strict=True))
             parts, owners, sizes = map(list, zip(*rows, strict=True))
             share = max(every.nbytes // _LAYERED_CHUNKS, _LAYERED_CHUNK_BYTES)
-            limit = min(self.chunk_bytes, share)
+            limit = min(self._chunk_bytes, share)
             yield from Chunk(self._keys, owners, parts, sizes).cut(limit)
 
     async def _start(self, chunk: Chunk) -> None:
@@ -118,7 +119,7 @@ class Load(Job[dict[str, Value]]):
         self._needs_touch = True
         later = Chunk.of_kinds(self._keys, [owner], [self._into.kinds[owner]])[1:]
         await self.loop.pause()
-        for chunk in later.cut(self.chunk_bytes):
+        for chunk in later.cut(self._chunk_bytes):
             await self._start(chunk)
 
     async def _from_hub(self, hub: Hub, chunk: Chunk) -> None:

@@ -37,6 +37,7 @@ class Save(Job[dict[str, bool]]):
     ) -> None:
         super().__init__(tiers, values)
         self._keys, self._values, self._overwrite = keys, values, overwrite
+        self._chunk_bytes = self.chunk_limit(tiers.gpu_save_chunk_bytes)
         self._tag = tag.packed if tag else b""
         self._save_id = int.from_bytes(os.urandom(8), "little")
         self._kinds: list[Kind] = [UNKNOWN] * len(keys)
@@ -58,7 +59,7 @@ class Save(Job[dict[str, bool]]):
     async def _save(self) -> dict[str, bool]:
         tiers, hub = self.tiers, self.tiers.hub
         for planned in self._plan() if self._overwrite else [await self._skip_stored()]:
-            for chunk in planned.cut(self.chunk_bytes):
+            for chunk in planned.cut(self._chunk_bytes):
                 self.check()
                 if not hub:
                     await self.await_caller()  # Waiting with room would soon fill the pool.
@@ -254,7 +255,7 @@ class Save(Job[dict[str, bool]]):
             return
         several = {owner for owner in self._written if self._kinds[owner].parts > 1}
         # One that took several chunks may have evicted its own parts from a small store.
-        most_parts = self.chunk_bytes // MAX_RECORD_BYTES
+        most_parts = self._chunk_bytes // MAX_RECORD_BYTES
         if long := [owner for owner in several if self._kinds[owner].parts > most_parts]:
             records = every.of_values(long)
             found = await self.tiers.each(tier.contains(records.names) for tier in self.tiers.all)

@@ -21,11 +21,13 @@ from xferkit.store.room import PoolRooms
 T = TypeVar("T")
 
 _STAGING_THREADS = 4
-# What a GPU has queued lasts it 20 ms, so it does not run dry while the GIL is taken.
-_MAX_LOADING = 1 << 30
+# What a GPU has queued lasts it 40 ms, so it does not run dry while the GIL is taken.
+_MAX_LOADING = 2 << 30
 # A long prefill's save is made ready whole while the GPU still computes it.
 _MAX_SAVING = 4 << 30
-_MAX_GPU_CHUNK = 256 << 20
+# Each chunk costs about 1 ms of Python. A save's are smaller, since the records of its last chunk
+# are sealed only after the copy.
+_MAX_GPU_LOAD_CHUNK, _MAX_GPU_SAVE_CHUNK = 640 << 20, 256 << 20
 _MAX_CHUNK = 64 << 20
 _MAX_CPU_CHUNK = 32 << 20
 
@@ -99,7 +101,8 @@ class Tiers:
         self.saving = Budget(min(hub // 4, _MAX_SAVING))
         self.hub_chunk_bytes = min(hub // 16, _MAX_CPU_CHUNK)
         self.behind_chunk_bytes = min(hub // 32, _MAX_CHUNK)
-        self.gpu_chunk_bytes = min(hub // 16, _MAX_GPU_CHUNK)
+        self.gpu_load_chunk_bytes = min(hub // 16, _MAX_GPU_LOAD_CHUNK)
+        self.gpu_save_chunk_bytes = min(hub // 16, _MAX_GPU_SAVE_CHUNK)
         # What has been saved to the hub and not yet to the slower tiers.
         self.backlog = Budget(hub // 8)
         self.records_behind = 0

@@ -47,8 +47,9 @@ Row = tuple[int, str, Blocks]
 # Takes a rank, a group and a number of shards, as `Topology.shards_for` does.
 ShardsOf = Callable[[int, int, int], list[Heads]]
 
-# On an idle link, a long load starts with this many values. They move while the rest is made ready.
-_HEAD_START = 16
+# In an idle engine, a long load starts with a share of its values, and with this many at least.
+# They move while the rest is made ready.
+_HEAD_START, _HEAD_START_SHARE = 16, 8
 # An engine with nothing to compute sleeps between its steps. It learns sooner that a load from
 # memory has ended if such a step waits for that a little.
 _IDLE_WAIT = 0.003
@@ -306,9 +307,10 @@ class Worker:
             return _Inbound([], given_up=GiveUp(command.request))
         *rest, last = command.values
         stages = [command.values]
-        if last.run.values > 2 * _HEAD_START and not (command.timed or self._inbound):
+        count, is_idle = last.run.values, not (self._inbound or self._computed)
+        if count > 2 * _HEAD_START and is_idle and not command.timed:
             # The tail goes first, since a load marks its keys as used, and the head must be newest.
-            before, tail = last.split(last.run.values - _HEAD_START)
+            before, tail = last.split(count - max(_HEAD_START, count // _HEAD_START_SHARE))
             stages = [[tail], [*rest, before]]
         futures, rows = [], list[Row]()
         # A load waits for the work on the current stream, which may be a long prefill.
