@@ -15,7 +15,7 @@ log = logging.getLogger("xferkit")
 _THREADS = 32
 # The most of the step thread's time that one search may work for, and that all of a step's searches
 # together may wait for storage.
-_WORK = 0.007
+_WORK = 0.006
 _WAIT = 0.005
 # Values in a first round: after a search that found little, after one that found more, and for a
 # far tier, which answers many as quickly as a few.
