@@ -9,6 +9,7 @@ import functools
 import importlib
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -24,6 +25,8 @@ _PRELOADED = (
     "vllm.v1.engine.core",
     "vllm.v1.worker.cpu_worker",
 )
+# Held from a question to its answer, since a test may wait for servers on several threads.
+_asking = threading.Lock()
 
 
 class Forked:
@@ -57,8 +60,11 @@ def _launcher():
 
 
 def _ask(**question):
-    print(json.dumps(question), file=_launcher().stdin, flush=True)
-    return json.loads(_launcher().stdout.readline())
+    with _asking:
+        launcher = _launcher()
+        print(json.dumps(question), file=launcher.stdin, flush=True)
+        assert select.select([launcher.stdout], [], [], 280)[0], "the launcher does not answer"
+        return json.loads(launcher.stdout.readline())
 
 
 def _answer_until_forked():

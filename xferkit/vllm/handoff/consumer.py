@@ -77,7 +77,7 @@ class Consumer:
         self._mailbox = mailbox
         self._contacts = contacts
         self._metrics = metrics
-        self._scheduler = getattr(callers.engine_core(), "scheduler", None)
+        self._scheduler: Any = getattr(callers.engine_core(), "scheduler", None)
         self._claims: dict[RequestState, _Claim] = {}
         self._waits: dict[str, _Wait] = {}
         # For each transfer that has had a request here, the digests of the prompts that have come.
