@@ -133,6 +133,13 @@ class Process:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
+    def metric(self, name, **labels):
+        """The sum of the samples of that name that have these labels."""
+        with _http.open(f"{self.url}/metrics", timeout=60) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        samples = [one for family in families for one in family.samples if one.name == name]
+        return sum(one.value for one in samples if labels.items() <= one.labels.items())
+
     def tokens(self, tokens, max_tokens=8, **more):
         """The greedy continuation of a prompt."""
         answer = post(f"{self.url}/v1/completions", completion(tokens, max_tokens, **more))
@@ -160,13 +167,6 @@ class Server(Process):
             return super().start()
         self.process = Forked(self.command[len(_VLLM) :], self.log, self.env)
         return self
-
-    def metric(self, name, **labels):
-        """The sum of the samples of that name that have these labels."""
-        with _http.open(f"{self.url}/metrics", timeout=60) as response:
-            families = text_string_to_metric_families(response.read().decode())
-        samples = [one for family in families for one in family.samples if one.name == name]
-        return sum(one.value for one in samples if labels.items() <= one.labels.items())
 
     def count(self, name, plugin="all"):
         return self.metric(f"xferkit_{name}_total", plugin=plugin)

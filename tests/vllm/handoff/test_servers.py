@@ -191,6 +191,8 @@ def test_a_pair_outlives_aborts_bad_clients_and_restarts(serve, tmp_path, model,
                 eventually(lambda: len(right) > 3, timeout=120)
                 victim.kill()
                 victim.start().ready()
+                # Until the proxy's next check, decode answers without the restarted prefill.
+                eventually(lambda: proxy.metric("xferkit_proxy_up") == len(pair))
                 right.clear()
                 eventually(lambda: len(right) > 3, timeout=120)
             check_handoffs(proxy, *pair, expected)
