@@ -24,6 +24,7 @@ import attrs
 import numpy as np
 import torch
 import transformers
+import vllm
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
@@ -38,6 +39,7 @@ from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu import kv_connector as glue
 from vllm.v1.worker.utils import allocate_kv_cache
+from vllm.v1.worker.worker_base import WorkerBase
 
 from tests.support import POISON
 from xferkit.vllm.kv import connector
@@ -46,6 +48,8 @@ from xferkit.vllm.metrics import KVStats
 BLOCK, WINDOW, HEAD_SIZE, DRAFTS = 16, 40, 8, 3
 # A circular buffer must hold the tokens since the last multiple of this.
 RING_GROUP = 4
+# What a recurrent layer asks of the chunks of a prefill.
+PREFILL_ALIGNMENT = 1
 # How a back end packs a page: the fields of its spec, for a rank with so many heads.
 PAGES = {
     "fused": lambda heads: {},
@@ -109,7 +113,34 @@ class Work(NamedTuple):
     replay_start: int
 
 
-class Rank:
+class OneWeight(torch.nn.ParameterDict):
+    def load_weights(self, version):
+        self["version"].data.fill_(version)
+
+
+class Attention:
+    """What the connector reads of a layer."""
+
+    _v_scale_float = None
+
+    def __init__(self, k_scale):
+        self._k_scale_float = k_scale
+
+    def get_attn_backend(self):
+        return types.SimpleNamespace(get_name=lambda: "B12X")
+
+
+class Adapters:
+    def _load_adapter(self, lora):
+        pass
+
+
+class Runner:
+    def __init__(self):
+        self.lora_manager = Adapters()
+
+
+class Rank(WorkerBase):
     def __init__(self, config, model, stage, position):
         self.config, self.model, self.stage, self.position = config, model, stage, position
         parallel = config.parallel_config
@@ -118,13 +149,23 @@ class Rank:
         self.numbers = {f"layers.{n}.attn": n for n in range(stage * share, (stage + 1) * share)}
         total = 1 if model.page == "mla" else model.heads
         self.heads = position * total // self.tp + np.arange(max(total // self.tp, 1))
-        self.weights = torch.nn.ParameterDict({"version": torch.zeros(1)})
+        self.weights = OneWeight({"version": torch.full((1,), float(config.stand_in_weights))})
+        self.model_runner = Runner()
 
     def get_model(self):
         return self.weights
 
+    def get_draft_model(self):
+        return None
+
+    def add_lora(self, lora):
+        self.model_runner.lora_manager._load_adapter(lora)
+
     def reload_weights(self, version):
-        self.weights["version"].data.fill_(version)
+        self.weights.load_weights(version)
+
+    def reset_weights(self):
+        self.weights["version"].data.fill_(7)
 
     def update_weights(self, version):
         """As a trainer's updates do, it passes by every method that loads weights."""
@@ -133,9 +174,14 @@ class Rank:
     def finish_weight_update(self):
         pass
 
-    def set_kv_cache_reclaimable(self, reclaimable):
-        if reclaimable:
-            self.poison()
+    def checkpoint_prepare(self):
+        self.connector.checkpoint_prepare()
+
+    def checkpoint_restore(self, engine_id):
+        self.connector.checkpoint_restore()
+
+    def discard(self, tags):
+        self.sleep(1)
 
     def sleep(self, level):
         self.connector.unregister_kv_caches()
@@ -163,6 +209,7 @@ class Rank:
                 MambaSpec(block, ((8,),), (torch.float32,), page_size_padded=spec.page_size_bytes),
                 enable_prefix_caching=self.config.cache_config.enable_prefix_caching,
                 num_speculative_blocks=self.config.num_speculative_tokens,
+                **({"prefill_chunk_alignment": PREFILL_ALIGNMENT} if PREFILL_ALIGNMENT > 1 else {}),
             )
         if kind == "ring":
             return managers.CircularBufferManager.layer_config(spec)
@@ -194,10 +241,7 @@ class Rank:
             lambda size: torch.full((size,), POISON, dtype=torch.uint8).view(torch.int8),
         )
         self.caches = {name: cache.view(torch.uint8).numpy() for name, cache in caches.items()}
-        backend = types.SimpleNamespace(get_name=lambda: "B12X")
-        module = types.SimpleNamespace(
-            get_attn_backend=lambda: backend, _k_scale_float=self.model.k_scale
-        )
+        module = Attention(self.model.k_scale)
         self.config.compilation_config.static_forward_context.update(dict.fromkeys(caches, module))
         with mock.patch.multiple(
             connector,
@@ -207,7 +251,10 @@ class Rank:
             role = KVConnectorRole.WORKER
             self.connector = KVConnectorFactory.create_connector(self._on_host(), role, config)
         with mock.patch.object(glue, "get_kv_transfer_group", lambda: self.connector):
-            self.glue = glue.ActiveKVConnector(self.config, caches)
+            arguments = (
+                (config, caches, None) if vllm.__version_tuple__[:2] >= (0, 36) else (caches,)
+            )
+            self.glue = glue.ActiveKVConnector(self.config, *arguments)
 
     def _on_host(self):
         """With `hosts`, ranks are spread evenly over hosts that each have a config of their own."""
@@ -337,7 +384,9 @@ class Ranks(Executor):
         self._requests, self._next, self._sampled = {}, {}, []
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
-        if not hasattr(Rank, method):
+        if callable(method):
+            return [method(rank, *args) for rank in self.ranks]
+        if method not in vars(Rank):
             return []
         return _sent([getattr(rank, method)(*args, **kwargs or {}) for rank in self.ranks])
 
@@ -410,7 +459,8 @@ class Engine:
     ):
         config = copy.deepcopy(_base_config(model.heads, model.speculation))
         config.stand_in, config.kv_transfer_config = model, KVTransferConfig(**kv)
-        config.stand_in_hosts = hosts
+        config.instance_id = str(time.time_ns())
+        config.stand_in_hosts, config.stand_in_weights = hosts, 0
         parallel, cache = config.parallel_config, config.cache_config
         parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tp, pp
         parallel.world_size = tp * pp

@@ -110,7 +110,8 @@ class _Engine:
             "max_num_seqs": 4,
             "worker_extension_cls": f"{__name__}.Extension",
         }
-        self._llm, self._sampling = LLM(**usual | arguments), {"temperature": 0}
+        given = {name: value for name, value in (usual | arguments).items() if value is not None}
+        self._llm, self._sampling = LLM(**given), {"temperature": 0}
         if arguments.get("load_format") == "dummy":
             self._llm.collective_rpc("randomise")
             self._sampling = {"seed": 1, "allowed_token_ids": SPOKEN}
@@ -119,7 +120,7 @@ class _Engine:
     def block_size(self):
         return self._llm.llm_engine.vllm_config.cache_config.block_size
 
-    def ask(self, tokens, count=1, params=None):
+    def ask(self, tokens, count=1, params=None, lora=None, salt=None):
         from vllm import SamplingParams
 
         # With this, vLLM would report what prefill had cached in place of what is loaded here.
@@ -129,7 +130,8 @@ class _Engine:
         sampling = SamplingParams(max_tokens=count, extra_args=extra, **fixed)
         self._llm.collective_rpc("take_drafts")
         before = self.metric("vllm:spec_decode_num_accepted_tokens_total")
-        [output] = self._llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)
+        asked = {"prompt_token_ids": tokens, **({"cache_salt": salt} if salt else {})}
+        [output] = self._llm.generate(asked, sampling, lora_request=lora, use_tqdm=False)
         answer = output.outputs[0]
         return Answer(
             list(answer.token_ids),
@@ -156,6 +158,22 @@ class _Engine:
         if seed is not None:
             self._llm.collective_rpc("randomise", args=(seed,))
         self._llm.wake_up(["kv_cache"])
+
+    def call(self, method, *arguments, **keywords):
+        """Of `LLM`."""
+        return getattr(self._llm, method)(*arguments, **keywords)
+
+    def add_lora(self, lora):
+        self._llm.llm_engine.add_lora(lora)
+
+    def checkpoint(self):
+        """All that vLLM does around a process checkpoint."""
+        from vllm.v1.engine import checkpoint_resources
+
+        core = self._llm.llm_engine.engine_core.engine_core
+        core.pause_scheduler(clear_cache=False)
+        checkpoint_resources.prepare(core, False)
+        checkpoint_resources.restore(core, False, "engine")
 
     def metric(self, name):
         from prometheus_client import REGISTRY

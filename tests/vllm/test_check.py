@@ -22,10 +22,14 @@ def test_a_model_that_is_served_is_named(model):
     assert found == "LlamaForCausalLM, known by its hashed weights"
 
 
+def test_weights_that_do_not_come_from_the_files_are_said_to_be_known_otherwise(model):
+    found = check([model, "--load-format=dummy"], {})
+    assert found == "LlamaForCausalLM, known by its resident weights: the load format is dummy"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--load-format=dummy"], "Set weights_id"),
         (["--hf-overrides", '{"is_causal": false}'], "not causal"),
         (["--tensor-paralel-size=2"], "vLLM does not take these arguments: .*--tensor-paralel"),
     ],

@@ -64,3 +64,12 @@ def test_a_download_from_the_hub_is_read_only_if_it_has_changed(reads, weights):
     time.sleep(0.05)  # A file's times are coarser than the clock.
     weights.write_bytes(b"other")
     assert is_hashed_right(weights)
+
+
+def test_a_file_in_the_hubs_cache_is_known_by_its_content_and_not_its_name(reads, tmp_path):
+    (blobs := tmp_path / "models--a--b" / "blobs").mkdir(parents=True)
+    (blob := blobs / hashlib.sha256(b"first").hexdigest()).write_bytes(b"first")
+    (link := tmp_path / "model.safetensors").symlink_to(blob)
+    assert is_hashed_right(link) and is_hashed_right(link) and len(reads) == 1
+    link.write_bytes(b"tuned")
+    assert is_hashed_right(link)

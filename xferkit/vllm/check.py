@@ -14,7 +14,7 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from xferkit import Config, ConfigError
-from xferkit.vllm import identity
+from xferkit.vllm import identity, internals
 from xferkit.vllm.kv import groups
 
 
@@ -25,6 +25,7 @@ class _Parser(FlexibleArgumentParser):
 
 def check(arguments: Sequence[str], values: Mapping[str, Any]) -> str:
     """Describes what is served, or raises."""
+    internals.check_version()
     try:
         parser = _Parser()
         ServeSubcommand().subparser_init(parser.add_subparsers())
@@ -40,11 +41,11 @@ def check(arguments: Sequence[str], values: Mapping[str, Any]) -> str:
     groups.refuse_settings(vllm_config, settings)
     if model.is_hybrid or model.is_attention_free:
         groups.refuse_state(vllm_config, settings, recurrent=True)
-    identity.describe_model(vllm_config, settings.weights_id)
     served = model.architecture
-    if draft := groups.draft_model(vllm_config):
-        identity.describe_draft(vllm_config, draft)
+    if identity.draft_model(vllm_config):
         served += f" with {vllm_config.speculative_config.method}"
+    if identity.describe_kv(vllm_config, settings)["weights"] == identity.RESIDENT:
+        return f"{served}, known by its resident weights: {identity.doubt_about_files(vllm_config)}"
     return f"{served}, known by {'weights_id' if settings.weights_id else 'its hashed weights'}"
 
 

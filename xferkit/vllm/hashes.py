@@ -35,7 +35,7 @@ def digest(value: object) -> str:
 def hash_files(paths: Sequence[Path]) -> dict[str, str]:
     threads = Threads("hash", 16)
     try:
-        return dict(zip((path.name for path in paths), threads.map(_hash_file, paths), strict=True))
+        return dict(zip((path.name for path in paths), threads.map(hash_file, paths), strict=True))
     finally:
         threads.close(timeout=0)
 
@@ -46,10 +46,8 @@ def signature(path: Path) -> list[object]:
     return [str(path.resolve()), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
 
 
-def _hash_file(path: Path) -> str:
+def hash_file(path: Path) -> str:
     real = path.resolve()
-    if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):
-        return real.name  # The hub's cache names a large file by its SHA-256.
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     notes = [cache / "xferkit" / "hashes" / digest(state := signature(real))]
     if large := real.stat().st_size >= LARGE_BYTES:

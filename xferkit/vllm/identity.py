@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import os
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -16,8 +15,8 @@ import vllm
 from xferkit import ConfigError, Tag, Threads
 from xferkit.vllm.hashes import digest as digest
 from xferkit.vllm.hashes import hash_files, signature
+from xferkit.vllm.weight_files import SUFFIXES, WeightFiles
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # These say where a config came from, not what it computes.
 _INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version", "name_or_path"}
 _MULTIMODAL = (
@@ -27,53 +26,81 @@ _MULTIMODAL = (
     "video_pruning_rate",
     "video_pruning_method",
 )
-_DRAFTING = ("parallel_drafting", "prefill_context_kv_only")
+# These guess from the tokens alone, and so change no KV.
+_DRAFTERS_WITHOUT_MODEL = ("ngram", "ngram_gpu", "suffix")
 _PROCESSOR_FILES = "*process*_config.json"
 _ADAPTER_SECONDS = 1.0
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[^/]+/?")
+# In place of the digest of weights that only the ranks' checksums can name.
+RESIDENT = "resident"
 
 
 def describe_model(vllm_config: Any, weights_id: str | None) -> dict[str, str]:
     """A digest for each thing that changes a model's outputs, so that errors can name it."""
     model = vllm_config.model_config
+    files = WeightFiles(vllm_config, model)
+    weights = weights_id or files.name()
     facts = {
-        "weights": weights_id or _weights(vllm_config),
         "model config": [
             _plain(model.hf_config.to_dict()),
             _stretched(model) and model.max_model_len,
             model.disable_sliding_window,
         ],
         "dtype": model.dtype,
-        "quantisation": [model.quantization, getattr(model, "quantization_config", None)],
+        "quantisation": [model.quantization, model.quantization_config],
         # A release may change how a kernel packs its pages, and nothing else would show it.
         "vLLM version": vllm.__version__.split(".")[:2],
     }
     if multimodal := model.multimodal_config:
-        folder = _folder(vllm_config, model)
-        files = sorted(folder.glob(_PROCESSOR_FILES)) if folder else []
-        options = [getattr(multimodal, name, None) or None for name in _MULTIMODAL]
-        facts["media processing"] = [options, hash_files(files)]
-    return {name: digest(fact) for name, fact in facts.items()}
+        processors = sorted(files.folder.glob(_PROCESSOR_FILES)) if files.folder else []
+        options = [getattr(multimodal, name) or None for name in _MULTIMODAL]
+        facts["media processing"] = [options, hash_files(processors)]
+    digests = {name: digest(fact) for name, fact in facts.items()}
+    return {"weights": digest(weights) if weights else RESIDENT, **digests}
 
 
-def describe_draft(vllm_config: Any, draft: Any) -> str:
-    """A digest of all that a draft model's KV depends on, beside the model that it drafts for."""
-    speculative = vllm_config.speculative_config
-    apart = draft.model != vllm_config.model_config.model  # MTP lies among the model's weights.
-    return digest(
+def describe_kv(vllm_config: Any, settings: Any) -> dict[str, str]:
+    """The same, with all that a draft model's KV depends on."""
+    described = describe_model(vllm_config, settings.weights_id)
+    if not (draft := draft_model(vllm_config)):
+        return described
+    speculative, weights = vllm_config.speculative_config, None
+    if files := _draft_files(vllm_config):
+        weights = draft.model if settings.weights_id and files.are_absent else files.name()
+        if not weights:
+            described["weights"] = RESIDENT
+    # A prefill instance with this setting computes the KV that its decode instance would.
+    only_context = speculative.prefill_context_kv_only and not settings.transport
+    described["draft model"] = digest(
         [
             speculative.method,
             _plain(draft.hf_config.to_dict()),
             [draft.dtype, draft.quantization, draft.max_model_len if _stretched(draft) else None],
-            (hash_files(_weight_files(vllm_config, draft)) or draft.model) if apart else None,
-            [getattr(speculative, name, None) for name in _DRAFTING],
+            weights,
+            [speculative.parallel_drafting, only_context],
             vllm_config.num_hash_lookahead_tokens,
         ]
     )
+    return described
+
+
+def draft_model(vllm_config: Any) -> Any:
+    """The config of the model that drafts tokens, if one does."""
+    speculative = vllm_config.speculative_config
+    if speculative and speculative.method not in _DRAFTERS_WITHOUT_MODEL:
+        return speculative.draft_model_config
+    return None
+
+
+def doubt_about_files(vllm_config: Any) -> str | None:
+    """Why the files of the model or of its drafter may not be what this process has loaded."""
+    drafts = _draft_files(vllm_config)
+    doubt = WeightFiles(vllm_config, vllm_config.model_config).doubt()
+    return doubt or (drafts.doubt() if drafts else None)
 
 
 def revised(model: Mapping[str, str], revisions: Sequence[str]) -> dict[str, str]:
-    """Weights that have changed since the start are known by each rank's checksum."""
+    """Weights that are not the configured ones are known by each rank's checksum."""
     if not any(revisions):
         return dict(model)
     return {**model, "weights": digest([one or model["weights"] for one in revisions])}
@@ -87,7 +114,7 @@ def label(vllm_config: Any, identity: Mapping[str, str]) -> str:
 def tag(vllm_config: Any, salt: str | None = None, *, shared: bool = False) -> Tag:
     """Names the model as it was given to vLLM, and also as it is served."""
     model = vllm_config.model_config
-    name = getattr(model, "model_weights", None) or model.model
+    name = model.model_weights or model.model
     if snapshot := _SNAPSHOT.fullmatch(name):  # Offline, vLLM puts this path in place of the name.
         name = snapshot[1].replace("--", "/")
     aliases = filter(None, [model.served_model_name, name.rstrip("/")])
@@ -108,9 +135,10 @@ def refuse_if_different(peer: str, ours: Mapping[str, str], theirs: Mapping[str,
 
 
 class Adapter(NamedTuple):
-    """A LoRA adapter: vLLM's id for it, and digests of its content and of its files' times."""
+    """A LoRA adapter: its id and name in vLLM, and digests of its content and its files' times."""
 
     number: int
+    name: str
     content: str
     files: str
 
@@ -148,10 +176,10 @@ class Adapters:
         adapter = None
         with contextlib.suppress(OSError):
             files, state = _adapter_paths(lora), adapter_files(lora)
-            content = digest([hash_files(files), getattr(lora, "is_3d_lora_weight", False)])
-            has_weights = any(path.suffix in _WEIGHT_SUFFIXES for path in files)
+            content = digest([hash_files(files), lora.is_3d_lora_weight])
+            has_weights = any(path.suffix in SUFFIXES for path in files)
             if has_weights and state and state == adapter_files(lora):
-                adapter = Adapter(lora.lora_int_id, content, state)
+                adapter = Adapter(lora.lora_int_id, lora.lora_name, content, state)
         for name in (lora.lora_int_id, lora.lora_name):
             first = self._seen.setdefault(name, adapter)
             if not (first and adapter and first.content == adapter.content):
@@ -188,45 +216,8 @@ def _plain(value: Any) -> Any:
     return [_plain(one) for one in value] if isinstance(value, list | tuple) else value
 
 
-def _folder(vllm_config: Any, model: Any) -> Path | None:
-    source = getattr(model, "model_weights", None) or model.model
-    if os.path.exists(source):
-        return Path(source)
-    import huggingface_hub
-
-    with contextlib.suppress(OSError, ValueError):
-        # vLLM has just fetched it. Asking the hub again could find a newer revision.
-        cached = huggingface_hub.try_to_load_from_cache(
-            source, "config.json", vllm_config.load_config.download_dir, model.revision
-        )
-        if isinstance(cached, str):
-            return Path(cached).parent
-        return Path(
-            huggingface_hub.snapshot_download(
-                source,
-                revision=model.revision,
-                cache_dir=vllm_config.load_config.download_dir,
-                local_files_only=True,
-            )
-        )
-    return None
-
-
-def _weight_files(vllm_config: Any, model: Any) -> list[Path]:
-    load_format = str(vllm_config.load_config.load_format)
-    if load_format == "dummy" or not (source := _folder(vllm_config, model)):
-        return []
-    listed = [source] if source.is_file() else sorted(source.iterdir())
-    files = [path for path in listed if path.suffix in _WEIGHT_SUFFIXES]
-    safetensors = [path for path in files if path.suffix == ".safetensors"]
-    return safetensors if safetensors and load_format != "pt" else files
-
-
-def _weights(vllm_config: Any) -> object:
-    if not (files := _weight_files(vllm_config, vllm_config.model_config)):
-        raise ConfigError(
-            f"xferkit found no weight files for {vllm_config.model_config.model} (load format "
-            f"{vllm_config.load_config.load_format}), so it cannot tell these weights from others. "
-            "Set weights_id to a name that changes whenever they do."
-        )
-    return hash_files(files)
+def _draft_files(vllm_config: Any) -> WeightFiles | None:
+    """None also for MTP, which lies among the model's weights."""
+    draft = draft_model(vllm_config)
+    is_apart = draft and draft.model != vllm_config.model_config.model
+    return WeightFiles(vllm_config, draft) if is_apart else None

@@ -1,13 +1,27 @@
 """Keeps a scheduler's keys in step with its ranks' weights, which may change while vLLM runs.
 
-The scheduler makes keys from the revisions that the ranks last reported, and sends those revisions
-with each step. A rank that runs other weights moves no bytes, and reports its own: see `Weights`.
-After a reset of vLLM's cache, which follows every reload, requests wait for fresh reports.
+The scheduler makes keys from the revisions that the ranks last reported, and sends their numbers
+with each step. A rank that has another revision moves no bytes, and reports it: see `Weights`.
+After a reset of vLLM's cache, and after any call to the workers that may have changed the weights,
+the next step that computes has them checked, and new requests wait for the reports.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import attrs
+
+from xferkit.vllm.internals import Core
+
+
+class Revision(NamedTuple):
+    """The weights that one rank runs."""
+
+    # Goes up with each change. It is 0 only for the configured weights, before any change.
+    number: int
+    checksum: str
+    # Whether they are those that the model's files, or `weights_id`, stand for.
+    is_configured: bool
 
 
 @attrs.define(kw_only=True)
@@ -16,44 +30,68 @@ class Step:
 
     # Whether it runs the model.
     computes: bool = False
-    # The weights that each rank is taken to run. Empty for those that all started with.
-    revisions: tuple[str, ...] = ()
-    # Whether each rank must report the weights that it does run.
+    # For each rank, the number of the revision that the keys were made for.
+    revisions: tuple[int, ...] = ()
+    # Whether each rank must report its weights, and whether a call may have written to them.
     check_weights: bool = False
+    weights_written: bool = False
 
 
 class Revisions:
-    def __init__(self, ranks: int, on_change: Callable[[Sequence[str]], None]) -> None:
-        self._known = [""] * ranks
+    def __init__(
+        self,
+        core: Core,
+        first: Sequence[Revision | None],
+        on_change: Callable[[Sequence[str]], None],
+        *,
+        can_name_weights: bool,
+    ) -> None:
+        """`first` has None for a rank that has not reported yet. `can_name_weights` says whether
+        the scheduler has a name for the configured weights. `on_change` gets the new `names`."""
+        self._core = core
+        self._can_name_weights = can_name_weights
+        assumed = Revision(0 if can_name_weights else -1, "", can_name_weights)
+        self._known = [revision or assumed for revision in first]
         self._on_change = on_change
-        self._due = self._asking = False
+        self._due = not (can_name_weights or all(first))
+        self._written = self._asking = False
         self._awaited: set[int] = set()
+        core.before_weights_may_change(self._may_be_written)
+
+    @property
+    def names(self) -> list[str]:
+        """For each rank its checksum, or nothing if the configured weights' name holds for it."""
+        named = self._can_name_weights
+        return ["" if named and one.is_configured else one.checksum for one in self._known]
 
     @property
     def unknown(self) -> bool:
         return self._asking or bool(self._awaited)
 
     def suspect(self) -> None:
-        """The ranks may be asleep now, so they are asked only when a request comes."""
+        """The ranks may be asleep now, so they are asked only when their weights are needed."""
         self._due = True
 
     def check(self) -> bool:
         """Call it before a request is given its keys. False if that must wait for the ranks."""
-        if self._due:
-            self._due, self._asking = False, True
+        self._asking, self._due = self._asking or self._due, False
         return not self.unknown
 
     def describe(self, step: Step) -> None:
-        step.revisions = tuple(self._known) if any(self._known) else ()
-        if self._asking:
-            step.check_weights, self._asking = True, False
+        step.revisions = tuple(revision.number for revision in self._known)
+        if (self._asking or (self._due and step.computes)) and not self._core.is_asleep:
+            step.check_weights, step.weights_written = True, self._written
+            self._due = self._written = self._asking = False
             self._awaited = set(range(len(self._known)))
 
-    def hear(self, revisions: Sequence[tuple[int, str]]) -> None:
+    def hear(self, revisions: Sequence[tuple[int, Revision]]) -> None:
         changed = False
         for rank, revision in revisions:
-            changed = changed or self._known[rank] != revision
-            self._known[rank] = revision
+            if revision.number > self._known[rank].number:
+                self._known[rank], changed = revision, True
             self._awaited.discard(rank)
         if changed:
-            self._on_change(self._known)
+            self._on_change(self.names)
+
+    def _may_be_written(self) -> None:
+        self._due = self._written = True

@@ -1,103 +1,113 @@
-"""Which weights a worker runs right now.
+"""Which weights and adapters a worker runs right now.
 
-Keys name the weights by the files that the engine started from, and vLLM tells a connector nothing
-when they change. So a worker takes a checksum of its weights at the start, and again whenever they
-may have changed: after any of vLLM's ways to load weights, after a sleep, and after a reset of the
-prefix cache, which must follow a change made in any other way.
+vLLM tells a connector nothing when they change. So a worker takes a checksum of its weights at the
+start, and again whenever they may have changed: when its scheduler says so (see `revisions.py`),
+and after the model's own `load_weights`, which a trainer in the same process may call.
 """
 
-import functools
 import hashlib
 import logging
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from xferkit.vllm import callers, identity
-from xferkit.vllm.revisions import Step
+from xferkit.vllm import identity, internals
+from xferkit.vllm.revisions import Revision, Step
 
-log = logging.getLogger("xferkit")
+log = logging.getLogger("vllm.xferkit")
 
 _ROW_WORDS = 2048
 
+NamedWeights = Iterable[tuple[str, torch.Tensor]]
+
 
 class Weights:
-    """Make it in a call from vLLM's model runner, and use it on the thread that runs the model."""
+    """Make it in a call from vLLM's worker, and use it on the thread that runs the model."""
 
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
-        self._runner = callers.model_runner()
+    def __init__(self, vllm_config: Any, weights_id: str | None, rank: int) -> None:
+        self._vllm_config, self._rank = vllm_config, rank
+        self._worker = internals.Rank(vllm_config)
         # Whether they are the weights that the scheduler's keys name, as of the last `check`.
         self.fit = True
-        # The GPU's memory may be unmapped, so nothing may read it.
-        self.asleep = False
-        self._first: str | None = None
-        self._revision = ""
-        self._suspect = self._reloaded = False
+        doubt = None if weights_id else identity.doubt_about_files(vllm_config)
+        if not (weights_id or doubt) and self._worker.reads_other_files:
+            doubt = "the model reads weights from beyond its own folder"
+        if doubt:
+            log.info("xferkit's keys come from a checksum of the resident weights, since %s", doubt)
+        self._starts_as_configured = not doubt
+        self._configured_checksum: str | None = None
+        self._revision: Revision | None = None
+        self._suspect, self._written = True, bool(doubt)
+        # Stands in for weights that no checksum can see, once they may have been written.
+        self._unseen = ""
+        # The state of each adapter's files when vLLM read them: by its id, and by its name. vLLM's
+        # caches go by the name, so for that there are all states since they were last reset.
         self._adapter_files: dict[int, str | None] = {}
-        if self._runner is None:
-            log.warning("xferkit cannot find vLLM's model, so it will not notice new weights.")
-            return
-        intercept(self._runner, "reload_weights", self._around_reload)
-        for method in ("update_weights", "finish_weight_update"):
-            intercept(callers.worker(), method, self._around_reload)
-        intercept(self._runner.get_model(), "load_weights", self._around_reload)
-        intercept(
-            getattr(self._runner, "lora_manager", None), "_load_adapter", self._around_adapter
-        )
+        self._files_by_name: dict[str, list[str | None]] = {}
+        self._worker.before_weights_load(lambda: self.suspect(written=True))
+        self._worker.around_adapter_loads(self._around_adapter_load)
 
-    @property
-    def watched(self) -> bool:
-        return self._runner is not None
+    def suspect(self, *, written: bool) -> None:
+        self._suspect, self._written = True, self._written or written
 
-    def suspect(self) -> None:
-        self._suspect = True
-
-    def revision(self) -> str:
-        """Empty for the weights that the engine started with, and otherwise their checksum. Call it
-        first when vLLM has warmed up. It waits for the device only after `suspect`."""
-        if self.watched and not self.asleep and (self._suspect or self._first is None):
-            model = self._runner.get_model()
-            found = checksum(model)
-            if draft := getattr(self._runner, "get_draft_model", lambda: None)():
-                found += checksum(draft)
-            if self._reloaded and _has_hidden_weights(model):
-                self._first, found = "unknown", uuid.uuid4().hex
-            self._first = self._first or found
-            self._revision = "" if found == self._first else found
-            self._suspect = self._reloaded = False
+    def revision(self) -> Revision:
+        """Call it first when vLLM has warmed up. It waits for the device only after `suspect`."""
+        if self._revision and not self._suspect:
+            return self._revision
+        if self._written and _has_hidden_weights(self._worker.model):
+            self._unseen = uuid.uuid4().hex
+        found = self._checksum() + self._unseen
+        self._suspect = self._written = False
+        if self._revision is None and self._starts_as_configured:
+            self._configured_checksum, self._revision = found, Revision(0, found, True)
+        elif self._revision is None or self._revision.checksum != found:
+            number = self._revision.number + 1 if self._revision else 1
+            self._revision = Revision(number, found, found == self._configured_checksum)
         return self._revision
 
-    def check(self, step: Step) -> list[tuple[int, str]]:
+    def check(self, step: Step) -> list[tuple[int, Revision]]:
         """Gives what to report. Call it only for a step that needs the weights, since others may
         come while they are not in memory."""
+        if step.check_weights:
+            self.suspect(written=step.weights_written)
         revision = self.revision()
-        self.fit = revision == (step.revisions[self._rank] if step.revisions else "")
+        self.fit = revision.number == step.revisions[self._rank]
         return [(self._rank, revision)] if step.check_weights or not self.fit else []
 
     def runs_adapter(self, adapter: identity.Adapter | None) -> bool:
-        """False if vLLM read this adapter's files when they were other than they are now."""
-        return (
-            not adapter or self._adapter_files.get(adapter.number, adapter.files) == adapter.files
-        )
+        """False if vLLM read this adapter's files when they were other than they are now, or if
+        its caches may hold what other files of that name have computed."""
+        if adapter is None:
+            return True
+        read = self._adapter_files.get(adapter.number, adapter.files)
+        return {read, *self._files_by_name.get(adapter.name, ())} == {adapter.files}
 
-    def _around_reload(self, load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        try:
-            return load(*arguments, **keywords)
-        finally:
-            self._suspect = self._reloaded = True
+    def cache_was_reset(self) -> None:
+        for states in self._files_by_name.values():
+            del states[:-1]
 
-    def _around_adapter(self, load: Callable[..., Any], lora: Any, *more: Any) -> Any:
+    def _checksum(self) -> str:
+        found = checksum(self._worker.model.named_parameters())
+        if draft := self._worker.draft_model:
+            found += checksum(draft.named_parameters())
+        layers = self._vllm_config.compilation_config.static_forward_context
+        scales = {name: internals.kv_scales(layer) for name, layer in layers.items()}
+        scaled = {name: own for name, own in scales.items() if not set(own) <= {None, 1.0}}
+        return found + identity.digest(scaled) if scaled else found
+
+    def _around_adapter_load(self, load: Callable[[Any], Any], lora: Any) -> Any:
         before = identity.adapter_files(lora)
-        loaded = load(lora, *more)
-        unchanged = before == identity.adapter_files(lora)
-        self._adapter_files[lora.lora_int_id] = before if unchanged else None
+        loaded = load(lora)
+        is_known = internals.is_read_from_files(lora) and before == identity.adapter_files(lora)
+        state = self._adapter_files[lora.lora_int_id] = before if is_known else None
+        earlier = self._files_by_name.get(lora.lora_name, [])
+        self._files_by_name[lora.lora_name] = [*(one for one in earlier if one != state), state]
         return loaded
 
 
-def checksum(model: torch.nn.Module) -> str:
+def checksum(weights: NamedWeights) -> str:
     """Reads every weight where it lies, and brings only a few sums of each to the host.
 
     Each weight is summed by rows and by columns of words, and each sum counts by its position. So
@@ -105,7 +115,7 @@ def checksum(model: torch.nn.Module) -> str:
     """
     sums = []
     with torch.inference_mode():
-        for weight in _plain_tensors(model):
+        for weight in _plain_tensors(weights):
             for words in _as_words(weight):
                 totals = torch.cat([words.sum(0), words.sum(1)])
                 places = torch.arange(1, 2 * len(totals), 2, device=totals.device)
@@ -115,14 +125,11 @@ def checksum(model: torch.nn.Module) -> str:
     return hashlib.sha256(repr(found).encode()).hexdigest()
 
 
-def _plain_tensors(model: torch.nn.Module) -> Iterator[torch.Tensor]:
-    todo: list[Any] = [weight for _, weight in sorted(model.named_parameters(), key=lambda p: p[0])]
-    while todo:
-        weight = todo.pop()
-        if hasattr(weight, "__tensor_flatten__"):  # Some quantised weights wrap several tensors.
-            todo += [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
-        elif weight.numel() and not weight.is_meta:
-            yield weight.data
+def _plain_tensors(weights: NamedWeights) -> Iterator[torch.Tensor]:
+    for _, weight in sorted(weights, key=lambda pair: pair[0], reverse=True):
+        for tensor in internals.plain_tensors(weight):
+            if tensor.numel() and not tensor.is_meta:
+                yield tensor
 
 
 def _as_words(weight: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -144,8 +151,3 @@ def _has_hidden_weights(model: torch.nn.Module) -> bool:
     return any(
         name.endswith(".weight") and not one.numel() for name, one in model.named_parameters()
     )
-
-
-def intercept(owner: object, method: str, around: Callable[..., Any]) -> None:
-    if real := getattr(owner, method, None):
-        setattr(owner, method, functools.wraps(real)(functools.partial(around, real)))

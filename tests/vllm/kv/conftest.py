@@ -1,8 +1,12 @@
+import importlib.metadata
 import threading
 
 import pytest
 
 from xferkit.staging import Stager
+
+installed = {one.name: one.version for one in importlib.metadata.distributions(name="vllm")}
+collect_ignore = ["test_new_in_036.py"] if installed.get("vllm", "").startswith("0.35.") else []
 
 
 @pytest.fixture

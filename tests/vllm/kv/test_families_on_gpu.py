@@ -40,7 +40,7 @@ FAMILIES = {
     "fp8": ({}, None, {"kv_cache_dtype": "fp8"}),
 }
 SPECULATING = [name for name, (_, method, _) in FAMILIES.items() if method]
-HANDED_OVER, SLEEPER = "gated-delta with MTP", ("dense", "sleeper")
+HANDED_OVER = "gated-delta with MTP"
 PUSHING = {"transport": "tcp", "listen": "127.0.0.1:0", "peers": ["127.0.0.1"]}
 OFFLOADING = {"cpu_bytes_to_use": 1 << 30, "offload_prompt_only": False}
 STORED_BYTES = {
@@ -51,7 +51,7 @@ ANSWER = 48
 
 
 def start(family, who, folder, shm):
-    changes, method, more = FAMILIES.get(family, ({}, None, {"enable_sleep_mode": True}))
+    changes, method, more = FAMILIES[family]
     home = folder / family.replace(" ", "-")
     home.mkdir(exist_ok=True)
     if not (model := home / "model").exists():
@@ -70,7 +70,6 @@ def start(family, who, folder, shm):
     memory = {"directory": tempfile.mkdtemp(dir=shm), "capacity": "1GiB"}
     connectors = {
         "xferkit": kv_config(storage="memory", memory=memory, **ours),
-        "sleeper": kv_config(storage="memory", memory=memory, **ours),
         "decode": kv_config(**ours),
         "offloading": kv_config(**OFFLOADING) | {"kv_connector": "OffloadingConnector"},
     }
@@ -121,14 +120,14 @@ def trial(request, tmp_path_factory):
         [one.name for one in request.session.items],
     )
     places = [(family, "none") for family in reversed(SPECULATING)] + [(HANDED_OVER, "decode")]
-    places += [(family, who) for family in FAMILIES for who in STORED_BYTES] + [SLEEPER]
+    places += [(family, who) for family in FAMILIES for who in STORED_BYTES]
     places = [place for place in places if any(f"[{place[0]}]" in name for name in chosen)]
     with contextlib.ExitStack() as stack:
         shm = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
         threads, trials = stack.enter_context(ThreadPoolExecutor(len(places))), {}
         for family, who in places:
             engine = stack.enter_context(contextlib.closing(start(family, who, folder, shm)))
-            task = (engine.forget,) if who in ("decode", "sleeper") else (work, engine, who)
+            task = (engine.forget,) if who == "decode" else (work, engine, who)
             trials[family, who] = (engine, threads.submit(*task))
         yield lambda *place: (trials[place][0], trials[place][1].result())
 
@@ -183,17 +182,3 @@ def test_prefill_hands_state_and_draft_kv_to_decode(trial, family):
     # The last token goes through another kernel here.
     assert (answer.tokens[:4], answer.drafts[0]) == (own.tokens[:4], own.drafts[0])
     assert answer.logprobs[:4] == pytest.approx(own.logprobs[:4], abs=0.1)
-
-
-@pytest.mark.parametrize("family", SLEEPER[:1])
-def test_the_store_outlasts_a_sleep_and_follows_new_weights(trial, family):
-    engine, tokens = trial(family, "sleeper")[0], prompt(2050)
-    engine.ask(tokens)
-    own = engine.ask(tokens, 8)
-    engine.sleep(1)
-    assert engine.ask(tokens, 8) == own and own.cached == 2048
-    engine.sleep(1, seed=1)
-    changed = engine.ask(tokens, 8)
-    assert changed.cached == 0 and changed.logprobs != own.logprobs
-    engine.sleep(2, seed=0)
-    assert engine.ask(tokens, 8).cached == 2048

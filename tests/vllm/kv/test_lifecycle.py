@@ -129,7 +129,7 @@ def test_a_save_ends_before_a_weight_update_borrows_the_kv_cache(start, store, g
     gate.clear()
     generate(engine)
     threading.Timer(0.2, gate.set).start()
-    engine.core.collective_rpc("set_kv_cache_reclaimable", args=(True,))
+    engine.core.collective_rpc("discard", args=(["kv_cache"],))
     run(engine)
     assert loaded(engine) == WHOLE
 

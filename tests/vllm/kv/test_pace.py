@@ -10,6 +10,7 @@ from vllm.v1.engine import core
 from tests.vllm.engines import BLOCK, continuation
 from tests.vllm.kv.stores import TOKENS, damage, loaded, paths
 from tests.vllm.servers import prompt
+from xferkit.vllm import internals
 from xferkit.vllm.kv.worker import Worker
 
 pytestmark = pytest.mark.vllm
@@ -39,6 +40,7 @@ class Loop:
         monkeypatch.setattr(Worker, "begin_step", noting_step)
         monkeypatch.setattr(core, "time", types.SimpleNamespace(**vars(time) | {"sleep": sleep}))
         step = core.EngineCoreProc._process_engine_step
+        monkeypatch.setattr(internals, "EngineCoreProc", core.EngineCore)
         monkeypatch.setattr(core.EngineCore, "_process_engine_step", step, raising=False)
         monkeypatch.setattr(core.EngineCore, "output_queue", self.outputs, raising=False)
 

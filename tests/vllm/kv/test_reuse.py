@@ -197,8 +197,6 @@ def test_routers_hear_of_what_is_stored_and_evicted(start, store):
             lambda c: setattr(c.parallel_config, "prefill_context_parallel_size", 2),
             "prefill context",
         ),
-        (lambda c: setattr(c.model_config, "disable_cascade_attn", False), "cascade attention"),
-        (lambda c: c.kv_transfer_config.kv_connector_extra_config.pop("weights_id"), "weights_id"),
         (lambda c: c.kv_transfer_config.kv_connector_extra_config.update(fiel={}), 'mean "file"'),
     ],
 )

@@ -5,7 +5,6 @@ import pytest
 from tests.vllm.engines import BLOCK, Model, continuation, run
 from tests.vllm.kv.stores import PUSHING, TOKENS, answered, loaded
 from tests.vllm.servers import prompt
-from xferkit import ConfigError
 
 pytestmark = pytest.mark.vllm
 
@@ -37,12 +36,6 @@ def test_a_block_is_not_loaded_if_another_token_follows_it(start, memory):
     loaded(engine)
     assert loaded(engine, TOKENS[: 3 * BLOCK + 1]) == 3 * BLOCK
     assert loaded(engine, [*TOKENS[: 3 * BLOCK], 7]) == 2 * BLOCK
-
-
-def test_a_drafter_is_refused_under_an_older_vllm(start, memory, monkeypatch):
-    monkeypatch.setattr("vllm.__version_tuple__", (0, 34, 0))
-    with pytest.raises(ConfigError, match=r"before vLLM 0\.35"):
-        start(memory, EAGLE)
 
 
 def test_spans_cover_the_token_that_follows_them(start, memory):

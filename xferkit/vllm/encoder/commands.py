@@ -10,7 +10,7 @@ from vllm.distributed.ec_transfer.ec_connector.base import (
 )
 
 from xferkit.vllm.identity import Adapter
-from xferkit.vllm.revisions import Step
+from xferkit.vllm.revisions import Revision, Step
 
 
 @attrs.frozen
@@ -99,7 +99,7 @@ class Report(ECConnectorWorkerMetadata):
     """A fetch appears once for each rank on which it has ended. With none, it says "busy"."""
 
     fetched: list[tuple[int, FetchResult]]
-    revisions: list[tuple[int, str]]
+    revisions: list[tuple[int, Revision]]
 
     def aggregate(self, other: "Report") -> "Report":
         return Report(self.fetched + other.fetched, self.revisions + other.revisions)

@@ -12,6 +12,7 @@ from vllm.distributed.ec_transfer.ec_connector.metrics import (
 )
 
 from xferkit import ConfigError, InputError
+from xferkit.vllm import internals
 from xferkit.vllm.encoder.commands import Commands, Report
 from xferkit.vllm.encoder.instance import Instance
 from xferkit.vllm.encoder.scheduler import Scheduler
@@ -33,6 +34,7 @@ def _rank() -> int | None:
 
 class XferkitECConnector(ECConnectorBase):
     def __init__(self, vllm_config: Any, role: ECConnectorRole) -> None:
+        internals.check_version()
         super().__init__(vllm_config, role)
         self._half: Scheduler | Worker
         if role == ECConnectorRole.SCHEDULER:

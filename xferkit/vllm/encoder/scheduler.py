@@ -21,6 +21,7 @@ from vllm.utils.cache import LRUCache
 from vllm.v1.request import RequestStatus
 
 from xferkit import Address, InputError, Metrics, XferkitError
+from xferkit.vllm import identity, internals
 from xferkit.vllm.encoder import params
 from xferkit.vllm.encoder.commands import (
     Command,
@@ -58,6 +59,7 @@ class Scheduler:
         self._metrics.count(recomputes=0, rejections=0, failures=0)
         sources = [self._metrics.snapshot]
         self._holder: Holder | None = None
+        core = internals.Core()
         with contextlib.ExitStack() as stack:
             self._keys = Keys(vllm_config, settings.weights_id)
             self._adapters = stack.enter_context(contextlib.closing(Adapters()))
@@ -79,7 +81,8 @@ class Scheduler:
         self._resolver = PlaceholderMetadataResolver(vllm_config.model_config)
         self._fetches = Fetches(instance, self._send)
         ranks = vllm_config.parallel_config.tensor_parallel_size
-        self._revisions = Revisions(ranks, self._rename_all)
+        named = self._keys.model["weights"] != identity.RESIDENT
+        self._revisions = Revisions(core, [None] * ranks, self._rename_all, can_name_weights=named)
         self._requests: dict[str, RequestState] = {}
         self._current: RequestState | None = None
         self._commands: list[Command] = []

@@ -45,8 +45,8 @@ class Worker:
         """Opens pools and ports, so that a plugin that cannot run stops the start."""
         if self._weights or self._rank is None:
             return
-        self._weights = EncoderWeights(self._rank)
         instance, settings = self._instance, self._instance.settings
+        self._weights = EncoderWeights(instance.vllm_config, settings.weights_id, self._rank)
         # Every rank of a producer has the whole output, so only the first publishes it.
         publishes = instance.produces and self._rank == 0
         holds = instance.workers_fetch and instance.fetches

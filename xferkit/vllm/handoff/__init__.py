@@ -14,27 +14,32 @@ of its own, and is found among them by its prompt's digest.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 from xferkit import ConfigError, InputError, Metrics
-from xferkit.vllm import callers
+from xferkit.vllm import internals
 from xferkit.vllm.handoff import params
 from xferkit.vllm.handoff.consumer import Consumer
 from xferkit.vllm.handoff.contacts import Contacts
 from xferkit.vllm.handoff.mailbox import Mailbox
 from xferkit.vllm.handoff.messages import Accept, Hello, Message, Refuse, Renewed, Sibling
 from xferkit.vllm.handoff.producer import Producer
+from xferkit.vllm.internals import KVCore
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.request import RequestState
 from xferkit.vllm.setup import Setup
-from xferkit.vllm.weights import intercept
+
+log = logging.getLogger("vllm.xferkit")
 
 
 class Handoff:
     """Both parts, of which `kv_role` says which requests may ask for."""
 
-    def __init__(self, vllm_config: Any, setup: Setup, engine: Engine, metrics: Metrics) -> None:
+    def __init__(
+        self, vllm_config: Any, setup: Setup, engine: Engine, core: KVCore, metrics: Metrics
+    ) -> None:
         if not setup.settings.peers or not setup.settings.listen:
             raise ConfigError(
                 "with a transport, set listen to this instance's HOST:PORT, and list under peers "
@@ -50,7 +55,7 @@ class Handoff:
             # An engine can tell the first one of its port only if the two are on one host.
             beside_first = parallel.data_parallel_rank_local in (None, parallel.data_parallel_index)
             self._contacts = Contacts(setup, mailbox, engine.identity, offset * beside_first)
-            self.consumer = Consumer(setup, engine, mailbox, self._contacts, metrics)
+            self.consumer = Consumer(setup, engine, core, mailbox, self._contacts, metrics)
             self._producer = Producer(
                 setup,
                 engine,
@@ -63,7 +68,8 @@ class Handoff:
             mailbox.listen(self._hear)
             self._contacts.check_at_start_up()
             self.close = stack.pop_all().close
-        intercept(engine.manager, "reset_prefix_cache", self._around_reset)
+        if internals.VERSION >= (0, 36) and self._config.enable_kv_checksum:
+            log.info("xferkit checks its hand-offs itself, so enable_kv_checksum adds no check")
 
     @property
     def busy(self) -> bool:
@@ -91,12 +97,10 @@ class Handoff:
         self.consumer.finish(state)
         return self._producer.finish(state)
 
-    def _around_reset(self, reset: Callable[[], bool]) -> bool:
+    def withdraw_offers(self) -> None:
         """An engine in its caller's process takes no step before it sleeps, so its offers could
         neither be collected nor expire, and vLLM cannot clear a cache whose blocks are held."""
-        if callers.is_pausing():
-            self._producer.withdraw_finished()
-        return reset()
+        self._producer.withdraw_finished()
 
     def _hear(self, message: Message) -> bool:
         """Runs on the mailbox's thread. False leaves the message for the next step."""

@@ -9,16 +9,15 @@ from concurrent.futures import Future
 from typing import Any
 
 import attrs
-from vllm.outputs import RequestError
 
 from xferkit import Metrics
-from xferkit.vllm import callers
 from xferkit.vllm.handoff import cuts, messages
 from xferkit.vllm.handoff.contacts import Contacts
 from xferkit.vllm.handoff.mailbox import Mailbox
 from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Refuse, Renew, Renewed
 from xferkit.vllm.handoff.params import Params
 from xferkit.vllm.handoff.recent import Recent
+from xferkit.vllm.internals import KVCore
 from xferkit.vllm.kv.commands import BlockRange, Expect, GiveUp, Receive
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.request import RequestState
@@ -70,14 +69,20 @@ class _Wait:
 
 class Consumer:
     def __init__(
-        self, setup: Setup, engine: Engine, mailbox: Mailbox, contacts: Contacts, metrics: Metrics
+        self,
+        setup: Setup,
+        engine: Engine,
+        core: KVCore,
+        mailbox: Mailbox,
+        contacts: Contacts,
+        metrics: Metrics,
     ) -> None:
         self._timeout = setup.settings.handoff_timeout
         self._engine = engine
         self._mailbox = mailbox
         self._contacts = contacts
         self._metrics = metrics
-        self._scheduler: Any = getattr(callers.engine_core(), "scheduler", None)
+        self._core = core
         self._claims: dict[RequestState, _Claim] = {}
         self._waits: dict[str, _Wait] = {}
         # For each transfer that has had a request here, the digests of the prompts that have come.
@@ -89,7 +94,7 @@ class Consumer:
         now, prefilled = time.monotonic(), params.remote_engine_id is not None
         claim = _Claim(state, params.peer, params.transfer_id, prefilled, now, now)
         claim.allowed = bool(self._contacts.allows(claim.peer, now))
-        if not getattr(state.request, "abort_immediately", False):
+        if not state.request.abort_immediately:
             self._claims[state] = claim
             self._delivered.setdefault(claim.transfer_id, set())
         elif claim.allowed and claim.transfer_id not in self._delivered:
@@ -198,12 +203,9 @@ class Consumer:
             self._mailbox.send(claim.peer, Decline(claim.transfer_id, digest, claim.nonce))
 
     def reject(self, state: RequestState) -> None:
-        """Has vLLM answer a rejected request with status 400 and the cause. Of a failed load it
-        says only "Internal server error", and its one way to say more was made for bad grammars."""
+        assert state.rejection
         self._metrics.count(rejections=1)
-        errors = getattr(self._scheduler, "grammar_compile_error_reqs", None)
-        if isinstance(errors, dict) and not self._scheduler.recompute_kv_load_failures:
-            errors[state.request.request_id] = RequestError("validation_error", state.rejection)
+        self._core.explain_failure(state.request.request_id, state.rejection)
 
     def _sibling_has_it(self, claim: _Claim) -> bool:
         delivered = self._delivered.get(claim.transfer_id)

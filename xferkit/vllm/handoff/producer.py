@@ -86,7 +86,7 @@ class Producer:
             self._by_request[state] = self._offers.add(state, transfer_id)
             self._stepped_at = time.monotonic()
         if self._engine.has_state and state.handed_tokens:
-            self._engine.stop_before_last_token(state.request)
+            self._engine.stop_prefill_at(state.request, state.handed_tokens)
 
     def hear(self, message: BlockRequest | Decline | Renew) -> None:
         """Runs off the step thread."""

@@ -14,7 +14,7 @@ from xferkit import Tag
 from xferkit.vllm.identity import Adapter
 from xferkit.vllm.kv.shards import Topology
 from xferkit.vllm.kv.spans import Run
-from xferkit.vllm.revisions import Step
+from xferkit.vllm.revisions import Revision, Step
 
 
 @attrs.frozen
@@ -26,9 +26,10 @@ class RankInfo(KVConnectorHandshakeMetadata):
     descriptions: Mapping[str, str]
     block_bytes: Sequence[int]
     address: str | None
-    # Names the rank's `Weights`. None if it cannot watch them.
-    weights: str | None
     host: str
+    # A random name for the rank, and the weights that it started with.
+    name: str
+    revision: Revision
 
 
 class Values(NamedTuple):
@@ -143,6 +144,8 @@ class Commands(Step, KVConnectorMetadata):
     # Whether all requests wait for loads, and whether there is no request at all.
     only_loads: bool = False
     idle: bool = False
+    # Whether vLLM's prefix cache has been reset since the step before.
+    cache_was_reset: bool = False
 
 
 @attrs.define
@@ -156,7 +159,7 @@ class Report(KVConnectorWorkerMetadata):
     sound_tokens: list[tuple[str, int]] = attrs.Factory(list)
     load_seconds: list[tuple[str, float]] = attrs.Factory(list)
     evicted: list[str] = attrs.Factory(list)
-    revisions: list[tuple[int, str]] = attrs.Factory(list)
+    revisions: list[tuple[int, Revision]] = attrs.Factory(list)
 
     def is_empty(self) -> bool:
         return not any(attrs.astuple(self, recurse=False))

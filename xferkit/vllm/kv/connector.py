@@ -16,12 +16,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 from vllm.platforms import current_platform
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from xferkit import ConfigError, Connector
+from xferkit.vllm import internals
 from xferkit.vllm.kv.commands import Commands, RankInfo, Report
 from xferkit.vllm.kv.groups import has_several_schedulers, read_groups
 from xferkit.vllm.kv.scheduler import Scheduler
-from xferkit.vllm.kv.worker import Worker
+from xferkit.vllm.kv.worker import Worker, receives_pushes
 from xferkit.vllm.metrics import KVPrometheus, KVStats
 from xferkit.vllm.setup import Setup
 
@@ -32,28 +34,53 @@ def _rank(vllm_config: Any) -> int:
 
 
 class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
-    # Holds this process's staging buffers from before vLLM sizes its KV cache.
-    _early: Connector | None = None
+    # These hold GPU memory from before vLLM sizes its KV cache: this process's staging buffers for
+    # good, and room for a pool of pushes until the worker half makes its own.
+    _early_staging: Connector | None = None
+    _early_pool: Connector | None = None
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
         """A worker asks this before it measures its free memory, and makes its connector only
-        afterwards. Buffers that are taken now are part of vLLM's budget."""
-        if not cls._early and torch.cuda.is_initialized() and model_parallel_is_initialized():
+        afterwards. Memory that is taken now is part of vLLM's budget."""
+        is_worker = torch.cuda.is_initialized() and model_parallel_is_initialized()
+        if is_worker and not cls._early_staging:
             setup = Setup(kv_transfer_config.kv_connector_extra_config)
-            cls._early = setup.open(storage=(), transport=None, listen=None)
-            cls._early.prepare([torch.empty(0, device="cuda")])
+            cls._early_staging = setup.open(storage=(), transport=None, listen=None)
+            cls._early_staging.prepare([torch.empty(0, device="cuda")])
+            if receives_pushes(kv_transfer_config, setup):
+                cls._early_pool = setup.open(storage=(), staging=(), **setup.config.ports(None))
         return super().kv_cache_access(kv_transfer_config)
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        internals.check_version()
         super().__init__(vllm_config, role, kv_cache_config)
         self._setup = Setup(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._groups = read_groups(vllm_config, kv_cache_config, self._setup.settings)
         self._in_lockstep = has_several_schedulers(vllm_config)
+        self._config, self._manager = vllm_config, None
         self._half: Scheduler | Worker | None = None
         if role == KVConnectorRole.WORKER:
+            if self._early_pool:
+                self._early_pool.close()
+                XferkitConnector._early_pool = None
             rank = _rank(vllm_config)
             self._half = Worker(vllm_config, kv_cache_config, self._setup, self._groups, rank)
+
+    @classmethod
+    def supports_checkpoint(cls, vllm_config: Any) -> bool:
+        return True
+
+    def checkpoint_prepare(self) -> None:
+        if isinstance(self._half, Worker):
+            self._half.close()
+        else:
+            self._scheduler.disconnect()
+
+    def checkpoint_restore(self) -> None:
+        """The scheduler half waits for the workers' next handshake, with their new addresses."""
+        if isinstance(self._half, Worker):
+            self._half.reconnect()
 
     def shutdown(self) -> None:
         if self._half:
@@ -83,9 +110,6 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
 
     def unregister_kv_caches(self) -> None:
         self._worker.release_caches()
-
-    def restore_kv_caches(self) -> None:
-        self._worker.restore_caches()
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -128,12 +152,16 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
             raise ConfigError("XferkitConnector got no handshake from its workers.")
         return self._half
 
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        self._manager = kv_cache_manager
+
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: Mapping[tuple[int, int], RankInfo]
     ) -> None:
-        if self._half is None:  # It comes again after a sleep, unchanged.
-            manager = self._kv_cache_manager
-            self._half = Scheduler(self._vllm_config, self._setup, self._groups, manager, metadata)
+        if self._half is None:
+            self._half = Scheduler(self._config, self._setup, self._groups, self._manager, metadata)
+        else:  # It comes again after each sleep.
+            self._scheduler.reconnect(metadata)
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -155,9 +183,6 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.loaded_groups(request)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
-        # Older releases have no such module, and never ask.
-        from vllm.v1.metrics.cache_hit_source import CacheHitSource
-
         sources = self._scheduler.hit_sources(request, num_external_tokens)
         return {CacheHitSource(name): tokens for name, tokens in sources.items() if tokens}
 

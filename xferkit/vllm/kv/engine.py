@@ -1,19 +1,20 @@
 """What the scheduler half knows of its engine, and the blocks that it holds in it."""
 
+import contextlib
 import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from xferkit import ConfigError
-from xferkit.vllm import identity
+from xferkit.vllm import identity, internals
 from xferkit.vllm.kv import spans
 from xferkit.vllm.kv.commands import Commands, RankInfo, Report, Values
-from xferkit.vllm.kv.groups import Group, Kind, has_state, lookahead_tokens
+from xferkit.vllm.kv.groups import Group, Kind, has_state
 from xferkit.vllm.kv.keys import Prefixes
 from xferkit.vllm.kv.request import RequestState
 from xferkit.vllm.kv.shards import Topology, host_name, record_suffixes
@@ -46,7 +47,6 @@ class Engine:
         self.tiers = tiers
         self.manager = manager
         self.topology = _topology(vllm_config.parallel_config, infos)
-        self.addresses = [info.address for info in infos]
         pages = sorted({pair for info in infos for pair in info.descriptions.items()})
         members = [sorted({n for i in infos for n in i.layers[g]}) for g in range(len(groups))]
         self.identity = {**model, "KV layout": identity.digest([pages, members])}
@@ -59,22 +59,24 @@ class Engine:
             for group, nbytes in zip(groups, largest, strict=True)
         ]
         self.has_state = has_state(groups)
-        self.lookahead = lookahead_tokens(vllm_config)
+        self.lookahead = vllm_config.num_hash_lookahead_tokens
         # No load covers a prompt's last token, which is computed for its logits, or any token whose
         # draft KV depends on the answer.
         self.always_computed = max(self.lookahead, 1)
+        self._chunk_alignment = internals.prefill_alignment(manager.kv_cache_config)
+        if self._chunk_alignment > 1:
+            self.always_computed = 2  # One token alone would go through a decode's kernels.
         self.stored_groups = tuple(one for one, group in enumerate(groups) if group.stored)
         self.full_groups = [one for one in self.stored_groups if groups[one].kind is Kind.FULL]
         self.sparse_groups = [one for one in self.stored_groups if one not in self.full_groups]
         self.step_tokens = math.gcd(*(groups[one].block_size for one in self.stored_groups))
         # A hit ends at a multiple of the first, or with --prefix-match-unit of the second.
         self.hit_tokens = self.match_tokens = math.lcm(*(group.block_size for group in groups))
-        if getattr(manager.coordinator, "enable_partial_hash_hits", False):
+        if manager.coordinator.enable_partial_hash_hits:
             self.match_tokens = manager.block_pool.hash_block_size
         self.shardings = [self.topology.shardings(one) for one in range(len(groups))]
-        hosts, here = tuple(info.host for info in infos), host_name(vllm_config)
-        self._near_ranks = tuple(rank for rank, host in enumerate(hosts) if host == here)
-        self.commands = Commands(topology=self.topology, hosts=hosts)
+        self.commands = Commands()
+        self.locate_ranks(infos)
         self._jobs: dict[int, _Job] = {}
         self._numbers = itertools.count()
         # How many blocks jobs hold, and how many of those are new.
@@ -93,6 +95,13 @@ class Engine:
     def key_label(self) -> str:
         """How every key starts."""
         return f"kv/{self._label}/{self._epoch}"
+
+    def locate_ranks(self, infos: Sequence[RankInfo]) -> None:
+        """Their places change when the engine is restored from a process checkpoint."""
+        self.addresses = [info.address for info in infos]
+        hosts, here = tuple(info.host for info in infos), host_name(self._vllm_config)
+        self._near_ranks = tuple(rank for rank, host in enumerate(hosts) if host == here)
+        self.commands.topology, self.commands.hosts = self.topology, hosts
 
     def rename_weights(self, revisions: Sequence[str]) -> None:
         model = identity.revised(self._model, revisions)
@@ -137,22 +146,24 @@ class Engine:
         start = max(manager.get_num_skipped_tokens(tokens), local if own.stored else 0)
         return range(start // own.block_size, -(-tokens // own.block_size))
 
-    def stop_before_last_token(self, request: Any) -> None:
-        """State cannot be wound back, so prefill must not see the token that decode runs."""
-        last, words = request.all_token_ids[-1], self._vllm_config.model_config.get_vocab_size()
-        if self.lookahead and last < words:
+    def handed_tokens(self, request: Any) -> int:
+        """How much of its prompt goes from prefill to decode."""
+        tokens = max(request.num_prompt_tokens - self.always_computed, 0)
+        return int(tokens - tokens % self._chunk_alignment)
+
+    def stop_prefill_at(self, request: Any, tokens: int) -> None:
+        """State cannot be wound back, so prefill must not see the tokens that decode runs."""
+        after, words = (
+            request.all_token_ids[tokens],
+            self._vllm_config.model_config.get_vocab_size(),
+        )
+        if self.lookahead and after < words:
             # The drafter reads the sampled token in its place, so that must be the same one.
             request.sampling_params = copy.copy(request.sampling_params)
-            request.sampling_params.allowed_token_ids = [last]
-        if request.prompt_token_ids is not None:
-            del request.prompt_token_ids[-1:]
-        if request.prompt_embeds is not None:
-            request.prompt_embeds = request.prompt_embeds[:-1]
-        del request._all_token_ids[-1:]  # noqa: SLF001  # vLLM has no public way to change it.
-        request.num_prompt_tokens -= 1
+            request.sampling_params.allowed_token_ids = [after]
+        hash_block_size = self.manager.block_pool.hash_block_size
+        internals.truncate_prompt(request, tokens, hash_block_size, self.lookahead)
         request.max_tokens = 1
-        named = max(request.num_prompt_tokens - self.lookahead, 0)
-        del request.block_hashes[named // self.manager.block_pool.hash_block_size :]
 
     def table(self, request: Any) -> Sequence[Sequence[Any]]:
         return self.manager.get_blocks(request.request_id).blocks
@@ -194,24 +205,15 @@ class Engine:
         """For a job that no worker has heard of."""
         self._let_go(self._jobs.pop(number))
 
-    def after_cache_resets(self, callback: Callable[[], None]) -> None:
-        """vLLM tells no connector that its prefix cache is reset, and refuses while any block is
-        held. An engine that runs in its caller's process takes no step in which jobs could end. So
-        they let go of their blocks for just that moment."""
-        reset = self.manager.reset_prefix_cache
-
-        def reset_prefix_cache() -> bool:
-            held = [block for job in self._jobs.values() for block in job.blocks]
-            self.release(held)
-            try:
-                succeeded: bool = reset()
-            finally:
-                self.hold(held)
-            if succeeded:
-                callback()
-            return succeeded
-
-        self.manager.reset_prefix_cache = reset_prefix_cache
+    @contextlib.contextmanager
+    def without_held_blocks(self) -> Iterator[None]:
+        """Jobs let go of their blocks for a moment in which vLLM allocates none."""
+        held = [block for job in self._jobs.values() for block in job.blocks]
+        self.release(held)
+        try:
+            yield
+        finally:
+            self.hold(held)
 
     def take_commands(self) -> Commands:
         commands, self.commands = self.commands, Commands()

@@ -12,7 +12,9 @@ import torch
 from vllm import envs
 
 from xferkit import Blocks, ConfigError, PagedCache
-from xferkit.vllm.kv.groups import Group, Kind, draft_model, no_prefixes
+from xferkit.vllm import internals
+from xferkit.vllm.identity import draft_model
+from xferkit.vllm.kv.groups import Group, Kind, no_prefixes
 from xferkit.vllm.kv.shards import Heads
 from xferkit.vllm.kv.spans import span_width
 
@@ -80,7 +82,7 @@ class Layout:
                         (str(view.dtype), tuple(view.shape[2:]), total or f"tp{tp}"),
                         (vllm_config.cache_config.cache_dtype, getattr(spec, "dtypes", None)),
                         (layout_name, backends[name], getattr(module, "isa", None)),
-                        [getattr(module, f"_{part}_scale_float", None) for part in "kv"],
+                        internals.kv_scales(module),
                         *_state_layout(group),
                         *_token_layout(vllm_config, group),
                     )
@@ -154,7 +156,7 @@ class Layout:
 def _state_layout(group: Group) -> list[str]:
     """vLLM can transpose a convolution's state at equal size. The usual order adds nothing, so that
     keys stay what they were before this was part of them."""
-    layout = getattr(envs, "VLLM_SSM_CONV_STATE_LAYOUT", None)
+    layout = envs.VLLM_SSM_CONV_STATE_LAYOUT
     return [layout] if group.kind is Kind.STATE and layout not in (None, "SD") else []
 
 
@@ -210,6 +212,8 @@ def _by_head(
     heads = getattr(spec, "num_kv_heads", None)
     if heads is None:
         return view.movedim(2, 1) if getattr(spec, "tp_replicated", False) else None
+    if internals.has_page_parts(spec, tensor):
+        return None
     if spec.num_head_slots is None:
         return view.movedim(2, 1)
     if spec.num_head_slots == 2 * heads and getattr(spec, "kv_head_major_slots", False):

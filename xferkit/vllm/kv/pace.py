@@ -5,38 +5,27 @@ each step that computes nothing. So two sleeps and an empty step would lie betwe
 and its request's first step. That takes as long as loading 1,000 tokens of an 8B model.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-from xferkit.vllm import callers
-from xferkit.vllm.weights import intercept
+from xferkit.vllm.internals import KVCore
 
 
 class Pace:
-    """Make it in a call from vLLM's engine, and use it on the step thread."""
+    """Used on the step thread."""
 
-    def __init__(self, vllm_config: Any) -> None:
+    def __init__(self, vllm_config: Any, core: KVCore) -> None:
         # Whether every request waited for a load when the latest step was scheduled.
         self.only_loads = False
         self._step_is_due = False
-        self._core = core = callers.engine_core()
-        # An engine in its caller's process has no such loop, and never sleeps.
-        self._take_step = getattr(core, "_process_engine_step", None)
         # Data-parallel engines count their steps, to stay in time with each other.
-        if self._take_step and vllm_config.parallel_config.data_parallel_size == 1:
-            intercept(core.scheduler, "should_schedule", self._around_should_schedule)
-            intercept(core, "post_step", self._around_post_step)
+        if core.has_loop and vllm_config.parallel_config.data_parallel_size == 1:
+            # The output of the step in the queue may say that a load has ended.
+            core.read_output_first(when=lambda: self.only_loads)
+            core.step_before_sleeping(when=self._take_due_step)
 
     def load_ended(self) -> None:
         self._step_is_due = self.only_loads
 
-    def _around_should_schedule(self, should_schedule: Callable[[], bool]) -> bool:
-        """The output of the step in the queue is read first, since it may say that a load ended."""
-        return should_schedule() and not (self.only_loads and self._core.batch_queue)
-
-    def _around_post_step(self, post_step: Callable[[bool], None], model_executed: bool) -> None:
-        """The loop calls this just before it sleeps. The GPU then computes during that sleep."""
-        post_step(model_executed)
-        if self._step_is_due and self._take_step:
-            self._step_is_due = False
-            self._take_step()
+    def _take_due_step(self) -> bool:
+        is_due, self._step_is_due = self._step_is_due, False
+        return is_due

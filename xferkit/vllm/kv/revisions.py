@@ -4,15 +4,12 @@ import logging
 import weakref
 from collections.abc import Callable, Sequence
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
-
+from xferkit.vllm.internals import Core
 from xferkit.vllm.kv.commands import RankInfo
 from xferkit.vllm.revisions import Revisions
 from xferkit.vllm.weights import Weights
 
 log = logging.getLogger("xferkit")
-
-_WORKERS_HEAR_OF_SLEEP = hasattr(KVConnectorBase_V1, "unregister_kv_caches")
 
 # The workers of this process, by the name in their `RankInfo`. A scheduler beside its only worker
 # asks it directly, which costs a request no step.
@@ -20,11 +17,18 @@ in_this_process: weakref.WeakValueDictionary[str, Weights] = weakref.WeakValueDi
 
 
 class KVRevisions(Revisions):
-    def __init__(self, ranks: Sequence[RankInfo], rename: Callable[[Sequence[str]], None]) -> None:
-        super().__init__(len(ranks), self._changed)
+    def __init__(
+        self,
+        core: Core,
+        ranks: Sequence[RankInfo],
+        rename: Callable[[Sequence[str]], None],
+        *,
+        can_name_weights: bool,
+    ) -> None:
+        first = [rank.revision for rank in ranks]
+        super().__init__(core, first, self._changed, can_name_weights=can_name_weights)
         self._rename = rename
-        self._watched = all(rank.weights for rank in ranks)
-        self._beside = in_this_process.get(ranks[0].weights or "") if len(ranks) == 1 else None
+        self._beside = in_this_process.get(ranks[0].name) if len(ranks) == 1 else None
         # Whether vLLM has computed anything since its cache was reset.
         self.cache_is_filled = False
         # vLLM's cache holds KV of earlier weights, so what is computed on a hit fits no key.
@@ -32,15 +36,15 @@ class KVRevisions(Revisions):
 
     def cache_was_reset(self) -> None:
         self.cache_is_filled = self.cache_is_mixed = False
+        self.suspect()
         if self._beside:
-            self._beside.suspect()
-            if _WORKERS_HEAR_OF_SLEEP:
-                self.check()
-        elif self._watched:
-            self.suspect()
+            self.check()
 
     def check(self) -> bool:
-        if self._beside:
+        if self._beside and not self._core.is_asleep:
+            if self._due:
+                self._beside.suspect(written=self._written)
+                self._due = self._written = False
             self.hear([(0, self._beside.revision())])
         return super().check()
 

@@ -55,7 +55,7 @@ class Saves:
         self._shards = [engine.topology.shards(group) for group in range(len(engine.groups))]
         self._windows = [n for n in engine.sparse_groups if engine.groups[n].kind is Kind.WINDOW]
         self._states = [n for n in engine.sparse_groups if engine.groups[n].kind is Kind.STATE]
-        interval = getattr(engine.manager.coordinator, "retention_interval", None)
+        interval = engine.manager.coordinator.retention_interval
         self._interval = engine.hit_tokens if interval is None else interval
         # The ids of the blocks that would end a span, but are stored singly. To offer them as a
         # span would store them twice.
@@ -172,7 +172,7 @@ class Saves:
         state.next_unsaved[number] = stop
         # The same prompt again, a prompt that goes on from it, and one that forks where it did.
         prompt = request.num_prompt_tokens
-        fork = getattr(request, "shared_prefix_boundary", 0)
+        fork = request.shared_prefix_boundary
         ends = [prompt - engine.always_computed, prompt, fork]
         if every := self._interval:
             ends += range(start * size // every * every + every, stop * size + every, every)
@@ -198,7 +198,7 @@ class Saves:
     def _last_blocks(self, state: RequestState) -> Placed:
         """What the last step has added, and what lets a chat's next turn hit up to there."""
         engine, request = self._engine, state.request
-        settled = request.num_computed_tokens - getattr(request, "num_in_flight_tokens", 0)
+        settled = request.num_computed_tokens - request.num_in_flight_tokens
         computed = min(settled, request.num_tokens - engine.always_computed)
         if computed < state.save_at and not engine.sparse_groups:
             return []
@@ -217,11 +217,10 @@ class Saves:
         engine, snapshots = self._engine, []
         for number in self._states:
             manager = engine.manager.coordinator.single_type_managers[number]
-            if hasattr(manager, "cache_blocks_on_free"):
-                manager.cache_blocks_on_free(request)
-                block = engine.table(request)[number][end // manager.block_size - 1]
-                if not block.is_null and block.block_hash_num_tokens == end:
-                    snapshots.append((number, block.block_id, end))
+            manager.cache_blocks_on_free(request)
+            block = engine.table(request)[number][end // manager.block_size - 1]
+            if not block.is_null and block.block_hash_num_tokens == end:
+                snapshots.append((number, block.block_id, end))
         return snapshots
 
     def _windows_at(self, end: int, table: Sequence[Sequence[Any]]) -> list[Run]:

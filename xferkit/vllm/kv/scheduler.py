@@ -7,16 +7,16 @@ import contextlib
 import logging
 import uuid
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from xferkit import Metrics
-from xferkit.vllm import callers, identity
+from xferkit import Connector, Metrics
+from xferkit.vllm import identity, internals
 from xferkit.vllm.handoff import Handoff
 from xferkit.vllm.kv.commands import Commands, Expect, GiveUp, RankInfo, Report
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
-from xferkit.vllm.kv.groups import Group, Kind, draft_model, has_several_schedulers
+from xferkit.vllm.kv.groups import Group, Kind, has_several_schedulers
 from xferkit.vllm.kv.keys import Prefixes
 from xferkit.vllm.kv.loads import Loads
 from xferkit.vllm.kv.lockstep import Lockstep
@@ -43,16 +43,14 @@ class Scheduler:
         ranks: Mapping[tuple[int, int], RankInfo],
     ) -> None:
         self._lockstep = Lockstep() if has_several_schedulers(vllm_config) else None
-        if self._lockstep:
-            every = self._lockstep.gather(dict(ranks), dict[tuple[int, int], RankInfo])
-            ranks = {at: one for own in every for at, one in own.items()}
-        model = identity.describe_model(vllm_config, setup.settings.weights_id)
-        if draft := draft_model(vllm_config):
-            model["draft model"] = identity.describe_draft(vllm_config, draft)
-        tiers = setup.settings.tiers
-        infos = [ranks[place] for place in sorted(ranks)]
+        self._vllm_config, self._setup = vllm_config, setup
+        self._core = core = internals.KVCore(manager)
+        model = identity.describe_kv(vllm_config, setup.settings)
+        tiers, infos = setup.settings.tiers, self._every_rank(ranks)
         self._engine = engine = Engine(vllm_config, groups, manager, infos, model, tiers)
-        self._revisions = KVRevisions(infos, self._weights_changed)
+        named = model["weights"] != identity.RESIDENT
+        self._revisions = KVRevisions(core, infos, self._weights_changed, can_name_weights=named)
+        engine.rename_weights(self._revisions.names)
         self._adapters = identity.Adapters()
         self._metrics = Metrics()
         self._metrics.count(misses=0, recomputes=0, declined_loads=0, rejections=0, expiries=0)
@@ -62,25 +60,32 @@ class Scheduler:
         self._step = 0
         self._loads, self._speeds = Loads(engine), Speeds()
         self._saves = Saves(engine, self._events)
-        self._pace = Pace(vllm_config)
+        self._pace = Pace(vllm_config, core)
         self._slow_tiers = setup.slow_tiers()
         self._declinable_tiers = self._slow_tiers if setup.settings.decline_slow_loads else []
-        self._lookups = self._handoff = None
-        sources = [self._metrics.snapshot]
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._adapters.close)
-            if tiers:
-                index = stack.enter_context(setup.open_index())
-                sources.append(index.stats)
-                log_tiers("KV", setup.config, index.stats())
-                self._lookups = Lookups(index, setup.settings.tier_timeout)
-                stack.callback(self._lookups.close)
-            if setup.settings.transport:
-                self._handoff = Handoff(vllm_config, setup, engine, self._metrics)
-                stack.callback(self._handoff.close)
-            self.close = stack.pop_all().close
-        self.deltas = Deltas("scheduler", *sources)
-        engine.after_cache_resets(self._cache_was_reset)
+        self._lookups: Lookups | None = None
+        self._handoff: Handoff | None = None
+        self._connections: contextlib.ExitStack | None = None
+        self._index: Connector | None = None
+        self.deltas = Deltas("scheduler", self._metrics.snapshot, self._index_stats)
+        self._connect()
+        core.around_cache_resets(self._around_cache_reset)
+
+    def disconnect(self) -> None:
+        """Closes its tiers and ports, which a process checkpoint could not hold."""
+        connections, self._connections = self._connections, None
+        self._lookups = self._handoff = self._index = None
+        if connections:
+            connections.close()
+
+    def reconnect(self, ranks: Mapping[tuple[int, int], RankInfo]) -> None:
+        if not self._connections:
+            self._engine.locate_ranks(self._every_rank(ranks))
+            self._connect()
+
+    def close(self) -> None:
+        self.disconnect()
+        self._adapters.close()
 
     @property
     def busy(self) -> bool:
@@ -121,7 +126,7 @@ class Scheduler:
             return None
         if self._handoff and (remote := self._handoff.consumer.offered_tokens(state)):
             state.from_prefill = True
-            return max(remote - local, 0) if _may_skip_tokens(request) else 0
+            return 0 if request.skip_reading_external_kv else max(remote - local, 0)
         if not self._all_looked_up(state):
             return None
         if self._engine.sparse_groups:
@@ -168,7 +173,10 @@ class Scheduler:
         """Where a load's tokens come from, in the words of vLLM's metrics."""
         state = self._states[request.request_id]
         if not state.hit.tokens:
-            return {"p2p" if state.from_prefill else "external_unspecified": external}
+            # With `enable_kv_checksum`, vLLM also asks before the load is planned, and would fail
+            # one from a peer for lack of checksums in its own format. Pushes carry xferkit's.
+            is_pushed = state.from_prefill and state.phase is not Phase.NEW
+            return {"p2p" if is_pushed else "external_unspecified": external}
         sources: Counter[str] = Counter()
         for tier, tokens in state.hit.tokens_by_tier(state.local).items():
             sources["disk" if tier in self._slow_tiers else "host"] += tokens
@@ -255,15 +263,39 @@ class Scheduler:
         """The operator says that what is stored no longer holds. Other instances may still use it,
         so it is left behind rather than deleted. A sleep asks for this too, in case the weights
         change, but keys follow those by themselves."""
-        if self._lookups and not callers.is_pausing():
+        if self._lookups and not self._core.is_pausing:
             name = uuid.uuid4().hex
             name = self._lockstep.gather(name, str)[0] if self._lockstep else name
             self._engine.start_epoch(name)
             self._rename_all()
 
+    def _every_rank(self, own: Mapping[tuple[int, int], RankInfo]) -> list[RankInfo]:
+        ranks = dict(own)
+        if self._lockstep:
+            for theirs in self._lockstep.gather(dict(own), dict[tuple[int, int], RankInfo]):
+                ranks.update(theirs)
+        return [ranks[place] for place in sorted(ranks)]
+
+    def _connect(self) -> None:
+        setup = self._setup
+        with contextlib.ExitStack() as stack:
+            if setup.settings.tiers:
+                self._index = index = stack.enter_context(setup.open_index())
+                log_tiers("KV", setup.config, index.stats())
+                self._lookups = Lookups(index, setup.settings.tier_timeout)
+                stack.callback(self._lookups.close)
+            if setup.settings.transport:
+                parts = (self._engine, self._core, self._metrics)
+                self._handoff = Handoff(self._vllm_config, setup, *parts)
+                stack.callback(self._handoff.close)
+            self._connections = stack.pop_all()
+
+    def _index_stats(self) -> dict[str, Any]:
+        return self._index.stats() if self._index else {"plugins": {}}
+
     def _state_of(self, request: Any) -> RequestState:
         if (state := self._states.get(request.request_id)) is None:
-            handed = max(request.num_prompt_tokens - self._engine.always_computed, 0)
+            handed = self._engine.handed_tokens(request)
             state = self._states[request.request_id] = RequestState(request, handed)
             if self._handoff:
                 self._handoff.add(state)
@@ -316,7 +348,8 @@ class Scheduler:
 
     def _looked_up(self, state: RequestState) -> bool:
         request, lookups = state.request, self._lookups
-        if not (lookups and state.prefixes and _may_skip_tokens(request)):
+        # It may need something of every position, such as the prompt's logprobs.
+        if not (lookups and state.prefixes) or request.skip_reading_external_kv:
             return True
         if self._handoff and self._handoff.consumer.expects(state):
             return True
@@ -336,7 +369,19 @@ class Scheduler:
             self._metrics.count(misses=missed, declined_loads=declined)
         return True
 
+    def _around_cache_reset(self, reset: Callable[[], bool]) -> bool:
+        """vLLM refuses a reset while any block is held, and an engine that runs in its caller's
+        process takes no step in which jobs could end."""
+        if self._handoff and self._core.is_pausing:
+            self._handoff.withdraw_offers()
+        with self._engine.without_held_blocks():
+            succeeded = reset()
+        if succeeded:
+            self._cache_was_reset()
+        return succeeded
+
     def _cache_was_reset(self) -> None:
+        self._engine.commands.cache_was_reset = True
         self._adapters.forget()
         self._saves.withdraw_offers()
         self._revisions.cache_was_reset()
@@ -385,9 +430,3 @@ class Scheduler:
             sound = state.local
         self._metrics.count(lost_tokens=0 if rejected else request.num_computed_tokens - sound)
         engine.discard(request, sound)
-
-
-def _may_skip_tokens(request: Any) -> bool:
-    """Not if it needs something of every position, such as the prompt's logprobs."""
-    flags = ("skip_reading_prefix_cache", "skip_reading_external_kv")
-    return not any(getattr(request, flag, False) for flag in flags)

@@ -16,7 +16,6 @@ import attrs
 import torch
 
 from xferkit import Blocks, Operation, Tag, backoff
-from xferkit.vllm import callers
 from xferkit.vllm.handoff.rank import RankHandoff
 from xferkit.vllm.kv import revisions, shards
 from xferkit.vllm.kv.commands import (
@@ -36,8 +35,9 @@ from xferkit.vllm.kv.groups import Group, Kind
 from xferkit.vllm.kv.layout import Layout
 from xferkit.vllm.kv.shards import Heads, Topology
 from xferkit.vllm.metrics import Deltas
+from xferkit.vllm.revisions import Revision
 from xferkit.vllm.setup import Setup
-from xferkit.vllm.weights import Weights, intercept
+from xferkit.vllm.weights import Weights
 
 log = logging.getLogger("xferkit")
 
@@ -102,14 +102,13 @@ class Worker:
         self._groups = groups
         self._rank = rank
         parallel = vllm_config.parallel_config
-        receives = bool(setup.settings.transport) and vllm_config.kv_transfer_config.is_kv_consumer
+        self._setup, self._receives = setup, receives_pushes(vllm_config.kv_transfer_config, setup)
         # Each data-parallel engine has a port for its scheduler, and then one for each rank.
         offset = parallel.data_parallel_index * (parallel.world_size + 1) + 1 + rank
-        ports = setup.config.ports(offset) if receives else {"listen": None}
-        self._connector = setup.open(**ports)
-        self._address = self._connector.address if receives else None
+        self._ports = setup.config.ports(offset) if self._receives else {"listen": None}
+        self._connector = setup.open(**self._ports)
         self._handoff: RankHandoff | None = None
-        self.deltas = Deltas(f"{rank}", self._connector.stats)
+        self.deltas = Deltas(f"{rank}", lambda: self._connector.stats())
         events = vllm_config.kv_events_config
         self._reports_evictions = bool(
             setup.settings.tiers and events and events.enable_kv_cache_events
@@ -121,7 +120,8 @@ class Worker:
         self._topology: Topology
         self._hosts: tuple[str, ...] = ()
         self._weights: Weights
-        self._weights_name = uuid.uuid4().hex
+        self._first_revision: Revision | None = None
+        self._name = uuid.uuid4().hex
         self._inbound: dict[str, _Inbound] = {}
         self._outbound: dict[int, _Outbound] = {}
         self._last_load_end = 0.0
@@ -132,8 +132,16 @@ class Worker:
         self._layout = Layout(
             self._vllm_config, self._groups, kv_caches, self._layout_name, position
         )
-        self._weights = revisions.in_this_process[self._weights_name] = Weights(self._rank)
-        intercept(callers.worker(), "set_kv_cache_reclaimable", self._around_lending)
+        self._weights = Weights(self._vllm_config, self._settings.weights_id, self._rank)
+        revisions.in_this_process[self._name] = self._weights
+        self._prepare()
+
+    def reconnect(self) -> None:
+        """Undoes `close`, after a process checkpoint."""
+        self._connector = self._setup.open(**self._ports)
+        self._prepare()
+
+    def _prepare(self) -> None:
         # A plugin that cannot run should stop the start, and no request should wait for a compiler.
         samples = self._layout.samples()
         self._connector.prepare(samples)
@@ -148,16 +156,17 @@ class Worker:
 
     def info(self) -> RankInfo:
         layout = self._layout
-        self._weights.revision()
-        weights = self._weights_name if self._weights.watched else None
+        # vLLM asks again when it wakes the KV cache, and the weights may still be asleep then.
+        self._first_revision = self._first_revision or self._weights.revision()
         return RankInfo(
             layout.layers,
             layout.heads,
             layout.descriptions,
             layout.block_bytes,
-            self._address,
-            weights,
+            self._connector.address if self._receives else None,
             shards.host_name(self._vllm_config),
+            self._name,
+            self._first_revision,
         )
 
     def begin_step(self, commands: Commands) -> None:
@@ -166,8 +175,8 @@ class Worker:
             self._topology, self._hosts = commands.topology, commands.hosts
         if commands.idle:
             self.deltas.mark()
-        if commands.check_weights:
-            self._weights.suspect()
+        if commands.cache_was_reset:
+            self._weights.cache_was_reset()
         if commands.computes or commands.inbound or commands.check_weights:
             self._report.revisions += self._weights.check(commands)
         if self._handoff and self._handoff.marks:
@@ -228,16 +237,6 @@ class Worker:
 
     def release_caches(self) -> None:
         """vLLM is about to unmap the KV cache, so nothing may touch it afterwards."""
-        self._let_go_of_caches()
-        self._weights.asleep = True
-
-    def _around_lending(self, allow: Callable[[bool], None], reclaimable: bool) -> None:
-        """A paused engine may unmap the KV cache to make room for a weight update."""
-        if reclaimable:
-            self._let_go_of_caches()
-        allow(reclaimable)
-
-    def _let_go_of_caches(self) -> None:
         reading = [future for one in self._outbound.values() for future in one.futures]
         for _ in backoff(self._settings.timeout):
             if all(future.values_free for future in reading):
@@ -246,10 +245,6 @@ class Worker:
         for future in (*reading, *writing):
             if not future.values_free:
                 future.cancel()
-
-    def restore_caches(self) -> None:
-        self._weights.asleep = False
-        self._weights.suspect()
 
     def close(self) -> None:
         for inbound in self._inbound.values():
@@ -399,6 +394,10 @@ class Worker:
         return {key: nbytes for _, key, nbytes in sorted(rows, key=itemgetter(0))}
 
 
+def receives_pushes(kv_transfer_config: Any, setup: Setup) -> bool:
+    return bool(setup.settings.transport and kv_transfer_config.is_kv_consumer)
+
+
 def _blocks_come_idle(vllm_config: Any, kv_cache_config: Any, groups: Sequence[Group]) -> bool:
     """Whether no step in flight can still touch the blocks that vLLM allocates for a load.
 
@@ -406,10 +405,9 @@ def _blocks_come_idle(vllm_config: Any, kv_cache_config: Any, groups: Sequence[G
     out a drafter's work, the zeroing of blocks, and what windows and states do with theirs.
     """
     return (
-        hasattr(vllm_config, "max_concurrent_batches")
-        and vllm_config.kv_transfer_config.is_kv_consumer
+        vllm_config.kv_transfer_config.is_kv_consumer
         and vllm_config.speculative_config is None
-        and not getattr(kv_cache_config, "needs_kv_cache_zeroing", True)
+        and not kv_cache_config.needs_kv_cache_zeroing
         and all(group.kind is Kind.FULL for group in groups)
     )
 

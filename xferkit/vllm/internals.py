@@ -1,0 +1,311 @@
+"""All that the adapters need of vLLM beyond its connector interfaces.
+
+No other module patches vLLM, reads its private members or looks up the call stack. `INTERNALS`
+gives the reason for each member that is used. All are checked when an engine starts, and one that
+is missing stops the start, because most of them guard against a wrong answer.
+"""
+
+import functools
+import inspect
+import logging
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import vllm
+from vllm.lora.request import LoRARequest
+from vllm.outputs import RequestError
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.engine.core import EngineCore, EngineCoreProc
+from vllm.v1.request import Request
+from vllm.v1.worker.worker_base import WorkerBase
+
+from xferkit import ConfigError
+
+log = logging.getLogger("vllm.xferkit")
+
+OLDEST, NEWEST = (0, 35), (0, 36)
+VERSION: tuple[int, ...] = vllm.__version_tuple__[:2]
+
+# For each of vLLM's classes, the members that are used, and what for.
+INTERNALS = {
+    "VllmConfig": {"instance_id": "to know whether weight files have changed since the start"},
+    "EngineCore": {
+        "_reset_caches": "to tell a sleep, which keeps the store, from an operator's reset",
+        "model_executor": "to hear of calls that may change the weights",
+    },
+    "EngineCoreProc": {
+        "_process_engine_step": "to start a request as soon as its load has ended",
+        "post_step": "to start a request as soon as its load has ended",
+        "step_with_batch_queue": "to read a queued step's output before the next is scheduled",
+    },
+    "Executor": {
+        "collective_rpc": "to hear of calls that may change the weights",
+        "is_sleeping": "to leave the weights alone while they are not in memory",
+    },
+    "Scheduler": {
+        "grammar_compile_error_reqs": "to answer bad transfer parameters with their cause",
+        "recompute_kv_load_failures": "to answer bad transfer parameters with their cause",
+        "should_schedule": "to read a queued step's output before the next is scheduled",
+    },
+    "KVCacheManager": {"reset_prefix_cache": "to let go of blocks and check weights at a reset"},
+    "MambaManager": {"cache_blocks_on_free": "to store the recurrent state of an answer"},
+    "Request": {
+        "_all_token_ids": "to stop a prefill where decode can take over its state",
+        "abort_immediately": "to free the prefill of a request that was refused",
+        "num_in_flight_tokens": "to save only what has been computed",
+        "prompt_is_token_ids": "to name a prompt that mixes tokens and embeddings",
+        "resumable": "to leave out requests whose tokens may be replaced",
+        "shared_prefix_boundary": "to keep windows and states where prompts fork",
+        "skip_reading_external_kv": "to load nothing for a request that needs every position",
+    },
+    "Worker": {
+        "get_model": "to take a checksum of the resident weights",
+        "get_draft_model": "to take a checksum of the drafter's weights",
+        "model_runner": "to know which files a LoRA adapter was read from",
+    },
+    "ModelRunner": {"lora_manager": "to know which files a LoRA adapter was read from"},
+    "WorkerLoRAManager": {"_load_adapter": "to know which files a LoRA adapter was read from"},
+    "Model": {"load_weights": "to hear of a trainer that writes weights in the engine's process"},
+    "SupportsMultiModal": {"_language_model_names": "to tell an encoder's weights from the rest"},
+    "Attention": {
+        "_k_scale_float": "to make the scales of quantised KV part of its keys",
+        "_v_scale_float": "to make the scales of quantised KV part of its keys",
+    },
+}
+
+# The calls from an engine to its workers that are known to leave the weights as they are. Any
+# other, such as `reset_weights`, `apply_model` or a method of an extension, may change them.
+_HARMLESS_CALLS = frozenset(
+    {
+        *("execute_model", "sample_tokens", "take_draft_token_ids", "execute_dummy_batch"),
+        *("add_lora", "remove_lora", "pin_lora", "list_loras"),
+        *("check_health", "probe_forward", "profile", "synchronize_device", "shutdown"),
+        *("reset_mm_cache", "reset_encoder_cache", "set_kv_cache_reclaimable"),
+        *("get_kv_connector_handshake_metadata", "get_supported_tasks", "get_encoder_timing_stats"),
+        *("flush_aux_output", "release_late_interaction_query_cache"),
+        *("has_incomplete_weight_update", "supports_draft_weight_updates"),
+    }
+)
+
+
+@functools.cache
+def check_version() -> None:
+    supported = f"{OLDEST[0]}.{OLDEST[1]} and {NEWEST[0]}.{NEWEST[1]}"
+    if VERSION < OLDEST:
+        raise ConfigError(
+            f"xferkit supports vLLM {supported}, and this is {vllm.__version__}. Upgrade vLLM."
+        )
+    if VERSION > NEWEST:
+        log.warning(
+            "vLLM %s is untested with xferkit, which supports %s. It starts only if it has all "
+            "the internals that xferkit uses.",
+            vllm.__version__,
+            supported,
+        )
+
+
+class Core:
+    """The engine around a connector's scheduler half. Make it in a call from that engine."""
+
+    def __init__(self) -> None:
+        self._core = _checked("EngineCore", _caller(EngineCore))
+        self._executor = _checked("Executor", self._core.model_executor)
+        _checked("Request", Request("probe", [0], SamplingParams(), None))
+
+    @property
+    def is_asleep(self) -> bool:
+        return bool(self._executor.is_sleeping)
+
+    def before_weights_may_change(self, callback: Callable[[], None]) -> None:
+        def around(call: Callable[..., Any], method: Any, *arguments: Any, **keywords: Any) -> Any:
+            if not (isinstance(method, str) and method in _HARMLESS_CALLS):
+                callback()
+            return call(method, *arguments, **keywords)
+
+        _wrap(self._executor, "collective_rpc", around)
+
+
+class KVCore(Core):
+    """What the KV connector needs beside that. vLLM's scheduler must have been made."""
+
+    def __init__(self, manager: Any) -> None:
+        super().__init__()
+        self._scheduler = _checked("Scheduler", self._core.scheduler)
+        self._manager = _checked("KVCacheManager", manager)
+        _checked("MambaManager", MambaManager)
+        # An engine in its caller's process has no loop of its own.
+        self.has_loop = isinstance(self._core, EngineCoreProc)
+        if self.has_loop:
+            _checked("EngineCoreProc", self._core)
+        # Whether vLLM is clearing its caches for a sleep or a pause, and not on an operator's word.
+        self.is_pausing = False
+        _wrap(self._core, "_reset_caches", self._around_pausing)
+
+    def around_cache_resets(self, around: Callable[[Callable[[], bool]], bool]) -> None:
+        """vLLM tells no connector that its prefix cache is reset."""
+        _wrap(self._manager, "reset_prefix_cache", around)
+
+    def explain_failure(self, request_id: str, cause: str) -> None:
+        """Has vLLM answer with status 400 and the cause. Of a failed load it says only "Internal
+        server error", and its one way to say more was made for bad grammars."""
+        if not self._scheduler.recompute_kv_load_failures:
+            error = RequestError("validation_error", cause)
+            self._scheduler.grammar_compile_error_reqs[request_id] = error
+
+    def read_output_first(self, when: Callable[[], bool]) -> None:
+        """While `when()` holds, no step is scheduled behind one that is still in the queue."""
+
+        def around(should_schedule: Callable[[], bool]) -> bool:
+            return should_schedule() and not (when() and self._core.batch_queue)
+
+        _wrap(self._scheduler, "should_schedule", around)
+
+    def step_before_sleeping(self, when: Callable[[], bool]) -> None:
+        """The loop sleeps after a step that computed nothing. With `when()`, it steps first."""
+
+        def around(post_step: Callable[[bool], None], model_executed: bool) -> None:
+            post_step(model_executed)
+            if when():
+                self._core._process_engine_step()
+
+        _wrap(self._core, "post_step", around)
+
+    def _around_pausing(self, reset: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        self.is_pausing = True
+        try:
+            reset(*arguments, **keywords)
+        finally:
+            self.is_pausing = False
+
+
+class Rank:
+    """The worker around a connector's worker half. Make it in a call from that worker, when the
+    model has been loaded."""
+
+    def __init__(self, vllm_config: Any) -> None:
+        self._worker = _checked("Worker", _caller(WorkerBase))
+        self._adapters = None
+        _checked("Model", self.model)
+        if vllm_config.lora_config:
+            runner = _checked("ModelRunner", self._worker.model_runner)
+            self._adapters = _checked("WorkerLoRAManager", runner.lora_manager)
+
+    @property
+    def model(self) -> Any:
+        return self._worker.get_model()
+
+    @property
+    def draft_model(self) -> Any:
+        return self._worker.get_draft_model()
+
+    @property
+    def reads_other_files(self) -> bool:
+        """Whether the model has asked its loader for weights from beyond its folder's top level."""
+        asked = ("secondary_weights", "allow_patterns_overrides")  # Few models have either.
+        return any(getattr(self.model, name, None) for name in asked)
+
+    def language_model_names(self) -> tuple[str, ...]:
+        return tuple(_checked("SupportsMultiModal", self.model)._language_model_names)
+
+    def before_weights_load(self, callback: Callable[[], None]) -> None:
+        def around(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            callback()
+            return load(*arguments, **keywords)
+
+        _wrap(self.model, "load_weights", around)
+
+    def around_adapter_loads(self, around: Callable[[Callable[[Any], Any], Any], Any]) -> None:
+        if self._adapters:
+            _wrap(self._adapters, "_load_adapter", around)
+
+
+def start_time_ns(vllm_config: Any) -> int:
+    """When the engine was configured, which is before it read any weights."""
+    started = _checked("VllmConfig", vllm_config).instance_id
+    if not started.isdecimal():
+        raise _missing("VllmConfig.instance_id as a time", INTERNALS["VllmConfig"]["instance_id"])
+    return int(started)
+
+
+def is_read_from_files(lora: Any) -> bool:
+    """A trainer may hand a worker an adapter's tensors, in a request of another class."""
+    return type(lora) is LoRARequest
+
+
+def kv_scales(layer: Any) -> list[float | None]:
+    """Those of K and V. A layer that is no plain attention, such as a recurrent one, has none."""
+    if any(kind.__name__ in ("Attention", "MLAAttention") for kind in type(layer).__mro__):
+        _checked("Attention", layer)
+    return [getattr(layer, name, None) for name in INTERNALS["Attention"]]
+
+
+def plain_tensors(weight: Any) -> Iterator[torch.Tensor]:
+    """Some quantised weights keep their bytes in inner tensors."""
+    if hasattr(weight, "__tensor_flatten__"):
+        inner = [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
+    elif type(weight).__name__ == "SharedWeightParameter":
+        inner = list(weight.partitions.values())
+    else:
+        yield weight.data
+        return
+    for one in reversed(inner):
+        yield from plain_tensors(one)
+
+
+def truncate_prompt(request: Any, tokens: int, hash_block_size: int, lookahead: int) -> None:
+    """As vLLM's own connectors do it on a prefill instance."""
+    if request.prompt_token_ids is not None:
+        del request.prompt_token_ids[tokens:]
+    if request.prompt_embeds is not None:
+        request.prompt_embeds = request.prompt_embeds[:tokens]
+    del request._all_token_ids[tokens:]
+    request.num_prompt_tokens = tokens
+    request.truncate_block_hashes(hash_block_size, lookahead)
+
+
+def prefill_alignment(kv_cache_config: Any) -> int:
+    """Under `VLLM_BATCH_INVARIANT`, some recurrent layers need each chunk of a prefill to start at
+    a multiple of this, and to have more than one token."""
+    if VERSION < (0, 36):
+        return 1
+    params = (group.manager_config.params for group in kv_cache_config.kv_cache_groups)
+    recurrent = (one for one in params if isinstance(one, MambaManager.Params))
+    return max((one.prefill_chunk_alignment for one in recurrent), default=1)
+
+
+def has_page_parts(spec: Any, tensor: torch.Tensor) -> bool:
+    """Whether a page is several arrays back to back, each with heads of its own, as NVFP4's is."""
+    if VERSION < (0, 36):
+        return False
+    return len(spec.slice_for_tp_transfer(tensor.view(torch.uint8))) > 1
+
+
+def _caller(kind: type) -> Any:
+    """vLLM hands a connector neither its engine nor its worker, but both are among its callers."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if isinstance(owner := frame.f_locals.get("self"), kind):
+            return owner
+    raise _missing(f"{kind.__name__} among the connector's callers", "to follow the weights")
+
+
+def _checked(owner: str, found: Any) -> Any:
+    for name, reason in INTERNALS[owner].items():
+        if not hasattr(found, name):
+            raise _missing(f"{owner}.{name}", reason)
+    return found
+
+
+def _missing(what: str, reason: str) -> ConfigError:
+    return ConfigError(
+        f"vLLM {vllm.__version__} has no {what}, which xferkit needs {reason}. Use vLLM "
+        f"{NEWEST[0]}.{NEWEST[1]} with its own worker and scheduler, or run without the connector."
+    )
+
+
+def _wrap(owner: object, method: str, around: Callable[..., Any]) -> None:
+    """Makes this one object's method call `around`, with the real method as its first argument."""
+    real = getattr(owner, method)
+    setattr(owner, method, functools.wraps(real)(functools.partial(around, real)))
