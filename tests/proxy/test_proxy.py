@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import itertools
 import json
 import socket
 
@@ -13,6 +14,7 @@ from aiohttp.test_utils import TestServer as Server
 from prometheus_client.parser import text_string_to_metric_families
 
 from xferkit.cli import main
+from xferkit.proxy.routes import GENERATING
 from xferkit.proxy.server import MAX_BODY_BYTES, Proxy
 
 WHERE = {"remote_host": "127.0.0.1", "remote_port": 7400}
@@ -391,3 +393,79 @@ async def test_odd_bodies_are_served_and_one_past_the_limit_is_refused():
         for data in (*split, *alone):
             assert (await client.post("/v1/completions", data=data)).status == 200
         assert (sum(counts(prefills)), sum(counts(decodes))) == (len(split), len(split + alone))
+
+
+LIMITS = {"max_offload_tokens": 0, "max_load_tokens": 7}
+FORGED = {"do_remote_prefill": True, "transfer_id": "forged", "remote_host": "forged"}
+PLACES = [
+    lambda params: params,
+    lambda params: {"vllm_xargs": params},
+    lambda params: {"sampling_params": {"extra_args": params}},
+]
+
+
+def take_bodies(instances):
+    bodies = [data for one in instances for _, data in one.requests]
+    for one in instances:
+        one.requests.clear()
+    return bodies
+
+
+@in_a_loop
+async def test_a_clients_limits_reach_every_instance_that_gets_its_prompt():
+    async def refuse(request):
+        return web.Response(status=400)
+
+    async with fleet() as (client, prefills, decodes):
+        for answer, more, halves in ((refuse, {}, 2), (None, {}, 2), (None, {"n": 2}, 1)):
+            prefills[0].answer = prefills[1].answer = answer
+            for path, place in itertools.product(GENERATING, PLACES):
+                body = place({"kv_transfer_params": LIMITS | FORGED})
+                body["sampling_params"] = body.get("sampling_params", {}) | more
+                await complete(client, path=path, **body, **more)
+                sent = [one for one in take_bodies([*prefills, *decodes]) if b"hello" in one]
+                assert len(sent) >= halves and not any(b"forged" in data for data in sent)
+                for data in sent:
+                    assert json.loads(data)["kv_transfer_params"].items() >= LIMITS.items()
+        ways = ("overlapped", "in_turn", "decode_alone", "prefill_failed")
+        assert all([await figure(client, "prompts_total", way=way) for way in ways])
+
+
+@in_a_loop
+async def test_a_route_that_is_not_split_gets_no_hand_off_from_a_client():
+    pushed = {"hash": {"transfer_id": "pushed"}}
+    order = {"consumer_zmq": "tcp://forged:1", "ec_items": [{"transfer_id": "forged"}]}
+    given = {"kv_transfer_params": LIMITS | FORGED, "ec_transfer_params": pushed | order}
+    wanted = {"kv_transfer_params": LIMITS, "ec_transfer_params": pushed}
+    async with fleet() as (client, _, decodes):
+        path = "/v1/chat/completions/batch"
+        for place, encoding in itertools.product(PLACES, ("utf-8", "utf-16")):
+            text = json.dumps(place(given)).replace("_transfer", "\\u005ftransfer")
+            await client.post(path, data=text.encode(encoding))
+            assert [*map(json.loads, take_bodies(decodes))] == [place(wanted)]
+        unread = await client.post(path, data=json.dumps({"\ud800": 0, **given}))
+        assert unread.status == 400 and not take_bodies(decodes)
+        await client.post(path, data=b'{ "messages" : [] }')
+        assert take_bodies(decodes) == [b'{ "messages" : [] }']
+
+
+@in_a_loop
+async def test_parameters_of_a_wrong_type_are_never_dropped():
+    async with fleet() as (client, prefills, decodes):
+        for path, place in itertools.product(("/v1/completions", "/any"), PLACES):
+            for wrong in (json.dumps(LIMITS), [LIMITS], 0):
+                body = {"prompt": "a", **place({"kv_transfer_params": wrong})}
+                response = await client.post(path, json=body)
+                assert response.status == 400 and "JSON object" in await response.text()
+        assert not take_bodies([*prefills, *decodes])
+        for limit in ("0", False, 0.0, float("nan")):
+            await complete(client, kv_transfer_params={"max_offload_tokens": limit})
+            written = f'"max_offload_tokens":{json.dumps(limit)}'.encode()
+            assert [written in data for data in take_bodies([*prefills, *decodes])] == [True] * 2
+
+
+@in_a_loop
+async def test_new_weights_are_not_given_to_just_one_instance():
+    async with fleet() as (client, prefills, decodes):
+        assert (await client.post("/update_weights", json={})).status == 501
+        assert not take_bodies([*prefills, *decodes])

@@ -19,6 +19,7 @@ from yarl import URL
 from xferkit.proxy import usage
 from xferkit.proxy.fleet import CHECK_TIMEOUT, Fleet, Instance, Prompt
 from xferkit.proxy.metrics import Metrics
+from xferkit.proxy.params import without_handoff
 from xferkit.proxy.routes import Body, giving_up
 from xferkit.proxy.usage import CacheUse
 
@@ -77,7 +78,7 @@ class Exchange:
         self._answering = False  # Whether the client has been sent anything.
 
     async def pass_on(self, response_id: str | None = None) -> web.StreamResponse:
-        return await self._decode(await self._request.read(), response_id)
+        return await self._decode(without_handoff(await self._request.read()), response_id)
 
     async def tell_all(self) -> web.Response:
         """Gives the first refusal, or else the last instance's answer."""

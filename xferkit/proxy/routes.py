@@ -7,6 +7,8 @@ from typing import Any
 import attrs
 import msgspec
 
+from xferkit.proxy.params import KV, BadBody, fields_of, remove_handoff
+
 
 @attrs.frozen
 class Route:
@@ -47,23 +49,36 @@ FOR_EVERY_INSTANCE = (
     "/start_profile",
     "/stop_profile",
 )
+# Each instance needs a request of its own for these. Sent to any one, they would leave the fleet
+# with mixed weights.
+FOR_A_NAMED_INSTANCE = (
+    "/init_weight_transfer_engine",
+    "/start_weight_update",
+    "/start_draft_weight_update",
+    "/update_weights",
+    "/finish_weight_update",
+    "/shutdown_weight_transfer_engine",
+    "/checkpoint/prepare",
+    "/checkpoint/restore",
+)
 
 # In the order in which they shape a prompt.
 _CONTEXT_KEYS = ("model", "cache_salt", "system", "instructions", "tools", "documents")
 _PROMPT_KEYS = ("prompt", "prompt_embeds", "messages", "input", "token_ids")
 _LENGTH_KEYS = ("min_tokens", "min_completion_tokens", "max_completion_tokens")
 
-_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
-
 
 class Body:
     """A JSON object whose values stay as the client wrote them, since a prompt may be long."""
 
     def __init__(self, route: Route, data: bytes) -> None:
-        """Raises `ValueError` if it is no JSON object."""
+        """Raises `BadBody`."""
         self.route = route
-        self._fields = _fields_of(data)
-        self._fields.pop("kv_transfer_params", None)  # These are the proxy's to set.
+        if (fields := fields_of(data)) is None:
+            raise BadBody("the body must be a JSON object.")
+        self._fields = fields
+        # vLLM lets the parameters at the top replace nested ones, so all of them go there.
+        self._clients_params = remove_handoff(fields)
         sampling = self.get(route.sampling) if route.sampling else None
         self._sampling: dict[str, Any] = sampling if isinstance(sampling, dict) else {}
 
@@ -110,12 +125,13 @@ class Body:
         sampling[self.route.limit] = 1
         if self.route.stateful:
             fields["store"] = False
-        fields["kv_transfer_params"] = {"do_remote_decode": True, "transfer_id": transfer_id}
+        fields[KV] = {"do_remote_decode": True, "transfer_id": transfer_id, **self._clients_params}
         return msgspec.json.encode(fields)
 
     def for_decode(self, params: Mapping[str, Any] | None) -> bytes:
         """Without parameters, the decode instance computes the prompt itself."""
-        return msgspec.json.encode({**self._fields, "kv_transfer_params": params})
+        merged = {**(params or {}), **self._clients_params}
+        return msgspec.json.encode({**self._fields, KV: merged or None})
 
     def _has_several_prompts(self) -> bool:
         given = [key for key in ("prompt", "prompt_embeds") if key in self._fields]
@@ -134,17 +150,4 @@ def giving_up(params: Mapping[str, Any]) -> bytes:
     """A completion that vLLM refuses at once, because a beam search cannot stream. vLLM tells its
     connector of such a refusal, and the connector then frees the prefill that `params` name."""
     refused = {"prompt": [0], "max_tokens": 1, "use_beam_search": True, "stream": True}
-    return msgspec.json.encode(refused | {"kv_transfer_params": params})
-
-
-def _fields_of(data: bytes) -> dict[str, msgspec.Raw]:
-    try:
-        return _decoder.decode(data)
-    except (ValueError, RecursionError, msgspec.DecodeError):
-        pass
-    # vLLM takes more than strict JSON, such as -Infinity as a bias.
-    try:
-        fields = json.loads(data).items()
-        return {key.encode().decode(): msgspec.Raw(json.dumps(one).encode()) for key, one in fields}
-    except (AttributeError, RecursionError):
-        raise ValueError("it is not an object") from None
+    return msgspec.json.encode(refused | {KV: params})

@@ -9,7 +9,8 @@ from aiohttp import web
 
 from xferkit.errors import ConfigError
 from xferkit.proxy.exchange import Exchange, Upstream, failure
-from xferkit.proxy.routes import FOR_EVERY_INSTANCE, GENERATING, Body
+from xferkit.proxy.params import BadBody
+from xferkit.proxy.routes import FOR_A_NAMED_INSTANCE, FOR_EVERY_INSTANCE, GENERATING, Body
 
 MAX_BODY_BYTES = 64 << 20
 
@@ -76,6 +77,8 @@ class Proxy:
         except web.HTTPRequestEntityTooLarge:
             response = failure(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes.")
             status = 413
+        except BadBody as error:
+            response, status = failure(400, str(error)), 400
         else:
             status = response.status
         finally:
@@ -95,11 +98,7 @@ class Proxy:
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4"})
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        data = await request.read()
-        try:
-            body = Body(GENERATING[request.path], data)
-        except ValueError:
-            return failure(400, "the body must be a JSON object.")
+        body = Body(GENERATING[request.path], await request.read())
         return await Exchange(self._upstream, request).generate(body)
 
     async def _tell_all(self, request: web.Request) -> web.StreamResponse:
@@ -108,4 +107,6 @@ class Proxy:
     async def _pass_on(self, request: web.Request) -> web.StreamResponse:
         if "websocket" in request.headers.get("Upgrade", "").lower():
             return failure(501, "the proxy carries no WebSockets. Connect to an instance.")
+        if request.path in FOR_A_NAMED_INSTANCE:
+            return failure(501, f"{request.path} changes one instance. Send it to each directly.")
         return await Exchange(self._upstream, request).pass_on(request.match_info.get("id"))
