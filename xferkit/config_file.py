@@ -5,12 +5,12 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from xferkit.errors import ConfigError
-from xferkit.options import expand, fold_keys
+from xferkit.options import expand, fold, fold_keys, parse_path
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -20,6 +20,8 @@ _JSON_START = re.compile(r'\s*(\{\s*["}/]|/[/*])')
 _TOML_LINE = re.compile(r"""\[|[\w."' \t-]+=""")
 # It comes with text from a web page. In YAML it would move an option out of its table.
 _NO_BREAK_SPACE = re.compile(r"""[ \t-]*(?:[\w."']+(?:-[\w"']+)* *(?:[:=] *)?)?\xa0""")
+# The options that say where a tier's records go, and that have a default.
+_PLACES = ("path", "directory", "endpoint")
 
 
 def merge_file(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,9 +29,7 @@ def merge_file(values: Mapping[str, Any]) -> dict[str, Any]:
     table = fold_keys(values.items())
     if (path := table.pop("config", None)) is None:
         return table
-    if not isinstance(path, str | os.PathLike):
-        raise ConfigError("config must be the path of a YAML, TOML or JSON file.")
-    return overlay(read_file(Path(expand(path, "config"))), table)
+    return read_file(expand(path, "config", allow_gaps=False), table)
 
 
 def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,13 +42,58 @@ def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
     return merged
 
 
-def read_file(path: Path) -> dict[str, Any]:
+def read_file(name: object, above: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The file's config, with the keys of `above` laid over it."""
     try:
-        return parse_bytes(_read(path))
+        path = parse_path(name)
+    except ValueError as expected:
+        raise ConfigError(f"config must name a YAML, TOML or JSON file, by {expected}.") from None
+    try:
+        table = parse_bytes(_read(path))
+        if all(map(_is_blank, table.values())):
+            raise ConfigError(
+                "it sets nothing. Check what should have written it. For the defaults, write "
+                '"storage: file" in it, or name no file.'
+            )
+        merged = overlay(table, above or {})
+        for key in _left_blank(table, merged):
+            raise ConfigError(
+                f"{key:.80} is left empty, so the cache would go to its default place. Fill it in, "
+                "or remove the key."
+            )
+        return merged
     except OSError as error:
         raise ConfigError(f"cannot read the config file {path}: {error.strerror}.") from None
     except ValueError as error:
         raise ConfigError(f"config file {path}: {error}") from None
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or value == {}
+
+
+def _left_blank(table: Mapping[str, Any], merged: Mapping[str, Any]) -> Iterator[str]:
+    """The keys of a file that say where the cache goes, but have no value, even in `merged`."""
+    storage = merged.get("storage")
+    if storage is None and table.get("storage", True) is None:
+        yield "storage"
+    for item in storage if isinstance(storage, list | tuple) else [storage or "file"]:
+        tier = fold_keys(item.items()) if isinstance(item, Mapping) else {"plugin": item}
+        plugin, own = fold(tier.get("plugin")), tier.get("options")
+        is_from_file = storage is table.get("storage")
+        if is_from_file and "options" in tier and own is None:
+            yield f"options of {plugin}"
+        if plugin in table and _is_blank(table[plugin]) and not (own or merged[plugin]):
+            yield plugin
+        written = _options(table.get(plugin)) | _options(own if is_from_file else None)
+        in_force = _options(merged.get(plugin)) | _options(own)
+        for key in _PLACES:
+            if written.get(key, True) is None and in_force.get(key) is None:
+                yield f"{plugin}.{key}"
+
+
+def _options(table: object) -> dict[str, Any]:
+    return fold_keys(table.items()) if isinstance(table, Mapping) else {}
 
 
 def read_secret(path: Path) -> str:

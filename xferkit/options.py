@@ -1,6 +1,5 @@
 """Turns what people write into an attrs class of options, by the class's annotations."""
 
-import contextlib
 import datetime
 import math
 import os
@@ -39,6 +38,15 @@ _OTHER_REFERENCE = re.compile(
     | (?:^|[/:@._-]) \$[A-Z][A-Z0-9_]{2,} (?:$|[/:@.-])""",
     re.ASCII | re.VERBOSE,
 )
+# A `Path` has only one of a URL's two slashes. A Windows drive and an NFS export match too.
+_URL = re.compile(r"file:|[a-z][\w+.-]*:[/\\]", re.ASCII | re.IGNORECASE)
+# What is left in a path that should have been filled in, and what such a path must be instead.
+_SLIPS_IN_PATHS = {
+    r"^\s|\s$|^[\"']": "a path with no blank space or quotes around it",
+    r"^~": 'a path whose "~" stands for a user with a home directory',
+    r"^\$|\$\(?[A-Za-z_]|%[A-Z_]{3,}%": "a path that names variables only as ${NAME}",
+    r"\{\{|<no value>|<nil>|^(None|null)(/|$)": "a path that its template has filled in",
+}
 # What YAML and TOML make of some text that has no quotes.
 _UNQUOTED = (int, float, datetime.date)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -90,10 +98,11 @@ def as_table(table: object, prefix: str) -> dict[str, Any]:
     return fold_keys((table or {}).items(), prefix)
 
 
-def expand(value: Any, key: str) -> Any:
+def expand(value: Any, key: str, *, allow_gaps: bool = True) -> Any:
     """Replaces each ${NAME} in the texts of a value. No error shows the value, which may be secret.
 
     A config is kept and passed on as it was written, so each text is expanded only once.
+    Without `allow_gaps` an empty variable in a longer text is refused: "${DIR}/kv" is not "/kv".
     """
 
     def replace(reference: re.Match[str]) -> str:
@@ -110,12 +119,20 @@ def expand(value: Any, key: str) -> Any:
                 "Set it for this process, or write the value itself."
             )
         # A Kubernetes secret that was made with `echo` ends in a newline.
-        return os.environ[name].rstrip("\r\n")
+        text = os.environ[name].rstrip("\r\n")
+        if not (text.strip() or allow_gaps or reference[0] == value):
+            raise ConfigError(
+                f"{key} needs the environment variable {name:.80}, which is empty. "
+                "Set it for this process, or write the value itself."
+            )
+        return text
 
     if type(value) in (list, tuple):
-        return type(value)(expand(item, key) for item in value)
+        return type(value)(expand(item, key, allow_gaps=allow_gaps) for item in value)
     if type(value) is dict:
-        return {name: expand(item, key) for name, item in value.items()}
+        return {name: expand(item, key, allow_gaps=allow_gaps) for name, item in value.items()}
+    if isinstance(value, Path) and "${" in str(value) and not os.path.exists(value):
+        value = str(value)
     if not isinstance(value, str):
         return value
     names_one = _OTHER_REFERENCE.search(value) or os.environ.keys() & _BARE_NAME.findall(value)
@@ -136,12 +153,16 @@ def build(cls: type[T], table: object, prefix: str = "") -> T:
         if key not in fields:
             raise ConfigError(f"unknown key {prefix + key!r:.80}. {suggest(key, fields)}")
         try:
-            expanded = expand(value, prefix + key)
+            # A password in a URL may well be empty.
+            expanded = expand(value, prefix + key, allow_gaps=not fields[key].repr)
         except RecursionError:
             raise ConfigError(f"{prefix}{key} is nested too deeply.") from None
         try:
             values[key] = convert(expanded, hints[key])
-            if fields[key].metadata.get("role") == "port" and not 0 <= (values[key] or 0) <= 65535:
+            role = fields[key].metadata.get("role")
+            if role == "directory" and isinstance(values[key], str) and values[key]:
+                parse_path(values[key])
+            if role == "port" and not 0 <= (values[key] or 0) <= 65535:
                 raise ValueError("from 0 to 65535")
         except ValueError as expected:
             found = _show(value) if fields[key].repr else "the value given"
@@ -191,6 +212,10 @@ def parse_seconds(value: object, most: int = 1_000_000_000) -> float:
 
 
 def _show(value: object) -> str:
+    if isinstance(value, Path):
+        value = str(value)
+    if isinstance(value, str) and _URL.match(value) and "@" in value:
+        return "this URL"  # It may hold a password.
     # A table may hold a secret, and the repr of a huge integer raises.
     if isinstance(value, str | float | None) or (isinstance(value, int) and abs(value) < 1 << 99):
         return f"{value!r:.80}"
@@ -208,12 +233,22 @@ def _number(value: object, kind: type[int] | type[float], expected: str) -> Any:
     raise ValueError(expected)
 
 
-def _path(value: object) -> Path:
-    # JSON can spell a lone surrogate, which no file name can hold.
-    with contextlib.suppress(TypeError, ValueError):
-        if isinstance(value, str | os.PathLike) and value and b"\0" not in os.fsencode(value):
-            return Path(os.path.expanduser(value))
-    raise ValueError("a path")
+def parse_path(value: Any) -> Path:
+    """Refuses what would name another place than its writer meant, unless that place exists."""
+    try:
+        # JSON can spell a lone surrogate, which no file name can hold.
+        is_text = isinstance(os.fspath(value), str) and b"\0" not in os.fsencode(value)
+        text = os.path.expanduser(value) if is_text else ""
+    except (TypeError, ValueError):
+        text = ""
+    if not text:
+        raise ValueError("a path")
+    if _URL.match(text.strip()):
+        raise ValueError('a plain path like "/mnt/kv", with no "file://" or other scheme')
+    for slip, wanted in _SLIPS_IN_PATHS.items():
+        if re.search(slip, text) and not os.path.exists(text):
+            raise ValueError(wanted)
+    return Path(text)
 
 
 def convert(value: Any, hint: Any) -> Any:
@@ -251,7 +286,7 @@ def convert(value: Any, hint: Any) -> Any:
     if hint in (int, float):
         return _number(value, hint, "a whole number" if hint is int else "a number")
     if hint is Path:
-        return _path(value)
+        return parse_path(value)
     if hint is str and not isinstance(value, str):
         raise ValueError("text")
     return value

@@ -77,7 +77,9 @@ def nearest_existing(path: Path) -> Path:
 @contextlib.contextmanager
 def _directory(key: str, configured: object, label: str) -> Iterator[Path]:
     """A new directory on the file system of the configured one, which need not exist yet."""
-    given = tempfile.gettempdir() if configured is None else expand(configured, key)
+    given = (
+        tempfile.gettempdir() if configured is None else expand(configured, key, allow_gaps=False)
+    )
     try:
         path = convert(given, Path).absolute()
     except ValueError as expected:

@@ -3,7 +3,6 @@
 import difflib
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -37,7 +36,7 @@ def read(source: str) -> list[Target]:
     if source.lstrip().startswith("{"):
         table = parse_bytes(os.fsencode(source))
     else:
-        table = read_file(Path(source))
+        table = read_file(source)
     for cache, name in _CONNECTORS.items():
         if any(key.startswith((f"{cache}_connector", f"{cache}_role")) for key in table):
             if found := _in_vllm(table, cache, f"{cache}: "):
@@ -50,7 +49,7 @@ def read(source: str) -> list[Target]:
 
 def find_plugin(source: str | None, name: str) -> tuple[str, Mapping[str, Any]]:
     """The plugin and the options that the name of a tier or of a plugin stands for in a config."""
-    for target in read(source) if source else ():
+    for target in read(source) if source is not None else ():
         registry = Registry(target.values)
         tiers = tiers_meant(registry.settings, name)
         if len(tiers) > 1:
