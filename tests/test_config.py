@@ -1,12 +1,13 @@
 import codecs
 import json
+from pathlib import Path
 
 import pytest
 import torch
 
 import xferkit
 from xferkit import ConfigError, Unavailable
-from xferkit.options import parse_size
+from xferkit.options import parse_path, parse_size
 
 TOML = 'storage = "file"\npool_size = "16MiB"\n\n[file]\npath = "STORE"\ncapacity = "1.5 gb"\n'
 JSON = json.dumps({"pool_size": "16MiB", "file": {"path": "STORE"}}, indent=2)
@@ -263,3 +264,89 @@ host:
     with xferkit.Connector(**config.narrow(storage="slow", slow={"threads": 1})) as slow:
         assert slow.load(["a"]).result()["a"].item() == 1
         assert slow.stats()["plugins"]["Slow"]["path"] == f"{tmp_path}/slow"
+
+
+@pytest.mark.parametrize(
+    "text", ["", " \n \n", "\ufeff", "# A comment.\n", "null", "~", "---\n", "{}", "file:\n"]
+)
+def test_a_config_file_that_sets_nothing_is_refused(tmp_path, text):
+    (tmp_path / "c").write_text(text, encoding="utf-8")
+    with pytest.raises(ConfigError, match=r"c: it sets nothing.*storage: file"):
+        xferkit.Config(config=tmp_path / "c", timeout=5)
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("ttl: 5\nstorage:\n", "storage"),
+        ("ttl: 5\nfile:\n  # path: /kv\n", "file"),
+        ("ttl = 5\n[file]\n", "file"),
+        ("storage: [memory, file]\nMemory:\n", "memory"),
+        ("file:\n  path:\n  capacity: 1TiB\n", "file.path"),
+        ('{"file": {"path": null}}', "file.path"),
+        ("storage: s3\ns3:\n  bucket: b\n  endpoint:\n", "s3.endpoint"),
+        ("storage:\n- plugin: file\n  options:\n", "options of file"),
+        ("storage:\n- plugin: file\n  options:\n    path:\nfile: {path: a}", "file.path"),
+    ],
+)
+def test_a_place_that_a_file_leaves_empty_is_refused(tmp_path, text, key):
+    (tmp_path / "c").write_text(text)
+    with pytest.raises(ConfigError, match=f"c: {key} is left empty"):
+        xferkit.Config(config=tmp_path / "c")
+
+
+@pytest.mark.parametrize("text", ["ttl: 5\nfile:\n", "file:\n  path:\n"])
+def test_keywords_may_fill_in_what_a_file_leaves_empty(tmp_path, text):
+    (tmp_path / "c").write_text(text)
+    assert xferkit.Config(config=tmp_path / "c", file={"path": "kv"})["file"] == {"path": "kv"}
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("file:///mnt/kv", "plain path"),
+        (Path("FILE:///mnt/kv"), "plain path"),
+        ("file:kv", "plain path"),
+        ("s3://bucket/kv", "plain path"),
+        ("redis://:hunter2@host", "plain path"),
+        ("server:/export", "plain path"),
+        ("${URL}", "plain path"),
+        ("", "a path"),
+        ("${EMPTY}", "a path"),
+        ("${EMPTY}/kv", "EMPTY, which is empty"),
+        (Path("${EMPTY}/kv"), "EMPTY, which is empty"),
+        (" /mnt/kv", "no blank space"),
+        ('"/mnt/kv"', "quotes"),
+        ("~nobody-of-this-name/kv", "home directory"),
+        ("/mnt/kv_$user", "names variables only"),
+        (Path("$HOME/kv"), "names variables only"),
+        ("${NESTED}", "names variables only"),
+        ("{{ .Values.path }}", "template"),
+        ("None/kv", "template"),
+    ],
+)
+def test_a_path_that_would_lead_somewhere_else_is_refused(monkeypatch, path, message):
+    for name, value in {"URL": "file:///kv", "EMPTY": "", "NESTED": "${HOME}/kv"}.items():
+        monkeypatch.setenv(name, value)
+    for config in (
+        {"file": {"path": path}},
+        {"storage": "memory", "memory": {"directory": path}},
+        {"secret_file": path},
+        {"config": path},
+    ):
+        with pytest.raises(ConfigError, match=message) as raised:
+            xferkit.Config(**config).validate()
+        assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("path", ["kv:a", "/mnt/12:30/kv", "my kv", "a~b", "Nonesuch", "kv$"])
+def test_an_odd_but_plain_path_is_taken_as_it_is(path):
+    assert parse_path(path) == Path(path)
+
+
+@pytest.mark.parametrize("cache", ["$HOME/.cache", "file:///cache", "cache"])
+def test_the_default_store_never_lies_under_the_working_directory(tmp_path, monkeypatch, cache):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", cache)
+    with pytest.raises(ConfigError, match="correct XDG_CACHE_HOME"):
+        xferkit.Connector(helpers=False)

@@ -46,8 +46,11 @@ class Options:
     path: Path | None = option(
         None, help="The store's directory. ~/.cache/xferkit/store if unset.", role="directory"
     )
-    capacity: Size = option(
-        10 << 30, help="The most that all processes together keep there.", role="capacity"
+    capacity: Size | None = option(
+        None,
+        help="The most that all processes together keep there. If unset: the store's own, or "
+        "10GiB for a new store.",
+        role="capacity",
     )
     threads: int | None = option(
         None, help="How many reads and writes are in flight. 8 if unset, or 64 on a network mount."
@@ -66,7 +69,7 @@ class FileStorage:
         self._threads = Threads("file", options.threads or (64 if directory.on_network else 8))
         # A value that is larger than the whole disk would evict everything in vain.
         disk = shutil.disk_usage(directory.root).total  # 0 if the file system has no limit.
-        self.capacity = min(options.capacity, disk or options.capacity)
+        self.capacity = min(directory.capacity, disk or directory.capacity)
         self._overflow = mmap.mmap(-1, _BLOCK)  # Only ever written.
         self._direct = options.direct and bool(_O_DIRECT)
         self.contains = directory.contains
@@ -140,7 +143,7 @@ class FileStorage:
             os.close(fd)
 
     def _write(self, path: str, slot: Slot) -> None:
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        fd = self._directory.create(path)
         try:
             if self._move(os.pwritev, fd, slot, slot.nbytes) < slot.nbytes:
                 raise OSError(errno.EIO, "the file system took only part of a record")
@@ -176,8 +179,15 @@ class FileStorage:
 
 
 def _root(options: Options) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return options.path or cache / "xferkit" / "store"
+    if options.path:
+        return options.path
+    cache = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    if not os.path.isabs(cache):
+        raise xferkit.ConfigError(
+            f"file.path is not set, and the user's cache directory {cache!r:.80} is not an "
+            "absolute path. Set file.path, or correct XDG_CACHE_HOME."
+        )
+    return Path(cache, "xferkit", "store")
 
 
 def exists(options: Options) -> bool:

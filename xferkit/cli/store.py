@@ -13,6 +13,7 @@ from xferkit.cli.output import add_action, print_json, print_table
 from xferkit.errors import InputError
 from xferkit.options import parse_size
 from xferkit.store import maintenance
+from xferkit.store.directory.capacity import read_note
 from xferkit.units import show_size
 
 _MAX_ROWS = 50
@@ -40,16 +41,19 @@ def run(args: argparse.Namespace) -> int:
 
 def _info(root: Path, args: argparse.Namespace) -> int:
     total, models, ages = maintenance.usage(root)
+    capacity = note.capacity if (note := read_note(root)) else None
     if args.json:
         groups = {"models": models, "ages": ages}
         tables = {k: {n: attrs.asdict(t) for n, t in group.items()} for k, group in groups.items()}
-        print_json({"path": str(root), **attrs.asdict(total), **tables})
+        print_json({"path": str(root), "capacity": capacity, **attrs.asdict(total), **tables})
         return 0
     for title, group in (("model", models), ("last used", ages)):
         rows = ((name, f"{one.records:,}", show_size(one.bytes)) for name, one in group.items())
         print_table((title, "records", "size"), rows)
         print()
     print(f"{total} in all.")
+    if capacity:
+        print(f"Its capacity is {show_size(capacity)}.")
     return 0
 
 

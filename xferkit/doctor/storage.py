@@ -24,6 +24,7 @@ from xferkit.doctor.machine import PIECE, compare, sample
 from xferkit.errors import TransferError, Unavailable, XferkitError
 from xferkit.registry import Registry
 from xferkit.scratch import capacity_options, directory_options, nearest_existing
+from xferkit.store.directory.capacity import read_note
 from xferkit.store.directory.layout import MARKER, check_format, scan
 from xferkit.store.record import MAX_RECORD_BYTES
 from xferkit.trial import one_tier
@@ -96,6 +97,12 @@ def _in_a_directory(registry: Registry, name: str, key: str) -> Iterator[Finding
                 scratch.mkdir()
                 whole = config if exists else one_tier(trial, name, **capacities)
                 Registry(whole).open("storage", name).close()
+            elif unset := [one for one in capacities if capacities[one] is None]:
+                # The store has its own capacity, and a new one shows the plugin's default.
+                place = root if (root / MARKER).exists() else scratch / "unset"
+                member = one_tier(trial, name, **capacities, **{key: place})
+                facts = _facts(member, name, read_only=place == root)
+                capacities |= dict.fromkeys(unset, facts.get("capacity_bytes"))
         except XferkitError as error:
             findings, made = [explain("", error)], []
     for finding in findings:  # The user knows the store's path, and not the scratch area's.
@@ -105,13 +112,28 @@ def _in_a_directory(registry: Registry, name: str, key: str) -> Iterator[Finding
     if MARKER in made:
         _check_owner(root)
         for option, capacity in capacities.items():
-            yield from _check_capacity(root, f"{name}.{option}", capacity, free if total else None)
+            if capacity is not None:
+                room = free if total else None
+                yield from _check_capacity(root, f"{name}.{option}", capacity, room)
 
 
 def _default_path(registry: Registry, name: str) -> str:
+    # Without its capacity, which the store would note and other processes would then take.
+    member = one_tier(registry.values, name, **dict.fromkeys(_may_be_unset(registry, name)))
+    return str(_facts(member, name).get("path", tempfile.gettempdir()))
+
+
+def _may_be_unset(registry: Registry, name: str) -> list[str]:
+    fields = attrs.fields_dict(registry.options_class(name))
+    return [one for one in capacity_options(registry, name) if fields[one].default is None]
+
+
+def _facts(values: Mapping[str, Any], name: str, *, read_only: bool = False) -> Mapping[str, Any]:
+    """What a tier says of itself."""
+    (item,) = Registry(values).tier_config(name)["storage"]
+    registry = Registry({"storage": [item | {"read_only": read_only}]})
     with contextlib.closing(registry.open("storage", name)) as plugin:
-        stats = plugin.stats() if registry.traits(name).offers(plugin, Reporting) else {}
-    return str(stats.get("path", tempfile.gettempdir()))
+        return plugin.stats() if registry.traits(name).offers(plugin, Reporting) else {}
 
 
 def _check_owner(root: Path) -> None:
@@ -129,6 +151,12 @@ def _check_capacity(root: Path, key: str, capacity: int, free: int | None) -> It
             f"{key} is {show_size(capacity)}, which is less than one record",
             'Raise it. A bare number is bytes, so give a unit, as in "200GiB".',
         )
+    if (note := read_note(root)) and note.given and note.capacity > capacity:
+        found = (
+            f"{key} is {show_size(capacity)}, but the store was last given "
+            f"{show_size(note.capacity)}. Saves will evict what exceeds the lower figure."
+        )
+        yield Finding("", "warning", found, f"Remove {key} to take the store's.")
     # Only a disk that is nearly too small is worth a scan.
     if free is None or free >= capacity:
         return

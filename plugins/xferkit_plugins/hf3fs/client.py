@@ -119,7 +119,7 @@ class Hf3fsClient:
             try:
                 for reading in (True, False):
                     directions.append(Direction(mount, self.bytes_per_page, self.entries, reading))
-                fds.append(mount.register(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)))
+                fds.append(mount.register(_open_or_create(self.path)))
                 for direction in directions:
                     direction.check_memory(directions[0].ring, fds[0])
                 _grow(mount, fds[0], self.size, time.monotonic() + self._timeout)
@@ -200,6 +200,19 @@ def _release(mount: Mount, directions: list[Direction], fds: list[int]) -> None:
         direction.ring.close(0)
     with contextlib.suppress(DeadlineExceeded):
         within(2.0, "close", finish)
+
+
+def _open_or_create(path: Path) -> int:
+    """A new file gives its directory's group what the directory does, and other users nothing."""
+    try:
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    with contextlib.suppress(OSError):  # The file then stays private.
+        folder = path.parent.stat()
+        os.fchown(fd, -1, folder.st_gid)
+        os.fchmod(fd, 0o600 | folder.st_mode & 0o060)
+    return fd
 
 
 def _grow(mount: Mount, fd: int, size: int, deadline: float) -> None:

@@ -59,8 +59,16 @@ class _Way:
 class Session:
     """Moves whole files to and from slots. Slots outside `pool` are copied through a buffer."""
 
-    def __init__(self, mount: Mount, rings: int, entries: int, threads: int) -> None:
+    def __init__(
+        self,
+        mount: Mount,
+        create_draft: Callable[[str], int],
+        rings: int,
+        entries: int,
+        threads: int,
+    ) -> None:
         self.mount = mount
+        self._create_draft = create_draft
         self.pool: Buffer | None = None
         self.copied_bytes = 0
         self._turn = itertools.count()
@@ -158,7 +166,7 @@ class Session:
 
     def _create(self, file: tuple[str, Slot]) -> _File:
         path, slot = file
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        fd = self._create_draft(path)
         return _File(self.mount.register(fd), slot)
 
     def _are_in_pool(self, slots: Sequence[Slot]) -> bool:

@@ -33,8 +33,11 @@ _FIX = 'Use storage "file", or set hf3fs.path.'
 @attrs.frozen(kw_only=True)
 class Options:
     path: Path = option(help="The store's directory, on a 3FS mount.", role="directory")
-    capacity: Size = option(
-        1 << 40, help="The most that all hosts together keep there.", role="capacity"
+    capacity: Size | None = option(
+        None,
+        help="The most that all hosts together keep there. If unset: the store's own, or 1TiB for "
+        "a new store.",
+        role="capacity",
     )
     rings: int = option(4, help="How many rings read, and how many write. Each takes 16 MiB.")
     entries: int = option(32, help="How many records a ring has in flight at once.")
@@ -49,7 +52,6 @@ class Options:
 
 class Hf3fsStorage:
     def __init__(self, options: Options, read_only: bool = False) -> None:
-        self.capacity = options.capacity
         self._options = options
         self._reopening = threading.Lock()  # Guards the change of session.
         self._closed = False
@@ -62,6 +64,7 @@ class Hf3fsStorage:
                 f"{options.path} did not open within {options.open_timeout:g} s",
                 "Check hf3fs_fuse_main and the cluster, or raise hf3fs.open_timeout.",
             ) from None
+        self.capacity = self._directory.capacity
 
     def allocate(self, nbytes: int) -> Region:
         """The daemon moves bytes in this memory with no copy. A helper never asks for it."""
@@ -135,7 +138,9 @@ class Hf3fsStorage:
     def _open(self, read_only: bool) -> tuple[Session, RecordDirectory]:
         options = self._options
         mount = Mount(options.path, _FIX)  # First, so that no store is made anywhere else.
-        directory = RecordDirectory(options.path, options.capacity, read_only=read_only)
+        directory = RecordDirectory(
+            options.path, options.capacity, read_only=read_only, default_capacity=1 << 40
+        )
         try:
             return self._new_session(mount, directory), directory
         except BaseException:
@@ -144,7 +149,7 @@ class Hf3fsStorage:
 
     def _new_session(self, mount: Mount, directory: RecordDirectory) -> Session:
         options = self._options
-        session = Session(mount, options.rings, options.entries, options.threads)
+        session = Session(mount, directory.create, options.rings, options.entries, options.threads)
         try:
             session.check_memory(_marker(directory))
         except BaseException:

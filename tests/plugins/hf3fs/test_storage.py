@@ -365,3 +365,22 @@ def test_hf3fs_behind_a_local_directory(mount, tmp_path):
         tiers = connector.stats()["plugins"]
         assert [tiers[name]["hits"] for name in ("file", "hf3fs")] == [4, 4]
         assert tiers["hf3fs"]["copied_bytes"] == 0
+
+
+def test_a_store_keeps_its_capacity_and_is_closed_to_other_users(mount):
+    (mount / "kv").mkdir()
+    (mount / "kv").chmod(0o775)
+    for options in ({"capacity": "90TiB"}, {}):
+        with connect(mount, options) as connector:
+            assert all(connector.save(small(2)).result().values())
+            assert own(connector)["capacity_bytes"] == 90 << 40
+    assert {path.stat().st_mode & 0o777 for path in (mount / "kv").rglob("*")} == {0o770, 0o660}
+
+
+def test_the_clients_new_file_is_closed_to_other_users(mount):
+    from xferkit_plugins.hf3fs import Hf3fsClient
+
+    (mount / "pages").mkdir()
+    (mount / "pages").chmod(0o775)
+    Hf3fsClient(mount / "pages/a", size=4096, bytes_per_page=4096, entries=1).close()
+    assert (mount / "pages/a").stat().st_mode & 0o777 == 0o660

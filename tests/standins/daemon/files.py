@@ -11,7 +11,7 @@ import fuse
 
 _ROOT = 1
 _MAGIC_IOCTL, _FSYNC_IOCTL, _MAGIC = 0x80046802, 0x8004680B, 0x8F3F5FFF
-_SIZE, _MTIME, _MTIME_NOW = 8, 32, 256
+_MODE, _GID, _SIZE, _MTIME, _MTIME_NOW = 1, 4, 8, 32, 256
 _METADATA = {
     "lookup",
     "getattr",
@@ -88,8 +88,12 @@ class Files:
         return fuse.attributes_reply(call.node, found)
 
     def setattr(self, call):
-        valid, size, mtime = call.numbers("I12xQ16xQ")
+        valid, size, mtime, mode, gid = call.numbers("I12xQ16xQ20xI8xI")
         path = self.path(call.node)
+        if valid & _GID:
+            os.chown(path, -1, gid)
+        if valid & _MODE:
+            os.chmod(path, mode & 0o7777)
         if valid & _SIZE:
             os.truncate(path, size)
         if valid & _MTIME:

@@ -100,7 +100,7 @@ def test_a_ledger_that_is_read_in_mid_write_counts_as_before(join, root):
 def test_a_writer_that_died_while_publishing_cannot_break_the_capacity(join, root):
     dead, store = join(16), join(16)
     put(store, range(14))
-    dead._room.claim("batch", 2 * SIZE, dead.capacity)
+    dead._room.claim("batch", 2 * SIZE, dead._capacity)
     fill([(0, published := dead._drafts.new(["00"])[0]), (1, dead._drafts.new(["00"])[0])])
     dead._publish(published, *named([99]))
     die(dead)
@@ -214,7 +214,7 @@ def test_a_host_that_was_taken_for_gone_writes_again(join, root):
 
 def test_a_write_waits_for_room_that_another_has_claimed(join, monkeypatch):
     first, second = join(1), join(1)
-    first._room.claim("batch", SIZE, first.capacity)
+    first._room.claim("batch", SIZE, first._capacity)
     with monkeypatch.context() as patch:
         patch.setattr(room, "_ROOM_WAIT", 0.01)
         (error,) = second.write(named([0]), [SIZE], fill)

@@ -11,6 +11,9 @@ To find victims, a writer *surveys* the store: it lists a few thousand records a
 the oldest in mind. A survey also counts the records, which corrects the ledger. No call lists or
 evicts more than a bounded part of the store, however large that is.
 
+The store notes its `capacity` for writers that were given none, and `access` makes every file and
+folder, so that other users can read none of them.
+
 Ledgers and drafts come in two kinds. On a `local` file system all processes share one ledger under
 a lock, so the capacity is exact. On a `network` file system each call is a round trip, locks may
 not work, and what a host sees may be half a minute old. There each writer keeps a ledger of its

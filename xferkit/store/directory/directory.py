@@ -14,6 +14,8 @@ from xferkit.contracts.storage import Entry
 from xferkit.errors import ConfigError, DeadlineExceeded, Unavailable
 from xferkit.runtime.threads import Threads
 from xferkit.store.directory import filesystem, layout
+from xferkit.store.directory.access import Access
+from xferkit.store.directory.capacity import Capacity
 from xferkit.store.directory.drafts import Drafts
 from xferkit.store.directory.layout import Map, attempt, is_full, is_gone, status
 from xferkit.store.directory.ledger import TURN, Ledger
@@ -45,14 +47,22 @@ class RecordDirectory:
     to within some percent on any other. There `on_network` is true, and metadata calls overlap on
     threads. `spread` is a `map` to overlap them with instead, and implies such a file system.
 
-    With `read_only` the store must exist, and nothing is ever written to it.
+    The store notes the `capacity` of its writers, and None takes that. `default_capacity` is for a
+    store that was never given one. With `read_only` the store must exist, and nothing is ever
+    written to it.
     """
 
     def __init__(
-        self, root: Path, capacity: int, *, spread: Map | None = None, read_only: bool = False
+        self,
+        root: Path,
+        capacity: int | None,
+        *,
+        spread: Map | None = None,
+        read_only: bool = False,
+        default_capacity: int = 10 << 30,
     ) -> None:
         self.root = root.absolute()
-        self.capacity = capacity
+        self._access = Access(self.root)
         self._read_only = read_only
         self._ttl = math.inf
         self._threads = Threads("directory", _NETWORK_THREADS)
@@ -63,6 +73,9 @@ class RecordDirectory:
         self._closing.callback(self._lookup_threads.close, timeout=0.1)
         try:
             self.on_network = spread is not None or not filesystem.is_local(self.root)
+            self._capacity = Capacity(
+                self.root, self._access, capacity, default_capacity, self.on_network
+            )
             self._choose_parts(spread)
             self._mount = filesystem.mount_of(self.root)
             marked = layout.check_format(self.root)
@@ -72,8 +85,8 @@ class RecordDirectory:
                     "Correct the path, or start an instance that writes there first.",
                 )
             # Loads need neither room nor the ledger's lock, and each write tries again.
-            loads_only = read_only or (marked and self._ledger.is_held_up())
-            error = None if loads_only else attempt(self._open)
+            held_up = not read_only and marked and self._ledger.is_held_up()
+            error = None if read_only else attempt(self._prepare if held_up else self._open)
             if error and not (isinstance(error, DeadlineExceeded) or (marked and is_full(error))):
                 raise error
             self._time_step = filesystem.time_step(self.root, self.on_network)
@@ -84,8 +97,13 @@ class RecordDirectory:
             use = "read" if read_only else "write to"
             raise Unavailable(
                 f"cannot {use} {self.root} ({error.strerror or error})",
-                f"Choose a path that this user may {use}, or fix its permissions.",
+                f"Choose a path that this user may {use}, or fix its permissions. A store is open "
+                "only to its maker and to the group of its directory.",
             ) from None
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity.nbytes
 
     @staticmethod
     def exists(root: Path) -> bool:
@@ -106,6 +124,10 @@ class RecordDirectory:
 
     def path(self, name: str) -> str:
         return layout.record_path(self.root, name)
+
+    def create(self, draft: str) -> int:
+        """Makes a draft with the store's permissions, and gives a descriptor to write to."""
+        return self._access.create(draft)
 
     def contains(self, names: Sequence[str]) -> list[bool]:
         return self._map_lookups(self._has, names)
@@ -139,9 +161,10 @@ class RecordDirectory:
     ) -> list[Exception | None]:
         """Makes room, has the plugin write drafts, and publishes them by rename.
 
-        `fill` gets `(index in names, path)` for each draft. It creates, writes and closes each
-        file, and gives None or an exception for each.
+        `fill` gets `(index in names, path)` for each draft. It makes each file with `create`,
+        writes and closes it, and gives None or an exception for each.
         """
+        self._capacity.follow_note()
         # Of several writes to one name, only the last would be seen.
         latest = {name: index for index, name in enumerate(names)}
         results: dict[int, Exception | None] = {}
@@ -224,7 +247,7 @@ class RecordDirectory:
                 if self._ttl < math.inf and not self._has(names[position]):
                     return False
                 if not (look_first and abs(used_at - os.lstat(path).st_mtime_ns) < slack):
-                    os.utime(path, ns=(used_at, used_at), follow_symlinks=False)
+                    _set_last_use(path, used_at)
                 return True
             return False
 
@@ -239,32 +262,38 @@ class RecordDirectory:
         if self.on_network:
             self._map = overlapping(self._threads)
             self._map_lookups = overlapping(self._lookup_threads)
-            self._ledger = WriterLedger(self.root / "ledgers", self._map, self.capacity)
-            self._drafts = SiblingDrafts(self.root, self._ledger)
+            self._ledger = WriterLedger(
+                self.root / "ledgers", self._map, self._access, self._capacity
+            )
+            self._drafts = SiblingDrafts(self.root, self._ledger, self._access)
         else:
             self._map = self._map_lookups = lambda action, items: list(map(action, items))
-            self._ledger = HostLedger(self.root / "ledgers", self._map)
-            self._drafts = FolderDrafts(self.root, self._ledger)
+            self._ledger = HostLedger(self.root / "ledgers", self._map, self._access)
+            self._drafts = FolderDrafts(self.root, self._ledger, self._access)
         # Hosts cannot share a mapped file, and one host's uses alone would mislead.
         mappable = not self.on_network and filesystem.overwrites_in_place(self.root)
-        self._history = UseHistory(self.root / layout.HISTORY if mappable else None, 0o666)
+        self._history = UseHistory(self.root / layout.HISTORY if mappable else None)
         self._room = Room(self.root, self._ledger, self._drafts, self._map, self._history)
         # Saving the ledger may hang with its mount, and `close` waits only so long for the threads.
         self._closing.callback(self._threads.submit, self._ledger.close)
         self._closing.callback(self._drafts.close)
 
-    def _open(self) -> None:
+    def _prepare(self) -> None:
+        """The part of opening that takes no lock."""
         marked = layout.check_format(self.root)
-        # Records hold what users wrote to a model, so the store is private.
-        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for folder in ("records", "drafts", "ledgers"):
-            (self.root / folder).mkdir(exist_ok=True)
+        is_new = not (marked or layout.listing(self.root / "records", layout.FOLDER))
+        self._access.apply(self._map)
+        self._capacity.open(is_new_store=is_new)
+
+    def _open(self) -> None:
+        self._prepare()
         with self._ledger.transaction(fresh=True) as account:
             self._ledger.inherit(account)
             self._drafts.open(account)
         self._drafts.sweep()
-        if not marked:
-            layout.mark_as_store(self.root, *self._drafts.new(["00"]))
+        if not layout.check_format(self.root):
+            (draft,) = self._drafts.new(["00"])
+            layout.mark_as_store(self.root, draft, self.create(draft))
 
     def _reopen_if_removed(self) -> None:
         self._drafts.check_not_closed()
@@ -302,7 +331,11 @@ class RecordDirectory:
 
         try:
             self._reopen_if_removed()
-            self._room.claim(claim, sum(sizes[index] for index in batch), self.capacity)
+            self._capacity.note_given()
+            history = self._history.identity
+            self._room.claim(claim, sum(sizes[index] for index in batch), self._capacity)
+            if self._history.identity != history:  # An eviction has made the file.
+                self._access.correct(self.root / layout.HISTORY, is_new=True)
             drafts.update(zip(batch, self._drafts.new([names[i] for i in batch]), strict=True))
             errors = dict(zip(batch, fill(list(drafts.items())), strict=True))
             with self._ledger.transaction() as account:
@@ -343,10 +376,17 @@ class RecordDirectory:
             os.rename(draft, path)
         except FileNotFoundError:
             for folder in (self.root / "records", os.path.dirname(path)):
-                with contextlib.suppress(FileExistsError):
-                    os.mkdir(folder)
+                self._access.make_folder(folder)
             os.rename(draft, path)
         return replaced.st_size if replaced else 0
+
+
+def _set_last_use(path: str, used_at: int) -> None:
+    try:
+        os.utime(path, ns=(used_at, used_at), follow_symlinks=False)
+    except PermissionError:
+        # Only a file's owner may choose its time. Its group may set it to the present.
+        os.utime(path, follow_symlinks=False)
 
 
 def _error_in(outcome: object) -> Exception | None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xferkit.errors import TransferError
+from xferkit.store.directory.access import Access
 from xferkit.store.directory.layout import ABANDONED_AFTER, listing
 from xferkit.store.directory.ledger import Account, Ledger
 
@@ -17,7 +18,8 @@ _DRAFT = re.compile(r"[0-9]+\.draft")
 
 
 class Drafts(ABC):
-    def __init__(self, root: Path, ledger: Ledger) -> None:
+    def __init__(self, root: Path, ledger: Ledger, access: Access) -> None:
+        self._access = access
         self._root = root
         self._ledger = ledger
         self._serial = itertools.count()

@@ -19,6 +19,9 @@ Map = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 VERSION = 1
 MARKER = "xferkit-store.json"
 HISTORY = "history"
+CAPACITY = "xferkit-capacity.json"
+TOP_FILES = (MARKER, HISTORY, CAPACITY)
+LEDGER = re.compile(r"[0-9a-f]{32}\.ledger")
 FOLDER = re.compile(r"[0-9a-f]{2}")
 # Where no lock shows whether a writer lives, what it has not touched for this long is cleared up.
 ABANDONED_AFTER = 3600
@@ -77,8 +80,9 @@ def check_format(root: Path) -> bool:
     return True
 
 
-def mark_as_store(root: Path, draft: str) -> None:
-    with open(draft, "w") as file:
+def mark_as_store(root: Path, draft: str, fd: int) -> None:
+    """Takes over `fd`, which is the open draft."""
+    with open(fd, "w") as file:
         print(json.dumps({"format": VERSION}), file=file, flush=True)
         # An empty marker after a power cut would lock everyone out.
         os.fsync(file.fileno())

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import re
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -12,7 +11,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from xferkit.store.directory.layout import Map, attempt, is_gone
+from xferkit.store.directory.access import Access
+from xferkit.store.directory.layout import LEDGER, Map, attempt, is_gone
 from xferkit.store.directory.survey import Survey
 
 # The most records to publish or remove in one transaction, and the pause between two of them.
@@ -25,7 +25,6 @@ MAX_BYTES = 1 << 20
 # among many each reads less often.
 _OTHERS_TTL = 1.0
 _TTL_PER_LEDGER = 0.1
-_NAME = re.compile(r"[0-9a-f]{32}\.ledger")
 _changing = threading.Lock()  # Guards `Account.add`, since a network ledger has no other lock.
 
 
@@ -76,8 +75,9 @@ class Other(NamedTuple):
 class Ledger(ABC):
     """One owner's ledger, and its view of all the others."""
 
-    def __init__(self, folder: Path, owner: str, map_calls: Map) -> None:
+    def __init__(self, folder: Path, owner: str, map_calls: Map, access: Access) -> None:
         self.owner = owner
+        self._access = access
         # The bytes of each batch that this writer has in drafts.
         self.claims: dict[object, int] = {}
         self._folder = folder
@@ -161,7 +161,7 @@ class Ledger(ABC):
         with self._reading:
             if not fresh and time.monotonic() < self._good_until:
                 return
-            owners = {name[:32] for name in os.listdir(self._folder) if _NAME.fullmatch(name)}
+            owners = {name[:32] for name in os.listdir(self._folder) if LEDGER.fullmatch(name)}
             if self.owner not in owners:
                 self._note_own_is_absent()
             others = list(owners - {self.owner})

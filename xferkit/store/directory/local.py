@@ -16,6 +16,7 @@ from pathlib import Path
 
 from xferkit.errors import DeadlineExceeded
 from xferkit.runtime.backoff import backoff
+from xferkit.store.directory.access import Access
 from xferkit.store.directory.drafts import WRITER, Drafts, clear
 from xferkit.store.directory.layout import Map, attempt, is_full, listing
 from xferkit.store.directory.ledger import MAX_BYTES, Account, Ledger, decode
@@ -30,8 +31,8 @@ _LOCK_TIMEOUT_AT_OPENING = 0.2
 class HostLedger(Ledger):
     """All processes of one running kernel share it. A transaction locks out all the others."""
 
-    def __init__(self, folder: Path, map_calls: Map) -> None:
-        super().__init__(folder, _host_id(), map_calls)
+    def __init__(self, folder: Path, map_calls: Map, access: Access) -> None:
+        super().__init__(folder, _host_id(), map_calls, access)
         self.writer = f"{self.owner}-{uuid.uuid4().hex}"
         # The file lock would do, but it is polled, and this one wakes the next thread at once.
         self._thread_lock = threading.Lock()
@@ -93,7 +94,7 @@ class HostLedger(Ledger):
         with contextlib.ExitStack() as stack:
             if locked := self._thread_lock.acquire(timeout=timeout):
                 stack.callback(self._thread_lock.release)
-                fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+                fd = self._access.create(path, os.O_RDWR)
                 stack.callback(os.close, fd)
                 locked = any(_try_lock(fd) for _ in backoff(deadline - time.monotonic()))
             self._frozen = not locked
@@ -110,8 +111,8 @@ class HostLedger(Ledger):
 class FolderDrafts(Drafts):
     """Each writer has a folder, and holds a lock on it for as long as it lives."""
 
-    def __init__(self, root: Path, ledger: HostLedger) -> None:
-        super().__init__(root, ledger)
+    def __init__(self, root: Path, ledger: HostLedger, access: Access) -> None:
+        super().__init__(root, ledger, access)
         self._folder = root / "drafts" / ledger.writer
         self._lock = threading.Lock()  # Guards the descriptor below, and closing.
         self._alive: int | None = None
@@ -123,7 +124,7 @@ class FolderDrafts(Drafts):
             self.check_not_closed()
             if not self.is_open():
                 self._unlock()
-                self._folder.mkdir()
+                self._access.make_folder(self._folder)
                 # The kernel drops this lock when the process dies, however it dies.
                 self._alive = os.open(self._folder, os.O_RDONLY)
                 _try_lock(self._alive)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import msgspec
 
+from xferkit.store.directory.access import Access
+from xferkit.store.directory.capacity import Capacity
 from xferkit.store.directory.drafts import Drafts
 from xferkit.store.directory.layout import ABANDONED_AFTER, FOLDER, Map, attempt, is_full, listing
 from xferkit.store.directory.ledger import Account, Count, Ledger
@@ -33,8 +35,8 @@ class WriterLedger(Ledger):
     remember for seconds that it was absent. So it only carries the total from count to count.
     """
 
-    def __init__(self, folder: Path, map_calls: Map, capacity: int) -> None:
-        super().__init__(folder, uuid.uuid4().hex, map_calls)
+    def __init__(self, folder: Path, map_calls: Map, access: Access, capacity: Capacity) -> None:
+        super().__init__(folder, uuid.uuid4().hex, map_calls, access)
         self._capacity = capacity
         self._account = Account(doubtful=False, retires_after=ABANDONED_AFTER)
         self._saved = msgspec.structs.replace(self._account)
@@ -50,12 +52,12 @@ class WriterLedger(Ledger):
             moved = self._account.churn - self._saved.churn
             late = moved and time.monotonic() > self._saved_at + _SAVE_EVERY
             counted = self._account.count != self._saved.count
-            if late or counted or moved > self._capacity * _SHARE_PER_SAVE:
+            if late or counted or moved > self._capacity.nbytes * _SHARE_PER_SAVE:
                 self._save()
 
     def expect(self, nbytes: int) -> None:
         self._claimed_since_read += nbytes
-        if self._claimed_since_read > self._capacity * _SHARE_PER_SAVE:
+        if self._claimed_since_read > self._capacity.nbytes * _SHARE_PER_SAVE:
             self._claimed_since_read, self._good_until = 0, 0.0
 
     def rivals(self) -> int:
@@ -65,8 +67,8 @@ class WriterLedger(Ledger):
 
     def needs_count(self, account: Account) -> bool:
         """The nearer the store is to its capacity, the sooner."""
-        latest = self._latest_count(account)
-        due_after = max(self._capacity * _SHARE_PER_COUNT, self._capacity - self.stored(account))
+        latest, capacity = self._latest_count(account), self._capacity.nbytes
+        due_after = max(capacity * _SHARE_PER_COUNT, capacity - self.stored(account))
         return not latest.serial or abs(self.churn(account) - latest.churn) > due_after
 
     def settle(self, account: Account, survey: Survey, churn_before: int) -> None:
@@ -102,7 +104,7 @@ class WriterLedger(Ledger):
             if account == self._saved:
                 return
             try:
-                fd = os.open(self._path(self.owner), os.O_WRONLY | os.O_CREAT, 0o666)
+                fd = self._access.create(self._path(self.owner), os.O_WRONLY)
                 try:
                     os.pwrite(fd, account.encode(), 0)
                 finally:
@@ -121,8 +123,8 @@ class SiblingDrafts(Drafts):
     Nothing shows that a writer has died, so a survey removes drafts by their age.
     """
 
-    def __init__(self, root: Path, ledger: Ledger) -> None:
-        super().__init__(root, ledger)
+    def __init__(self, root: Path, ledger: Ledger, access: Access) -> None:
+        super().__init__(root, ledger, access)
         self._folders: set[str] | None = None  # Those that are known to exist.
 
     def open(self, account: Account) -> None:
@@ -145,6 +147,5 @@ class SiblingDrafts(Drafts):
     def _make_folders(self, wanted: Sequence[str]) -> None:
         known = self._folders if self._folders is not None else set()
         for folder in set(wanted) - known:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(self._root / "records" / folder)
+            self._access.make_folder(self._root / "records" / folder)
             known.add(folder)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xferkit.errors import DeadlineExceeded
+from xferkit.store.directory.capacity import Capacity
 from xferkit.store.directory.drafts import Drafts
 from xferkit.store.directory.eviction import EvictionOrder
 from xferkit.store.directory.layout import Map, attempt, record_path, remove
@@ -46,7 +47,7 @@ class Room:
         self._may_evict_in_vain: int | None = None
         self._warned_of_full_disk = False
 
-    def claim(self, batch: object, nbytes: int, capacity: int) -> None:
+    def claim(self, batch: object, nbytes: int, limit: Capacity) -> None:
         """Returns once the ledger holds a claim for this batch."""
         ledger, deadline = self._ledger, math.inf
         freed: list[Record] = []
@@ -54,10 +55,12 @@ class Room:
         counted = False
         while True:
             with ledger.transaction() as account:
-                crowded = ledger.used(account) + nbytes > capacity
+                crowded = ledger.used(account) + nbytes > limit.nbytes
                 # The claim of a dead writer is booked whole, and only a count shows what it left.
                 reaped = crowded and self._drafts.reap(account)
                 if not (recount := reaped or (not counted and ledger.needs_count(account))):
+                    limit.allow_for(ledger.stored(account))
+                    capacity = limit.nbytes
                     excess = ledger.used(account) + nbytes - capacity
                     # All hosts see an excess at once. If each evicted it, little would be left.
                     shared = ledger.rivals() > 0
@@ -74,7 +77,7 @@ class Room:
             if time.monotonic() > deadline:
                 raise DeadlineExceeded(
                     f"found no room within {_ROOM_WAIT:g} s: writes in flight fill the capacity of "
-                    f"{capacity} bytes, or evicting is slow. Raise the capacity."
+                    f"{limit.nbytes} bytes, or evicting is slow. Raise the capacity."
                 )
             self._list_more(recount=recount, regardless=reaped)
             counted |= recount
