@@ -207,6 +207,7 @@ class Connector:
         if pending := self._close.detach():
             stack, owner = pending[2]
             _take_down(stack, owner, aside=False)
+            self._store = None  # Its tiers' memory stays mapped for as long as it is referred to.
 
     def __enter__(self) -> Self:
         return self

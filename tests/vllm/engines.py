@@ -205,6 +205,8 @@ class Rank(WorkerBase):
         block = self.model.block
         spec = (MLAAttentionSpec if self.model.page == "mla" else AttentionSpec)(block, **fields)
         if kind == "state":
+            if not self.config.cache_config.enable_prefix_caching:
+                block = self.config.model_config.max_model_len  # One state for each request.
             return managers.MambaManager.layer_config(
                 MambaSpec(block, ((8,),), (torch.float32,), page_size_padded=spec.page_size_bytes),
                 enable_prefix_caching=self.config.cache_config.enable_prefix_caching,

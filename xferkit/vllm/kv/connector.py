@@ -1,5 +1,6 @@
 """The facade that vLLM calls. It has no logic: each callback goes to one of the two halves."""
 
+import gc
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -76,6 +77,7 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
             self._half.close()
         else:
             self._scheduler.disconnect()
+        gc.collect()  # Shared memory is unmapped only when nothing refers to it.
 
     def checkpoint_restore(self) -> None:
         """The scheduler half waits for the workers' next handshake, with their new addresses."""
