@@ -18,8 +18,8 @@ else:
         "contracts.push": "MAX_MESSAGE_BYTES Channel Extent Multiplexing Notify Reservation "
         "Revoking Sharing Transport",
         "contracts.staging": "Copy Fence Hashing Queueing Staging",
-        "contracts.storage": "Allocating Bounded Evicting Expiring Immediate Lending Listing "
-        "Registering Reordering Storage",
+        "contracts.storage": "Allocating Bounded Evicting Expiring Guarding Immediate Lending "
+        "Listing Registering Removable Reordering Storage",
         "errors": "ConfigError DeadlineExceeded InputError TransferError Unavailable XferkitError",
         "hookspecs": "hookimpl",
         "metrics": "Metrics",

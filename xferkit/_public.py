@@ -26,10 +26,12 @@ from xferkit.contracts.storage import Allocating as Allocating
 from xferkit.contracts.storage import Bounded as Bounded
 from xferkit.contracts.storage import Evicting as Evicting
 from xferkit.contracts.storage import Expiring as Expiring
+from xferkit.contracts.storage import Guarding as Guarding
 from xferkit.contracts.storage import Immediate as Immediate
 from xferkit.contracts.storage import Lending as Lending
 from xferkit.contracts.storage import Listing as Listing
 from xferkit.contracts.storage import Registering as Registering
+from xferkit.contracts.storage import Removable as Removable
 from xferkit.contracts.storage import Reordering as Reordering
 from xferkit.contracts.storage import Storage as Storage
 from xferkit.errors import ConfigError as ConfigError

@@ -28,6 +28,8 @@ def test_a_save_goes_to_every_tier_and_a_load_to_the_fastest(connect):
     connector = connect()
     assert all(connector.save(MANY).result().values())
     assert near.records == far.records and len(far.records) == 4
+    near.calls.clear()
+    far.calls.clear()
     assert holds(connector, MANY)
     assert far.calls["read"] == 0 < near.calls["read"]
 
@@ -182,11 +184,13 @@ def test_a_tier_that_missed_a_delete_does_not_bring_the_value_back(connect):
     far.down = True
     with pytest.raises(xferkit.TransferError, match='"far" could not delete'):
         connector.delete(["a"])
-    far.down = False
+    removing, far.down = far.stall("delete"), False
     eventually(lambda: tier(connector, "far")["up"])
     assert far.records
     assert connector.contains(["a"]) == [False]
     assert connector.load(["a"]).result() == {}
+    removing.set()
+    eventually(lambda: not far.records)
 
 
 @pytest.mark.parametrize("change", ["save", "delete"])

@@ -55,13 +55,30 @@ def of_salt(salt: str) -> Selector:
     return _by_tag(lambda tag: "are shared by all salts" if tag.shared else tag.has_salt(salt))
 
 
-def purge(tier: OpenTier, selector: Selector) -> Outcome:
+def purge(lists: Iterable[Sequence[OpenTier]], selector: Selector) -> dict[OpenTier, Outcome]:
+    """Each list has a config's tiers, the fastest first.
+
+    It goes down a list, or a server could still write a faster tier's records to a slower one. Then
+    it comes back up, for the records that loads have copied to the faster tiers meanwhile.
+    """
+    outcomes: dict[OpenTier, Outcome] = defaultdict(Outcome)
+    for tiers in lists:
+        for tier in (*tiers, *reversed(tiers[:-1])):
+            _pass_through(tier, selector, outcomes[tier])
+    return outcomes
+
+
+def _pass_through(tier: OpenTier, selector: Selector, outcome: Outcome) -> None:
+    """Adds to what earlier passes removed, and counts anew what is left."""
     if not tier.storage:
         # Nothing is left in a tier that this host lacks. A shared one may only be unmounted.
-        return Outcome(problem="" if tier.absent and tier.local else tier.problem)
-    outcome = Outcome()
-    out_of_reach = outcome.out_of_reach
+        outcome.problem = "" if tier.absent and tier.local else tier.problem
+        return
+    outcome.kept, out_of_reach = Tally(), outcome.out_of_reach
+    out_of_reach.clear()
     try:
+        if tier.guards and not tier.read_only:
+            tier.storage.note_changed(None)  # It now refuses whatever loads have read so far.
         for page in tier.storage.pages():
             doomed = {}
             for (name, size, _), verdict in selector(tier.storage, page):
@@ -80,7 +97,6 @@ def purge(tier: OpenTier, selector: Selector) -> Outcome:
                     outcome.problem = f"a removal failed: {error}"
     except (TransferError, OSError) as error:
         outcome.problem = f"the purge broke off: {error}"
-    return outcome
 
 
 def _by_tag(judge: Callable[[Tag], bool | str]) -> Selector:

@@ -7,13 +7,14 @@ from typing import Any
 import attrs
 
 from xferkit.contracts import Reporting
-from xferkit.contracts.storage import Bounded, Listing
+from xferkit.contracts.storage import Bounded, Guarding, Listing
 from xferkit.errors import ConfigError, TransferError, Unavailable
+from xferkit.options import fold
 from xferkit.registry import Registry
 from xferkit.settings import Tier
 
 
-@attrs.define
+@attrs.define(eq=False)
 class OpenTier:
     name: str
     # Whether other hosts have a tier of their own in its place.
@@ -25,29 +26,50 @@ class OpenTier:
     absent: bool = False
     place: str = ""
     capacity: int | None = None
+    guards: bool = False
 
 
 def each_tier(configs: Iterable[Mapping[str, Any]]) -> list[tuple[Registry, Tier]]:
     """Fastest first. A tier that several of the configs have is given once."""
-    found: list[tuple[Registry, Tier]] = []
-    seen = []
-    for values in configs:
-        registry = Registry(values)
-        registry.validate()
-        for tier in filter(None, map(registry.settings.tier, registry.settings.tiers)):
-            if (options := registry.options(tier.name)) not in seen:
-                seen.append(options)
-                found.append((registry, tier))
-    if not found:
-        raise ConfigError("this config has no storage. Give the config of a server that has.")
-    return found
+    return _gather(configs)[0]
 
 
 @contextlib.contextmanager
-def open_tiers(configs: Iterable[Mapping[str, Any]], *, changing: bool) -> Iterator[list[OpenTier]]:
-    """Raises if a tier that is not optional cannot be opened, so before anything is changed."""
+def open_tiers(
+    configs: Iterable[Mapping[str, Any]], *, changing: bool
+) -> Iterator[tuple[list[OpenTier], list[list[OpenTier]]]]:
+    """Gives each tier once, and then each config's own list of them. Raises if a tier that is not
+    optional cannot be opened, so before anything is changed."""
+    found, lists = _gather(configs)
     with contextlib.ExitStack() as stack:
-        yield [_open(stack, registry, tier, changing) for registry, tier in each_tier(configs)]
+        tiers = [_open(stack, registry, tier, changing) for registry, tier in found]
+        yield tiers, [[tiers[place] for place in places] for places in lists]
+
+
+def _gather(
+    configs: Iterable[Mapping[str, Any]],
+) -> tuple[list[tuple[Registry, Tier]], list[list[int]]]:
+    """The distinct tiers, and for each distinct config the places of its tiers among them. Two
+    tiers are one if both their plugins and their options are the same."""
+    found: list[tuple[Registry, Tier]] = []
+    seen: list[tuple[object, object]] = []
+    lists: list[list[int]] = []
+    for values in configs:
+        registry, places = Registry(values), []
+        registry.validate()
+        for tier in filter(None, map(registry.settings.tier, registry.settings.tiers)):
+            identity = fold(tier.plugin), registry.options(tier.name)
+            if identity not in seen:
+                seen.append(identity)
+                found.append((registry, tier))
+            places.append(place := seen.index(identity))
+            if found[place][1].read_only and not tier.read_only:
+                found[place] = registry, tier
+        if places not in lists:
+            lists.append(places)
+    if not found:
+        raise ConfigError("this config has no storage. Give the config of a server that has.")
+    return found, lists
 
 
 def _open(stack: contextlib.ExitStack, whole: Registry, tier: Tier, changing: bool) -> OpenTier:
@@ -71,5 +93,6 @@ def _open(stack: contextlib.ExitStack, whole: Registry, tier: Tier, changing: bo
         return opened
     facts = storage.stats() if traits.offers(storage, Reporting) else {}
     opened.storage, opened.place = storage, str(facts.get("path") or facts.get("server", ""))
+    opened.guards = traits.offers(storage, Guarding)
     opened.capacity = storage.capacity if traits.offers(storage, Bounded) else None
     return opened

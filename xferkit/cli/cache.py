@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _info(configs: Configs, args: argparse.Namespace) -> int:
-    with open_tiers(configs, changing=False) as tiers:
+    with open_tiers(configs, changing=False) as (tiers, _):
         found = [(tier, usage.measure(tier)) for tier in tiers]
     if args.json:
         print_json({"tiers": [_describe(tier) | attrs.asdict(use) for tier, use in found]})
@@ -79,9 +79,9 @@ def _info(configs: Configs, args: argparse.Namespace) -> int:
 
 def _purge(configs: Configs, args: argparse.Namespace) -> int:
     selector = _selector(args)
-    # The fastest tier goes first, or a server could still write its records to a slower one.
-    with open_tiers(configs, changing=True) as tiers:
-        done = [(tier, purge.purge(tier, selector)) for tier in tiers]
+    with open_tiers(configs, changing=True) as (tiers, lists):
+        outcomes = purge.purge(lists, selector)
+    done = [(tier, outcomes[tier]) for tier in tiers]
     complete = all(outcome.complete for _, outcome in done)
     if args.json:
         listed = [_describe(tier) | attrs.asdict(outcome) for tier, outcome in done]

@@ -150,3 +150,41 @@ class Immediate(Protocol):
 
     def unlock(self) -> None:
         """Follows each `try_lock` that gave True."""
+
+
+@runtime_checkable
+class Guarding(Protocol):
+    """`Lending` storage that refuses a late copy from a slower tier, for all its processes.
+
+    The core takes a mark, reads the slower tier, and offers the copy with that mark. A copy is
+    refused if its name may have changed since the mark, or if it would replace a record that is on
+    loan. `write` and `delete` count as changes of their names, even of absent ones, and `publish`
+    does not. Judging a copy and storing it are one step.
+    """
+
+    def mark(self) -> int:
+        """Stands for this moment. Never waits."""
+
+    def note_changed(self, names: Sequence[str] | None) -> None:
+        """Counts as a change of these names, or with None of every name. Changes no record."""
+
+    def publish_copies(
+        self, names: Sequence[str], slots: Sequence[Slot], mark: int
+    ) -> Sequence[bool]:
+        """As `publish`, for names that all differ. Gives whether each was stored."""
+
+    def write_copies(
+        self, names: Sequence[str], slots: Sequence[Slot], mark: int
+    ) -> Sequence[bool]:
+        """The same for slots that were not claimed, whose bytes it copies."""
+
+
+@runtime_checkable
+class Removable(Protocol):
+    """Storage whose object holds on to something that can be removed or replaced under it, such as
+    a mapped file. A purge could not reach that any more. So from then on every call that finds or
+    changes a record raises `ConnectionError`, and the core closes the object and opens a new one.
+    """
+
+    def was_removed(self) -> bool:
+        """Once true, it stays so. It is asked several times a second, and never waits."""

@@ -22,6 +22,8 @@ Whichever thread is at hand turns the loop: the one that starts a job, waits for
 loop's own thread wakes only when nobody else does. So a load from the hub to a GPU changes threads
 not once, and an engine that keeps the GIL busy cannot delay it.
 
+Connectors that share tiers do not hear of each other. `copies.py` says how they agree all the same.
+
 Two rules keep bytes right. Room is reused only when nothing can touch it any more, however late
 that is. And a record reaches a value only after its header and its checksum have been checked.
 """

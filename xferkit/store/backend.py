@@ -21,9 +21,14 @@ Method = Literal[
     "claim",
     "publish",
     "release",
+    "read_seals",
+    "note_changed",
+    "publish_copies",
+    "write_copies",
 ]
 
-_LOANS = ("borrow", "claim", "publish", "release")
+_LOANS = ("borrow", "claim", "publish", "publish_copies", "note_changed", "release")
+_COPYING = ("read", "write", "write_copies", "read_seals")
 # A healthy process holds the hub's lock for far less than this.
 _LOCK_PATIENCE = 0.05
 
@@ -76,7 +81,7 @@ class InProcess(StoragePlugin):
         return self._threads.busy
 
     def start(self, method: Method, *arguments: Any) -> Pending[Any]:
-        if self._immediate and method not in ("read", "write"):
+        if self._immediate and method not in _COPYING:
             if call := self._at_once(method, arguments):
                 return call
             if method in _LOANS:

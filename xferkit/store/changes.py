@@ -2,7 +2,8 @@
 
 Three things could cause that. Two calls on one record may overtake each other. A call that was
 cancelled or ran out of time may land late. And a load that copies a record to a faster tier carries
-bytes that were current only when it read them.
+bytes that were current only when it read them. This is about one connector's own calls, and
+`copies.py` about its neighbours'.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from typing import Any
 
 from xferkit.store.backend import Method
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick
-from xferkit.store.loop import Budget, Loop
+from xferkit.store.loop import Budget, Loop, Pending
 from xferkit.store.order import Order
 from xferkit.store.record import HEADER_BYTES, Kind, count_parts
 from xferkit.store.room import Room
@@ -22,6 +23,8 @@ from xferkit.store.tier import Tier, TierDown
 
 _MAX_STALE = 1 << 16
 _MAX_UNTOUCHED = 1 << 16
+# The pause before a failed removal is tried again doubles between these.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 300.0
 
 
 class Watchers:
@@ -56,11 +59,13 @@ class Watchers:
 class OrderedTier(Tier):
     """A tier whose changes to one record take effect in the order they were asked for."""
 
-    def __init__(self, loop: Loop, *arguments: Any) -> None:
+    def __init__(self, loop: Loop, *arguments: Any, lists: bool) -> None:
         super().__init__(loop, *arguments)
+        self.lists = lists  # Whether it is `Listing`.
         self._order = Order()
         # Records whose last change this tier missed. It may hold an older value of them.
         self._stale: dict[str, None] = {}
+        self._removing_stale = False
         # The names of each copy from a slower tier that is under way, and what has changed since.
         self._copies: dict[object, tuple[set[str], set[str]]] = {}
         self._untouched = 0  # How many records wait to be marked as used.
@@ -74,6 +79,12 @@ class OrderedTier(Tier):
             return [True] * len(names)
         hidden = set().union(*overtaken)
         return [name not in self._stale and name not in hidden for name in names]
+
+    def take_over(self, earlier: "OrderedTier") -> None:
+        """Goes on hiding what the same tier had missed before it was opened anew."""
+        self._mark_stale(earlier._stale.copy())
+        if self._stale:
+            self._remove_stale_soon()
 
     def holds(self, nbytes: int) -> bool:
         """Whether a value could ever fit. Writing another would only evict all the rest."""
@@ -127,6 +138,20 @@ class OrderedTier(Tier):
         finally:
             del self._copies[token]
 
+    async def offer(
+        self, method: Method, chunk: Chunk, room: Room, mark: int, changed: set[str]
+    ) -> Chunk:
+        """As `copy`, to a tier that is `Guarding`. Gives the records that it took."""
+        began = time.monotonic()
+        try:
+            stored = chunk.where(await self.call(method, chunk.names, chunk.slots, mark, room=room))
+        except TierDown:
+            return chunk[:0]
+        self._mark_current(name for name in stored.names if name not in changed)
+        self.count(bytes_saved=sum(stored.sizes))
+        self.observe("write_seconds", began)
+        return stored
+
     async def delete(self, names: Sequence[str]) -> bool:
         """Gives whether all are gone. A read-only tier is left as it is, and gives True."""
         if self.read_only or not names:
@@ -138,6 +163,14 @@ class OrderedTier(Tier):
         """For records that were saved to other tiers, but not to this one."""
         self._mark_stale(names)
         await self.delete(names)
+
+    async def remove_stale(self) -> None:
+        for batch in _batches(list(self._stale)):
+            if not self.writable:
+                return
+            async with self._order.change(batch):
+                await self._delete([name for name in batch if name in self._stale])
+            await self._loop.pause()
 
     async def touch(self, names: Sequence[str], method: Method = "touch") -> None:
         """Marks records as used, the first as the newest. A tier that is far behind skips it."""
@@ -182,7 +215,27 @@ class OrderedTier(Tier):
                 errors = [down] * len(batch)
             self._mark_current(itertools.compress(batch, map(not_, errors)))
             all_gone = all_gone and not any(errors)
+        if not all_gone:
+            self._remove_stale_soon()
         return all_gone
+
+    def _remove_stale_soon(self) -> None:
+        """Only this connector hides a stale record, so it keeps trying to remove it."""
+        if not (self._removing_stale or self.read_only):
+            self._removing_stale = True
+            self._remove_stale_after(max(self._settings.tier_rest, _FIRST_PAUSE))
+
+    def _remove_stale_after(self, pause: float) -> None:
+        """The pause is no task of the loop, since closing waits for those."""
+
+        async def remove() -> None:
+            await self.remove_stale()
+            self._removing_stale = bool(self._stale)
+            if self._stale:
+                self._remove_stale_after(min(2 * pause, _LONGEST_PAUSE))
+
+        if self.may_probe:
+            self._loop.within(pause, Pending[None]()).then(lambda: self._loop.spawn(remove()))
 
     async def _remove_overdue(self, names: Sequence[str]) -> None:
         """An overdue write has returned, and may have replaced what another connector wrote."""
@@ -192,6 +245,8 @@ class OrderedTier(Tier):
             call = self.backend.start("delete", names)
             if await self._loop.within(self._settings.timeout, call) and not call.error:
                 self._mark_current(itertools.compress(names, map(not_, call.value)))
+        if self._stale:
+            self._remove_stale_soon()
 
     def _mark_stale(self, names: Iterable[str]) -> None:
         self._stale.update(dict.fromkeys(names))

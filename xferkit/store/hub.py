@@ -1,10 +1,11 @@
 """The first tier, when it lends its memory: records are staged in place."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xferkit.regions import Region, Slot
-from xferkit.store.backend import Method
+from xferkit.store.backend import Locked, Method
 from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import Chunk
 from xferkit.store.loop import Budget, Loop, Pending
@@ -13,7 +14,10 @@ from xferkit.store.tier import TierDown
 
 
 class Hub:
-    def __init__(self, loop: Loop, tier: OrderedTier, region: Region) -> None:
+    def __init__(
+        self, loop: Loop, tier: OrderedTier, region: Region, mark: Callable[[], int] | None
+    ) -> None:
+        self.mark = mark  # None unless it is `Guarding`.
         self.tier = tier
         self.region = region
         self._loop = loop
@@ -23,6 +27,21 @@ class Hub:
         """Lends those of the records that it holds. Raises `TierDown` or `Locked`."""
         lent = chunk.placed(await self._lend("borrow", chunk.names))
         return self._room(lent.where(self.tier.trusts(lent.names)), lent.slots)
+
+    async def unchanged(self, chunk: Chunk) -> Chunk:
+        """Those of these records on loan that it still holds under their names. A loan keeps a
+        record from eviction and its slot from reuse, so the others were replaced or removed."""
+        try:
+            with await self.borrow(chunk) as room:
+                now = dict(zip(room.chunk.names, room.chunk.offsets(), strict=True))
+        except (TierDown, Locked):
+            return chunk[:0]
+        rows = zip(chunk.names, chunk.offsets(), strict=True)
+        return chunk.where([now.get(name) == offset for name, offset in rows])
+
+    async def note_changed(self, chunk: Chunk) -> None:
+        with contextlib.suppress(TierDown):
+            await self.tier.call("note_changed", chunk.names)
 
     async def claim(self, chunk: Chunk) -> Room:
         """Lends room for as many of the records as possible."""

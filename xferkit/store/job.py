@@ -55,7 +55,7 @@ class Job(Generic[R]):
         if len(devices) == 1:
             self.queueing = tiers.stager.queueing(devices.pop())
         self.future: Operation[R] = (
-            _Attended(self._withdraw, self.loop) if self.queueing else Operation(self._withdraw)
+            _Attended(self.withdraw, self.loop) if self.queueing else Operation(self.withdraw)
         )
         self.outcome = Outcome(self.future)
         self._passed: Pending[bool] | None = None
@@ -95,6 +95,10 @@ class Job(Generic[R]):
         self.drop_values()
         for write in list(self._writes):
             self.loop.within(_WRITE_GRACE, write).then(write.set)
+
+    def withdraw(self) -> None:
+        """Cancels it, from any thread."""
+        self.loop.post(lambda: self.stop(error=CancelledError()))
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
         """Runs a part of the job beside the others. An error in it ends the job."""
@@ -158,9 +162,6 @@ class Job(Generic[R]):
             return list(map(eq, found, checksums))
         tiers = self.tiers
         return await self._on_thread(tiers.scattering, tiers.stager.scatter, pieces, checksums)
-
-    def _withdraw(self) -> None:
-        self.loop.post(lambda: self.stop(error=CancelledError()))
 
     def _fences_passed(self) -> bool:
         self._fences = [fence for fence in self._fences if not fence.query()]

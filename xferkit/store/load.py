@@ -7,7 +7,7 @@ from operator import attrgetter, not_
 from typing import Any
 
 from xferkit.regions import Slot
-from xferkit.store import record
+from xferkit.store import copies, record
 from xferkit.store.backend import Locked, Method
 from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import Chunk, pick, windows
@@ -174,7 +174,7 @@ class Load(Job[dict[str, Value]]):
         """Loads what it can from one tier, and copies that to the faster tiers."""
         room, hub = await self._room_for(tier, chunk)
         with room:
-            began = time.monotonic()
+            began, mark = time.monotonic(), self._mark()
             sizes = await tier.call("read", chunk.names, room.chunk.slots, room=room)
             tier.observe("read_seconds", began)
             found = room.chunk
@@ -183,7 +183,7 @@ class Load(Job[dict[str, Value]]):
             loaded = await self._accept(tier, chunk, found)
             if tier is not self.tiers.all[0]:
                 current = loaded.where([name not in changed for name in loaded.names])
-                await self._copy_up(tier, current, room, hub, changed)
+                await self._copy_up(tier, current, room, hub, changed, mark)
         if found is room.chunk:
             return loaded
         # Only the whole record can tell a wrong destination from damage.
@@ -225,24 +225,45 @@ class Load(Job[dict[str, Value]]):
             room.let_go()
         return await tiers.pool.take(chunk), None
 
+    def _mark(self) -> int | None:
+        """The hub's, if it guards against late copies."""
+        hub = self.tiers.hub
+        return hub.mark() if hub and hub.mark else None
+
     async def _copy_up(
-        self, source: OrderedTier, chunk: Chunk, room: Room, hub: Hub | None, changed: set[str]
+        self,
+        source: OrderedTier,
+        chunk: Chunk,
+        room: Room,
+        hub: Hub | None,
+        changed: set[str],
+        mark: int | None,
     ) -> None:
-        """`hub` is given if the room is on loan from it."""
+        """`hub` is given if the room is on loan from it. `mark` was taken before the read."""
         if not len(chunk):
             return
-        tiers = self.tiers
+        tiers, kinds = self.tiers, self._into.kinds
         faster = [one for one in tiers.all[: tiers.all.index(source)] if one is not self._locked]
         self._needs_touch = True
         self._used_tiers.update(faster)
+        faster = [tier for tier in faster if tier.writable]
 
         async def copy_to(tier: OrderedTier) -> None:
             method: Method = "publish" if hub and tier is hub.tier else "write"
-            if len(fitting := tier.fitting(chunk, self._into.kinds)):
+            if len(fitting := tier.fitting(chunk, kinds)):
                 await tier.copy(method, fitting, room, self.future.done, changed)
 
         with self.awaited_by_cancel():
-            await tiers.each(map(copy_to, faster))
+            if mark is not None and tiers.all[0] in faster:
+                guard, fitting = faster.pop(0), tiers.all[0].fitting(chunk, kinds)
+                method: Method = "publish_copies" if hub else "write_copies"
+                taken = await guard.offer(method, fitting, room, mark, changed)
+                chunk = chunk.without(fitting.without(taken))
+            elif faster:
+                chunk = await copies.still_in(tiers, source, chunk)
+            if faster and len(chunk := chunk.where([name not in changed for name in chunk.names])):
+                await tiers.each(map(copy_to, faster))
+                self.spawn(copies.confirm_copies(tiers, source, chunk, copies.seals_of(chunk)))
 
     async def _accept(self, tier: OrderedTier, asked: Chunk, found: Chunk) -> Chunk:
         """Scatters those of the records found that are sound, and gives them."""

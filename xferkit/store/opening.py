@@ -6,8 +6,8 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 
-from xferkit.contracts.storage import Allocating
-from xferkit.errors import TransferError, Unavailable
+from xferkit.contracts.storage import Allocating, Guarding, Removable
+from xferkit.errors import ConfigError, TransferError, Unavailable
 from xferkit.regions import Region, aligned
 from xferkit.registry import Registry
 from xferkit.runtime.backoff import backoff
@@ -23,15 +23,19 @@ log = logging.getLogger("xferkit")
 
 
 class Backends:
-    def __init__(self, registry: Registry, loop: Loop, stack: contextlib.ExitStack) -> None:
-        """All that it opens is closed with `stack`."""
+    def __init__(
+        self, registry: Registry, loop: Loop, stack: contextlib.ExitStack, *, renewing: bool
+    ) -> None:
+        """All that it opens is closed with `stack`. If `renewing`, a connector is running."""
+        self._renewing = renewing
         self._registry, self._loop, self._stack = registry, loop, stack
         settings = self._settings = registry.settings
         self._tiers = {name: tier for name in settings.tiers if (tier := settings.tier(name))}
         self.by_name: dict[str, Backend] = {}
         # Why each optional tier that did not open is down.
-        self.down: dict[str, Exception] = {}
+        self.down: dict[str, str] = {}
         self.hub: Region | None = None
+        self.hub_mark: Callable[[], int] | None = None
         away = [name for name in self._tiers if settings.helpers and registry.traits(name).helper]
         for name in self._tiers:
             if name not in away:
@@ -49,6 +53,20 @@ class Backends:
                 backend.keep_trying(self.regions)
         self._open_in_helpers(away)
 
+    def outdated(self) -> bool:
+        """Whether a tier was removed, or a renewed hub has opened too late to be the hub."""
+        for place, name in enumerate(self._tiers):
+            backend = self.by_name[name]
+            opened = backend.opened if isinstance(backend, Reopening) else backend
+            if not isinstance(opened, InProcess):
+                continue
+            if opened.offers(Removable) and opened.storage.was_removed():
+                log.warning('storage "%s" was removed or replaced, so it is opened anew', name)
+                return True
+            if self._renewing and not place and opened.lends and not self.hub:
+                return True
+        return False
+
     def _open_here(self, name: str) -> None:
         backend: Backend
         if self._tiers[name].optional:
@@ -64,6 +82,7 @@ class Backends:
         if name == self._settings.tiers[0] and isinstance(backend, InProcess) and backend.lends:
             self._stack.callback(self._close_hub, backend)
             self.hub = backend.storage.region
+            self.hub_mark = backend.storage.mark if backend.offers(Guarding) else None
         else:
             self._stack.callback(backend.close)
 
@@ -102,10 +121,11 @@ class Backends:
     def _unless_optional(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (Unavailable, TransferError, OSError) as error:
-            if not self._tiers[name].optional:
+        except (ConfigError, Unavailable, TransferError, OSError) as error:
+            misconfigured = isinstance(error, ConfigError) and not self._renewing
+            if misconfigured or not self._tiers[name].optional:
                 raise
-            self.down[name] = error
+            self.down[name] = str(error)  # Its traceback would keep earlier tiers alive.
 
 
 def close_when(unused: Callable[[], bool], close: Callable[[], object]) -> None:

@@ -11,6 +11,8 @@ from xferkit.store.expiry import Sweeper
 
 # More than a tier ever has calls in flight, so that no call's deadline runs while it is queued.
 THREADS = 64
+# A record starts with its magic and the checksum of its header.
+SEAL_BYTES = 16
 
 
 class StoragePlugin:
@@ -30,6 +32,8 @@ class StoragePlugin:
 
     def method(self, name: str) -> Callable[..., Any]:
         """Storage that does not count uses has no `reorder`, and its `touch` does the same."""
+        if name == "read_seals":
+            return lambda names: self.storage.read_starts(names, SEAL_BYTES)
         return getattr(self.storage, "touch" if name == "reorder" and not self._reorders else name)
 
     def register(self, regions: Iterable[Region]) -> None:

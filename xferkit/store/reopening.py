@@ -50,6 +50,10 @@ class Reopening:
         return result
 
     @property
+    def opened(self) -> InProcess | None:
+        return self._opened
+
+    @property
     def busy(self) -> bool:
         return bool(self._opened and self._opened.busy)
 

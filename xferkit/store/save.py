@@ -5,10 +5,11 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from itertools import compress
 from operator import attrgetter
 
-from xferkit.store import record
+from xferkit.store import copies, record
 from xferkit.store.backend import Locked, Method
 from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick, windows
@@ -23,6 +24,8 @@ from xferkit.store.tiers import Tiers
 from xferkit.values import Value
 
 _MAX_RECORDS_BEHIND = 1 << 16
+# How often a record that others keep replacing in the hub is copied down.
+_MOST_COPIES = 3
 
 
 class Save(Job[dict[str, bool]]):
@@ -130,7 +133,7 @@ class Save(Job[dict[str, bool]]):
                 if self._overwrite:
                     stack.enter_context(tiers.watchers.changing(chunk.names))
             try:
-                in_hub = await self._fill_hub(hub, chunk)
+                in_hub = await self._fill_hub(hub, chunk, stack)
             finally:
                 tiers.saving.give(chunk.nbytes)
             if len(in_hub) < len(chunk):
@@ -138,15 +141,29 @@ class Save(Job[dict[str, bool]]):
             self._count_read()
             if tiers.slow:
                 await self._write_behind(hub, in_hub)
+            if self._overwrite and len(in_hub):
+                await self._shut_out_copies(hub, in_hub)
 
-    async def _fill_hub(self, hub: Hub, chunk: Chunk) -> Chunk:
-        """Gives the records that it took."""
+    async def _fill_hub(self, hub: Hub, chunk: Chunk, stack: contextlib.ExitStack) -> Chunk:
+        """Gives the records that it took. Those that replace a value stay on loan until `stack`
+        closes, so that no copy of the older value takes their place meanwhile."""
         self.check()
         with await hub.claim(hub.tier.fitting(chunk, self._kinds)) as room:
+            if self._overwrite:
+                room.hold()
+                stack.callback(room.let_go)
             if not len(room.chunk):
                 return room.chunk
             await self._fill(room.chunk)
             return await self._write("publish", hub.tier, room.chunk, room)
+
+    async def _shut_out_copies(self, hub: Hub, chunk: Chunk) -> None:
+        """A neighbour may have read the older value before the slower tiers had this one."""
+        if hub.mark:
+            await hub.note_changed(chunk)
+        elif self.tiers.slow and len(replaced := chunk.without(await hub.unchanged(chunk))):
+            # This hub cannot say whether a later save replaced them, or a copy of the older value.
+            await self.tiers.delete(replaced.names)
 
     async def _pass_by_hub(self, hub: Hub, chunk: Chunk) -> None:
         if hub.tier.writable and len(hub.tier.fitting(chunk, self._kinds)):
@@ -161,6 +178,7 @@ class Save(Job[dict[str, bool]]):
 
     async def _through_pool(self, chunk: Chunk) -> None:
         tiers = self.tiers
+        seals: copies.Seals = {}
         try:
             self.check()
             if not any(tier.writable for tier in tiers.slow):
@@ -170,6 +188,8 @@ class Save(Job[dict[str, bool]]):
             with await tiers.pool.take(chunk) as room, self.loop.hurried():
                 await self._fill(room.chunk)
                 self._count_read()
+                if self._overwrite and len(tiers.slow) > 1:
+                    seals = copies.seals_of(room.chunk)
                 with tiers.watchers.changing(chunk.names):
                     written = await tiers.each(self._write_to(tier, room) for tier in tiers.slow)
         finally:
@@ -178,13 +198,15 @@ class Save(Job[dict[str, bool]]):
         stored = chunk.where([name in anywhere for name in chunk.names])
         self._failed.update(chunk.without(stored).owners)
         taken = dict(zip(tiers.slow, written, strict=True))
-        await tiers.each(
-            self._drop_older(tier, stored.without(taken.get(tier, chunk[:0]))) for tier in tiers.all
-        )
+        for tier in reversed(tiers.all):
+            await self._drop_older(tier, stored.without(taken.get(tier, chunk[:0])))
+        if seals:
+            await copies.confirm_save(tiers, taken, seals)
 
     async def _write_behind(self, hub: Hub, chunk: Chunk) -> None:
-        """Copies records from the hub to the slower tiers. They are not on loan while they wait
-        their turn, so a slow tier can lose some, but can never clog the hub."""
+        """Copies records from the hub to the slower tiers. Without `overwrite` they are not on
+        loan while they wait their turn, so a slow tier can lose some, but can never clog the hub.
+        With it, `backlog` bounds them."""
         tiers = self.tiers
         if tiers.records_behind > _MAX_RECORDS_BEHIND and not self._overwrite:
             tiers.metrics.count(skipped_writes=len(chunk))
@@ -192,7 +214,12 @@ class Save(Job[dict[str, bool]]):
         tiers.records_behind += len(chunk)
         try:
             await self.loop.pause()  # Whoever waits for the values to be free hears of it first.
-            await tiers.each(self._fill_tier(hub, tier, chunk) for tier in tiers.slow)
+            if self._overwrite:
+                # The slowest first, or its older value could be copied up over this one.
+                for tier in reversed(tiers.slow):
+                    await self._fill_tier(hub, tier, chunk)
+            else:
+                await tiers.each(self._fill_tier(hub, tier, chunk) for tier in tiers.slow)
         finally:
             tiers.records_behind -= len(chunk)
 
@@ -208,18 +235,29 @@ class Save(Job[dict[str, bool]]):
         await self.tiers.each(self._copy_down(hub, tier, one) for one in smaller)
 
     async def _copy_down(self, hub: Hub, tier: OrderedTier, chunk: Chunk) -> None:
-        written = chunk[:0]
+        """A neighbour's later change may reach the tier before this write does. It reaches the hub
+        earlier still, so what is replaced there is copied again, and what is gone is taken back."""
+        missed, overtaken = chunk, chunk[:0]
         await tier.behind.take(1, self.rank)
         try:
-            if tier.writable and not self.stopped:
+            for attempt in range(_MOST_COPIES):
+                if not len(chunk) or not tier.writable or self.stopped:
+                    break
                 with await hub.borrow(chunk) as room:
-                    self.tiers.metrics.count(skipped_writes=len(chunk) - len(room.chunk))
                     written = await self._write_to(tier, room)
-        except (TierDown, Locked):
+                    current = await hub.unchanged(written)
+                if not attempt:
+                    missed, overtaken = chunk.without(written), written
+                chunk, overtaken = written.without(current), overtaken.without(current)
+        except (TierDown, Locked, CancelledError):
             pass
         finally:
             tier.behind.give(1)
-        await self._drop_older(tier, chunk.without(written))
+        if len(missed) and not (tier.read_only or self.stopped):
+            self.tiers.metrics.count(skipped_writes=len(tier.fitting(missed, self._kinds)))
+        if len(overtaken):
+            await tier.drop_older(overtaken.names)
+        await self._drop_older(tier, missed)
 
     async def _write_to(self, tier: OrderedTier, room: Room) -> Chunk:
         chunk = tier.fitting(room.chunk, self._kinds)

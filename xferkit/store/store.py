@@ -2,11 +2,13 @@
 
 import contextlib
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
+from xferkit.contracts.storage import Removable
 from xferkit.errors import InputError
 from xferkit.metrics import Metrics
 from xferkit.registry import Registry
@@ -18,6 +20,7 @@ from xferkit.store.job import Job
 from xferkit.store.load import Load
 from xferkit.store.lookups import Delete, Locate, Touch
 from xferkit.store.opening import close_when
+from xferkit.store.renewal import Renewal
 from xferkit.store.save import Save
 from xferkit.store.tag import Tag
 from xferkit.store.tiers import Tiers
@@ -28,12 +31,16 @@ R = TypeVar("R")
 
 class Store:
     def __init__(self, registry: Registry, stager: Stager, metrics: Metrics) -> None:
-        with contextlib.ExitStack() as stack:
-            self._tiers = Tiers(registry, stager, metrics, stack)
-            self._stack = stack.pop_all()
         self._jobs: set[Job[Any]] = set()  # Any thread adds to it, so it is read through a copy.
         self._closing = False
-        self.poll = self._tiers.loop.turn
+        self._swapping = threading.Lock()  # Keeps a renewal and `close` apart.
+        self._renewal: Renewal | None = None
+        with contextlib.ExitStack() as stack:
+            self._tiers = Tiers(registry, stager, metrics, stack)
+            offered = (registry.traits(name).capabilities or () for name in registry.settings.tiers)
+            if any(Removable in capabilities for capabilities in offered):
+                self._renewal = Renewal(registry, lambda: self._tiers.outdated(), self._renew)
+            self._stack = stack.pop_all()
         metrics.count(hits=0, misses=0, corrupt=0, failures=0, bytes_loaded=0)
         metrics.count(saves=0, failed_saves=0, skipped_writes=0, bytes_saved=0)
 
@@ -45,7 +52,7 @@ class Store:
         if not isinstance(tag, Tag | None):
             raise InputError(f"tag takes what Tag.of() gives, not a {type(tag).__name__}")
         keys, sources = _keys(values), check_values(values, writable=False)
-        return self._start(Save(self._tiers, keys, sources, overwrite, tag))
+        return self._start(Save, keys, sources, overwrite, tag)
 
     def load(
         self,
@@ -66,10 +73,10 @@ class Store:
             wanted, values = list(by_key), list(by_key.values())
         if on_layer and not all(isinstance(value, Blocks) for value in values):
             raise InputError("on_layer needs PagedCache.blocks() in into for every key")
-        return self._start(Load(self._tiers, wanted, values, destinations, on_layer))
+        return self._start(Load, wanted, values, destinations, on_layer)
 
     def locate(self, keys: Iterable[str], fallbacks: Iterable[str]) -> Operation[list[str | None]]:
-        return self._start(Locate(self._tiers, _keys(keys), _keys(fallbacks)))
+        return self._start(Locate, _keys(keys), _keys(fallbacks))
 
     def touch(self, sizes: Mapping[str, int]) -> Operation[None]:
         if not isinstance(sizes, Mapping) or not all(
@@ -77,10 +84,13 @@ class Store:
         ):
             raise InputError('touch takes a dict of keys to sizes, like {"a": tensor.nbytes}')
         _keys(sizes)
-        return self._start(Touch(self._tiers, sizes))
+        return self._start(Touch, sizes)
 
     def delete(self, keys: Iterable[str]) -> Operation[None]:
-        return self._start(Delete(self._tiers, _keys(keys)))
+        return self._start(Delete, _keys(keys))
+
+    def poll(self) -> None:
+        self._tiers.loop.turn()
 
     def prepare(self, values: Iterable[Value]) -> None:
         self._tiers.before_pinning({value.device for value in values})
@@ -101,18 +111,45 @@ class Store:
         self._wait_for(lambda: begun.isdisjoint(self._jobs.copy()))
 
     def close(self) -> None:
-        loop = self._tiers.loop
+        with self._swapping:
+            renewal, self._renewal = self._renewal, None
+        tiers, loop = self._tiers, self._tiers.loop
         try:
+            if renewal:
+                renewal.close()
+            # Nobody hides these records once this connector is gone.
+            loop.post(lambda: [loop.spawn(tier.remove_stale()) for tier in tiers.all])
             self._wait_for(lambda: not self._jobs and loop.idle)
         finally:  # After a Ctrl-C too.
             self._closing = True
-            loop.post(self._cancel_all)
+            self._cancel_all()
             for _ in backoff(self._tiers.timeout):
                 if self._all_done():
                     break
             # A copy that is under way cannot be stopped. Its memory must outlast it, and so must
             # the loop, which completes its future.
             close_when(self._all_done, self._stack.close)
+
+    def _renew(self, registry: Registry) -> None:
+        old = self._tiers
+        with contextlib.ExitStack() as stack:
+            new = Tiers(registry, old.stager, old.metrics, stack, renewing=True)
+            with self._swapping:
+                if not self._renewal:
+                    return
+                old_stack, self._stack, self._tiers = self._stack, stack.pop_all(), new
+        try:
+            for tier in old.all:
+                tier.may_probe = False
+            for _ in backoff(math.inf, longest=0.01):
+                if not any(job.tiers is old for job in self._jobs.copy()):
+                    break
+        finally:
+            new.loop.post(lambda: new.take_over(old))
+        for _ in backoff(old.timeout):
+            if old.loop.idle:
+                break
+        old_stack.close()
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         """Gives up when nothing has made progress for `timeout`."""
@@ -127,21 +164,31 @@ class Store:
     def _all_done(self) -> bool:
         return all(job.future.done() for job in self._jobs.copy())
 
-    def _start(self, job: Job[R]) -> Operation[R]:
-        uninterrupted(self._begin, job)
-        return job.future
+    def _start(self, make: Callable[..., Job[R]], *arguments: Any) -> Operation[R]:
+        begun: list[Job[R]] = []
+        while not begun:
+            uninterrupted(self._begin, make(self._tiers, *arguments), begun)
+        return begun[0].future
 
-    def _begin(self, job: Job[Any]) -> None:
-        loop = self._tiers.loop
+    def _begin(self, job: Job[Any], begun: list[Job[Any]]) -> None:
+        tiers, loop = job.tiers, job.loop
         self._jobs.add(job)
+        if tiers is not self._tiers:  # They were renewed just now, and may be closing.
+            self._jobs.discard(job)
+            return
+        begun.append(job)
+
+        def run() -> None:
+            loop.spawn(job.execute()).then(lambda: self._jobs.discard(job))
+
         if self._closing:  # Another thread is closing the connector, so the job would never run.
             job.outcome.decide(error=CancelledError())
         else:
-            loop.post(lambda: loop.spawn(job.execute()).then(lambda: self._jobs.discard(job)))
+            loop.post(lambda: tiers.ready.then(run))
 
     def _cancel_all(self) -> None:
         for job in self._jobs.copy():
-            job.stop(error=CancelledError())
+            job.withdraw()
 
 
 def _keys(keys: Iterable[object]) -> list[str]:

@@ -16,7 +16,7 @@ from xferkit.store.room import Room
 log = logging.getLogger("xferkit")
 
 # How many calls of each method may be in flight.
-_READING: dict[Method, int] = {"contains": 8, "read": 12, "borrow": 8}
+_READING: dict[Method, int] = {"contains": 8, "read": 12, "read_seals": 12, "borrow": 8}
 _CHANGING: dict[Method, int] = {
     "write": 8,
     "delete": 4,
@@ -24,6 +24,9 @@ _CHANGING: dict[Method, int] = {
     "reorder": 2,
     "claim": 4,
     "publish": 4,
+    "note_changed": 4,
+    "publish_copies": 4,
+    "write_copies": 8,
 }
 _WARN_EVERY = 10.0
 # A change may wait 5 s for a lock that a frozen process holds. Replacing its helper sooner would
@@ -119,7 +122,7 @@ class Tier:
             raise self.fail(call.error, reading=reading, slow=_was_slow(began))
         if method == "contains":
             self._lookup_seconds.append(time.monotonic() - began)
-        if method in ("touch", "reorder", "publish"):
+        if method in ("touch", "reorder", "publish", "note_changed"):
             return [None] * len(items)
         if len(results := list(() if call.value is None else call.value)) != len(items):
             problem = TransferError(f"it gave {len(results)} results for {len(items)} records")

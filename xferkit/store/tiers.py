@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from xferkit.contracts.storage import Listing
 from xferkit.metrics import Metrics
 from xferkit.registry import Registry
 from xferkit.runtime.threads import Threads
@@ -13,7 +14,7 @@ from xferkit.staging import Stager
 from xferkit.store.backend import Method
 from xferkit.store.changes import OrderedTier, Watchers
 from xferkit.store.hub import Hub
-from xferkit.store.loop import Budget, Loop
+from xferkit.store.loop import Budget, Loop, Pending
 from xferkit.store.opening import Backends
 from xferkit.store.order import Order
 from xferkit.store.room import PoolRooms
@@ -34,7 +35,13 @@ _MAX_CPU_CHUNK = 32 << 20
 
 class Tiers:
     def __init__(
-        self, registry: Registry, stager: Stager, metrics: Metrics, stack: contextlib.ExitStack
+        self,
+        registry: Registry,
+        stager: Stager,
+        metrics: Metrics,
+        stack: contextlib.ExitStack,
+        *,
+        renewing: bool = False,
     ) -> None:
         """All that it opens is closed with `stack`."""
         settings = registry.settings
@@ -50,15 +57,28 @@ class Tiers:
             stack.callback(threads.close, timeout=1)
         self.loop = loop = Loop()
         stack.callback(loop.close)
-        backends = Backends(registry, loop, stack)
+        backends = Backends(registry, loop, stack, renewing=renewing)
+        self.outdated = backends.outdated
+        # Jobs wait for this, so that none overtakes a job of the tiers that these replace.
+        self.ready: Pending[None] = Pending()
+        if not renewing:
+            self.ready.set()
         self.all = [
-            OrderedTier(loop, name, backends.by_name[name], settings, metrics)
+            OrderedTier(
+                loop,
+                name,
+                backends.by_name[name],
+                settings,
+                metrics,
+                lists=Listing in (registry.traits(name).capabilities or ()),
+            )
             for name in settings.tiers
         ]
+        why = "it could not be opened anew" if renewing else "it is optional, and down"
         for tier in self.all:
-            if problem := backends.down.get(tier.name):
-                tier.fail(ConnectionError(f"it is optional, and down: {problem}"), reading=True)
-        self.hub = Hub(loop, self.all[0], backends.hub) if backends.hub else None
+            if (problem := backends.down.get(tier.name)) is not None:
+                tier.fail(ConnectionError(f"{why}: {problem}"), reading=True)
+        self.hub = Hub(loop, self.all[0], backends.hub, backends.hub_mark) if backends.hub else None
         self.slow = self.all[1:] if self.hub else self.all
         self.pool = PoolRooms(loop, backends.pool, settings.timeout)
         for region in backends.regions:
@@ -66,6 +86,12 @@ class Tiers:
             stack.callback(stager.unregister, region)
         stack.callback(loop.close)  # It closes first, so that it uses nothing that is closing.
         self._share_out()
+
+    def take_over(self, earlier: "Tiers") -> None:
+        """Call it on the loop, once the jobs of `earlier` have ended."""
+        for tier, same in zip(self.all, earlier.all, strict=True):
+            tier.take_over(same)
+        self.ready.set()
 
     def before_pinning(self, devices: Iterable[torch.device]) -> None:
         """Staging pins the pool at its first use of a device, and pinned pages stay small."""
@@ -84,10 +110,12 @@ class Tiers:
         await self.each(tier.touch(names, method) for tier in self.all)
 
     async def delete(self, names: Sequence[str]) -> list[str]:
-        """Gives the tiers that could not."""
+        """Gives the tiers that could not. Records are copied down from the hub and up from any
+        tier, so the hub goes first, and then each tier from the slowest on."""
         with self.watchers.changing(names):
-            gone = await self.each(tier.delete(names) for tier in self.all)
-        return [tier.name for tier, done in zip(self.all, gone, strict=True) if not done]
+            if self.hub and self.slow:
+                await self.hub.tier.delete(names)
+            return [tier.name for tier in reversed(self.all) if not await tier.delete(names)]
 
     def _share_out(self) -> None:
         """Sets how much may be in flight. Among several tiers, one that hangs on all that it was

@@ -31,7 +31,7 @@ def opens(trial: Trial) -> None:
         xferkit.Allocating,
         xferkit.Registering,
     )
-    capabilities += (xferkit.Bounded, xferkit.Immediate)
+    capabilities += (xferkit.Bounded, xferkit.Immediate, xferkit.Guarding, xferkit.Removable)
     capabilities += (xferkit.Reordering, xferkit.Listing, xferkit.Expiring)
     expect_shape(trial, xferkit.Storage, *capabilities)
 

@@ -16,6 +16,18 @@ _FIT = SMALL_CAPACITY // MIB  # How many records of 1 MiB fill the store.
 
 
 class Borrower(Client):
+    def note_changed(self, names: Sequence[str] | None) -> None:
+        self.storage.note_changed(names)
+
+    def offer(self, method: str, names: Sequence[str], data: bytes, mark: int) -> list[bool]:
+        """Offers the same bytes as a copy under each name."""
+        slots = [slot for slot in self.claim([len(data)] * len(names)) if slot]
+        for slot in slots:
+            slot.view[:] = data
+        stored = getattr(self.storage, method)(names, slots, mark)
+        self.storage.release(slots)
+        return list(map(bool, stored))
+
     def borrow(self, names: Sequence[str]) -> list[Slot | None]:
         return self._lent("borrow", names)
 
@@ -197,3 +209,29 @@ def immediate(trial: Trial) -> None:
     holder.kill()
     client.lock()
     client.storage.unlock()
+
+
+@rule("storage.late-copies", needs=xferkit.Guarding)
+def late_copies(trial: Trial) -> None:
+    client, peer = Borrower(trial), trial.peer(Borrower)
+    for method in ("publish_copies", "write_copies"):
+        names = untouched, written, deleted, noted, lent = trial.names(5)
+        older, newer = trial.data(5000), trial.data(5000)
+        peer.put({lent: newer})
+        peer.hold([lent])
+        mark = client.storage.mark()
+        peer.put({written: newer})
+        peer.delete([deleted])
+        peer.note_changed([noted])
+        stored = client.offer(method, names, older, mark)
+        expect(not any(stored[1:]), f"{method}() took a copy that came too late")
+        expect(stored[0], f"{method}() refused a copy of a record that nobody had changed")
+        peer.expect({untouched: older, written: newer, lent: newer}, f"after {method}()")
+        expect(
+            not any(peer.contains([deleted, noted])), f"{method}() stored a copy that it refused"
+        )
+        mark = client.storage.mark()
+        expect(all(client.offer(method, [deleted], older, mark)), "a change outlasts a later mark")
+        peer.note_changed(None)
+        late = any(client.offer(method, [noted], older, mark))
+        expect(not late, f"{method}() took a copy after every name had changed")

@@ -17,6 +17,9 @@ it compacts the log that place and the history's are wrong for a while. That onl
 The layout has no table for the time of a record's last use. So that lies in `names`, at its second
 page, XORed with the start of its name. What is there for a record of release 0.1.0 then reads as no
 plausible time. A record of one page has none.
+
+The rest of the first page is a ring with the start of each name that was changed lately. It tells
+whether a copy from a slower tier comes too late. It holds zeros in a segment of an earlier release.
 """
 
 import mmap
@@ -37,8 +40,10 @@ NAME = np.dtype("S32")
 BUSY, SEATED, LOG_START, LOG_END, RECORDS, USED_PAGES, CURSOR, NO_HOLE_OF = range(8)
 # The history's identity, and for which of its standards the log has been sifted how far.
 HISTORY, SIFTED_FOR, SIFTED = range(8, 11)
+# How many names have ever been put into the ring of changes.
+CHANGES = 11
 
-_STATE_AT = 64
+_STATE_AT, _RING_AT = 64, 256
 _TABLE_BYTES_A_PAGE = 8 + NAME.itemsize + 6 * 4 + 1
 _LONGEST_CHAIN = 12
 # The log is sifted in windows for which numpy keeps the GIL, and only so many for one victim.
@@ -70,7 +75,8 @@ class Index:
             at += entries.nbytes
             return entries
 
-        self.state = view[_STATE_AT:PAGE].cast("Q")
+        self.state = view[_STATE_AT:_RING_AT].cast("Q")
+        self._ring = np.frombuffer(memory, np.uint32, (PAGE - _RING_AT) // 4, _RING_AT)
         self.loans, self._names = table(np.uint64), table(NAME)
         self._name_starts = self._names.view(np.uint64)[:: NAME.itemsize // 8]
         self.size, self.stamp, self._buckets, self._chain = (table(np.uint32) for _ in range(4))
@@ -134,6 +140,26 @@ class Index:
         self._note_time(pages)
         self._enter(pages, names)
         self.history.note_written(names.tobytes())
+
+    def note_changed(self, names: Names | None) -> None:
+        """None stands for every name."""
+        count, length = self.state[CHANGES], len(self._ring)
+        if names is None or len(names) > length:
+            self.state[CHANGES] += length + 1
+        else:
+            self._ring[np.arange(count, count + len(names)) % length] = _starts(names)
+            self.state[CHANGES] += len(names)
+
+    def may_take_copies(self, names: Names, mark: int) -> npt.NDArray[np.bool_]:
+        """False for a name that may have changed since `CHANGES` was `mark`, or is on loan."""
+        count, length = self.state[CHANGES], len(self._ring)
+        if count - mark > length:
+            return np.zeros(len(names), bool)
+        allowed: npt.NDArray[np.bool_] = self.loans[self.find(names)] == 0
+        if count != mark:
+            changed = set(self._ring[np.arange(mark, count) % length].tolist())
+            allowed &= np.array([start not in changed for start in _starts(names).tolist()], bool)
+        return allowed
 
     def remove(self, pages: Pages) -> None:
         """Takes records' names away. Their pages stay until nobody has them on loan."""
@@ -353,3 +379,7 @@ class Index:
         before = memory.rfind(_TAKEN, base + low, base + page)
         after = memory.find(_TAKEN, base + page + length, base + high)
         return before + 1 - base if before >= 0 else low, after - base if after >= 0 else high
+
+
+def _starts(names: Names) -> npt.NDArray[np.uint32]:
+    return names.view(np.uint32)[:: NAME.itemsize // 4]

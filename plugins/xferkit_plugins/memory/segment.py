@@ -44,10 +44,15 @@ _IN_USE = SEATS
 _CREATION_TIMEOUT = 300.0
 _MBIND = {"x86_64": 237, "aarch64": 235}
 _PREFER_NODE = 1
+_AT_FDCWD, _STATX_INO = -100, 0x100
+# Of `struct statx`: the inode, and the device's two numbers.
+_STATX = struct.Struct("32xQ96xII112x")
 
 # Its calls keep the GIL. One that gave it up while holding the lock would hold up every process.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _open_segments: "weakref.WeakSet[Segment]" = weakref.WeakSet()
+# A tier that is made again after a removal gets the size that it had, unless one is named.
+_sizes_of_removed: dict[bytes, int] = {}
 
 
 def check() -> None:
@@ -59,6 +64,8 @@ class Segment:
     def __init__(self, path: Path, capacity: int | None, node: int | None) -> None:
         self.path = path
         self.history_path = _history_of(path)
+        self._full_path = os.fsencode(path.absolute())
+        self._removed = False
         try:
             with contextlib.ExitStack() as stack:
                 self._fd = _open_as_user(path)
@@ -69,8 +76,9 @@ class Segment:
                 if not stat.S_ISREG(found.st_mode) or found.st_uid != os.geteuid():
                     raise ConfigError(f"{path} is not this user's file. Set another memory.name.")
                 if not (size := self._ready_size()):
+                    usual = _sizes_of_removed.get(self._full_path, DEFAULT_CAPACITY)
                     self.lock(_CREATION_TIMEOUT)
-                    size = self._ready_size() or self._create(capacity or DEFAULT_CAPACITY, node)
+                    size = self._ready_size() or self._create(capacity or usual, node)
                     self.unlock()
                 if capacity not in (None, size):
                     raise ConfigError(
@@ -78,6 +86,7 @@ class Segment:
                         "users one capacity, set another memory.name, or remove it with "
                         "`xferkit cache remove`."
                     )
+                self._size, self._identity = size, (found.st_ino, found.st_dev)
                 self.memory = self._map(size)
                 stack.pop_all()
         except OSError as error:
@@ -85,6 +94,14 @@ class Segment:
                 f"cannot open {path}: {error.strerror or error}",
                 "Set memory.directory to a tmpfs that this user can write to.",
             ) from None
+
+    def was_removed(self) -> bool:
+        """Whether the path now leads to another file, or to none."""
+        with contextlib.suppress(PermissionError):  # This process has given up its rights.
+            if not self._removed and _identity_of(self._full_path) != self._identity:
+                _sizes_of_removed[self._full_path] = self._size
+                self._removed = True
+        return self._removed
 
     def lock(self, timeout: float) -> None:
         """Shuts out every other `Segment` of this file."""
@@ -207,8 +224,8 @@ def is_made(path: Path) -> bool:
 
 
 def remove(path: Path) -> int:
-    """Gives the bytes that it freed. It refuses a tier that is in use, since that would keep its
-    memory and go on serving, out of reach of any purge."""
+    """Gives the bytes that it freed. It refuses a tier that is in use, since its users would make
+    it anew."""
     try:
         fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
@@ -242,6 +259,20 @@ def gpu_node(root: Path = Path("/")) -> int | None:
     except (OSError, ValueError):
         return None
     return nodes.pop() if len(nodes) == 1 and min(nodes) >= 0 else None
+
+
+def _identity_of(path: bytes) -> tuple[int, int] | None:
+    """A file's inode and device, or None if it is absent. `os.stat` gives up the GIL, so it is
+    only asked when `statx` fails."""
+    found = ctypes.create_string_buffer(_STATX.size)
+    if not _libc.statx(_AT_FDCWD, path, 0, _STATX_INO, found):
+        inode, major, minor = _STATX.unpack(found.raw)
+        return inode, os.makedev(major, minor)
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_ino, status.st_dev
 
 
 def _open_as_user(path: Path) -> int:

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from xferkit import DeadlineExceeded, InputError, Region, Slot, TransferError, UseHistory
 from xferkit_plugins.memory.index import (
     BUSY,
+    CHANGES,
     NAME,
     PAGE,
     RECORDS,
@@ -82,6 +83,9 @@ class MemoryStorage:
     def expire_after(self, seconds: float) -> None:
         self._ttl, self._ttl_since = seconds, time.time()
 
+    def was_removed(self) -> bool:
+        return self._segment.was_removed()
+
     def contains(self, names: Sequence[str]) -> list[bool]:
         digests = _digests(names)
         try:
@@ -105,23 +109,38 @@ class MemoryStorage:
         return [record.nbytes if record else None for record in records]
 
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
-        results: list[Exception | None] = []
-        with self._copying():
-            # One by one, so that a batch larger than the tier evicts its own start.
-            for name, slot in zip(names, slots, strict=True):
-                if room := self.claim([slot.nbytes])[0]:
-                    try:
-                        _copy(room, slot)
-                        self.publish([name], [room])
-                    finally:
-                        self.release([room])
-                why = f"no room for {slot.nbytes} bytes. Raise memory.capacity"
-                results.append(None if room else OSError(errno.ENOSPC, why))
-        return results
+        def publish(name: str, room: Slot) -> bool:
+            self.publish([name], [room])
+            self.note_changed([name])
+            return True
+
+        return [
+            None
+            if stored
+            else OSError(errno.ENOSPC, f"no room for {slot.nbytes} bytes. Raise memory.capacity")
+            for slot, stored in zip(slots, self._write(names, slots, publish), strict=True)
+        ]
+
+    def mark(self) -> int:
+        return self._index.state[CHANGES]
+
+    def note_changed(self, names: Sequence[str] | None) -> None:
+        digests = None if names is None else _digests(names)
+        with self._locked() as index:
+            index.note_changed(digests)
+
+    def write_copies(self, names: Sequence[str], slots: Sequence[Slot], mark: int) -> list[bool]:
+        return self._write(
+            names, slots, lambda name, room: self.publish_copies([name], [room], mark)[0]
+        )
+
+    def publish_copies(self, names: Sequence[str], slots: Sequence[Slot], mark: int) -> list[bool]:
+        return self._publish(names, slots, mark)
 
     def delete(self, names: Sequence[str]) -> list[None]:
         digests = _digests(names)
         with self._locked() as index:
+            index.note_changed(digests)
             index.remove(index.find(digests))
         return [None] * len(names)
 
@@ -165,19 +184,13 @@ class MemoryStorage:
         if len(set(names)) < len(names):  # The last counts.
             latest = dict(zip(names, slots, strict=True))
             names, slots = list(latest), list(latest.values())
-        digests, pages = _digests(names), _pages(slots)
-        with self._locked() as index:
-            claimed = pages[(self._loans[pages] > 0) & (index.stamp[pages] == 0)]
-            if sound := len(set(claimed.tolist())) == len(pages) == len(names):
-                index.publish(pages, digests)
-        if not sound:
-            raise InputError("each name needs a claimed slot that has not been published")
+        self._publish(names, slots, None)
 
     def release(self, slots: Sequence[Slot]) -> None:
         if slots and (self._copies or not self._closed):
             self._returned.append(_pages(slots))
             # If the lock is not to be had, the next call that gets it ends these loans.
-            with contextlib.suppress(DeadlineExceeded), self._locked():
+            with contextlib.suppress(DeadlineExceeded), self._locked(even_if_removed=True):
                 pass
 
     def pages(self) -> Iterator[list[tuple[str, int, float | None]]]:
@@ -216,6 +229,40 @@ class MemoryStorage:
             self._closed = True
             if not self._copies:
                 self._segment.close()
+
+    def _write(
+        self, names: Sequence[str], slots: Sequence[Slot], publish: Callable[[str, Slot], bool]
+    ) -> list[bool]:
+        """One by one, so that a batch larger than the tier evicts its own start."""
+        stored = [False] * len(names)
+        with self._copying():
+            for at, (name, slot) in enumerate(zip(names, slots, strict=True)):
+                if room := self.claim([slot.nbytes])[0]:
+                    try:
+                        _copy(room, slot)
+                        stored[at] = publish(name, room)
+                    finally:
+                        self.release([room])
+        return stored
+
+    def _publish(self, names: Sequence[str], slots: Sequence[Slot], mark: int | None) -> list[bool]:
+        """With a mark, they are copies."""
+        digests, pages = _digests(names), _pages(slots)
+        with self._locked() as index:
+            claimed = pages[(self._loans[pages] > 0) & (index.stamp[pages] == 0)]
+            if len(set(claimed.tolist())) == len(pages) == len(set(names)) == len(names):
+                if mark is None:
+                    index.publish(pages, digests)
+                    stored = [True] * len(names)
+                else:
+                    allowed = index.may_take_copies(digests, mark)
+                    index.publish(pages[allowed], digests[allowed])
+                    stored = allowed.tolist()
+            else:
+                stored = None
+        if stored is None:
+            raise InputError("each name needs a claimed slot that has not been published")
+        return stored
 
     def _unexpired(self, pages: Pages) -> Pages:
         if self._ttl:
@@ -274,7 +321,11 @@ class MemoryStorage:
                 self.close()
 
     @contextlib.contextmanager
-    def _locked(self, timeout: float | None = None) -> Iterator[Index]:
+    def _locked(
+        self, timeout: float | None = None, *, even_if_removed: bool = False
+    ) -> Iterator[Index]:
+        if not even_if_removed and self._segment.was_removed():
+            raise ConnectionError(f"{self._segment.path} was removed or replaced")
         index, must_lock = self._index, self._holder != threading.get_ident()
         if must_lock:
             self._wait_for_lock(timeout or _LOCK_TIMEOUT)

@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from tests.conformance.broken import breaks
-from xferkit import Bounded, Expiring, Immediate, Listing, Region
+from xferkit import Bounded, Expiring, Guarding, Immediate, Listing, Region
 from xferkit.scaffold.templates.storage import Options, Storage
 
 __all__ = ["Options"]
@@ -272,6 +272,28 @@ class WaitsForItsLock(Storage):
         return [None] * len(names)
 
     claim = release = borrow
+
+
+@breaks("storage.late-copies", "took a copy that came too late", offers=(Guarding,))
+class TakesEveryCopy(Storage):
+    region = Region(bytearray(1 << 16))
+
+    def mark(self):
+        return 0
+
+    def note_changed(self, names):
+        pass
+
+    def borrow(self, names):
+        return self.claim([1] * len(names))
+
+    def claim(self, sizes):
+        return [self.region.slot(8192 * at, size) for at, size in enumerate(sizes)]
+
+    def write_copies(self, names, slots, mark):
+        return [error is None for error in self.write(names, slots)]
+
+    publish_copies, release = write_copies, note_changed
 
 
 class Lists(Storage):

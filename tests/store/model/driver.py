@@ -76,7 +76,7 @@ class Driver:
             self.settings["helpers"] = "helpers" in extras
         if "queueing" in extras:
             self.settings["staging"] = "late"
-        self.history = History(several_tiers=len(self.tiers) > 1)
+        self.history = History()
         self.new_version = itertools.count(1).__next__
         self.counts = Counter()
         # For each call that has not been checked: its future, and the tensors that it was given.

@@ -20,15 +20,11 @@ class Call:
     # The keys whose older values it has replaced or removed, by its own account.
     replaced: set = attrs.Factory(set)
 
-    def overlaps(self, other):
-        return self.start < other.end and other.start < self.end
-
 
 class History:
-    def __init__(self, several_tiers):
+    def __init__(self):
         self.calls = []
         self.now = itertools.count().__next__
-        self._several_tiers = several_tiers
 
     def begin(self, kind, user, keys, versions=None):
         self.calls.append(Call(kind, user, list(keys), versions or {}, self.now()))
@@ -38,12 +34,5 @@ class History:
         """The versions whose save had not ended before a change that ended before this load."""
         calls = [call for call in self.calls if key in call.keys]
         changes = [call for call in calls if key in call.replaced and call.end < load.start]
-        if self._several_tiers:
-            # Another connector's call may have carried the older value from tier to tier.
-            changes = [
-                change
-                for change in changes
-                if not any(one.user != change.user and one.overlaps(change) for one in calls)
-            ]
         since = max((change.start for change in changes), default=-1)
         return {call.versions[key] for call in calls if call.versions and call.end > since}
