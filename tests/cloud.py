@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -129,6 +130,10 @@ class Redis(_Server):
     def keys(self):
         return sorted(self.admin.keys())
 
+    def announce(self, port):
+        """Makes a cluster's clients reach this node through another port."""
+        self.admin.config_set("cluster-announce-port", port)
+
     def close(self):
         self.admin.close()
         super().close()
@@ -146,6 +151,9 @@ class Relay:
         self.delay, self.meddle = 0.0, lambda data: None
         # Nothing that a client sends passes until it has sent these bytes.
         self.hold_until = b""
+        # A connection stalls at the first piece for which this is true, until `release`.
+        self.stall_at, self.stalled = lambda data: False, []
+        self.resets_stalled = False
         # The bytes a second that all replies share.
         self.bandwidth, self._link_free_at = math.inf, 0.0
         self._target, self._loop = port, asyncio.new_event_loop()
@@ -161,6 +169,24 @@ class Relay:
         self._thread.join()
         self._loop.close()
 
+    def stall(self, sign, turns=range(99)):
+        """Counts the pieces that have these bytes, and stalls at those of these numbers."""
+        count = itertools.count()
+        self.stall_at = lambda data: sign in data and next(count) in turns
+
+    def stall_no_more(self):
+        self.stall_at = lambda data: False
+
+    def release(self):
+        """Delivers what the stalled clients had sent, as TCP does when a link is back, though they
+        have given up. Returns once the server has dealt with it."""
+
+        async def deliver():
+            while self.stalled:
+                await self.stalled.pop(0)()
+
+        asyncio.run_coroutine_threadsafe(deliver(), self._loop).result(30)
+
     async def _stop(self):
         self._server.close()
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
@@ -174,7 +200,17 @@ class Relay:
         await asyncio.sleep(self._link_free_at - now)
 
     async def _serve(self, client_in, client_out):
-        budget, queue = None, asyncio.Queue()
+        budget, queue, held = None, asyncio.Queue(), []
+        answered, delivered = asyncio.Event(), asyncio.Event()
+
+        async def deliver():
+            while not queue.empty():
+                held.append(queue.get_nowait()[1])
+            server_out.writelines(held)
+            await server_out.drain()
+            await answered.wait()
+            await asyncio.sleep(0.02)  # The first reply may come before the last command is run.
+            delivered.set()
 
         async def take():
             data = b""
@@ -190,6 +226,12 @@ class Relay:
             while True:
                 due, data = await queue.get()
                 await asyncio.sleep(due - time.monotonic())
+                if self.stall_at(data):
+                    held.append(data)
+                    self.stalled.append(deliver)
+                    if self.resets_stalled:
+                        client_out.close()
+                    await asyncio.Event().wait()
                 if isinstance(action := self.meddle(data), bytes):
                     client_out.write(action)
                     await client_out.drain()
@@ -202,6 +244,9 @@ class Relay:
         async def answer():
             nonlocal budget
             while budget != 0 and (data := await server_in.read(budget or 1 << 20)):
+                if held:
+                    answered.set()
+                    continue
                 data = data[:budget]
                 budget = budget and budget - len(data)
                 await self._cross_link(len(data))
@@ -213,6 +258,8 @@ class Relay:
             tasks = [asyncio.create_task(work()) for work in (take, forward, answer)]
             try:
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                if held:
+                    await delivered.wait()
             finally:
                 server_out.close()
                 for task in tasks:

@@ -1,7 +1,7 @@
 """Keeps records in Valkey or Redis."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -27,7 +27,7 @@ class ValkeyStorage:
     xferkit leave this tier alone for a while; the next call connects again."""
 
     def __init__(self, options: Options) -> None:
-        self._prefix = options.prefix
+        self._prefix, self._timeout = options.prefix, options.timeout
         self._client = _connect(options.url, options.timeout)
 
     def contains(self, names: Sequence[str]) -> list[bool]:
@@ -43,24 +43,42 @@ class ValkeyStorage:
         return results
 
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
-        return _errors(self._ask("SET", names, [slot.view for slot in slots]))
+        return self._change(names, [slot.view for slot in slots])
 
     def delete(self, names: Sequence[str]) -> list[Exception | None]:
-        return _errors(self._ask("DEL", names))
+        return self._change(names, [b""] * len(names))
 
     def close(self) -> None:
         self._client.close()
 
-    def _ask(self, command: str, names: Sequence[str], *more: Sequence[Any]) -> list[Any]:
+    def _ask(self, command: str, names: Sequence[str]) -> list[Any]:
         """One round trip for the batch. A command that is refused gives its exception."""
         with self._client.pipeline(transaction=False) as batch:
-            for name, *arguments in zip(names, *more, strict=True):
-                batch.execute_command(command, self._prefix + name, *arguments)
+            for name in names:
+                batch.execute_command(command, self._prefix + name)
             return batch.execute(raise_on_error=False)
 
+    def _change(self, names: Sequence[str], records: Sequence[Any]) -> list[Exception | None]:
+        """Stores each record, or deletes where it is empty.
 
-def _errors(answers: Iterable[object]) -> list[Exception | None]:
-    return [answer if isinstance(answer, Exception) else None for answer in answers]
+        A command that timed out may still arrive, and must not undo a later change. After WATCH,
+        the server drops the batch if anyone has written one of its keys since. So a delete writes
+        too: to delete an absent key would not count.
+        """
+        keys = [self._prefix + name for name in names]
+        if not keys:
+            return []
+        for _ in xferkit.backoff(self._timeout):
+            with self._client.pipeline() as batch, contextlib.suppress(redis.WatchError):
+                batch.watch(*keys)
+                batch.multi()
+                for key, record in zip(keys, records, strict=True):
+                    batch.set(key, record)
+                    if not record:
+                        batch.delete(key)
+                batch.execute()
+                return [None] * len(keys)
+        raise TimeoutError("the server is silent, or others keep changing these records")
 
 
 def _connect(url: str, timeout: float) -> redis.Redis:

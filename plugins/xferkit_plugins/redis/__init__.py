@@ -25,7 +25,14 @@ def check() -> None:
 @contextlib.contextmanager
 def scratch(options: Mapping[str, Any], label: str) -> Iterator[dict[str, str]]:
     """Keys inside the configured prefix, so that the same access rules apply."""
-    yield {"prefix": f"{options.get('prefix', DEFAULT_PREFIX)}{label}:"}
+    changes = {"prefix": f"{options.get('prefix', DEFAULT_PREFIX)}{label}:"}
+    try:
+        yield changes
+    finally:
+        with contextlib.suppress(xferkit.XferkitError, ConnectionError):
+            storage = xferkit.open_plugin("storage", "redis", {**options, **changes})
+            with contextlib.closing(storage):
+                storage.drop_unfinished()
 
 
 @xferkit.hookimpl

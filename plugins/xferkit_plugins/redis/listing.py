@@ -12,16 +12,22 @@ _PAGE = 1000
 _NAME = re.compile(rb"[0-9a-f]{64}")
 
 
-def pages(server: Server, prefix: str) -> Iterator[list[tuple[str, int, float | None]]]:
-    """SCAN may give any number of keys, none included, until its cursor is 0 again."""
-    pattern, skip = re.sub(r"[][*?\\]", r"\\\g<0>", prefix) + "*", len(prefix.encode())
+def scan(server: Server, prefix: str) -> Iterator[tuple[Any, list[bytes]]]:
+    """A server's client, and some of its keys: any number, none included."""
+    pattern = re.sub(r"[][*?\\]", r"\\\g<0>", prefix) + "*"
     for client in server.primaries():
         cursor = None
         while cursor != 0:
             cursor, found = client.scan(cursor or 0, pattern, _PAGE)
-            keys = [key for key in found if _NAME.fullmatch(key[skip:])]
-            for at in range(0, len(keys), _PAGE):
-                yield list(_describe(client, keys[at : at + _PAGE], skip))
+            yield client, found
+
+
+def pages(server: Server, prefix: str) -> Iterator[list[tuple[str, int, float | None]]]:
+    skip = len(prefix.encode())
+    for client, found in scan(server, prefix):
+        keys = [key for key in found if _NAME.fullmatch(key[skip:])]
+        for at in range(0, len(keys), _PAGE):
+            yield list(_describe(client, keys[at : at + _PAGE], skip))
 
 
 def read_starts(server: Server, keys: Sequence[str], nbytes: int) -> list[Any]:

@@ -1,15 +1,19 @@
 """Connects to a server or a cluster, and explains its errors without showing a password."""
 
 import contextlib
+import functools
 import re
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import redis
 from redis.backoff import NoBackoff
+from redis.cluster import REDIS_ALLOWED_KEYS
+from redis.crc import key_slot
 from redis.retry import Retry
 
 from xferkit import ConfigError, Unavailable
+from xferkit_plugins.redis.changes import queue_of
 from xferkit_plugins.redis.options import Options
 
 ERRORS = (redis.RedisError, redis.exceptions.RedisClusterException, OSError)
@@ -26,7 +30,11 @@ _FIXES = (
     ("permission", "Let this user run the commands that docs/redis.md lists, under the prefix."),
     ("maxmemory", "Set the server's maxmemory-policy to allkeys-lru or allkeys-lfu."),
     ("read only", "Point url at the primary, or mark this tier read_only."),
-    ("db index", "Choose a database that the server has. A cluster has only 0."),
+    (
+        "db index|select is not allowed",
+        "Choose a database that the server has, or keep deployments apart by prefix. A cluster "
+        "has only 0, unless it is Valkey's and sets cluster-databases.",
+    ),
     ("number of clients", "Lower connections, or raise the server's maxclients."),
     ("cluster|slot", "Check `redis-cli cluster info`, and that every node can be reached."),
     ("", "Check that the server is up, and the host, port and scheme of url: TLS needs rediss://."),
@@ -37,7 +45,6 @@ class Server:
     def __init__(self, options: Options) -> None:
         self._settings = settings = _settings(options)
         self.address = settings.get("unix_socket_path") or f"{settings['host']}:{settings['port']}"
-        self.in_cluster = False
         try:
             self.client: Any = redis.Redis(**settings)
         except (TypeError, ValueError, redis.RedisError):
@@ -47,11 +54,10 @@ class Server:
         try:
             with contextlib.ExitStack() as stack:
                 stack.callback(self.client.close)
-                self.in_cluster = self._ask_mode() == b"cluster"
+                mode = self._ask_mode()
+                self.in_cluster, self.is_proxy = mode == b"cluster", mode is None
                 if self.in_cluster:
-                    settings.pop("db", None)
-                    # A slot that no node serves costs only its own records.
-                    self.client = redis.RedisCluster(**settings, require_full_coverage=False)
+                    self.client = _join_cluster(settings, options.prefix)
                 else:
                     stack.pop_all()
         except ERRORS as error:
@@ -104,6 +110,27 @@ class Server:
         return dict(zip(hello[::2], hello[1::2], strict=False)).get(b"mode")
 
 
+def _join_cluster(settings: dict[str, Any], prefix: str) -> Any:
+    if "unix_socket_path" in settings:
+        raise ConfigError("url is the socket of a cluster's node. Give its HOST:PORT.")
+    if dropped := sorted(settings.keys() - set(REDIS_ALLOWED_KEYS)):
+        raise ConfigError(f"url has ?{dropped[0]}, which has no effect in a cluster. Remove it.")
+    key = prefix + "0" * 64
+    if key_slot(key.encode()) != key_slot(queue_of(prefix, key).encode()):
+        raise ConfigError("in a cluster, prefix may have braces only around a hash tag, as in {a}.")
+    keywords = dict(settings)
+    # redis-py's cluster client takes no database, though Valkey's cluster can have several.
+    if database := keywords.pop("db", 0):
+        keywords["redis_connect_func"] = functools.partial(_select, database)
+    # A slot that no node serves costs only its own records.
+    return redis.RedisCluster(**keywords, require_full_coverage=False)
+
+
+def _select(database: int, connection: Any) -> None:
+    connection.send_command("SELECT", database)
+    connection.read_response()
+
+
 def _settings(options: Options) -> dict[str, Any]:
     """The keywords for redis-py's clients."""
     scheme, separator, rest = options.url.strip().partition("://")
@@ -116,12 +143,15 @@ def _settings(options: Options) -> dict[str, Any]:
     except ValueError:
         raise ConfigError(_BAD_URL) from None
     settings.pop("connection_class", None)
-    if scheme == "unix" and parts.path:
+    if "#" in rest:
+        raise ConfigError(_BAD_URL)
+    if scheme == "unix" and parts.path and parts.hostname in (None, "localhost"):
         settings["unix_socket_path"] = settings.pop("path")
     elif (
-        parts.hostname
+        scheme != "unix"
+        and parts.hostname
         and re.fullmatch(r"(/\d*)?/?", parts.path)
-        and "@" not in parts.query + parts.fragment
+        and "@" not in parts.query
     ):
         settings.setdefault("port", 6379)
     else:
@@ -139,9 +169,10 @@ def _settings(options: Options) -> dict[str, Any]:
             if not path.is_file():
                 raise ConfigError(f"{key} {path} is not a file. Check that it is mounted.")
             settings[keyword] = str(path)
-    return settings | {
+    fixed = {
         "ssl": scheme == "rediss",
         "protocol": 2,
+        "encoding": "utf-8",
         "decode_responses": False,
         "socket_timeout": options.timeout,
         "socket_connect_timeout": options.timeout,
@@ -151,3 +182,23 @@ def _settings(options: Options) -> dict[str, Any]:
         # A command that timed out is not sent again, because the first may still take effect.
         "retry": Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
     }
+    taken = {*fixed, "host", "port", "path"} - {"ssl"}
+    if scheme != "unix" and parts.path.strip("/"):
+        taken.add("db")
+    _check_parameters(parts.query, taken, tls=scheme == "rediss")
+    return settings | fixed
+
+
+def _check_parameters(query: str, taken: set[str], tls: bool) -> None:
+    """Refuses what would be dropped in silence. It shows no text that may be a password's."""
+    parameters = parse_qsl(query, keep_blank_values=True)
+    if len(dict(parameters)) < len(parameters) or not all(value for _, value in parameters):
+        raise ConfigError("url has a ?parameter twice, or with no value. Give each one value.")
+    for name, _ in parameters:
+        if name.startswith("ssl") and not tls:
+            raise ConfigError("url has a ?parameter for TLS. Start it with rediss://.")
+        if name in taken:
+            raise ConfigError(
+                f"url has ?{name}, which the rest of the URL, the option timeout or xferkit itself "
+                "decides. Remove it."
+            )

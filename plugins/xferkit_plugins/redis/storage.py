@@ -1,4 +1,4 @@
-"""Sends all the commands of a call in one round trip: as a pipeline, or several side by side.
+"""Sends the commands for all the records of a call at once: as a pipeline, or several side by side.
 
 In a cluster, redis-py splits a pipeline among the nodes, and follows MOVED and ASK.
 """
@@ -6,6 +6,7 @@ In a cluster, redis-py splits a pipeline among the nodes, and follows MOVED and 
 import itertools
 import logging
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ import redis
 
 from xferkit import Slot, Threads, TransferError
 from xferkit_plugins.redis import direct, listing
+from xferkit_plugins.redis.changes import Changes
+from xferkit_plugins.redis.direct import Command
 from xferkit_plugins.redis.options import Options
 from xferkit_plugins.redis.server import ERRORS, Server
 
@@ -27,6 +30,8 @@ _NOT_NOW = (
     redis.TimeoutError,
     redis.exceptions.ClusterError,
 )
+# How a server says that it will not run the scripts of `Changes`.
+_NO_SCRIPTS = re.compile(r"permission|can't run this command|unknown command|same slot", re.I)
 
 
 class RedisStorage:
@@ -36,9 +41,15 @@ class RedisStorage:
         # Enough for several calls at once, so that none waits for another's round trip.
         self._threads = Threads("redis", 16 * options.connections)
         self._closed, self._read_only = False, read_only
-        # The commands, and what follows the key or the value in each.
+        self._changes: Changes | None = None
+        # A proxy may spread the keys of one script over several servers.
+        if not server.is_proxy:
+            self._changes = Changes(self._send_directly, options.prefix, server.in_cluster)
+        elif not read_only:
+            self._warn_of_late_commands("it is a proxy")
+        # The command that reads, and what follows the key in it.
         self._get, self._get_ending = "GET", list[str]()
-        self._set_ending: list[str] = []
+        self._ttl_ms: str | None = None
         if not read_only and not server.evicts():
             log.warning(
                 'storage "redis": %s never evicts these records, so it will fill up. Set its '
@@ -48,9 +59,9 @@ class RedisStorage:
 
     def expire_after(self, seconds: float) -> None:
         """The server does it. A load renews the record, unless this tier may change nothing."""
-        self._set_ending = ["PX", str(math.ceil(seconds * 1000))]
+        self._ttl_ms = str(math.ceil(seconds * 1000))
         if not self._read_only:
-            self._get, self._get_ending = "GETEX", self._set_ending
+            self._get, self._get_ending = "GETEX", ["PX", self._ttl_ms]
 
     def contains(self, names: Sequence[str]) -> list[bool]:
         replies = self._ask("EXISTS", names)
@@ -64,13 +75,12 @@ class RedisStorage:
 
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
         def write_some(part: slice) -> list[Exception | None]:
-            views = [slot.view for slot in slots[part]]
-            return _errors(self._ask("SET", names[part], views, ending=self._set_ending))
+            return self._change(names[part], [slot.view for slot in slots[part]])
 
         return self._side_by_side(write_some, slots)
 
     def delete(self, names: Sequence[str]) -> list[Exception | None]:
-        return _errors(self._ask("DEL", names))
+        return self._change(names, None)
 
     def pages(self) -> Iterator[list[tuple[str, int, float | None]]]:
         try:
@@ -86,6 +96,14 @@ class RedisStorage:
             raise ConnectionError(self._describe(error)) from None
         return [self._refusal(one) if isinstance(one, Exception) else one for one in replies]
 
+    def drop_unfinished(self) -> None:
+        """Removes the queues and drafts that killed writers have left, before they expire."""
+        try:
+            for _, keys in listing.scan(self._server, self._prefix + "{"):
+                self._send([("DEL", key) for key in keys])
+        except ERRORS as error:
+            raise ConnectionError(self._describe(error)) from None
+
     def stats(self) -> dict[str, str]:
         mode = "cluster" if self._server.in_cluster else "single"
         return {"server": self._server.address, "mode": mode}
@@ -96,20 +114,9 @@ class RedisStorage:
         self._server.client.close()
 
     def _read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
-        results: dict[int, Any] = {}
-        by_node: dict[Any, dict[int, tuple[Sequence[str], Slot]]] = defaultdict(dict)
-        try:
-            for index, name in enumerate([] if self._closed else names):
-                key = self._prefix + name
-                by_node[self._server.pool_for(key)][index] = (
-                    (self._get, key, *self._get_ending),
-                    slots[index],
-                )
-            self._threads.map(lambda pool: direct.get(pool, by_node[pool], results), [*by_node])
-        except (TimeoutError, redis.TimeoutError) as error:
-            raise ConnectionError(self._describe(error)) from None
-        except ERRORS:
-            pass  # The pipeline below connects anew, follows a cluster's changes, or says why not.
+        keys = [self._prefix + name for name in names]
+        commands = [(self._get, key, *self._get_ending) for key in keys]
+        results = self._on_each_node(direct.get, keys, list(zip(commands, slots, strict=True)))
         if left := [index for index in range(len(names)) if index not in results]:
             replies = self._ask(self._get, [names[i] for i in left], ending=self._get_ending)
             for index, reply in zip(left, replies, strict=True):
@@ -118,29 +125,85 @@ class RedisStorage:
                 results[index] = len(reply) if isinstance(reply, bytes) else reply
         return [results[index] for index in range(len(names))]
 
+    def _send_directly(self, commands: Sequence[Command], keys: Sequence[str]) -> list[Any]:
+        replies = self._on_each_node(direct.send, keys, commands)
+        if left := [index for index in range(len(keys)) if index not in replies]:
+            replies.update(zip(left, self._send([commands[i] for i in left]), strict=True))
+        return [replies[index] for index in range(len(keys))]
+
+    def _on_each_node(
+        self, exchange: Callable[..., None], keys: Sequence[str], requests: Sequence[Any]
+    ) -> dict[int, Any]:
+        """The answers by index. Requests that have none are left to a pipeline, which connects
+        anew, follows a cluster's changes, or says why not."""
+        answers: dict[int, Any] = {}
+        by_node: dict[Any, dict[int, Any]] = defaultdict(dict)
+        try:
+            for index, key in enumerate([] if self._closed else keys):
+                by_node[self._server.pool_for(key)][index] = requests[index]
+            self._threads.map(lambda pool: exchange(pool, by_node[pool], answers), [*by_node])
+        except (TimeoutError, redis.TimeoutError) as error:
+            raise ConnectionError(self._describe(error)) from None
+        except ERRORS:
+            pass
+        return answers
+
     def _side_by_side(self, work: Callable[[slice], list[Any]], slots: Sequence[Slot]) -> list[Any]:
         wanted = math.ceil(sum(slot.nbytes for slot in slots) / _BYTES_PER_CONNECTION)
         step = max(math.ceil(len(slots) / max(min(wanted, self._connections), 1)), 1)
         parts = [slice(start, start + step) for start in range(0, len(slots), step)]
         return list(itertools.chain.from_iterable(self._threads.map(work, parts)))
 
-    def _ask(
-        self,
-        command: str,
-        names: Sequence[str],
-        *values: Sequence[memoryview],
-        ending: Sequence[str] = (),
-    ) -> list[Any]:
+    def _change(
+        self, names: Sequence[str], values: Sequence[memoryview] | None
+    ) -> list[Exception | None]:
+        """Stores the values, or with None deletes the records."""
+        keys, refusal = [self._prefix + name for name in names], None
+        if changes := self._changes:
+            errors = changes.apply(keys, values, self._ttl_ms)
+            refusal = next((one for one in errors if one and _NO_SCRIPTS.search(str(one))), None)
+            if not refusal:
+                return self._explained(errors)
+        commands: list[Command] = [("DEL", key) for key in keys]
+        if values is not None:
+            ending = ["PX", self._ttl_ms] if self._ttl_ms else []
+            commands = [("SET", *pair, *ending) for pair in zip(keys, values, strict=True)]
+        replies = self._send_directly(commands, keys)
+        errors = [one if isinstance(one, Exception) else None for one in replies]
+        if refusal and not any(errors) and self._changes:
+            self._changes = None
+            self._warn_of_late_commands(self._describe(refusal))
+        return self._explained(errors)
+
+    def _warn_of_late_commands(self, reason: str) -> None:
+        log.warning(
+            'storage "redis" cannot run its scripts, so a save or a delete that times out may '
+            "still undo a later one: %s",
+            reason,
+        )
+
+    def _ask(self, command: str, names: Sequence[str], ending: Sequence[str] = ()) -> list[Any]:
+        return self._explained(
+            self._send([(command, self._prefix + name, *ending) for name in names])
+        )
+
+    def _send(self, commands: Sequence[Command]) -> list[Any]:
         """Each command's reply, or an exception for one that was refused."""
         if self._closed:
             raise TransferError("it is closed")
         try:
             with self._server.client.pipeline(transaction=False) as pipeline:
-                for name, *value in zip(names, *values, strict=True):
-                    pipeline.execute_command(command, self._prefix + name, *value, *ending)
-                replies = pipeline.execute(raise_on_error=False)
+                for command in commands:
+                    pipeline.execute_command(*command)
+                replies: list[Any] = pipeline.execute(raise_on_error=False)
         except ERRORS as error:
             raise ConnectionError(self._describe(error)) from None
+        for reply in replies:
+            if isinstance(reply, _NOT_NOW):
+                raise ConnectionError(self._describe(reply))
+        return replies
+
+    def _explained(self, replies: Sequence[Any]) -> list[Any]:
         return [self._refusal(one) if isinstance(one, Exception) else one for one in replies]
 
     def _refusal(self, reply: Exception) -> Exception:
@@ -155,7 +218,3 @@ class RedisStorage:
 
     def _describe(self, error: Exception) -> str:
         return ". ".join(self._server.explain(error))
-
-
-def _errors(replies: Sequence[object]) -> list[Exception | None]:
-    return [reply if isinstance(reply, Exception) else None for reply in replies]

@@ -27,19 +27,6 @@ PASSWORD = "p@ss/w#rd hunter2"
 
 
 @pytest.fixture
-def start(tmp_path):
-    with contextlib.ExitStack() as stack:
-        yield lambda *flags, **keywords: stack.enter_context(
-            contextlib.closing(cloud.Redis(tmp_path / secrets.token_hex(4), *flags, **keywords))
-        )
-
-
-@pytest.fixture
-def server(start):
-    return start()
-
-
-@pytest.fixture
 def cluster(start):
     nodes = []
     for _ in range(3):
@@ -188,6 +175,13 @@ def test_a_server_that_quotes_a_refused_password_does_not_get_it_shown(start):
         ({"url": "http://:hunter2@127.0.0.1:PORT"}, "url must look like"),
         ({"url": "redis://127.0.0.1:PORT/first"}, "url must look like"),
         ({"url": "redis://127.0.0.1:PORT?pasword=hunter2"}, "does not take"),
+        ({"url": "redis://127.0.0.1:PORT?ssl=true"}, "Start it with rediss://"),
+        ({"url": "redis://127.0.0.1:PORT/1?db=2"}, r"has \?db, which the rest"),
+        ({"url": "redis://127.0.0.1:PORT?db=1&db=2"}, "twice, or with no value"),
+        ({"url": "redis://127.0.0.1:PORT?db="}, "twice, or with no value"),
+        ({"url": "redis://127.0.0.1:PORT?socket_timeout=1"}, "the option timeout"),
+        ({"url": "redis://127.0.0.1:PORT#/1"}, "url must look like"),
+        ({"url": "unix://folder/no-such.sock"}, "url must look like"),
         ({"url": "redis://:${UNSET_HERE}@127.0.0.1:PORT"}, "UNSET_HERE, which is not set"),
         ({"url": "redis://127.0.0.1:PORT", "ca_file": "ca.pem"}, "Start it with rediss://"),
         ({"url": "rediss://127.0.0.1:PORT", "ca_file": "/no/ca.pem"}, "is not a file"),
