@@ -10,9 +10,10 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from xferkit import Slot, Threads, TransferError, Unavailable
+from xferkit_plugins.s3.changes import LONGEST_DELAY, TOMBSTONE_BYTES, Changes, is_tombstone
 from xferkit_plugins.s3.client import ERRORS, Problem, connect, endpoint_of
 from xferkit_plugins.s3.options import Options
 
@@ -43,7 +44,8 @@ class S3Storage:
         # Each kind of call has its own threads, so that a lookup never waits behind a transfer.
         self._lookups = Threads("s3-lookup", options.connections)
         self._reads = Threads("s3-read", options.connections)
-        self._changes = Threads("s3-write", max(options.connections // 4, 1))
+        self._writes = Threads("s3-write", max(options.connections // 4, 1))
+        self._changes = Changes(self._store, options.timeout)
         self._closed = False
         self._ttl = math.inf
 
@@ -53,9 +55,14 @@ class S3Storage:
 
     def contains(self, names: Sequence[str]) -> list[bool]:
         def is_there(index: int) -> bool:
-            return self._is_fresh(self._store.head(names[index])["last_modified"])
+            found = self._store.head(names[index])
+            return self._is_fresh(found["last_modified"]) and not self._is_tombstone(found)
 
-        return [one is True for one in self._each(self._lookups, is_there, len(names))]
+        answers = self._each(self._lookups, is_there, len(names))
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer
+        return [answer is True for answer in answers]
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
         def read_one(index: int) -> int | Exception | None:
@@ -63,7 +70,7 @@ class S3Storage:
             if not self._is_fresh(reply.meta["last_modified"]):
                 return None
             if (size := reply.meta["size"]) > slot.nbytes:
-                return size
+                return None if self._is_tombstone(reply.meta) else size
             received = 0
             for piece in reply.stream(_PIECE):
                 if received + len(piece) <= size:
@@ -71,7 +78,7 @@ class S3Storage:
                 received += len(piece)
             if received != size:
                 return TransferError(f"the server sent {received} bytes of an object of {size}")
-            return size
+            return None if is_tombstone(slot.view[:size]) else size
 
         return self._each(self._reads, read_one, len(names))
 
@@ -79,12 +86,14 @@ class S3Storage:
         def write_one(index: int) -> None:
             # A copy is sent, since obstore may go on reading it after a request has failed.
             body = ctypes.string_at(slots[index].address, slots[index].nbytes)
-            self._store.put(names[index], body, use_multipart=False)
+            self._changes.put(names[index], body)
 
-        return self._each(self._changes, write_one, len(names), may_be_absent=False)
+        return self._each(self._writes, write_one, len(names), may_be_absent=False)
 
     def delete(self, names: Sequence[str]) -> list[Exception | None]:
-        return self._each(self._changes, lambda index: self._store.delete(names[index]), len(names))
+        return self._each(
+            self._writes, lambda index: self._changes.delete(names[index]), len(names)
+        )
 
     def pages(self) -> Iterator[list[tuple[str, int, float]]]:
         try:
@@ -92,14 +101,16 @@ class S3Storage:
                 yield [
                     (one["path"], one["size"], one["last_modified"].timestamp())
                     for one in page
-                    if _NAME.fullmatch(one["path"])
+                    if _NAME.fullmatch(one["path"]) and not self._must_stay(one)
                 ]
         except ERRORS as error:
             raise Problem.of(error).as_error() from None
 
     def read_starts(self, names: Sequence[str], nbytes: int) -> list[bytes | Exception | None]:
-        def read_start(index: int) -> bytes:
-            return bytes(self._store.get_range(names[index], start=0, end=nbytes))
+        def read_start(index: int) -> bytes | None:
+            end = max(nbytes, TOMBSTONE_BYTES + 1)
+            start = bytes(self._store.get_range(names[index], start=0, end=end))
+            return None if is_tombstone(start) else start[:nbytes]
 
         return self._each(self._reads, read_start, len(names))
 
@@ -108,8 +119,22 @@ class S3Storage:
 
     def close(self) -> None:
         self._closed = True
-        for threads in (self._lookups, self._reads, self._changes):
+        for threads in (self._lookups, self._reads, self._writes):
             threads.close(timeout=0.2)
+
+    def _is_tombstone(self, found: Any) -> bool:
+        """The core's records are all larger, so for them this sends no request."""
+        if found["size"] != TOMBSTONE_BYTES:
+            return False
+        try:
+            return is_tombstone(bytes(self._store.get(found["path"]).bytes()))
+        except FileNotFoundError:
+            return True
+
+    def _must_stay(self, found: Any) -> bool:
+        """A tombstone is listed, for a purge or `ttl` to remove, only once it has served."""
+        is_recent = time.time() - found["last_modified"].timestamp() < LONGEST_DELAY
+        return is_recent and self._is_tombstone(found)
 
     def _is_fresh(self, written_at: datetime) -> bool:
         """The server's time is cut to whole seconds."""
@@ -128,6 +153,8 @@ class S3Storage:
                 return None
             try:
                 return request(index)
+            except TransferError as error:
+                return error
             except ERRORS as error:
                 problem = Problem.of(error)
             if problem.is_absence and may_be_absent:

@@ -15,6 +15,7 @@ import xferkit_conformance as conformance
 from tests import cloud
 from tests.cache import tenants
 from tests.conformance.outcomes import assert_conforms
+from tests.plugins import late
 from tests.services import benchmark_cases
 from tests.support import eventually, pattern, same
 
@@ -267,8 +268,45 @@ def test_all_the_requests_of_a_call_are_in_flight_at_once(method):
         storage = stack.enter_context(
             contextlib.closing(xferkit.open_plugin("storage", "s3", options))
         )
-        results = getattr(storage, method)(names, *slots)
-    assert all(one is False or "answers 400" in str(one) for one in results)
+        try:
+            results = getattr(storage, method)(names, *slots)
+        except xferkit.TransferError as error:  # A lookup has no error for a single record.
+            results = [error]
+    assert len(results) == (1 if method == "contains" else count)
+    assert all("answers 400" in str(one) for one in results)
+
+
+@system
+@pytest.mark.parametrize("first", [None, b"first"])
+def test_a_late_put_undoes_no_later_save_of_another_connector(options, relay, first):
+    with late.opened("s3", options | {"timeout": 1}) as slow, late.opened("s3", options) as other:
+        assert late.change(other, first) == [None]
+        relay.stall(b"\r\nif-match:" if first else b"PUT /")
+        late.overtake(relay, slow, other, b"late", b"newer")
+        assert late.stored(other) == b"newer"
+
+
+@system
+def test_a_late_put_undoes_no_later_delete_and_the_key_can_be_saved_again(options, relay):
+    with late.opened("s3", options | {"timeout": 1}) as slow, late.opened("s3", options) as other:
+        relay.stall(b"PUT /")
+        late.overtake(relay, slow, slow, b"late", None)
+        assert late.stored(other) is None and other.read_starts([late.NAME], 8) == [None]
+        assert not any(other.pages())
+        assert late.change(other, b"x" * 33) == [None] and late.stored(other) == b"x" * 33
+        relay.stall(b"\r\nif-match:")
+        late.overtake(relay, slow, other, b"late", None)
+        assert late.stored(other) is None
+
+
+@system
+def test_a_server_without_conditional_writes_saves_with_a_warning(options, relay, caplog):
+    refusal = http_reply(501, b"<Error><Code>NotImplemented</Code></Error>")
+    relay.meddle = lambda data: refusal if b"\r\nif-none-match:" in data else None
+    with late.opened("s3", options) as storage:
+        for value in (b"first", b"second"):
+            assert late.change(storage, value) == [None] and late.stored(storage) == value
+    assert caplog.text.count("no conditional writes") == 1
 
 
 @system
