@@ -175,7 +175,14 @@ class MooncakeStorage:
                 seals[i].view[:] = bytes(_SEAL_BYTES)
             with self._sealing:
                 self._force_out(client, keys, leased, seals, codes)
-        return list(map(_error, codes))
+                if unfinished := [i for i in leased if codes[i] == _BEING_WRITTEN]:
+                    # That put may still end, and bring its record back. The master removes no such
+                    # record, but it lets an upsert take the place of one.
+                    names, filler = [keys[i] for i in unfinished], [seals[i] for i in unfinished]
+                    _move(client.store.batch_upsert_from, names, filler, client.for_seals)
+                    self._force_out(client, keys, unfinished, seals, codes)
+        # A put that is unfinished even now began after this call did.
+        return [None if code == _BEING_WRITTEN else _error(code) for code in codes]
 
     def _vacate(self, client: StoreClient, keys: list[str]) -> list[int]:
         """Removes each record and its seal. Gives 0, `_LEASED` if that needs force, or an error."""
@@ -200,7 +207,8 @@ class MooncakeStorage:
         seals: list[Slot],
         codes: list[int],
     ) -> list[int]:
-        """Removes records under their readers, sets their `codes`, and says which are gone."""
+        """Removes records under their readers, sets their `codes`, and says which are gone
+        or only await the end of a put."""
         seal_keys = _seal_keys(keys, which)
         # If a seal fails the record must go all the same, and the core's checksum has to serve.
         _move(
@@ -210,8 +218,8 @@ class MooncakeStorage:
         _answered(client.store.batch_is_exist(seal_keys))
         removed = _answered(client.store.batch_remove([keys[i] for i in which], True))
         for i, code in zip(which, removed, strict=True):
-            codes[i] = 0 if code in (_ABSENT, _BEING_WRITTEN) else code
-        return [i for i in which if not codes[i]]
+            codes[i] = 0 if code == _ABSENT else code
+        return [i for i in which if codes[i] in (0, _BEING_WRITTEN)]
 
     def _write_sealed(
         self,

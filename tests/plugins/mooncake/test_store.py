@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import signal
 import socket
@@ -10,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import xferkit
+from tests import cloud
+from tests.plugins import late
 from tests.services import free_port
 from tests.support import eventually, pattern, poisoned, raw, same
 from xferkit_plugins.mooncake import store
@@ -181,6 +184,38 @@ def test_a_frozen_or_dead_holder_is_a_miss(master):
         holder.wait()
         assert connector.load(["page"], into).result() == {}
         assert same(into["page"], poisoned([MIB]))
+
+
+def relay_to(port, pipe):
+    """In a process of its own, since Mooncake holds the GIL while it starts and closes."""
+    relay = cloud.Relay(port)
+    relay.stall(late.NAME.encode(), [2])  # After the removal and the put's start.
+    pipe.send(relay.port)
+    pipe.recv()
+    pipe.send(len(relay.stalled))
+    relay.release()
+
+
+@pytest.mark.parametrize("later", [b"newer", None])
+def test_a_put_whose_end_reaches_the_master_late_undoes_no_later_change(master, monkeypatch, later):
+    monkeypatch.setenv("MC_RPC_TIMEOUT_MS", "1000")
+    master.add_memory(64 * MIB)
+    pipe, theirs = multiprocessing.Pipe()
+    relay = multiprocessing.get_context("spawn").Process(
+        target=relay_to, args=(master.port, theirs), daemon=True
+    )
+    relay.start()
+    with (
+        late.opened("mooncake", master.options | {"master": f"127.0.0.1:{pipe.recv()}"}) as slow,
+        late.opened("mooncake", master.options) as other,
+    ):
+        with pytest.raises(ConnectionError):
+            late.change(slow, b"late")
+        assert late.change(other, later) == [None]
+        pipe.send("release")
+        assert pipe.recv() == 1
+        relay.join(30)
+        assert relay.exitcode == 0 and late.stored(other) == later
 
 
 def test_a_restarted_master_is_used_again(master):
