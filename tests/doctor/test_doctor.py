@@ -142,7 +142,7 @@ def test_a_wrong_config_gets_its_cause_and_fix(doctor, config, cause, fix):
             "memory.directory",
         ),
         ({"storage": "hf3fs", "hf3fs": {"path": "."}}, "cannot import hf3fs_fuse", "Install"),
-        ({"transport": "mooncake", "mooncake": {"protocol": "tcp"}}, "cannot import", "Install"),
+        ({"transport": "mooncake", "insecure": True}, "cannot import", "Install"),
         ({"storage": "outsider", "outsider": {"fault": "full"}}, "out of quota", "free space"),
         ({"storage": "outsider", "outsider": {"fault": "loses"}}, "did not load", "health"),
         ({"storage": "outsider", "outsider": {"fault": "garbles"}}, "damaged", "health"),

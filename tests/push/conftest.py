@@ -62,7 +62,15 @@ def transport(request):
 @pytest.fixture
 def config(transport):
     options = {"mooncake": {"protocol": PROTOCOL}} if transport == "mooncake" else {}
+    if options and PROTOCOL == "rdma":
+        options["insecure"] = True  # Its device is on an interface beside loopback.
     return {"transport": transport, "timeout": TIMEOUT, "pool_size": 4 * MIB, **options}
+
+
+@pytest.fixture
+def trust(transport):
+    """What a connector needs where other hosts can reach it."""
+    return {"secret": "shared", "insecure": transport == "mooncake"}
 
 
 @pytest.fixture

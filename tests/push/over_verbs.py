@@ -29,7 +29,7 @@ def test_the_devices_counters_agree_with_the_path_in_stats(start, protocol):
 
 
 def test_a_device_can_be_chosen_and_an_unknown_one_is_refused(start, fork):
-    error = fork().refusal(transport="mooncake", mooncake={"device": "mlx5_9"})
+    error = fork().refusal(transport="mooncake", insecure=True, mooncake={"device": "mlx5_9"})
     assert "Choose from: rxe0" in str(error)
     options = {"device": " rxe0, "}
     exchange(start(mooncake=options), start(listen=ANY_PORT, mooncake=options), "id", sized(1))

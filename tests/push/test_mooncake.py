@@ -13,7 +13,15 @@ from tests.push import party
 from tests.push.party import MIB, PATIENCE, PROTOCOL, sized
 from tests.push.test_transports import ANY_PORT, POOL, await_stats, collect, exchange, fill_pool
 from tests.support import eventually
-from xferkit import Connector, DeadlineExceeded, Extent, TransferError, Unavailable, open_plugin
+from xferkit import (
+    ConfigError,
+    Connector,
+    DeadlineExceeded,
+    Extent,
+    TransferError,
+    Unavailable,
+    open_plugin,
+)
 from xferkit_plugins.mooncake import environment
 from xferkit_plugins.mooncake import transport as plugin
 from xferkit_plugins.mooncake.engine import Engine
@@ -55,7 +63,7 @@ def ends():
 def test_an_engine_that_does_not_import_names_both_packages(monkeypatch):
     monkeypatch.setitem(sys.modules, "mooncake.engine", None)
     with pytest.raises(Unavailable, match=r"mooncake-transfer-engine-non-cuda.*libibverbs1"):
-        Connector(transport="mooncake")
+        Connector(transport="mooncake", insecure=True)
 
 
 def hide_devices():
@@ -66,7 +74,7 @@ def hide_devices():
 def test_rdma_where_there_is_none_is_refused_with_the_reason_and_the_fix(fork):
     process = fork()
     process.run(hide_devices)
-    error = process.refusal(transport="mooncake")
+    error = process.refusal(transport="mooncake", insecure=True)
     assert isinstance(error, Unavailable) and "no RDMA device here is active" in error.reason
     assert 'Set mooncake.protocol to "tcp"' in error.fix
 
@@ -233,6 +241,41 @@ def test_engines_of_one_process_never_register_the_same_memory_or_none(start):
         process.push(str(number), sample, process.address)
         assert process.error(str(number)) is None
         collect(process, {str(number): sample})
+
+
+@system
+@pytest.mark.parametrize("own", [{}, {"listen": ANY_PORT}, {"listen": "10.9.0.1:0", "secret": "s"}])
+def test_a_namespace_with_a_way_out_needs_insecure_and_opens_no_port_without_it(
+    fork, config, new_network, own
+):
+    here = new_network()
+    here.join(new_network(), "10.9.0.1", "10.9.0.2")
+    process = fork(here)
+    error = process.refusal(**config, **own)
+    assert isinstance(error, ConfigError)
+    assert "(here wire)" in str(error) and "insecure = true" in str(error)
+    assert not engine_ports(process)
+
+
+@system
+def test_a_namespace_whose_link_is_down_needs_no_insecure(start, new_network):
+    here = new_network()
+    here.join(new_network(), "10.9.0.1", "10.9.0.2")
+    here.ip("link set wire down")
+    exchange(start(here), start(here, listen=ANY_PORT), "id", sized(MIB))
+
+
+@system
+def test_no_variable_confines_its_ports_even_in_a_namespace_with_two_addresses(
+    fork, config, new_network
+):
+    """Once this fails, Mooncake can be confined, and loopback need not ask for `insecure`."""
+    here = new_network()
+    here.join(new_network(), "10.9.0.1", "10.9.0.2")
+    process = fork(here)
+    process.setenv(MC_TCP_BIND_ADDRESS="127.0.0.1", MC_RDMA_BIND_ADDRESS="127.0.0.1")
+    process.open(**config, listen=ANY_PORT, insecure=True)
+    assert len(engine_ports(process)) == 2
 
 
 def write_without_the_secret(descriptor):

@@ -84,24 +84,26 @@ def test_every_dtype_and_layout_arrives_exactly(start, transport):
     [{"listen": "10.9.0.1:7400"}, {"listen": "0.0.0.0:7400", "advertise": "10.9.0.1"}],
     ids=["own address", "wildcard"],
 )
-def test_everything_arrives_exactly_in_another_namespace(start, new_network, where):
+def test_everything_arrives_exactly_in_another_namespace(start, new_network, trust, where):
     here, there = new_network(), new_network()
     here.join(there, "10.9.0.1", "10.9.0.2")
-    rx, tx = start(here, secret="shared", **where), start(there, secret="shared")
+    rx, tx = start(here, **trust, **where), start(there, **trust)
     assert rx.address == "10.9.0.1:7400"
     assert exchange_everything(tx, rx) < here.bytes_received()
 
 
 @pytest.mark.system
 @pytest.mark.parametrize("transport", ["tcp", "mooncake"])
-def test_a_cut_link_to_another_namespace_fails_a_push_and_delays_no_other(start, new_network):
+def test_a_cut_link_to_another_namespace_fails_a_push_and_delays_no_other(
+    start, new_network, trust
+):
     here, there = new_network(), new_network()
     here.join(there, "10.9.0.1", "10.9.0.2")
     far, near = (
-        start(here, listen="10.9.0.1:0", secret="s"),
-        start(there, listen=ANY_PORT, secret="s"),
+        start(here, listen="10.9.0.1:0", **trust),
+        start(there, listen=ANY_PORT, **trust),
     )
-    tx = start(there, secret="s")
+    tx = start(there, **trust)
     exchange(tx, far, "before", sized(MIB))
     tx.freeze_mid_write()
     tx.push("cut", sized(POOL), far.address)

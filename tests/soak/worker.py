@@ -79,7 +79,9 @@ class Worker:
         storage = {"storage": "file", "file": {"path": world.STORE, "capacity": "48MiB"}}
         if number < 2:
             storage |= {"storage": ["memory", "file"], "memory": {"capacity": "16MiB"}}
-        options = {"mooncake": {"protocol": "tcp"}} if transport == "mooncake" else {}
+        options = (
+            {"mooncake": {"protocol": "tcp"}, "insecure": True} if transport == "mooncake" else {}
+        )
         self.store = xferkit.Connector(**storage, tier_rest=0.5, **common)
         self.near = xferkit.Connector(transport="shm", listen=address_of(number, True), **common)
         self.far = xferkit.Connector(

@@ -11,6 +11,8 @@ TRAITS = xferkit.Traits(
     helper=True,
     locks_memory=lambda options: options.protocol == "rdma",
 )
+# Mooncake binds its listeners to the wildcard address, and has no setting for another.
+OPEN_PORTS = True
 
 
 def check() -> None:

@@ -62,6 +62,7 @@ def _handover(setup: Setup, fleet: Fleet) -> Iterator[Case]:
     options = {"protocol": "tcp", **setup.config.get("mooncake", {})}
     own, bootstrap = free_port(), free_port()
     ours = {"transport": "mooncake", "mooncake": options, "peers": ["127.0.0.1"]}
+    ours["insecure"] = setup.config.get("insecure", False)
     theirs = {"mooncake_protocol": options["protocol"]}
     env = {"VLLM_MOONCAKE_BOOTSTRAP_PORT": str(bootstrap)}
 
