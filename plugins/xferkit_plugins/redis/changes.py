@@ -91,7 +91,9 @@ class Changes:
     ) -> list[Exception | None]:
         """Stores the values, or with None deletes the keys. Gives None for each success."""
         results: dict[str, Exception | None] = {}
-        todo = dict(zip(keys, values or [None] * len(keys), strict=True))
+        todo: dict[str, memoryview | None] = dict.fromkeys(keys)
+        if values is not None:
+            todo.update(zip(keys, values, strict=True))
         action = "DEL" if values is None else "KEEPTTL" if ttl_ms else "PERSIST"
         for _ in range(_ATTEMPTS):
             results |= self._attempt(todo, action, ttl_ms or _LIFE_MS)

@@ -66,7 +66,7 @@ def _exchange(pool: Any, commands: Sequence[Command]) -> Iterator[io.BufferedRea
         pool.release(connection)
 
 
-def _packed(commands: Sequence[Command]) -> Iterator[bytearray | memoryview]:
+def _packed(commands: Sequence[Command]) -> Iterator[bytes | bytearray | memoryview]:
     """An argument is a str, or else bytes or a view of them."""
     packed = bytearray()
     for command in commands:

@@ -64,7 +64,7 @@ class Changes:
             self._store.delete(name)
 
     def _send(self, name: str, body: bytes, condition: Any) -> None:
-        mode = condition if self._has_conditions else "overwrite"
+        mode: Any = condition if self._has_conditions else "overwrite"
         try:
             self._store.put(name, body, mode=mode, use_multipart=False)
         except (AlreadyExistsError, PreconditionError, FileNotFoundError):

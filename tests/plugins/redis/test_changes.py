@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -74,6 +76,26 @@ def test_a_late_save_that_lands_amid_a_later_one_does_not_overtake_it(server):
         relays[1].meddle = lambda data: relays[0].release() if b"RENAME" in data else None
         assert late.change(other, b"newer") == [None] and not relays[0].stalled
         assert late.stored(other) == b"newer" and len(server.keys()) == 1
+
+
+@pytest.mark.parametrize(("early", "later"), late.ORDERS)
+def test_the_example_plugin_lets_no_late_change_undo_a_later_one(server, early, later):
+    folder = Path(__file__).parents[3] / "docs/examples/xferkit-valkey"
+    example = runpy.run_path(folder / "xferkit_valkey.py")
+    with contextlib.ExitStack() as stack:
+        relay = stack.enter_context(contextlib.closing(cloud.Relay(server.port)))
+        slow, other = (
+            example["ValkeyStorage"](example["Options"](url=url, timeout=timeout))
+            for url, timeout in [
+                (f"redis://127.0.0.1:{relay.port}", 0.3),
+                (server.options["url"], 5),
+            ]
+        )
+        stack.callback(slow.close)
+        stack.callback(other.close)
+        relay.stall(b"EXEC")
+        late.overtake(relay, slow, other, early, later)
+        assert late.stored(other) == later
 
 
 def test_a_save_whose_draft_is_evicted_is_sent_again(server):
