@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import random
 import types
 import uuid
 import zlib
@@ -9,11 +10,11 @@ from collections import Counter
 from unittest import mock
 
 import torch
-from vllm.config import ECTransferConfig, VllmConfig
+from vllm.config import ECTransferConfig
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorRole
 from vllm.distributed.ec_transfer.ec_connector.utils import ECOutputAggregator
 from vllm.engine.arg_utils import EngineArgs
-from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
+from vllm.multimodal.inputs import MultiModalKwargsItem
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as kv
@@ -21,12 +22,15 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu import ec_connector as glue
+from vllm.v1.worker.worker_base import WorkerBase
 
 from tests.support import eventually, pattern, same
+from tests.vllm import pictures
 from xferkit.vllm.encoder import connector
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -63,13 +67,9 @@ def vllm_config(role, ranks=1, **extra):
 
 
 def _kv_cache_config(blocks):
-    if hasattr(kv, "KVCacheGroupSpec"):  # vLLM 0.33
-        spec = kv.FullAttentionSpec(BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
-        group = kv.KVCacheGroupSpec(["layer"], spec)
-    else:
-        spec = kv.AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
-        manager = FullAttentionManager.layer_config(spec).manager_config
-        group = kv.KVCacheGroup({"layer": spec}, manager, BLOCK)
+    spec = kv.AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    manager = FullAttentionManager.layer_config(spec).manager_config
+    group = kv.KVCacheGroup({"layer": spec}, manager, BLOCK)
     return kv.KVCacheConfig(num_blocks=blocks, kv_cache_tensors=[], kv_cache_groups=[group])
 
 
@@ -79,20 +79,33 @@ def output_of(name, rows=ROWS, width=WIDTH):
 
 def _runner_output(requests, said):
     ids = [request.request_id for request in requests]
-    fields = {"sampled_token_ids": [[9] * (not request.is_prefill_chunk) for request in requests]}
-    if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # vLLM 0.33
-        fields["req_id_to_index"] = {id: index for index, id in enumerate(ids)}
-    return ModelRunnerOutput(req_ids=ids, ec_connector_output=said, **fields)
+    sampled = [[9] * (not request.is_prefill_chunk) for request in requests]
+    return ModelRunnerOutput(req_ids=ids, ec_connector_output=said, sampled_token_ids=sampled)
 
 
-class ModelWorker:
+class Core(EngineCore):
+    """What the connector sees of vLLM's engine."""
+
+    def __init__(self, kind, config):
+        self.model_executor = types.SimpleNamespace(collective_rpc=lambda _: [], is_sleeping=False)
+        kv_config = _kv_cache_config(config.cache_config.num_gpu_blocks)
+        self.scheduler = kind(config, kv_config, StructuredOutputManager(config), BLOCK)
+
+
+class Model(torch.nn.ModuleDict):
+    _language_model_names = ("language_model",)
+
+    def load_weights(self, value):
+        self.tower.weight.data.fill_(value)
+
+
+class ModelWorker(WorkerBase):
     """What the connector sees of vLLM's worker. Its weights sway every output."""
 
     def __init__(self, whole):
-        self.model = torch.nn.ModuleDict({"tower": torch.nn.Linear(1, 1, bias=False)})
+        self.model = Model({"tower": torch.nn.Linear(1, 1, bias=False)})
         if whole:
             self.model["language_model"] = torch.nn.Linear(1, 1)
-        self.model._language_model_names = ("language_model",)
         self.model.tower.weight.data.zero_()
         manager = types.SimpleNamespace(_load_adapter=lambda lora: None)
         self.model_runner = types.SimpleNamespace(lora_manager=manager)
@@ -100,55 +113,67 @@ class ModelWorker:
     def get_model(self):
         return self.model
 
+    def get_draft_model(self):
+        return None
+
     def start(self, worker):
         worker.start_worker_services()
 
     def reload_weights(self, value):
-        self.model.tower.weight.data.fill_(value)
+        self.model.load_weights(value)
 
 
 class Engine:
     """Like vLLM's, it raises if a step needs an output that a rank lacks or cannot encode."""
 
-    def __init__(self, config, *, v1_runner=False, cache_rows=1024, width=WIDTH):
+    def __init__(self, config, *, cache_rows=1024, width=WIDTH):
         config.scheduler_config.encoder_cache_size = cache_rows
         # With asynchronous scheduling, a step's output is heard after the next is scheduled.
         self._lag, self._unheard = int(config.scheduler_config.async_scheduling), []
-        self.v1_runner, self.width = v1_runner, width
+        self.width = width
+        self._shown = {}
         self.encoded = Counter()
         self.results = {}
         self.caches = [{} for _ in range(config.parallel_config.tensor_parallel_size)]
         self.workers, self.models, self._runners = [], [], []
-        with mock.patch.object(VllmConfig, "use_v2_model_runner", not v1_runner, create=True):
-            kv_config = _kv_cache_config(config.cache_config.num_gpu_blocks)
-            kind = AsyncScheduler if self._lag else Scheduler
-            self.scheduler = kind(config, kv_config, StructuredOutputManager(config), BLOCK)
-            for rank, cache in enumerate(self.caches):
-                with mock.patch.object(connector, "_rank", return_value=rank):
-                    worker = connector.XferkitECConnector(config, ECConnectorRole.WORKER)
-                self.workers.append(worker)
-                self.models.append(ModelWorker(whole=config.ec_transfer_config.is_ec_consumer))
-                self.models[-1].start(worker)
-                with mock.patch.object(glue, "get_ec_transfer", return_value=worker):
-                    self._runners.append(glue.ActiveECConnector(config, cache))
+        self.scheduler = Core(AsyncScheduler if self._lag else Scheduler, config).scheduler
+        for rank, cache in enumerate(self.caches):
+            with mock.patch.object(connector, "_rank", return_value=rank):
+                worker = connector.XferkitECConnector(config, ECConnectorRole.WORKER)
+            self.workers.append(worker)
+            self.models.append(ModelWorker(whole=config.ec_transfer_config.is_ec_consumer))
+            self.models[-1].start(worker)
+            with mock.patch.object(glue, "get_ec_transfer", return_value=worker):
+                self._runners.append(glue.ActiveECConnector(config, cache))
 
-    def add(self, *names, params=None, media=True, rows=ROWS, lora=None, salt=True, tokens=2):
-        """A request with one image for each name. Gives its id."""
+    def add(
+        self, *names, params=None, media=True, rows=ROWS, lora=None, salt=None, tokens=2, **more
+    ):
+        """A request with one image for each name. Gives its id.
+
+        "red as photo" is the picture "red", which a client calls "photo". No two prompts begin
+        alike, unless they are given the same `first` token. `limits` are `kv_transfer_params`.
+        """
         id, features = uuid.uuid4().hex, []
+        self._shown[id] = [name.partition(" as ")[0] for name in names]
         for number, name in enumerate(names):
-            data = MultiModalKwargsItem.dummy() if media else MultiModalKwargsItem({})
-            position = PlaceholderRange(offset=4 + number * (rows + 4), length=rows)
-            identifier = f"{lora.lora_name}:{name}" if lora else name
-            features.append(MultiModalFeatureSpec(data, "image", identifier, position, name))
+            data = pictures.pixels(self._shown[id][number]) if media else MultiModalKwargsItem({})
+            offset = 4 + number * (rows + 4)
+            features.append(pictures.feature(data, name.rpartition(" as ")[2], offset, rows))
+            if lora:
+                features[-1].identifier = f"{lora.lora_name}:{features[-1].mm_hash}"
+        first = more.pop("first", None) or random.randrange(1 << 30)
+        extra = {"ec_transfer_params": params, "kv_transfer_params": more.pop("limits", None)}
         request = Request(
             id,
-            [7] * (len(names) * (rows + 4) + 2 * BLOCK),
-            SamplingParams(max_tokens=tokens, extra_args={"ec_transfer_params": params}),
+            [first] + [7] * (len(names) * (rows + 4) + 2 * BLOCK - 1),
+            SamplingParams(max_tokens=tokens, extra_args=extra),
             None,
             mm_features=features,
             lora_request=lora,
-            cache_salt=id if salt else None,
+            cache_salt=salt,
             block_hasher=get_request_block_hasher(BLOCK, sha256),
+            **more,
         )
         self.scheduler.add_request(request)
         return id
@@ -160,11 +185,9 @@ class Engine:
         for cache, runner in zip(self.caches, self._runners, strict=True):
             for identifier in step.free_encoder_mm_hashes:
                 cache.pop(identifier, None)
-            said = None
-            if requests or not self.v1_runner:
-                with runner.maybe_get_output(step) as said:
-                    before_encoder(step)
-                    self._run_model(step, requests, cache)
+            with runner.maybe_get_output(step) as said:
+                before_encoder(step)
+                self._run_model(step, requests, cache)
             outputs.append(_runner_output(requests, said))
         self._unheard.append((step, ECOutputAggregator().aggregate(outputs)))
         if len(self._unheard) > self._lag:
@@ -179,6 +202,13 @@ class Engine:
 
     def run(self, *names, **keywords):
         return self.finish(self.add(*names, **keywords))[0]
+
+    def answer(self, *names, **keywords):
+        """Runs a request on a producer, and gives its `ec_transfer_params` once all is saved."""
+        id = self.add(*names, **keywords)
+        assert self.finish(id) == ["length"]
+        self.drain()
+        return self.results[id].ec_transfer_params
 
     def drain(self):
         eventually(lambda: self.step() and not self.scheduler.has_requests(), timeout=60)
@@ -210,16 +240,18 @@ class Engine:
         for id, indices in step.scheduled_encoder_inputs.items():
             for feature in (self.scheduler.requests[id].mm_features[i] for i in indices):
                 assert feature.data, "the encoder was run without media"
-                cache[feature.identifier] = self._output(feature)
-                self.encoded[feature.mm_hash] += cache is self.caches[0]
+                shown = pictures.shown_by(feature.data)
+                cache[feature.identifier] = self._output(shown, feature)
+                self.encoded[shown] += cache is self.caches[0]
         for request in requests:
             end = request.num_computed_tokens
             start = end - step.num_scheduled_tokens[request.request_id]
-            for feature in request.mm_features:
+            shown = self._shown[request.request_id]
+            for feature, shows in zip(request.mm_features, shown, strict=True):
                 position = feature.mm_position
                 if position.offset < end and start < position.offset + position.length:
-                    assert same(cache[feature.identifier], self._output(feature))
+                    assert same(cache[feature.identifier], self._output(shows, feature))
 
-    def _output(self, feature):
+    def _output(self, shows, feature):
         weights = sum(int(runner.model.tower.weight) for runner in self.models)
-        return output_of(feature.mm_hash + "'" * weights, feature.mm_position.length, self.width)
+        return output_of(shows + "'" * weights, feature.mm_position.length, self.width)

@@ -1,7 +1,7 @@
 """A vLLM plugin for the encoder tests' servers. It leaves the connector's behaviour alone.
 
 It logs each run of the encoder, and the first call of each of the connector's callbacks. And it
-lets the CPU model runner of vLLM 0.35, which refuses `ec_producer`, take an encoder-only step.
+lets the CPU model runner of vLLM, which refuses `ec_producer`, take an encoder-only step.
 """
 
 import functools

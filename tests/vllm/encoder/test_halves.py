@@ -5,7 +5,6 @@ import random
 import select
 import socket
 import threading
-import uuid
 
 import pytest
 from vllm.config import LoRAConfig
@@ -14,69 +13,14 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
 from tests.support import eventually
-from tests.vllm.encoder.engine import NBYTES, ROWS, Engine, vllm_config
+from tests.vllm.encoder.engine import NBYTES, ROWS, vllm_config
+from tests.vllm.encoder.pair import DONE, FAILED, Pair, idle, unawaited
 from tests.vllm.servers import free_port
 from xferkit import ConfigError, Connector, InputError
 from xferkit.vllm.encoder.connector import XferkitECConnector
 from xferkit.vllm.identity import Adapters
 
 pytestmark = pytest.mark.vllm
-
-DONE, FAILED = "length", "error"
-
-
-@pytest.fixture
-def start():
-    engines = []
-
-    def start(role, ranks=1, *, edit=None, engine=None, **extra):
-        config = vllm_config(role, ranks, **extra)
-        if edit:
-            edit(config)
-        engines.append(Engine(config, **(engine or {})))
-        return engines[-1]
-
-    yield start
-    for engine in engines:
-        engine.close()
-
-
-@pytest.fixture
-def store(tmp_path):
-    return {"storage": "file", "file": {"path": str(tmp_path / "store")}}
-
-
-class Pair:
-    def __init__(self, start, ranks=1, transport="tcp", producer=None, **consumer):
-        self.address = f"127.0.0.1:{free_port(ranks + 1)}"
-        self.consumer = start(
-            "ec_consumer", ranks, transport=transport, listen=self.address, **consumer
-        )
-        self.producer = start(
-            "ec_producer", transport=transport, peers=[self.address], **(producer or {})
-        )
-
-    def params(self, *names):
-        """For the producer and for the consumer, as vLLM's proxy makes them."""
-        ids = [uuid.uuid4().hex for _ in names]
-        there = {"consumer_zmq": f"tcp://{self.address}"}
-        there["ec_items"] = [{"transfer_id": id} for id in ids]
-        items = [{"mm_hash": n, "transfer_id": id} for n, id in zip(names, ids, strict=True)]
-        return there, {"ec_items": items}
-
-    def push(self, *names, **keywords):
-        there, here = self.params(*names)
-        assert self.producer.run(*names, params=there, **keywords) == DONE
-        self.producer.drain()
-        return here
-
-    def wait_until_empty(self):
-        eventually(lambda: self.consumer.step() and self.consumer.holds_nothing())
-
-
-def idle(engine, steps=20):
-    """Steps, and checks that no request got to run."""
-    assert not any(engine.step().num_scheduled_tokens for _ in range(steps))
 
 
 @pytest.mark.parametrize(("transport", "ranks"), [("tcp", 1), ("tcp", 4), ("shm", 2)])
@@ -94,7 +38,14 @@ def test_the_producers_answer_serves_as_the_consumers_parameters(start):
     id = pair.producer.add("a", "b", "a", params={"consumer_zmq": pair.address})
     pair.producer.finish(id)
     answer = pair.producer.results[id].ec_transfer_params
-    assert answer["a"].keys() == {"modality", "item_indices", "metadata", "transfer_id"}
+    assert answer["a"].keys() == {
+        "modality",
+        "item_indices",
+        "metadata",
+        "transfer_id",
+        "content",
+        "stored_as",
+    }
     assert (answer["a"]["item_indices"], answer["b"]["item_indices"]) == ([0, 2], [1])
     assert pair.consumer.run("a", "b", "a", params=answer) == DONE
     assert not pair.consumer.encoded
@@ -138,9 +89,9 @@ def test_an_image_of_many_requests_is_encoded_once_and_held_once(start):
 
 def test_a_producer_pushes_an_image_that_its_prefix_cache_covers(start):
     pair = Pair(start)
-    assert pair.producer.run("a", salt=False) == DONE
+    assert pair.producer.run("a", first=7) == DONE
     pair.producer.forget()
-    assert pair.consumer.run("a", params=pair.push("a", salt=False), media=False) == DONE
+    assert pair.consumer.run("a", params=pair.push("a", first=7), media=False) == DONE
 
 
 def test_a_request_waits_for_a_late_push_and_others_pass_it(start):
@@ -259,11 +210,9 @@ def test_a_preempted_request_gets_its_output_again(start, store, asynchronous):
         config.scheduler_config.async_scheduling = asynchronous
         config.cache_config.num_gpu_blocks, config.cache_config.enable_prefix_caching = 24, False
 
-    producer = start("ec_producer", **store)
-    producer.run(*"abcdef")
-    producer.drain()
+    answer = start("ec_producer", **store).answer(*"abcdef")
     consumer = start("ec_consumer", 2, edit=few_blocks, engine={"cache_rows": ROWS}, **store)
-    ids = [consumer.add(name, media=False, tokens=60) for name in "abcdef"]
+    ids = [consumer.add(name, params=answer, media=False, tokens=60) for name in "abcdef"]
     requests = [consumer.scheduler.requests[id] for id in ids]
     assert consumer.finish(*ids) == [DONE] * 6
     assert any(request.num_preemptions for request in requests)
@@ -392,7 +341,7 @@ def test_a_consumer_waits_for_a_save_only_if_it_was_promised_one(start, store):
     producer, consumer = start("ec_producer", **store), start("ec_consumer", **store)
     assert consumer.run("b") == DONE
     assert consumer.run("c", media=False) == FAILED
-    waiting = consumer.add("a", params={"a": {"metadata": {}}}, media=False)
+    waiting = consumer.add("a", params={"a": {"metadata": {}}})
     idle(consumer)
     producer.run("a")
     assert consumer.finish(waiting) == [DONE]
@@ -402,16 +351,15 @@ def test_a_consumer_waits_for_a_save_only_if_it_was_promised_one(start, store):
 def test_a_damaged_record_is_a_miss_and_the_producer_saves_it_again(start, store, tmp_path):
     producer = start("ec_producer", **store)
     consumer = start("ec_consumer", handoff_timeout=1000, **store)
-    producer.run("a")
-    producer.drain()
+    answer = producer.answer("a")
     (record,) = tmp_path.glob("store/records/*/*.xfk")
     data = bytearray(record.read_bytes())
     data[len(data) // 2] ^= 1
     record.write_bytes(data)
-    assert consumer.run("a", params={"a": {}}, media=False) == FAILED
+    assert consumer.run("a", params=answer, media=False) == FAILED
     assert consumer.stat("corrupt") == 1
     producer.run("a")
-    assert consumer.run("a", params={"a": {}}, media=False) == DONE
+    assert consumer.run("a", params=answer, media=False) == DONE
     assert producer.encoded == {"a": 1}
 
 
@@ -428,10 +376,9 @@ def test_an_item_that_is_evicted_while_its_request_is_scheduled_is_loaded_again(
 def test_a_long_queue_holds_no_more_than_the_pool_size(start, store):
     names = [f"image-{number}" for number in range(12)]
     producer = start("ec_producer", **store)
-    producer.finish(*(producer.add(name) for name in names))
-    producer.drain()
+    answer = producer.answer(*names)
     consumer, held = start("ec_consumer", pool_size=3 * NBYTES, **store), []
-    ids = [consumer.add(name, media=False) for name in names]
+    ids = [consumer.add(name, params=answer, media=False) for name in names]
     while len(consumer.results) < len(ids):
         consumer.step()
         held.append(len(consumer.workers[0]._half._holder._entries))
@@ -453,17 +400,16 @@ def test_only_the_same_model_processing_and_size_share(start, store):
         config.model_config.multimodal_config.media_io_kwargs["video"] = decoding
 
     producer = start("ec_producer", edit=as_vllm_sets_up_an_encoder, **store)
-    producer.run("a")
-    producer.drain()
+    bare = {"params": unawaited(producer.answer("a")), "media": False}
     for difference in (
         {"weights_id": "another"},
         {"edit": other_config},
         {"edit": processing(do_normalize=False)},
     ):
-        assert start("ec_consumer", **difference, **store).run("a", media=False) == FAILED
+        assert start("ec_consumer", **difference, **store).run("a", **bare) == FAILED
     consumer = start("ec_consumer", **store)
-    assert consumer.run("a", rows=ROWS // 2, media=False) == FAILED
-    assert consumer.run("a", media=False) == DONE
+    assert consumer.run("a", rows=ROWS // 2, **bare) == FAILED
+    assert consumer.run("a", **bare) == DONE
 
 
 def test_an_adapter_of_the_encoder_counts_by_its_content(start, store, tmp_path):
@@ -481,9 +427,9 @@ def test_an_adapter_of_the_encoder_counts_by_its_content(start, store, tmp_path)
     # Under the same name, vLLM serves the first adapter's output from its own cache.
     producer.run("a", lora=adapter(2, "one", "second"))
     producer.drain()
-    assert consumer.run("a", media=False) == FAILED
-    assert consumer.run("a", lora=adapter(3, "changed", "second"), media=False) == FAILED
-    assert consumer.run("a", lora=adapter(4, "copy", "first"), media=False) == DONE
+    requests = [None, adapter(3, "changed", "second"), adapter(4, "copy", "first")]
+    for lora, encodes in zip(requests, (1, 2, 2), strict=True):
+        assert (consumer.run("a", lora=lora), consumer.encoded) == (DONE, {"a": encodes})
 
 
 def reload(engine, value, rank=0):
@@ -560,19 +506,6 @@ def test_an_adapter_that_cannot_be_read_in_time_holds_up_no_request(start, store
     readable.set()
 
 
-def test_under_the_v1_model_runner_the_scheduler_half_fetches(start, store):
-    v1 = {"v1_runner": True}
-    pair = Pair(start, 2, producer={"engine": v1} | store, engine=v1, **store)
-    there, here = pair.params("a")
-    waiting = pair.consumer.add("a", params=here, media=False)
-    idle(pair.consumer)
-    pair.producer.run("a", params=there)
-    pair.producer.run("b")
-    assert pair.consumer.finish(waiting) == [DONE]
-    assert pair.consumer.run("b", params={"b": {}}, media=False) == DONE
-    eventually(lambda: pair.producer.stat("pushes") == 1)
-
-
 def test_what_cannot_work_is_refused_at_the_start(store):
     def refusal(config, role=ECConnectorRole.SCHEDULER):
         with pytest.raises(ConfigError) as caught:
@@ -586,10 +519,6 @@ def test_what_cannot_work_is_refused_at_the_start(store):
     assert 'Did you mean "transport"' in refusal(vllm_config("ec_both", transprot="tcp"))
     assert "peers" in refusal(vllm_config("ec_producer", transport="tcp"))
     assert "fixed port" in refusal(vllm_config("ec_both", transport="tcp", listen="127.0.0.1:0"))
-    config = vllm_config("ec_both", **store)
-    config.cache_config.enable_prefix_caching = False
-    config.model_config.multimodal_config.mm_processor_cache_gb = 0
-    assert "--mm-processor-cache-gb" in refusal(config)
 
 
 def test_shutdown_may_be_repeated_and_frees_the_ports(start):
@@ -612,6 +541,10 @@ def test_shutdown_may_be_repeated_and_frees_the_ports(start):
 
 def test_the_facade_has_every_callback_and_each_half_only_its_own(start, store):
     inherited = {"bind_connector_metadata", "clear_connector_metadata"}
+    # vLLM 0.36 has these for connectors that keep a cache of their own in step with its cache.
+    inherited |= {"get_cache_publication_rows", "commit_cache_publication", "commit_local_encode"}
+    inherited |= {"on_encoder_cache_allocated", "cancel_pending_load", "request_shutdown"}
+    inherited |= {"set_waiting_lora_blocked", "set_waiting_kv_lookup_blocked"}
     callbacks = {name for name, _ in inspect.getmembers(ECConnectorBase, inspect.isroutine)}
     missing = callbacks - inherited - vars(XferkitECConnector).keys()
     assert not {name for name in missing if not name.startswith("_")}

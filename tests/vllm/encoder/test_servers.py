@@ -20,7 +20,7 @@ from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase
 from tests.services import loopback_only
 from tests.support import eventually
 from tests.vllm.encoder import shim
-from tests.vllm.servers import Process, free_port, post
+from tests.vllm.servers import Process, free_port, kv_config, post
 from xferkit.vllm.encoder.connector import XferkitECConnector
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -72,18 +72,18 @@ def uncalled(*servers):
     return names - set(re.findall(shim.CALLED + r"(\w+)", logs))
 
 
-def start(serve, folder, role=None, *, apart=False, **extra):
+def start(serve, folder, role=None, *, apart=False, kv=None, **extra):
     """With `apart`, the worker has a process of its own, which takes longer to start."""
     arguments = ["--dtype=float32", "--skip-mm-profiling", "--shutdown-timeout=50"]
     arguments += ["--max-num-seqs=4", "--max-num-batched-tokens=256"]
     arguments += ['--mm-processor-kwargs={"do_image_splitting": false}']
-    arguments += ['--limit-mm-per-prompt={"image": 1}']
+    arguments += ['--limit-mm-per-prompt={"image": 1}', "--trust-request-mm-kwargs"]
     if role:
         config = {"ec_connector": "XferkitECConnector", "ec_role": role}
         config["ec_connector_extra_config"] = extra
         arguments += [f"--ec-transfer-config={json.dumps(config)}"]
     env = shim.environment(folder) | {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(apart))}
-    return serve(model_folder(), None, *arguments, env=env)
+    return serve(model_folder(), kv, *arguments, env=env)
 
 
 @contextlib.contextmanager
@@ -156,6 +156,8 @@ def test_over_tcp_the_consumer_never_encodes_and_outlives_bad_requests(serve, tm
     # Left to rewrite, the proxy passes on the producer's answer, and names the image by its uuid.
     with proxy(tmp_path, producer, consumer, route) as front:
         assert agrees(ask(front, "blue", uuid="picture-1"), expected()["blue"])
+        # The proxy makes up a uuid for the producer alone.
+        assert agrees(ask(front, "red"), expected()["red"])
     assert encodes(consumer) == 0
     assert consumer.count("recomputes") == 0
 
@@ -185,3 +187,25 @@ def test_through_file_the_consumer_never_encodes(serve, tmp_path, expected):
         check_pair(front, producer, consumer, expected)
     eventually(lambda: consumer.count("hits") >= 2)
     assert len(list(tmp_path.glob("store/records/*/*.xfk"))) == 2
+
+
+def test_one_uuid_for_two_pictures_gets_each_its_own_answer(serve, tmp_path, expected):
+    """With both connectors, and vLLM's processor cache emptied as an eviction would."""
+    config = {"file": {"path": str(tmp_path / "store")}, "pool_size": "16MiB"}
+    server = start(serve, tmp_path, "ec_both", kv=kv_config(**config), **config).ready()
+    before = encodes(server)
+
+    def reset(*caches):
+        for cache in caches:
+            with contextlib.suppress(json.JSONDecodeError):  # Its answer has no body.
+                post(f"{server.url}/reset_{cache}_cache", {})
+
+    for options in ({}, {"mm_processor_kwargs": {"do_normalize": True}}):
+        for colour in COLOURS:
+            assert agrees(ask(server, colour, uuid="upload", **options), expected()[colour])
+            reset("mm")
+    eventually(lambda: len(list(tmp_path.glob("store/records/*/*.xfk"))) >= 2)
+    reset("prefix", "encoder")
+    for colour in COLOURS:
+        assert agrees(ask(server, colour), expected()[colour])
+    assert encodes(server) == before + 2

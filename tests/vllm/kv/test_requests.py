@@ -40,11 +40,30 @@ def test_a_load_is_limited_past_what_vllm_has(start, store):
     assert skipped(engine, params={"max_load_tokens": 2 * BLOCK}) == 3 * BLOCK
 
 
-@pytest.mark.parametrize("bad", [-1, "0", 0.0, False, [0]])
-def test_a_limit_that_is_no_count_is_ignored_with_a_warning(start, store, caplog, bad):
-    engine, params = start(store), {"max_load_tokens": bad, "max_offload_tokens": bad}
-    assert [loaded(engine, params=params) for _ in range(2)] == [0, WHOLE]
-    assert "ignoring max_offload_tokens" in caplog.text
+@pytest.mark.parametrize("bad", [-1, "0", "none", 0.0, False, True, [0], {}])
+def test_a_limit_that_is_no_count_allows_nothing(start, store, caplog, bad):
+    engine = start(store)
+    loaded(engine, params={"max_offload_tokens": bad})
+    assert paths(store) == [] and "taking max_offload_tokens" in caplog.text
+    loaded(engine)
+    assert [loaded(engine, params={"max_load_tokens": one}) for one in (bad, None)] == [0, WHOLE]
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        '{"max_offload_tokens": 0}',
+        [{"max_offload_tokens": 0}],
+        0,
+        "",
+        {"max_offload_tokens": 0, "max_load_tokens": "all"},
+        {"max_offload_tokens": 0, "do_remote_decode": "yes"},
+    ],
+)
+def test_parameters_that_are_unusable_in_part_or_whole_store_nothing(start, store, params):
+    engine = start(store)
+    assert loaded(engine, params=params) == 0
+    assert paths(store) == []
 
 
 def test_vllm_learns_which_kind_of_tier_each_token_came_from(start, store, memory):

@@ -144,11 +144,11 @@ def test_an_adapter_is_known_by_its_content(tmp_path):
 def test_a_key_covers_images_embeddings_and_the_adapter_from_where_they_begin():
     def digests(image="red", adapter=None, embeds=None):
         place = PlaceholderRange(offset=20, length=4)
-        features = [MultiModalFeatureSpec(None, "image", image, place)]
+        features = [MultiModalFeatureSpec(None, "image", "uuid:photo", place)]
         request = Request(
             "r", TOKENS, SamplingParams(), None, mm_features=features, prompt_embeds=embeds
         )
-        prefixes = Prefixes(request, "model", adapter, BLOCK)
+        prefixes = Prefixes(request, "model", adapter, BLOCK, media=[image])
         return [prefixes.digest(blocks * BLOCK) for blocks in (1, 2, 3)]
 
     def alike(a, b):

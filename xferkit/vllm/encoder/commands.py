@@ -18,7 +18,9 @@ class Output:
     """One encoder output. vLLM's cache knows it by `identifier`, and other instances by `key`."""
 
     identifier: str
-    key: str
+    # None if its content is not known here. Then only a push with its transfer and alias will do.
+    key: str | None
+    alias: str
     rows: int
     adapter: Adapter | None
 
@@ -32,16 +34,18 @@ class Fetch:
 
     job: int
     output: Output
+    # Its key in the store, if it may be there.
+    record: str | None
     transfers: tuple[str, ...]
     promised: bool
 
 
 @attrs.frozen
 class Install:
-    """Puts a held output into vLLM's cache. `value` is set if the scheduler half held it."""
+    """Puts the output that a fetch holds into vLLM's cache."""
 
-    output: Output
-    value: torch.Tensor | None = None
+    job: int
+    identifier: str
 
 
 @attrs.frozen
@@ -49,7 +53,7 @@ class Release:
     """A request needs neither its fetch, if it made one, nor its pushes any more."""
 
     job: int | None
-    key: str
+    output: Output
     transfers: tuple[str, ...]
 
 
@@ -65,10 +69,13 @@ class Push:
 
 @attrs.frozen
 class Publish:
-    """Saves an output, and perhaps pushes it, as soon as it is in vLLM's cache."""
+    """Saves an output, pushes it, or both, as soon as it is in vLLM's cache."""
 
     request: str
     output: Output
+    # Its key in the store, or None if it is not to be saved, and the tenant that it is saved for.
+    record: str | None
+    salt: str | None
     push: Push | None
 
 

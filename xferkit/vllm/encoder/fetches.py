@@ -28,7 +28,6 @@ class Fetches:
         settings, model = instance.settings, instance.vllm_config.model_config
         self._send = send
         self._ranks = instance.ranks
-        self._stored = bool(settings.tiers)
         self._possible = instance.fetches
         # Ranks end their own fetches. This is for one that is never heard from.
         self._patience = settings.handoff_timeout + 2 * settings.timeout
@@ -40,7 +39,7 @@ class Fetches:
 
     def is_worth_trying(self, item: Item) -> bool:
         """Without a store, only what was pushed, or what vLLM has, can be found."""
-        likely = self._stored or item.promised or not item.has_media
+        likely = item.loaded_from is not None or item.promised or not item.name.has_media
         return self._possible and item.output is not None and likely
 
     def has_room(self, items: Iterable[Item]) -> bool:
@@ -49,7 +48,7 @@ class Fetches:
         Late items do not count: their pushes may be waiting for the slots that these would free.
         """
         outputs = [item.output for item in items if item.output]
-        more = sum(output.rows for output in outputs if output.key not in self._users)
+        more = sum(output.rows for output in outputs if output.identifier not in self._users)
         if not more:
             return True
         waiting = (self._jobs[number].item for number in self._older_than(_LATE_SECONDS))
@@ -61,20 +60,20 @@ class Fetches:
         assert item.output
         item.status, item.job = ItemStatus.FETCHING, next(self._numbers)
         self._jobs[item.job] = _Job(state, item, self._ranks, time.monotonic())
-        self._rows += 0 if item.output.key in self._users else item.output.rows
-        self._users[item.output.key] += 1
-        self._send(Fetch(item.job, item.output, item.transfers, item.promised))
+        self._rows += 0 if item.output.identifier in self._users else item.output.rows
+        self._users[item.output.identifier] += 1
+        self._send(Fetch(item.job, item.output, item.loaded_from, item.transfers, item.promised))
 
     def release(self, item: Item) -> None:
         """Gives up the item's pushes too, so a later fetch does not wait for them."""
         output = item.output
         if output and self._possible and (item.job is not None or item.transfers):
-            self._send(Release(item.job, output.key, item.transfers))
+            self._send(Release(item.job, output, item.transfers))
         if output and item.job is not None:
             self._jobs.pop(item.job, None)
-            self._users[output.key] -= 1
-            if not self._users[output.key]:
-                del self._users[output.key]
+            self._users[output.identifier] -= 1
+            if not self._users[output.identifier]:
+                del self._users[output.identifier]
                 self._rows -= output.rows
         item.status, item.job, item.transfers, item.promised = ItemStatus.IDLE, None, (), False
 

@@ -16,7 +16,7 @@ from vllm.utils.cache import LRUCache
 from xferkit import Connector, Threads, TransferError
 from xferkit.vllm.encoder.commands import Fetch, FetchResult, Output, Release
 from xferkit.vllm.encoder.instance import Instance
-from xferkit.vllm.encoder.publisher import read_push_id
+from xferkit.vllm.encoder.publisher import Label
 
 log = logging.getLogger("xferkit")
 
@@ -57,9 +57,10 @@ class Holder:
         self._device = device
         self._readers = Threads("encoder", _THREADS)
         self._searches: dict[int, _Search] = {}
-        self._lock = threading.Lock()  # Guards the three below. The connector is called without.
+        self._lock = threading.Lock()  # Guards the four below. The connector is called without.
         self._entries: dict[str, _Entry] = {}
-        # The key that each transfer brought, and the transfers whose requests ended before them.
+        self._entry_of_job: dict[int, _Entry] = {}
+        # The label that each transfer brought, and the transfers whose requests ended before them.
         self._pushed = LRUCache(REMEMBERED_TRANSFERS)
         self._claimed = LRUCache(REMEMBERED_TRANSFERS)
         if instance.receives:
@@ -67,28 +68,30 @@ class Holder:
 
     def fetch(self, command: Fetch) -> None:
         now = time.monotonic()
-        self._searches[command.job] = _Search(command, now, now if self._settings.tiers else None)
+        self._searches[command.job] = _Search(command, now, now if command.record else None)
         with self._lock:
-            self._entries.setdefault(command.output.key, _Entry()).jobs.add(command.job)
+            self._join(command.job, command.output.key or f"job {command.job}")
 
-    def value(self, output: Output) -> torch.Tensor:
-        """An output that was reported as held, and has not been released."""
+    def value(self, job: int) -> torch.Tensor:
+        """The output of a fetch that was reported as held, and has not been released."""
         with self._lock:
-            entry = self._entries[output.key]
+            entry = self._entry_of_job[job]
             value = entry.own if entry.borrowed is None else entry.borrowed
         assert value is not None
         return value.to(self._device, non_blocking=True)
 
     def release(self, command: Release) -> None:
+        output = command.output
         with self._lock:
-            entry = self._entries.setdefault(command.key, _Entry())
             if command.job is not None:
                 self._searches.pop(command.job, None)
-                entry.jobs.discard(command.job)
+                self._leave(command.job)
             for transfer in command.transfers:
-                entry.unclaimed.pop(transfer, None)
-                if transfer not in self._pushed:
-                    self._claimed[command.key, transfer] = True
+                if (label := self._pushed.get(transfer)) is None:
+                    self._claimed[output.alias, transfer] = True
+                    self._claimed[output.key, transfer] = True
+                elif _is_meant_for(output, label) and label.key in self._entries:
+                    self._entries[label.key].unclaimed.pop(transfer, None)
 
     def poll(self, cache: Mapping[str, torch.Tensor]) -> list[tuple[int, FetchResult]]:
         """The fetches that have ended. `cache` is vLLM's."""
@@ -107,13 +110,25 @@ class Holder:
         self._readers.close(timeout=1)
         with self._lock:
             self._entries.clear()
+            self._entry_of_job.clear()
+
+    def _join(self, job: int, key: str) -> _Entry:
+        self._leave(job)
+        entry = self._entry_of_job[job] = self._entries.setdefault(key, _Entry())
+        entry.jobs.add(job)
+        return entry
+
+    def _leave(self, job: int) -> None:
+        if entry := self._entry_of_job.pop(job, None):
+            entry.jobs.discard(job)
 
     def _arrived(self, id: str) -> None:
-        key, transfer = read_push_id(id)
+        transfer, alias, key = label = Label.read(id)
         with self._lock:
-            self._pushed[transfer] = key
+            self._pushed[transfer] = label
             entry = self._entries.setdefault(key, _Entry())
-            if not self._claimed.pop((key, transfer), False):
+            claims = [self._claimed.pop((name, transfer), False) for name in (key, alias)]
+            if not any(claims):
                 entry.unclaimed[transfer] = time.monotonic() + self._hold_timeout
             spare: str | None = id
             if entry.own is None and (entry.jobs or entry.unclaimed):
@@ -125,9 +140,16 @@ class Holder:
         self, search: _Search, cache: Mapping[str, torch.Tensor], now: float
     ) -> FetchResult | None:
         output, transfers = search.fetch.output, search.fetch.transfers
-        entry = self._entries[output.key]
+        pushed = [self._pushed[transfer] for transfer in transfers if transfer in self._pushed]
+        meant = [label for label in pushed if _is_meant_for(output, label)]
+        entry = self._entry_of_job[search.fetch.job]
+        # An output of unknown content is whatever its transfer brings. What vLLM's cache has under
+        # its identifier may be something else, and must not pass for that content.
+        adopts = output.key is None and bool(meant)
+        if adopts:
+            entry = self._join(search.fetch.job, meant[0].key)
         _settle(entry, output)
-        if entry.own is None and entry.borrowed is None:
+        if entry.own is None and entry.borrowed is None and not adopts:
             cached = cache.get(output.identifier)
             entry.borrowed = cached if output.fits(cached) else None
         if entry.own is not None or entry.borrowed is not None:
@@ -137,19 +159,19 @@ class Holder:
         if entry.push:
             entry.reading, entry.push = self._readers.submit(self._collect, entry.push), None
             return None
-        pushed = {self._pushed[transfer] for transfer in transfers if transfer in self._pushed}
-        if pushed and output.key not in pushed:
+        if pushed and not meant:
             return FetchResult.FOREIGN
         if search.look and search.look.exception():
             search.look_at = None
         may_come = search.look_at is not None or (transfers and self._settings.transport)
         waited = now - search.started_at
-        # A push that has come and is no longer here has expired, so it is not waited for.
+        # A push that has come and is not here has expired, or was made from other content.
         waits = search.fetch.promised and may_come and not pushed
         waits = waits and waited < self._settings.handoff_timeout
-        if search.look_at is not None and (now >= search.look_at or not waits):
+        record = search.fetch.record
+        if record and search.look_at is not None and (now >= search.look_at or not waits):
             search.look_at = now + min(waited / 4, _LONGEST_PAUSE) if waits else None
-            search.look = entry.reading = self._readers.submit(self._load, output.key, waits)
+            search.look = entry.reading = self._readers.submit(self._load, record, waits)
             return None
         return None if waits else FetchResult.MISSING
 
@@ -192,6 +214,10 @@ class Holder:
             return value
         with torch.cuda.device(self._device):
             return value.pin_memory()
+
+
+def _is_meant_for(output: Output, label: Label) -> bool:
+    return label.key == output.key or label.alias == output.alias
 
 
 def _settle(entry: _Entry, output: Output) -> None:

@@ -24,10 +24,7 @@ class Instance:
         # Whether an output can come from elsewhere: by a push, or from a store.
         self.fetches = self.receives or bool(self.settings.tiers)
         self.hold_timeout = self.settings.hold_timeout or self.settings.handoff_timeout
-        # vLLM's V1 model runner calls no connector on a step without tokens, so a worker could
-        # never fetch for a request that waits. There the scheduler half fetches, as one rank.
-        self.workers_fetch: bool = getattr(vllm_config, "use_v2_model_runner", True)
-        self.ranks: int = parallel.tensor_parallel_size if self.workers_fetch else 1
+        self.ranks: int = parallel.tensor_parallel_size
         lora = vllm_config.lora_config
         self.adapts_encoder = bool(lora and lora.enable_tower_connector_lora)
         self._first_port = parallel.data_parallel_index * (parallel.tensor_parallel_size + 1)
@@ -57,15 +54,6 @@ class Instance:
             raise ConfigError(
                 f"XferkitECConnector needs a model whose encoder outputs vLLM caches, and "
                 f"{model.model} has none. Remove --ec-transfer-config."
-            )
-        if not (
-            model.multimodal_config.mm_processor_cache_gb
-            or self.vllm_config.cache_config.enable_prefix_caching
-        ):
-            raise ConfigError(
-                "with neither a processor cache nor prefix caching, vLLM numbers media in place of "
-                "hashing them, so two instances would give different images one name. Set "
-                "--mm-processor-cache-gb above 0."
             )
         if (
             parallel.prefill_context_parallel_size > 1

@@ -17,12 +17,23 @@ class Keys:
     def rename_weights(self, revisions: Sequence[str]) -> None:
         self._label = identity.label(self._vllm_config, identity.revised(self.model, revisions))
 
-    def key(self, feature: Any, adapter: identity.Adapter | None) -> str:
-        """A client may choose the hash, as a `uuid`. So the size is covered too."""
-        media = getattr(feature, "mm_hash", None) or feature.identifier
-        content = adapter.content if adapter else ""
-        facts = [media, feature.modality, feature.mm_position.get_num_embeds(), content]
-        return f"{self._label}/encoder/{identity.digest(facts)}"
+    def key(
+        self, feature: Any, content: str, adapter: identity.Adapter | None, salt: str | None = None
+    ) -> str:
+        """A push goes by the key with no salt, since a proxy may tell the producer of none."""
+        facts = {"content": content, "salt": salt or None}
+        return f"{self._label}/encoder/{_digest(feature, adapter, facts)}"
+
+    def alias(self, feature: Any, adapter: identity.Adapter | None) -> str:
+        """Covers vLLM's hash in place of the content. A client may choose that hash, so this only
+        tells whether a transfer was meant for an item, and nothing is stored under it."""
+        facts = {"model": self._label, "hash": feature.mm_hash or feature.identifier}
+        return _digest(feature, adapter, facts)
+
+
+def _digest(feature: Any, adapter: identity.Adapter | None, facts: Mapping[str, object]) -> str:
+    size = feature.mm_position.get_num_embeds()
+    return identity.digest([facts, feature.modality, size, adapter.content if adapter else ""])
 
 
 def _without_processor_device(vllm_config: Any) -> Any:

@@ -1,7 +1,7 @@
 """A request's `ec_transfer_params`. They come from a client, so nothing in them is trusted.
 
 to a producer   {"consumer_zmq": "tcp://HOST:PORT", "ec_items": [{"transfer_id": ID}, ...]}
-its answer      {HASH: {"transfer_id": ID, "modality": ..., "metadata": ..., ...}, ...}
+its answer      {HASH: {"transfer_id": ID, "content": DIGEST, "stored_as": KEY, ...}, ...}
 to a consumer   that answer, or {"ec_items": [{"mm_hash": HASH, "transfer_id": ID}, ...]}
 """
 
@@ -13,6 +13,7 @@ import msgspec
 
 from xferkit import Address, InputError
 from xferkit.vllm.encoder.instance import Instance
+from xferkit.vllm.media import Name
 
 MAX_ITEMS = 4096
 
@@ -31,14 +32,34 @@ class _Fields(msgspec.Struct):
 
 class _Answer(msgspec.Struct):
     transfer_id: Text | None = None
+    content: Text | None = None
+    stored_as: Text | msgspec.UnsetType | None = msgspec.UNSET
+
+
+@attrs.define
+class Promise:
+    """What the parameters say of one item."""
+
+    transfers: list[str] = attrs.Factory(list)
+    # What the producer made the output from.
+    content: str | None = None
+    # The key under which the producer saves it. None if it does not, and unset if it has not said.
+    stored_as: str | msgspec.UnsetType | None = msgspec.UNSET
 
 
 @attrs.frozen
 class Params:
     # Where to push to.
     consumer: Address | None = None
-    # Each item that they mention, by its identifier, with its transfer ids.
-    items: Mapping[str, tuple[str, ...]] = attrs.Factory(dict)
+    # By the hash under which the producer knows each item.
+    promises: Mapping[str, Promise] = attrs.Factory(dict)
+
+    def promise_for(self, name: Name) -> Promise | None:
+        """vLLM may give one item different hashes on two instances, so its content counts first."""
+        own = self.promises.get(name.given)
+        if name.content is None or (own and own.content == name.content):
+            return own
+        return next((one for one in self.promises.values() if one.content == name.content), own)
 
 
 def parse(given: object, identifiers: Sequence[str], instance: Instance) -> Params:
@@ -48,38 +69,49 @@ def parse(given: object, identifiers: Sequence[str], instance: Instance) -> Para
     try:
         fields = msgspec.convert(given, _Fields)
         assert isinstance(given, Mapping)
-        answers = {i: msgspec.convert(given[i], _Answer) for i in identifiers if i in given}
+        if len(given) > MAX_ITEMS:
+            raise InputError(f"they have more than {MAX_ITEMS} entries")
+        known = set(identifiers)
+        answers = {
+            name: msgspec.convert(value, _Answer)
+            for name, value in given.items()
+            if name in known or (isinstance(value, Mapping) and "content" in value)
+        }
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"{error}"[:200]) from None
     if fields.ec_items and not (fields.consumer_zmq or instance.consumes):
         raise InputError("ec_items is given to a producer with no consumer_zmq to push them to")
-    items = _match(fields.ec_items or [], identifiers)
-    for identifier, answer in answers.items():
-        items.setdefault(identifier, []).extend(filter(None, [answer.transfer_id]))
+    promises = _match(fields.ec_items or [], identifiers, known | answers.keys())
+    for name, answer in answers.items():
+        promise = promises.setdefault(name, Promise())
+        promise.transfers.extend(filter(None, [answer.transfer_id]))
+        promise.content, promise.stored_as = answer.content, answer.stored_as
     owners: dict[str, str] = {}
-    for identifier, transfers in items.items():
-        for transfer in transfers:
-            if owners.setdefault(transfer, identifier) != identifier:
+    for name, promise in promises.items():
+        for transfer in promise.transfers:
+            if owners.setdefault(transfer, name) != name:
                 raise InputError(f"transfer_id {transfer!r} is given for two different items")
     consumer = _consumer(fields.consumer_zmq, instance) if fields.consumer_zmq else None
     if not (consumer or instance.consumes):
         # A producer must not wait for the items that it is meant to encode.
         return Params()
-    return Params(consumer, {name: tuple(dict.fromkeys(ids)) for name, ids in items.items()})
+    return Params(consumer, promises)
 
 
-def _match(entries: Sequence[_Entry], identifiers: Sequence[str]) -> dict[str, list[str]]:
+def _match(
+    entries: Sequence[_Entry], identifiers: Sequence[str], known: set[str]
+) -> dict[str, Promise]:
     """By hash, or else by position. vLLM's proxy can list an item by a hash that only the producer
     knows, so such an entry is passed over, unless all are like that."""
-    items: dict[str, list[str]] = {}
-    known, by_position = set(identifiers), dict(enumerate(identifiers))
+    promises: dict[str, Promise] = {}
+    by_position = dict(enumerate(identifiers))
     for position, entry in enumerate(entries):
-        identifier = by_position.get(position) if entry.mm_hash is None else entry.mm_hash
-        if identifier is not None and identifier in known:
-            items.setdefault(identifier, []).append(entry.transfer_id)
-    if entries and not items:
+        name = by_position.get(position) if entry.mm_hash is None else entry.mm_hash
+        if name is not None and name in known:
+            promises.setdefault(name, Promise()).transfers.append(entry.transfer_id)
+    if entries and not promises:
         raise InputError("ec_items names none of this request's items. Is it another request's?")
-    return items
+    return promises
 
 
 def _consumer(text: str, instance: Instance) -> Address:

@@ -3,9 +3,10 @@
 import contextlib
 import logging
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -18,15 +19,22 @@ log = logging.getLogger("xferkit")
 _UNDELIVERED = "an encoder output was not delivered: %s"
 
 
-def push_id(key: str, transfer: str) -> str:
-    """Fresh for each attempt. It carries the key, so a push can only be taken for what it is."""
-    return f"{uuid.uuid4().hex} {transfer} {key}"
+class Label(NamedTuple):
+    """What a push's id says of it, so that it can only be taken for what it is."""
+
+    transfer: str
+    alias: str
+    key: str
+
+    @classmethod
+    def read(cls, id: str) -> "Label":
+        _, transfer, alias, key = [*id.split(" ", 3), "", "", ""][:4]
+        return cls(transfer, alias, key)
 
 
-def read_push_id(id: str) -> tuple[str, str]:
-    """The key and the transfer id."""
-    transfer, _, key = id.partition(" ")[2].partition(" ")
-    return key, transfer
+def _push_id(output: Output, transfer: str) -> str:
+    """Fresh for each attempt."""
+    return f"{uuid.uuid4().hex} {transfer} {output.alias} {output.key}"
 
 
 @contextlib.contextmanager
@@ -49,10 +57,9 @@ class _Waiting:
 
 
 class Publisher:
-    def __init__(self, connector: Connector, tag: Tag, *, saves: bool) -> None:
+    def __init__(self, connector: Connector, tag_of_salt: Callable[[str | None], Tag]) -> None:
         self._connector = connector
-        self._tag = tag
-        self._saves = saves
+        self._tag_of_salt = tag_of_salt
         self._waiting: list[_Waiting] = []
         self._started: list[Future[Any]] = []
 
@@ -60,14 +67,15 @@ class Publisher:
         """Reserves at once, so that the consumer answers while the encoder runs."""
         output, push, ticket = command.output, command.push, None
         if push and push.width:
-            id, shape = push_id(output.key, push.transfer), (output.rows, push.width)
+            id, shape = _push_id(output, push.transfer), (output.rows, push.width)
             with contextlib.suppress(XferkitError):  # The push itself will say what is wrong.
                 ticket = self._connector.reserve(id, shape, push.dtype, to=push.to)
         self._waiting.append(_Waiting(command, ticket))
 
     def publish(self, cache: Mapping[str, torch.Tensor], allowed: Callable[[Output], bool]) -> None:
         """Starts on all that `cache` has. A future keeps its tensor, even if vLLM evicts it."""
-        waiting, self._waiting, values = self._waiting, [], {}
+        waiting, self._waiting = self._waiting, []
+        by_salt: dict[str | None, dict[str, torch.Tensor]] = defaultdict(dict)
         for one in waiting:
             output = one.command.output
             if not output.fits(value := cache.get(output.identifier)):
@@ -75,15 +83,17 @@ class Publisher:
                 continue
             assert value is not None
             if allowed(output):
-                values[output.key] = value
+                if one.command.record:
+                    by_salt[one.command.salt][one.command.record] = value
                 with _logging_errors():
                     self._push(one, value)
             else:
                 log.warning(_UNDELIVERED, "vLLM's encoder cache must be reset after a reload")
                 one.abandon()
-        if values and self._saves:
+        for salt, values in by_salt.items():
             with _logging_errors():
-                self._started.append(self._connector.save(values, overwrite=False, tag=self._tag))
+                tag = self._tag_of_salt(salt)
+                self._started.append(self._connector.save(values, overwrite=False, tag=tag))
 
     def withdraw(self, request: str | None) -> None:
         """Gives up what a request waits to publish, or with None what any does."""
@@ -112,5 +122,5 @@ class Publisher:
             except InputError:  # This encoder's width or dtype is not the one that was expected.
                 one.abandon()
         if push := one.command.push:
-            id = push_id(one.command.output.key, push.transfer)
+            id = _push_id(one.command.output, push.transfer)
             self._started.append(self._connector.push(id, value, to=push.to))

@@ -10,6 +10,7 @@ from xferkit.vllm.encoder.commands import Output
 from xferkit.vllm.encoder.greeting import Card
 from xferkit.vllm.encoder.params import Params
 from xferkit.vllm.identity import Adapter
+from xferkit.vllm.media import Name
 
 
 class ItemStatus(enum.Enum):
@@ -26,13 +27,15 @@ class Item:
     index: int
     # The token after its last occurrence.
     end: int
+    name: Name
     # None if it may not be shared.
     output: Output | None
-    # False if the request brings only its size, so that it cannot be encoded here.
-    has_media: bool
+    # The keys in the store under which it is looked for, and saved.
+    loaded_from: str | None = None
+    saved_as: str | None = None
     # Whether the request says that a producer has it, and by which transfers it comes.
-    promised: bool
-    transfers: tuple[str, ...]
+    promised: bool = False
+    transfers: tuple[str, ...] = ()
     status: ItemStatus = ItemStatus.IDLE
     job: int | None = None
 
@@ -46,8 +49,8 @@ class RequestState:
     adapter_deadline: float = 0.0
     consumer: Future[Card] | None = None
     items: dict[str, Item] = attrs.Factory(dict)
-    # Its number of items and the offset of the last, which change if it streams in more.
-    extent: tuple[int, int] | None = None
+    # How many of its features `items` covers. It may stream in more.
+    listed: int = 0
     # The transfer id of each item that is to be pushed, by its identifier.
     pushes: dict[str, str] = attrs.Factory(dict)
     published: set[str] = attrs.Factory(set)

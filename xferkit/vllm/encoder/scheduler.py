@@ -5,6 +5,7 @@ no media. So a request is held back until each of its items is held, or can be e
 """
 
 import contextlib
+import dataclasses
 import logging
 import time
 import uuid
@@ -12,37 +13,34 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import msgspec
 import torch
-from vllm.distributed.ec_transfer.ec_connector.utils import (
-    PlaceholderMetadataResolver,
-    collect_ec_item_metadata,
-)
+from vllm.distributed.ec_transfer.ec_connector.utils import collect_ec_item_metadata
 from vllm.utils.cache import LRUCache
 from vllm.v1.request import RequestStatus
 
 from xferkit import Address, InputError, Metrics, XferkitError
-from xferkit.vllm import identity, internals
+from xferkit.vllm import identity, internals, limits
 from xferkit.vllm.encoder import params
 from xferkit.vllm.encoder.commands import (
     Command,
     Commands,
-    Fetch,
     FetchResult,
     Install,
     Output,
     Publish,
     Push,
-    Release,
     Report,
     Withdraw,
 )
 from xferkit.vllm.encoder.fetches import Fetches
 from xferkit.vllm.encoder.greeting import Greeter
-from xferkit.vllm.encoder.holder import REMEMBERED_TRANSFERS, Holder
+from xferkit.vllm.encoder.holder import REMEMBERED_TRANSFERS
 from xferkit.vllm.encoder.instance import Instance
 from xferkit.vllm.encoder.keys import Keys
 from xferkit.vllm.encoder.requests import Item, ItemStatus, RequestState
-from xferkit.vllm.identity import Adapters
+from xferkit.vllm.identity import Adapter, Adapters
+from xferkit.vllm.media import Media, Name
 from xferkit.vllm.metrics import Deltas
 from xferkit.vllm.revisions import Revisions
 
@@ -57,17 +55,11 @@ class Scheduler:
         settings, vllm_config = instance.settings, instance.vllm_config
         self._metrics = Metrics()
         self._metrics.count(recomputes=0, rejections=0, failures=0)
-        sources = [self._metrics.snapshot]
-        self._holder: Holder | None = None
         core = internals.Core()
         with contextlib.ExitStack() as stack:
             self._keys = Keys(vllm_config, settings.weights_id)
             self._adapters = stack.enter_context(contextlib.closing(Adapters()))
-            if instance.fetches and not instance.workers_fetch:
-                connector = stack.enter_context(instance.open(0))
-                self._holder = Holder(connector, instance, torch.device("cpu"))
-                stack.callback(self._holder.close)
-                sources.append(connector.stats)
+            self._media = stack.enter_context(contextlib.closing(Media(vllm_config, "encoder")))
             if settings.transport:
                 connector = stack.enter_context(instance.open_for_greetings())
                 self._greeter = Greeter(connector, instance, self._keys.model)
@@ -75,17 +67,18 @@ class Scheduler:
                 if instance.produces:
                     self._greeter.check_peers()
             self.close = stack.pop_all().close
-        self.deltas = Deltas("scheduler", *sources)
-        # How many rows vLLM's own cache has for an item. vLLM 0.33 does not tell.
-        self.cached_rows: Callable[[Any, int], int | None] | None = None
-        self._resolver = PlaceholderMetadataResolver(vllm_config.model_config)
+        self.deltas = Deltas("scheduler", self._metrics.snapshot)
+        # How many rows vLLM's own cache has for an item. vLLM sets this before the first request.
+        self.cached_rows: Callable[[Any, int], int | None]
+        self._commands: list[Command] = []
         self._fetches = Fetches(instance, self._send)
         ranks = vllm_config.parallel_config.tensor_parallel_size
         named = self._keys.model["weights"] != identity.RESIDENT
         self._revisions = Revisions(core, [None] * ranks, self._rename_all, can_name_weights=named)
         self._requests: dict[str, RequestState] = {}
         self._current: RequestState | None = None
-        self._commands: list[Command] = []
+        # Requests that ended before their items were listed. They have pushes to give up.
+        self._abandoned: list[RequestState] = []
         self._allocated: list[tuple[Any, int, Install]] = []
         self._transfers = LRUCache(REMEMBERED_TRANSFERS)  # The key that each was used for.
         self._failed: set[str] = set()
@@ -94,18 +87,14 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return self._instance.workers_fetch and (self._busy or bool(self._commands))
+        return self._busy or bool(self._commands or self._abandoned)
 
     def add(self, request: Any) -> None:
         if request.mm_features:
             self._state_of(request)
 
     def is_ready(self, request: Any, computed: int) -> bool:
-        seen = request.request_id in self._requests
         state = self._current = self._state_of(request)
-        if state.consumer and not seen and computed:
-            # vLLM 0.33 has used its prefix cache before it was told not to. It looks again.
-            return False
         try:
             if state.failed or not self._prepare(state):
                 return False
@@ -134,9 +123,9 @@ class Scheduler:
 
     def allocated(self, request: Any, index: int) -> None:
         item = self._item(request, index)
-        if item and item.output and item.status is ItemStatus.HELD:
-            value = self._holder.value(item.output) if self._holder else None
-            self._allocated.append((request, index, Install(item.output, value)))
+        if item and item.job is not None and item.status is ItemStatus.HELD:
+            install = Install(item.job, request.mm_features[index].identifier)
+            self._allocated.append((request, index, install))
 
     def freed(self, request: Any, index: int) -> None:
         position = request.mm_features[index].mm_position
@@ -149,16 +138,15 @@ class Scheduler:
         self._commands[:0] = [
             install
             for request, index, install in self._allocated
-            if self.cached_rows is None or self.cached_rows(request, index) is not None
+            if self.cached_rows(request, index) is not None
         ]
         self._allocated.clear()
         if self._instance.produces:
             for request in self._requests.keys() & scheduler_output.num_scheduled_tokens.keys():
                 self._publish(self._requests[request])
-        self._absorb(self._holder.poll({}) if self._holder else [])
+        self._absorb([])
+        self._abandoned = [state for state in self._abandoned if not self._let_go(state)]
         computes = bool(scheduler_output.total_num_scheduled_tokens)
-        if not (self._instance.workers_fetch or computes):
-            return Commands()  # The V1 model runner would not pass them on.
         commands = Commands(self._commands, computes=computes)
         self._commands = []
         self._revisions.describe(commands)
@@ -172,8 +160,7 @@ class Scheduler:
 
     def cache_was_reset(self) -> None:
         self._adapters.forget()
-        if self._instance.workers_fetch:  # Under the V1 model runner no rank could answer.
-            self._revisions.suspect()
+        self._revisions.suspect()
 
     def take_failed(self) -> set[str]:
         """vLLM calls this once a step, before `hear`."""
@@ -183,34 +170,56 @@ class Scheduler:
 
     def finish(self, request: Any) -> dict[str, Any] | None:
         """Gives a producer's `ec_transfer_params`."""
-        if self._instance.receives:
-            self.add(request)  # vLLM 0.33 may abort a request that it has never shown us.
         if (state := self._requests.pop(request.request_id, None)) is None:
             return None
-        for item in state.items.values():
-            self._fetches.release(item)
+        if not self._let_go(state):
+            self._abandoned.append(state)
         if state.published:
             self._send(Withdraw(request.request_id))
         if not self._instance.produces or state.failed:
             return None
-        answer = collect_ec_item_metadata(request.mm_features, self._resolver)
-        for identifier in state.pushes.keys() & answer.keys():
-            answer[identifier]["transfer_id"] = state.pushes[identifier]
-        return answer or None
+        return self._answer(state) or None
+
+    def _answer(self, state: RequestState) -> dict[str, Any]:
+        """It has each item under the identifier that it came with."""
+        features = [one for one in state.request.mm_features if one.identifier in state.items]
+        features = [
+            dataclasses.replace(one, identifier=state.items[one.identifier].name.given)
+            for one in features
+        ]
+        answer: dict[str, Any] = collect_ec_item_metadata(features, self._media.resolver)
+        for identifier, item in state.items.items():
+            entry = answer[item.name.given]
+            entry.update(content=item.name.content, stored_as=item.saved_as)
+            if identifier in state.pushes:
+                entry["transfer_id"] = state.pushes[identifier]
+        return answer
+
+    def _let_go(self, state: RequestState) -> bool:
+        """Releases what an ended request holds, and its pushes. False if they are not known yet."""
+        has_pushes = self._instance.receives and state.params.promises and not state.consumer
+        unlisted = has_pushes and not (state.listed or state.failed)
+        # While the weights are in doubt, which may be for long, its pushes are left to expire.
+        if unlisted and self._revisions.check() and not self._prepare(state):
+            return False
+        for item in state.items.values():
+            self._fetches.release(item)
+        return True
 
     def _state_of(self, request: Any) -> RequestState:
         if (state := self._requests.get(request.request_id)) is None:
             state = self._requests[request.request_id] = RequestState(request)
             try:
-                identifiers = [feature.identifier for feature in request.mm_features]
+                identifiers = self._media.given_identifiers(request)
                 state.params = params.parse(request.ec_transfer_params, identifiers, self._instance)
                 if request.lora_request and self._instance.adapts_encoder:
                     state.adapter = self._adapters.read(request.lora_request)
                     state.adapter_deadline = time.monotonic() + self._instance.settings.timeout
                 if state.params.consumer:
                     state.consumer = self._greeter.find(str(state.params.consumer))
-                    _skip_prefix_cache(request)
-                self._prepare(state)
+                    # vLLM encodes no item that a cached prefix covers, and so would push none.
+                    request.prefix_cache_hit_limit = 0
+                self._media.start(request)
             except XferkitError as error:
                 self._fail(state, f"ec_transfer_params: {error}", rejections=1)
         return state
@@ -220,13 +229,14 @@ class Scheduler:
         return state.items.get(request.mm_features[index].identifier) if state else None
 
     def _prepare(self, state: RequestState) -> bool:
-        """Lists the request's items, once the weights, its adapter and its consumer are known."""
+        """Lists the request's items, once the weights, its media, its adapter and its consumer
+        are known."""
         if not self._revisions.check():
             return False
-        features = state.request.mm_features
-        extent = (len(features), features[-1].mm_position.offset)
-        if state.extent == extent:
+        if state.listed == len(state.request.mm_features):
             return True
+        if (names := self._media.names(state.request)) is None:
+            return False
         if state.adapter and not state.adapter.done():
             if time.monotonic() < state.adapter_deadline:
                 return False
@@ -237,26 +247,41 @@ class Scheduler:
         adapter = (
             state.adapter.result() if state.adapter and not state.adapter.exception() else None
         )
-        for index, feature in enumerate(features):
-            rows, identifier = feature.mm_position.get_num_embeds(), feature.identifier
-            output = None
-            if adapter or not state.adapter:
-                output = Output(identifier, self._keys.key(feature, adapter), rows, adapter)
-            promised = identifier in state.params.items and not state.consumer
-            transfers = state.params.items[identifier] if promised else ()
-            new = Item(index, 0, output, self._has_media(feature), promised, transfers)
-            item = state.items.setdefault(identifier, new)
-            if item.output != output:
-                raise InputError(f"two different items are named {identifier!r:.80}")
-            item.index, item.has_media = index, item.has_media and new.has_media
-            item.end = feature.mm_position.offset + feature.mm_position.length
-        named = {feature.identifier for feature in features}
-        for identifier in state.items.keys() - named:
-            self._fetches.release(state.items.pop(identifier))
+        most_saved = limits.max_saved(state.request)
+        for index, feature in enumerate(state.request.mm_features):
+            if (item := state.items.get(feature.identifier)) is None:
+                item = self._new_item(state, index, names[index], adapter)
+                state.items[feature.identifier] = item
+                if item.end > most_saved:
+                    item.saved_as = None
+            item.index, item.end = index, feature.mm_position.offset + feature.mm_position.length
         if state.consumer:
             self._plan_pushes(state, state.consumer.result().pool_size)
-        state.extent = extent
+        state.listed = len(names)
         return True
+
+    def _new_item(
+        self, state: RequestState, index: int, name: Name, adapter: Adapter | None
+    ) -> Item:
+        feature, keys = state.request.mm_features[index], self._keys
+        place = feature.mm_position
+        item = Item(index, place.offset + place.length, name, None)
+        if state.adapter and not adapter:
+            return item
+        key = keys.key(feature, name.content, adapter) if name.content else None
+        alias = keys.alias(feature, adapter)
+        item.output = Output(feature.identifier, key, alias, place.get_num_embeds(), adapter)
+        if name.content and self._instance.settings.tiers:
+            salt = state.request.cache_salt
+            item.loaded_from = item.saved_as = keys.key(feature, name.content, adapter, salt)
+        if state.consumer or (promise := state.params.promise_for(name)) is None:
+            return item
+        item.transfers = tuple(dict.fromkeys(promise.transfers))
+        if item.loaded_from and promise.stored_as == key:
+            item.loaded_from = key  # The producer was told of no salt.
+        is_saved = item.loaded_from and promise.stored_as in (item.loaded_from, msgspec.UNSET)
+        item.promised = bool(is_saved or (item.transfers and self._instance.receives))
+        return item
 
     def _rename_all(self, revisions: Sequence[str]) -> None:
         """The weights have changed, so every request lists its items again, under new keys."""
@@ -267,24 +292,21 @@ class Scheduler:
                 self._fetches.release(state.items.popitem()[1])
             if state.published:
                 self._send(Withdraw(state.request.request_id))
-            state.extent, state.published = None, set()
-
-    def _has_media(self, feature: Any) -> bool:
-        if getattr(feature, "is_metadata_only", False) or not feature.data:
-            return False
-        if not self._instance.consumes:
-            return True
-        sizes = self._resolver.fields_for(feature.modality)
-        return any(field.data is not None for n, field in feature.data.items() if n not in sizes)
+            state.listed, state.published = 0, set()
 
     def _plan_pushes(self, state: RequestState, pool_size: int) -> None:
         for identifier, item in state.items.items():
             if item.output is None:
                 raise InputError("its adapter's files have changed, or cannot be read")
+            if item.output.key is None:
+                raise InputError("an item with no media cannot be pushed")
             width, dtype = self._expect(state, item)
             if (nbytes := item.output.rows * (width or 0) * dtype.itemsize) > pool_size:
                 raise InputError(f"an item of {nbytes} bytes needs a larger pool_size there")
-            transfer = (*state.params.items.get(identifier, ()), uuid.uuid4().hex)[0]
+            offered = state.params.promises.get(item.name.given, params.Promise()).transfers
+            # Two items that a client has given one `uuid` need a transfer each.
+            unused = (one for one in offered if one not in state.pushes.values())
+            transfer = next(unused, None) or uuid.uuid4().hex
             transfer = state.pushes.setdefault(identifier, transfer)
             if self._transfers.get(transfer, item.output.key) != item.output.key:
                 raise InputError(f"transfer_id {transfer!r} belongs to another request")
@@ -300,12 +322,12 @@ class Scheduler:
         for item in items:
             if item.status is not ItemStatus.IDLE:
                 continue
-            cached = self.cached_rows and self.cached_rows(state.request, item.index)
-            if cached and item.has_media:
+            cached = self.cached_rows(state.request, item.index)
+            if cached and item.name.has_media:
                 continue
             if self._fetches.is_worth_trying(item):
                 wanted.append(item)
-            elif not (item.has_media or cached):
+            elif not (item.name.has_media or cached):
                 self._give_up(state, item, FetchResult.MISSING)
         # A running request has its blocks, and others may be waiting for them.
         if state.request.status == RequestStatus.RUNNING or self._fetches.has_room(wanted):
@@ -324,8 +346,9 @@ class Scheduler:
                     ports = range(where.port + 1, where.port + 1 + state.consumer.result().ranks)
                     to = tuple(str(Address(where.host, port)) for port in ports)
                     push = Push(state.pushes[identifier], to, *self._expect(state, item))
-                if push or self._instance.settings.tiers:
-                    self._send(Publish(state.request.request_id, item.output, push))
+                if push or item.saved_as:
+                    name, salt = state.request.request_id, state.request.cache_salt
+                    self._send(Publish(name, item.output, item.saved_as, salt, push))
             state.published.add(identifier)
 
     def _absorb(self, fetched: Sequence[tuple[int, FetchResult]]) -> None:
@@ -335,11 +358,11 @@ class Scheduler:
             self._give_up(state, item, outcome)
 
     def _give_up(self, state: RequestState, item: Item, outcome: FetchResult) -> None:
-        name = repr(state.request.mm_features[item.index].identifier[:80])
+        name = repr(item.name.given[:80])
         if outcome is FetchResult.FOREIGN:
             problem = f"the transfer_id for {name} came with another item, or another model's"
             self._fail(state, f"ec_transfer_params: {problem}", rejections=1)
-        elif not item.has_media:
+        elif not item.name.has_media:
             self._fail(state, f"it has no media for {name}, whose output did not come", failures=1)
         elif item.promised:
             log.warning("the encoder output %s did not come, so it is encoded here", name)
@@ -359,17 +382,4 @@ class Scheduler:
         self.deltas.mark()
 
     def _send(self, command: Command) -> None:
-        if self._holder and isinstance(command, Fetch):
-            self._holder.fetch(command)
-        elif self._holder and isinstance(command, Release):
-            self._holder.release(command)
-        else:
-            self._commands.append(command)
-
-
-def _skip_prefix_cache(request: Any) -> None:
-    """vLLM encodes no item that a cached prefix covers, so there would be nothing to push."""
-    if hasattr(request, "prefix_cache_hit_limit"):
-        request.prefix_cache_hit_limit = 0
-    else:
-        request.skip_reading_prefix_cache = True
+        self._commands.append(command)

@@ -1,5 +1,6 @@
 """The worker half: carries out commands on one rank, and reports how they ended."""
 
+import functools
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -49,7 +50,7 @@ class Worker:
         self._weights = EncoderWeights(instance.vllm_config, settings.weights_id, self._rank)
         # Every rank of a producer has the whole output, so only the first publishes it.
         publishes = instance.produces and self._rank == 0
-        holds = instance.workers_fetch and instance.fetches
+        holds = instance.fetches
         if not (publishes or holds):
             return
         sample = torch.empty(1, device=instance.vllm_config.device_config.device)
@@ -60,9 +61,8 @@ class Worker:
             self._holder = Holder(connector, instance, sample.device)
         if publishes:
             connector.prepare([sample])
-            # An output's key covers no salt, so all tenants share it.
-            tag = identity.tag(instance.vllm_config, shared=True)
-            self._publisher = Publisher(connector, tag, saves=bool(settings.tiers))
+            tag_of_salt = functools.partial(identity.tag, instance.vllm_config)
+            self._publisher = Publisher(connector, tag_of_salt)
 
     def carry_out(self, commands: Commands, cache: Cache) -> None:
         """An instance with both roles comes here twice a step."""
@@ -76,11 +76,8 @@ class Worker:
             self._publisher.withdraw(None)
         for command in commands.commands:
             match command:
-                case Install(output, None) if self._holder:
-                    cache[output.identifier] = self._holder.value(output)
-                case Install(output, torch.Tensor() as value):
-                    device = self._instance.vllm_config.device_config.device
-                    cache[output.identifier] = value.to(device, non_blocking=True)
+                case Install(job, identifier) if self._holder:
+                    cache[identifier] = self._holder.value(job)
                 case Fetch() | Publish() if not weights.fit:
                     pass  # The scheduler starts it again, under the right key.
                 case Fetch(job, output) if self._holder and not weights.may_fetch(output):

@@ -1,12 +1,13 @@
 """Digests of a request's prefixes, the same in every process.
 
-vLLM's own block hashes will not do: they leave out an adapter's content, and their root may be
-random in each process.
+vLLM's own block hashes will not do: they leave out an adapter's content, they take a client's word
+for what an image is, and their root may be random in each process.
 """
 
 import json
 import struct
 import threading
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -17,10 +18,19 @@ class Prefixes:
     """A chain of SHA-256 digests, with a link for each `step` tokens."""
 
     def __init__(
-        self, request: Any, root: str, adapter: str | None, step: int, lookahead: int = 0
+        self,
+        request: Any,
+        root: str,
+        adapter: str | None,
+        step: int,
+        lookahead: int = 0,
+        media: Sequence[str] = (),
     ) -> None:
-        """A drafter's KV for a token depends on the `lookahead` tokens after it too."""
+        """A drafter's KV for a token depends on the `lookahead` tokens after it too. `media` has a
+        digest for each of the request's images, videos and sounds."""
         self._request = request
+        places = (feature.mm_position for feature in request.mm_features)
+        self._media = list(zip(places, media, strict=True))
         self._step, self._lookahead = step, lookahead
         self._lock = threading.Lock()  # Guards additions to the chain.
         seed = json.dumps([root, adapter, request.cache_salt or None])
@@ -62,7 +72,7 @@ class Prefixes:
             data, size = self._token_bytes(start, max(start, stop)), 8 * self._step
             request, chain, last = self._request, self._chain, self._chain[-1]
             count = self._step.to_bytes(8, "little")
-            only_text = not request.mm_features and request.prompt_embeds is None
+            only_text = not self._media and request.prompt_embeds is None
             for at in range(0, len(data), size):
                 if only_text:  # The same as `_link`, at half its cost.
                     last = sha256(last + count + data[at : at + size]).digest()
@@ -76,10 +86,9 @@ class Prefixes:
     def _link(self, before: bytes, ids: bytes, start: int) -> bytes:
         request, stop = self._request, start + len(ids) // 8
         state = sha256(before + (stop - start).to_bytes(8, "little") + ids)
-        for feature in request.mm_features:
-            place = feature.mm_position
+        for place, digest in self._media:
             if place.offset < stop and start < place.offset + place.length:
-                state.update(json.dumps([feature.identifier, place.offset, place.length]).encode())
+                state.update(json.dumps([place.offset, place.length, digest]).encode())
         if request.prompt_embeds is not None and start < len(request.prompt_embeds):
             rows = request.prompt_embeds[start:stop].cpu().contiguous()
             is_token = (getattr(request, "prompt_is_token_ids", None) or [])[start:stop]

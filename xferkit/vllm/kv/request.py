@@ -1,21 +1,19 @@
 """What the scheduler half knows of one request."""
 
 import enum
-import logging
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from xferkit.vllm import limits
 from xferkit.vllm.identity import Adapter
 from xferkit.vllm.kv.keys import Prefixes
 from xferkit.vllm.kv.spans import Run
 
 if TYPE_CHECKING:
     from xferkit.vllm.kv.lookups import Lookup
-
-log = logging.getLogger("xferkit")
 
 # The KV group, the block and the number of tokens of a snapshot of recurrent state.
 Snapshot = tuple[int, int, int]
@@ -106,9 +104,8 @@ class RequestState:
     saves_since_touch: int = 0
 
     def __attrs_post_init__(self) -> None:
-        if isinstance(params := self.request.kv_transfer_params, dict):
-            self.max_loaded = _limit(params, "max_load_tokens")
-            self.max_saved = _limit(params, "max_offload_tokens")
+        self.max_loaded = limits.max_loaded(self.request)
+        self.max_saved = limits.max_saved(self.request)
 
     @property
     def handed_digest(self) -> str | None:
@@ -135,13 +132,3 @@ class RequestState:
         self.lookup, self.hit = None, Hit()
         self.next_unsaved, self.save_at, self.saved, self.saves_since_touch = [], 0, [], 0
         self.taken_over_tokens, self.taken_over = 0, []
-
-
-def _limit(params: dict[str, Any], name: str) -> int:
-    """As vLLM's own connectors read it."""
-    given = params.get(name)
-    if type(given) is int and given >= 0:
-        return given
-    if given is not None:
-        log.warning("ignoring %s=%.80r. Give a whole number of tokens, 0 or more.", name, given)
-    return sys.maxsize

@@ -27,6 +27,7 @@ from xferkit.vllm.kv.revisions import KVRevisions
 from xferkit.vllm.kv.saves import Saves
 from xferkit.vllm.kv.search import Search
 from xferkit.vllm.kv.speeds import Speeds
+from xferkit.vllm.media import Media
 from xferkit.vllm.metrics import Deltas, TokenCounts, log_tiers
 from xferkit.vllm.setup import Setup
 
@@ -52,6 +53,7 @@ class Scheduler:
         self._revisions = KVRevisions(core, infos, self._weights_changed, can_name_weights=named)
         engine.rename_weights(self._revisions.names)
         self._adapters = identity.Adapters()
+        self._media = Media(vllm_config, "kv")
         self._metrics = Metrics()
         self._metrics.count(misses=0, recomputes=0, declined_loads=0, rejections=0, expiries=0)
         self._tokens, self._transport = TokenCounts(self._metrics, tiers), setup.settings.transport
@@ -86,6 +88,7 @@ class Scheduler:
     def close(self) -> None:
         self.disconnect()
         self._adapters.close()
+        self._media.close()
 
     @property
     def busy(self) -> bool:
@@ -98,6 +101,7 @@ class Scheduler:
 
     def arrived(self, request: Any) -> None:
         state = self._state_of(request)
+        self._media.start(request)
         # A far tier's answer takes longer than a step, so it is asked for while the request waits.
         if self._lookups and self._lookups.far and not self._lockstep and self._named(state):
             self._looked_up(state)
@@ -113,9 +117,9 @@ class Scheduler:
             state.load_seconds = 0.0
             state.forget_blocks()
         state.local, state.asked_in_step, state.from_prefill = local, self._step, False
-        if state.rejection:
-            return 1  # A connector can fail a request only through a load.
         named = self._all_named(state)
+        if state.rejection:
+            return 1 if named else None  # A connector can fail a request only through a load.
         # vLLM keeps blocks in reserve for a request whose load has ended. Putting it back in the
         # queue could stop those ahead of it for ever.
         if state.load_failed:
@@ -189,6 +193,8 @@ class Scheduler:
             request = state.request
             if scheduled > 1:
                 prompt_tokens += scheduled
+            if request.mm_features and not state.prefixes:
+                self._overlook_media(request)
             # Another connector loads in this very step. If that fails, it is known too late.
             if state.asked_in_step == self._step and (
                 request.num_computed_tokens >= state.local + self._engine.hit_tokens
@@ -299,6 +305,8 @@ class Scheduler:
             state = self._states[request.request_id] = RequestState(request, handed)
             if self._handoff:
                 self._handoff.add(state)
+            if not isinstance(request.kv_transfer_params, dict):
+                request.kv_transfer_params = None  # vLLM reads them too, and trusts their type.
         return state
 
     def _named(self, state: RequestState) -> bool:
@@ -309,6 +317,8 @@ class Scheduler:
         # A resumable request's tokens can be replaced after they are computed.
         if state.prefixes or request.resumable:
             return True
+        if (media := self._media.names(request)) is None:
+            return False
         content = None
         if lora := request.lora_request:
             reading = self._adapters.read(lora)
@@ -318,10 +328,22 @@ class Scheduler:
                 return True
             state.adapter, content = adapter, adapter.content
         engine = self._engine
+        effects = [name.effect for name in media]
         state.prefixes = Prefixes(
-            request, engine.root, content, engine.step_tokens, engine.lookahead
+            request, engine.root, content, engine.step_tokens, engine.lookahead, effects
         )
+        for feature, name in zip(request.mm_features, media, strict=True):
+            if name.content is None:  # Its KV may be handed over, but never stored.
+                before = max(feature.mm_position.offset - engine.lookahead, 0)
+                state.max_saved = min(state.max_saved, before)
         return True
+
+    def _overlook_media(self, request: Any) -> None:
+        """Requests that use the same identifiers may now be served this one's media."""
+        if taken := self._media.overlook(request):
+            for state in self._states.values():
+                if any(feature.identifier in taken for feature in state.request.mm_features):
+                    state.max_saved = 0
 
     def _mark_fork(self, state: RequestState) -> None:
         """Where full attention is stored further than the hit, this prompt parts from an earlier

@@ -1,0 +1,37 @@
+"""What a client allows the store to do for one request, in its `kv_transfer_params`."""
+
+import logging
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+log = logging.getLogger("xferkit")
+
+
+def max_loaded(request: Any) -> int:
+    """How many tokens may be loaded."""
+    return _limit(request, "max_load_tokens")
+
+
+def max_saved(request: Any) -> int:
+    """How many tokens from the start may be saved, as KV or as encoder outputs."""
+    return _limit(request, "max_offload_tokens")
+
+
+def _limit(request: Any, name: str) -> int:
+    """A limit that cannot be read may have been meant to forbid everything, so it does."""
+    # The request's own copy is cleared when a hand-off finds fault with another field.
+    extra = request.sampling_params and request.sampling_params.extra_args
+    params = extra.get("kv_transfer_params") if extra else None
+    if params is None:
+        return sys.maxsize
+    if not isinstance(params, Mapping):
+        log.warning("taking %s as 0, since kv_transfer_params=%.80r is no object", name, params)
+        return 0
+    given = params.get(name)
+    if given is None:
+        return sys.maxsize
+    if type(given) is not int or given < 0:
+        log.warning("taking %s=%.80r as 0. Give a whole number of tokens, 0 or more.", name, given)
+        return 0
+    return given
