@@ -20,6 +20,7 @@ from xferkit.contracts.storage import Expiring, Listing
 from xferkit.errors import ConfigError, Unavailable, suggest
 from xferkit.hookspecs import HOOKS
 from xferkit.options import Role, as_table, build, fold, with_role
+from xferkit.runtime.exposure import refuse_if_reachable
 from xferkit.settings import DEFAULT_STAGING, split
 
 log = logging.getLogger("xferkit.registry")
@@ -91,6 +92,8 @@ class Registry:
         factory, options = self._factory(key, name), self.options(name)
         with _blame(f'{key} "{name}"'):
             _check(self.module(name))
+            if self.traits(name).open_ports and not self.settings.insecure:
+                refuse_if_reachable()
             tier = self.settings.tier(name)
             opened = factory(options=options, read_only=bool(tier and tier.read_only))
             if self.settings.ttl and self.traits(name).offers(opened, Expiring):
@@ -121,7 +124,7 @@ class Registry:
         tier = self.settings.tier(name)
         assert tier
         item = attrs.asdict(tier, recurse=False) | {"options": self.table(name)}
-        return {"storage": [item], "ttl": self.settings.ttl}
+        return {"storage": [item], "ttl": self.settings.ttl, "insecure": self.settings.insecure}
 
     def traits(self, name: str) -> Traits:
         return traits_of(self.module(name))
@@ -220,11 +223,13 @@ def installed_plugins(*names: str) -> list[PluginInfo]:
         return [registry.describe(name) for name in names or registry.names]
 
 
-def open_plugin(key: str, name: str, options: Mapping[str, Any] | None = None) -> Any:
+def open_plugin(
+    key: str, name: str, options: Mapping[str, Any] | None = None, *, insecure: bool = False
+) -> Any:
     """One plugin's bare object, for tests and tools: `open_plugin("storage", "file", {...})`."""
     if key not in HOOKS:
         raise ConfigError(f"{key!r:.80} selects no hook. {suggest(key, HOOKS)}")
-    return Registry({name: options} if options else {}).open(key, name)
+    return Registry({"insecure": insecure, **({name: options} if options else {})}).open(key, name)
 
 
 def _without_the_shipped(found: list[EntryPoint]) -> list[EntryPoint]:

@@ -47,13 +47,14 @@ def run(
     timeout: float = DEFAULT_TIMEOUT,
     parallel: int | None = None,
     on_result: Callable[[Result], None] | None = None,
+    insecure: bool = False,
 ) -> Report:
     """Checks the installed plugin of this name, with its table of `options`.
 
     `hooks` and `only` narrow the run; `only` takes rule names or patterns such as "storage.*".
     `timeout` is how long one call into the plugin may take. `parallel` rules run at once: by
     default one for each core, up to 4. Raises `ConfigError` for an unknown plugin or a bad option,
-    and `Unavailable` if the plugin cannot be imported.
+    and `Unavailable` if the plugin cannot be imported. `insecure` is the config key of that name.
     """
     parallel = min(len(os.sched_getaffinity(0)), 4) if parallel is None else parallel
     if not 0 < parallel <= _MAX_PARALLEL:
@@ -69,7 +70,8 @@ def run(
         sandboxes = [
             stack.enter_context(contextlib.closing(Sandbox(timeout))) for _ in range(parallel)
         ]
-        plan = _Plan(Subject(plugin, dict(options or {}), seed, timeout), hooks, only, sandboxes[0])
+        subject = Subject(plugin, dict(options or {}), seed, timeout, insecure)
+        plan = _Plan(subject, hooks, only, sandboxes[0])
         results = _run_all(plan, sandboxes, on_result or (lambda _: None))
     outcomes = {result.outcome for result in results}
     complete = "passed" in outcomes and not plan.unavailable.keys() & set(hooks)
@@ -84,13 +86,14 @@ def check(
     *,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
+    insecure: bool = False,
 ) -> None:
     """One rule as a test. Raises `AssertionError`, or `SkipTest` if the rule does not apply.
 
     A plugin that cannot run here fails, so that a missing server never looks like success.
     """
     __tracebackhide__ = True
-    report = run(plugin, options, only=[rule], seed=seed, timeout=timeout)
+    report = run(plugin, options, only=[rule], seed=seed, timeout=timeout, insecure=insecure)
     if report.count("failed") or report.unavailable:
         raise AssertionError(str(report))
     if not report.passed:

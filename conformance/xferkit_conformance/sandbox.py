@@ -29,6 +29,7 @@ class Subject:
     options: Mapping[str, Any] = attrs.field(repr=False)
     seed: int
     timeout: float
+    insecure: bool = False
 
 
 class Sandbox:
@@ -50,7 +51,15 @@ class Sandbox:
         area = self.run_in_area_process(jobs.enter_area, subject.plugin, subject.options, capacity)
         try:
             with tempfile.TemporaryDirectory(dir=self._folder.name) as folder:
-                yield Setup(subject.plugin, hooks, area, subject.seed, self._timeout, Path(folder))
+                yield Setup(
+                    subject.plugin,
+                    hooks,
+                    area,
+                    subject.seed,
+                    self._timeout,
+                    Path(folder),
+                    subject.insecure,
+                )
         finally:
             self.run_in_area_process(jobs.leave_area)
 

@@ -53,6 +53,7 @@ class Setup:
     timeout: float
     # The suite's own directory for this rule. It holds the lists of names and keys to remove.
     folder: Path
+    insecure: bool = False
 
 
 class Trial:
@@ -83,13 +84,16 @@ class Trial:
         """A new object from the plugin. It is closed after the rule, unless `forget` is called."""
         hook = hook or self.hook
         with self.watchdog.watching(f"xferkit_{hook}()", SLOW_START):
-            inner = xferkit.open_plugin(KEYS[hook], self.setup.plugin, self.setup.area.options)
+            inner = xferkit.open_plugin(
+                KEYS[hook], self.setup.plugin, self.setup.area.options, insecure=self.setup.insecure
+            )
         self._opened.append(self.watch(inner))
         return self._opened[-1]
 
     def config(self, **changes: Any) -> dict[str, Any]:
         """A config in which the plugin serves this rule's hooks, unless `storage` replaces it."""
         config = {"pool_size": "32MiB", "timeout": 2 * self.timeout} | changes
+        config.setdefault("insecure", self.setup.insecure)
         if "storage" in changes and "storage" in self.setup.hooks:
             return config
         config |= {KEYS[hook]: self.setup.plugin for hook in self.setup.hooks}

@@ -13,8 +13,9 @@ from rich.console import Console
 
 import xferkit_conformance
 from xferkit.cli.output import add_json_flag, print_json, print_table, print_text
-from xferkit.doctor.targets import find_plugin
+from xferkit.doctor.targets import find_plugin, read
 from xferkit.errors import InputError
+from xferkit.registry import Registry
 from xferkit_conformance import Report, Result
 
 
@@ -54,6 +55,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     plugin, options = find_plugin(args.config, args.name)
+    targets = read(args.config) if args.config else ()
+    insecure = any(Registry(target.values).settings.insecure for target in targets)
     if args.junit:
         _write(args.junit, "")  # So that a bad path shows now, and no older report is left.
     with _progress() as on_result:
@@ -66,6 +69,7 @@ def run(args: argparse.Namespace) -> int:
             timeout=args.timeout,
             parallel=args.parallel,
             on_result=on_result,
+            insecure=insecure,
         )
     if args.config:
         report = _with_config(report, args.name, args.config)

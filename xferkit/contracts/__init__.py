@@ -46,6 +46,8 @@ class Traits:
     # Given its options, whether it locks the memory that it uses, as RDMA does. `ulimit -l` must
     # then allow for the pools.
     locks_memory: Callable[[Any], bool] | None = None
+    # It listens on every interface with no authentication, so beyond loopback it needs `insecure`.
+    open_ports: bool = False
 
     def offers(self, plugin_object: object, capability: type[Any]) -> bool:
         """Whether an object that one of the plugin's hooks returned offers this capability."""

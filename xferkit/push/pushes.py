@@ -22,7 +22,6 @@ from xferkit.push.protocol.messages import MAX_ID_BYTES, Kind
 from xferkit.push.protocol.outgoing import Transfer
 from xferkit.registry import Registry
 from xferkit.runtime.address import Address
-from xferkit.runtime.exposure import refuse_if_reachable
 from xferkit.runtime.future import Operation
 from xferkit.staging import Stager
 from xferkit.values import Value, as_destination, as_source, dtype_name
@@ -32,10 +31,6 @@ class Pushes:
     def __init__(self, registry: Registry, stager: Stager, metrics: Metrics) -> None:
         self._settings = settings = registry.settings
         self._receiver: Receiver | None = None
-        assert settings.transport
-        opens_ports = getattr(registry.module(settings.transport), "OPEN_PORTS", False)
-        if opens_ports and not settings.insecure:
-            refuse_if_reachable(f'transport "{settings.transport}"')
         with contextlib.ExitStack() as stack:
             reservation = registry.open("reservation", settings.reservation)
             stack.callback(reservation.close)

@@ -10,11 +10,11 @@ _SIOCGIFFLAGS, _IFF_UP, _IFF_LOOPBACK = 0x8913, 0x1, 0x8
 _IFREQ = struct.Struct("16sH22x")
 
 
-def refuse_if_reachable(who: str) -> None:
+def refuse_if_reachable() -> None:
     """For a plugin that listens on every interface. Loopback alone exposes nothing."""
     if interfaces := _outward_interfaces():
         raise ConfigError(
-            f"{who} opens ports with no authentication on every interface (here "
+            "it opens ports with no authentication on every interface (here "
             f"{', '.join(interfaces):.80}), whatever listen and secret say. Whoever reaches them "
             "can read and replace tensors. Set insecure = true on a network that you trust, or "
             "run in a network namespace that has only loopback."

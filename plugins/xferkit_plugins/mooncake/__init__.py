@@ -10,9 +10,9 @@ TRAITS = xferkit.Traits(
     capabilities=(xferkit.Reporting,),
     helper=True,
     locks_memory=lambda options: options.protocol == "rdma",
+    # Mooncake binds its listeners to the wildcard address, and has no setting for another.
+    open_ports=True,
 )
-# Mooncake binds its listeners to the wildcard address, and has no setting for another.
-OPEN_PORTS = True
 
 
 def check() -> None:

@@ -41,9 +41,10 @@ def cases(setup: Setup) -> Iterator[Case]:
         if "master" not in options:
             master = _start_store(stack, 2 * count * RECORD + (64 << 20))
             options |= {"master": master, "protocol": "tcp"}
-        registry = Registry({"mooncake": options})
+        values = {"mooncake": options, "insecure": setup.config.get("insecure", False)}
+        registry = Registry(values)
         storage = stack.enter_context(contextlib.closing(registry.open("storage", "mooncake")))
-        connector = stack.enter_context(Connector(storage="mooncake", mooncake=options))
+        connector = stack.enter_context(Connector(storage="mooncake", **values))
         region = Region.allocate(count * RECORD)
         raw = _raw_client(stack, registry.options("mooncake"), region)
         slots = [region.slot(n * RECORD, RECORD) for n in range(count)]
