@@ -35,7 +35,7 @@ def run(
 ) -> dict[str, Any]:
     """Computes the prompt with the model `name`, and compares that with loading it."""
     with tempfile.TemporaryDirectory(prefix="xferkit-demo-") as folder:
-        config = {"config": config_file} if config_file else {"file": {"path": folder}}
+        config = {"config": config_file} if config_file is not None else {"file": {"path": folder}}
         with Connector(**config) as connector:
             say(f"Loading {name} ...")
             model = Model(name)

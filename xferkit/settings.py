@@ -86,7 +86,11 @@ class Settings:
     )
     secret: str | None = option(None, help="Authenticates peers.", secret=True)
     secret_file: Path | None = option(None, help="A file that holds the secret, in its place.")
-    insecure: bool = option(False, help="Allows listening beyond loopback with no secret.")
+    insecure: bool = option(
+        False,
+        help="Allows ports beyond loopback that ask for no secret: a `listen` without one, "
+        "and Mooncake's own.",
+    )
     pool_size: Size = option(
         256 << 20,
         help="The size of each pool that bytes pass through. "

@@ -35,6 +35,7 @@ OWNERS = {
     "WorkerLoRAManager": engines.Adapters,
     "Model": engines.OneWeight,
     "SupportsMultiModal": encoder.Model,
+    "SingleWriterShmObjectStorage": internals.SingleWriterShmObjectStorage,
     "Attention": engines.Attention,
 }
 EVERY = [(owner, name) for owner, names in internals.INTERNALS.items() for name in names]

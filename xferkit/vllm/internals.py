@@ -8,12 +8,17 @@ is missing stops the start, because most of them guard against a wrong answer.
 import functools
 import inspect
 import logging
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import vllm
+from vllm.distributed.device_communicators.shm_object_storage import (
+    SingleWriterShmObjectStorage,
+    SingleWriterShmRingBuffer,
+)
 from vllm.lora.request import LoRARequest
 from vllm.outputs import RequestError
 from vllm.sampling_params import SamplingParams
@@ -56,10 +61,12 @@ INTERNALS = {
         "_all_token_ids": "to stop a prefill where decode can take over its state",
         "abort_immediately": "to free the prefill of a request that was refused",
         "num_in_flight_tokens": "to save only what has been computed",
+        "prefix_cache_hit_limit": "to keep a prefix hit from skipping a pushed encoder output",
         "prompt_is_token_ids": "to name a prompt that mixes tokens and embeddings",
         "resumable": "to leave out requests whose tokens may be replaced",
         "shared_prefix_boundary": "to keep windows and states where prompts fork",
         "skip_reading_external_kv": "to load nothing for a request that needs every position",
+        "update_block_hashes": "to keep vLLM's cache from serving another picture under a uuid",
     },
     "Worker": {
         "get_model": "to take a checksum of the resident weights",
@@ -70,6 +77,9 @@ INTERNALS = {
     "WorkerLoRAManager": {"_load_adapter": "to know which files a LoRA adapter was read from"},
     "Model": {"load_weights": "to hear of a trainer that writes weights in the engine's process"},
     "SupportsMultiModal": {"_language_model_names": "to tell an encoder's weights from the rest"},
+    "SingleWriterShmObjectStorage": {
+        "increment_reader_flag": "to hash media in shared memory without counting as a worker"
+    },
     "Attention": {
         "_k_scale_float": "to make the scales of quantised KV part of its keys",
         "_v_scale_float": "to make the scales of quantised KV part of its keys",
@@ -220,6 +230,39 @@ class Rank:
     def around_adapter_loads(self, around: Callable[[Callable[[Any], Any], Any], Any]) -> None:
         if self._adapters:
             _wrap(self._adapters, "_load_adapter", around)
+
+
+class _Onlooker(SingleWriterShmObjectStorage):
+    def increment_reader_flag(self, data_view: memoryview) -> None:
+        """An item is kept until every worker has read it, and this reader is none of them."""
+
+
+class SharedMediaCache:
+    """With `--mm-processor-cache-type shm`, an item holds only the address of its tensors."""
+
+    def __init__(self, vllm_config: Any) -> None:
+        self._config = vllm_config.model_config.multimodal_config
+        _checked("SingleWriterShmObjectStorage", SingleWriterShmObjectStorage)
+        # Guards the storage, whose decoder serves one call at a time.
+        self._lock = threading.Lock()
+        self._storage: _Onlooker | None = None
+
+    def resolve(self, feature: Any) -> Any:
+        data = feature.data
+        if not data or "address" not in data:
+            return data
+        handle = [data[key].data for key in ("address", "monotonic_id", "signature")]
+        with self._lock:
+            # vLLM's front end may make the buffer after the engine has started.
+            self._storage = self._storage or self._open()
+            return self._storage.get(*handle, feature.mm_hash or feature.identifier)
+
+    def _open(self) -> _Onlooker:
+        config = self._config
+        size, name = int(config.mm_processor_cache_gb * 2**30), config.mm_shm_cache_buffer_name
+        buffer = SingleWriterShmRingBuffer(size, name, create=False)
+        largest = config.mm_shm_cache_max_object_size_mb * 2**20
+        return _Onlooker(largest, 1, buffer, reader_lock=threading.Lock())
 
 
 def start_time_ns(vllm_config: Any) -> int:

@@ -13,7 +13,6 @@ import dataclasses
 import json
 import logging
 import os
-import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future
@@ -23,13 +22,10 @@ from typing import Any
 import attrs
 import numpy as np
 import torch
-from vllm.distributed.device_communicators.shm_object_storage import (
-    SingleWriterShmObjectStorage,
-    SingleWriterShmRingBuffer,
-)
 from vllm.distributed.ec_transfer.ec_connector.utils import PlaceholderMetadataResolver
 
 from xferkit import Threads
+from xferkit.vllm import internals
 
 log = logging.getLogger("xferkit")
 
@@ -94,7 +90,7 @@ class Media:
         self.resolver = PlaceholderMetadataResolver(vllm_config.model_config)
         self._threads = Threads("media", _THREADS)
         # The hashing threads share these two.
-        self._shared_cache = _SharedCache(vllm_config)
+        self._shared_cache = internals.SharedMediaCache(vllm_config)
         # By the `id` of an item's tensors. vLLM's processor cache gives the same object each time.
         self._digests: dict[int, str] = {}
 
@@ -204,39 +200,6 @@ class Media:
             digest = self._digests[id(data)] = _digest(fields)
             weakref.finalize(data, self._digests.pop, id(data), None)
         return digest
-
-
-class _Onlooker(SingleWriterShmObjectStorage):
-    def increment_reader_flag(self, data_view: memoryview) -> None:
-        """An item is kept until every worker has read it, and this reader is none of them."""
-
-
-class _SharedCache:
-    """With `--mm-processor-cache-type shm`, an item holds only the address of its tensors."""
-
-    def __init__(self, vllm_config: Any) -> None:
-        self._config = vllm_config.model_config.multimodal_config
-        self._lock = (
-            threading.Lock()
-        )  # Guards the storage, whose decoder serves one call at a time.
-        self._storage: _Onlooker | None = None
-
-    def resolve(self, feature: Any) -> Any:
-        data = feature.data
-        if not data or "address" not in data:
-            return data
-        handle = [data[key].data for key in ("address", "monotonic_id", "signature")]
-        with self._lock:
-            # vLLM's front end may make the buffer after the engine has started.
-            self._storage = self._storage or self._open()
-            return self._storage.get(*handle, feature.mm_hash or feature.identifier)
-
-    def _open(self) -> _Onlooker:
-        config = self._config
-        size, name = int(config.mm_processor_cache_gb * 2**30), config.mm_shm_cache_buffer_name
-        buffer = SingleWriterShmRingBuffer(size, name, create=False)
-        largest = config.mm_shm_cache_max_object_size_mb * 2**20
-        return _Onlooker(largest, 1, buffer, reader_lock=threading.Lock())
 
 
 def _settle(item: _Item) -> None:

@@ -40,7 +40,7 @@ class Options:
                 'bucket must be a bare name, with no "s3://" and no slash. Put a folder in prefix.'
             )
         # The URL is not shown, since people put passwords into URLs.
-        if self.endpoint and not _ENDPOINT.fullmatch(self.endpoint):
+        if self.endpoint is not None and not _ENDPOINT.fullmatch(self.endpoint):
             raise ConfigError(
                 'endpoint must be a URL like "https://s3.example.com:9000", with no credentials. '
                 'Start it with "http://" for a server without TLS.'

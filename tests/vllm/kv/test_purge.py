@@ -113,6 +113,6 @@ def test_tenants_that_are_saved_in_one_step_each_keep_their_own_tag(start, cli, 
 
 def test_a_model_that_is_served_offline_is_tagged_with_its_name_on_the_hub():
     path = "/root/.cache/huggingface/hub/models--org--big-8b/snapshots/0123abc"
-    model = types.SimpleNamespace(model=path, served_model_name="chat")
+    model = types.SimpleNamespace(model=path, model_weights="", served_model_name="chat")
     tag = identity.tag(types.SimpleNamespace(model_config=model))
     assert tag.model == "org/big-8b" and tag.is_of_model("chat")

@@ -65,6 +65,7 @@ class Storage:
         # The record appears by a rename, so that nobody sees a part of it, even after a crash.
         draft = self.path / f"draft-{secrets.token_hex(8)}"
         try:
+            draft.touch(mode=0o600)  # A record reveals its prompt, so it is its user's alone.
             draft.write_bytes(slot.view)
             draft.replace(self.path / name)
         finally:

@@ -91,7 +91,7 @@ class Prefixes:
                 state.update(json.dumps([place.offset, place.length, digest]).encode())
         if request.prompt_embeds is not None and start < len(request.prompt_embeds):
             rows = request.prompt_embeds[start:stop].cpu().contiguous()
-            is_token = (getattr(request, "prompt_is_token_ids", None) or [])[start:stop]
+            is_token = (request.prompt_is_token_ids or [])[start:stop]
             state.update(json.dumps([str(rows.dtype), rows.shape, list(is_token)]).encode())
             state.update(rows.view(torch.uint8).numpy().data)
         return state.digest()

@@ -119,8 +119,7 @@ class RequestState:
 
     def keep_pieces_at(self, tokens: int) -> None:
         """Asks vLLM to keep the windows and states that a hit of so many tokens needs."""
-        known = getattr(self.request, "shared_prefix_boundary", 0)
-        self.request.shared_prefix_boundary = max(known, tokens)
+        self.request.shared_prefix_boundary = max(self.request.shared_prefix_boundary, tokens)
 
     def start_over(self) -> None:
         """For a request that holds no KV, when its keys may have changed."""
