@@ -172,6 +172,8 @@ class _Engine:
 
         core = self._llm.llm_engine.engine_core.engine_core
         core.pause_scheduler(clear_cache=False)
+        while core.scheduler.has_requests() or core.batch_queue:  # A server's loop does this.
+            core.step_fn()
         checkpoint_resources.prepare(core, False)
         checkpoint_resources.restore(core, False, "engine")
 
