@@ -169,6 +169,7 @@ def test_over_tcp_the_consumer_never_encodes_and_outlives_bad_requests(serve, tm
 
 
 def test_over_mooncake_the_consumer_never_encodes(serve, tmp_path, expected):
+    expected()  # Its server must start before this thread changes its network.
     with loopback_only():
         producer, consumer, address = start_pushing_pair(
             serve, tmp_path, transport="mooncake", mooncake={"protocol": "tcp"}
