@@ -111,14 +111,14 @@ def label(vllm_config: Any, identity: Mapping[str, str]) -> str:
     return f"{vllm_config.model_config.hf_config.model_type}-{digest(identity)[:16]}"
 
 
-def tag(vllm_config: Any, salt: str | None = None, *, shared: bool = False) -> Tag:
+def tag(vllm_config: Any, salt: str | None = None) -> Tag:
     """Names the model as it was given to vLLM, and also as it is served."""
     model = vllm_config.model_config
     name = model.model_weights or model.model
     if snapshot := _SNAPSHOT.fullmatch(name):  # Offline, vLLM puts this path in place of the name.
         name = snapshot[1].replace("--", "/")
     aliases = filter(None, [model.served_model_name, name.rstrip("/")])
-    return Tag.of(name, salt=salt, aliases=list(aliases), shared=shared)
+    return Tag.of(name, salt=salt, aliases=list(aliases))
 
 
 def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:

@@ -45,10 +45,11 @@ class WeightFiles:
             return f"the load format is {load_format}"
         if "sharded" in load_format and "pattern" in self._load.model_loader_extra_config:
             return "the loader has a pattern of its own"
+        start = internals.start_time_ns(self._vllm_config)
         try:
             if not (files := self._files()):
                 return f"{self._model.model} has no weight files on this host"
-            changed = self._changed_since_start([*files, *self._indexes()])
+            changed = self._changed_since_start([*files, *self._indexes()], start)
         except (OSError, ValueError, LookupError) as error:
             return f"its files cannot be read ({error})"
         return f"{changed} has changed since the engine started" if changed else None
@@ -80,9 +81,8 @@ class WeightFiles:
     def _indexes(self) -> list[Path]:
         return sorted(self.folder.glob("*.safetensors.index.json")) if self.folder else []
 
-    def _changed_since_start(self, files: list[Path]) -> Path | None:
+    def _changed_since_start(self, files: list[Path], start: int) -> Path | None:
         assert self.folder
-        start = internals.start_time_ns(self._vllm_config)
         if self.folder.parent.name == "snapshots":
             # The hub's cache is filled during the start. Its files count as changed only if they
             # are no longer what it named them after.
