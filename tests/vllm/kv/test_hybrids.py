@@ -5,6 +5,7 @@ import pytest
 from tests.vllm.engines import BLOCK, Model, continuation, run
 from tests.vllm.kv.stores import PUSHING, answered, loaded
 from tests.vllm.servers import prompt
+from xferkit.vllm.internals import VERSION
 
 pytestmark = pytest.mark.vllm
 
@@ -49,7 +50,8 @@ def test_a_request_waits_only_for_a_load_that_ends_where_its_own_would(start, me
     assert engine.sources.total() == (3 * 14 + 10) * BLOCK
 
 
-@pytest.mark.parametrize("other", PIECES)
+# vLLM 0.36 allows no interval for recurrent state.
+@pytest.mark.parametrize("other", [one for one in PIECES if one != "state" or VERSION < (0, 36)])
 def test_vllms_retention_interval_adds_places_to_hit(start, memory, other):
     change = setting(prefix_cache_retention_interval=8 * BLOCK)
     engine = start(memory, Model(layers=(other, "full")), batch=8 * BLOCK, change=change)

@@ -124,7 +124,7 @@ def test_every_request_ends_with_the_right_kv_and_every_block_comes_back(start, 
 
     def change(config):
         config.scheduler_config.policy = "priority"
-        config.cache_config.prefix_cache_retention_interval = 0 if other == "full" else BLOCK
+        config.cache_config.prefix_cache_retention_interval = 0 if other == "full" else None
 
     sizes = {"blocks": 70 if other == "full" else 90, "batch": 4 * BLOCK, "change": change}
     engines = [

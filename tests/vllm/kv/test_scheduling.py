@@ -128,7 +128,7 @@ def test_bad_transfer_parameters_are_refused_once_when_vllm_recomputes_failed_lo
 
 def test_a_failed_load_leaves_no_unfilled_state_in_vllms_cache(start, store):
     def keep_every_state(config):
-        config.cache_config.prefix_cache_retention_interval = BLOCK
+        config.cache_config.prefix_cache_retention_interval = None
 
     engine = start(store, Model(layers=("full", "state")), change=keep_every_state)
     scheduler, tokens = engine.scheduler, prompt(40)
