@@ -10,8 +10,8 @@ from pathlib import Path
 import attrs
 
 from xferkit import Size
-from xferkit.settings import Settings, Tier
-from xferkit.units import show_size
+from xferkit.config.settings import Settings, TierSettings
+from xferkit.config.units import show_size
 
 INTRODUCTION = """\
 # Config reference
@@ -71,7 +71,7 @@ def table(title: str, options: type) -> Iterator[str]:
 def page() -> Iterator[str]:
     yield INTRODUCTION
     yield from table("The connector", Settings)
-    yield from table("A tier in `storage`", Tier)
+    yield from table("A tier in `storage`", TierSettings)
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     for name, module in sorted(project["entry-points"]["xferkit"].items()):
         if options := getattr(import_module(module), "Options", None):

@@ -8,11 +8,11 @@ import pytest
 
 from tests import installing
 from tests.conformance import broken
-from xferkit.cli import main
+from xferkit.tools.cli import main
 
 # What a plugin's source starts with, to be a sound one that the rest can change.
 SOUND = """
-from xferkit.scaffold.templates.storage import *
+from xferkit.tools.scaffold.templates.storage import *
 class Storage(Storage): "A class of its own, so that a change reaches no other test."
 xferkit_storage = xferkit.hookimpl(lambda options: Storage(options))
 """
@@ -49,8 +49,8 @@ def install(tmp_path, monkeypatch):
 
 @pytest.fixture
 def outsider(install):
-    install("outsider", "tests.cli.outsider")
-    module = importlib.import_module("tests.cli.outsider")
+    install("outsider", "tests.tools.cli.outsider")
+    module = importlib.import_module("tests.tools.cli.outsider")
     module.released.clear()
     yield module
     module.released.set()

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from tests.support import eventually
 from xferkit import Address
-from xferkit.cli import main
+from xferkit.tools.cli import main
 
 STANDINS = Path(__file__).parent / "standins"
 _CLONE_NEWNET = 0x40000000

@@ -10,7 +10,7 @@ import pytest
 import xferkit
 from tests import installing
 from tests.support import pattern
-from xferkit.cli import main
+from xferkit.tools.cli import main
 
 REASONS = {
     "import a_missing_library": "No module named 'a_missing_library'",

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 else:
     # Where each name lives. `_public` says the same to type checkers, and a test compares the two.
     _HOMES = {
-        "config": "Config",
+        "config.config": "Config",
         "connector": "Connector",
         "contracts": "CONTRACT Reporting Traits",
         "contracts.push": "MAX_MESSAGE_BYTES Channel Extent Multiplexing Notify Reservation "
@@ -22,10 +22,10 @@ else:
         "Listing Registering Removable Reordering Storage",
         "errors": "ConfigError DeadlineExceeded InputError TransferError Unavailable XferkitError",
         "hookspecs": "hookimpl",
-        "metrics": "Metrics",
-        "regions": "Region Slot checksum",
-        "values": "Blocks PagedCache Piece Pieces",
-        "options": "Seconds Size option",
+        "runtime.metrics": "Metrics",
+        "staging.regions": "Region Slot checksum",
+        "staging.values": "Blocks PagedCache Piece Pieces",
+        "config.options": "Seconds Size option",
         "push.driver.sender": "Ticket",
         "registry": "installed_plugins open_plugin",
         "runtime.address": "Address",

@@ -1,3 +1,3 @@
-from xferkit.cli import main
+from xferkit.tools.cli import main
 
 raise SystemExit(main())

@@ -3,7 +3,10 @@
 To them, `Name as Name` marks a name as exported.
 """
 
-from xferkit.config import Config as Config
+from xferkit.config.config import Config as Config
+from xferkit.config.options import Seconds as Seconds
+from xferkit.config.options import Size as Size
+from xferkit.config.options import option as option
 from xferkit.connector import Connector as Connector
 from xferkit.contracts import CONTRACT as CONTRACT
 from xferkit.contracts import Reporting as Reporting
@@ -41,24 +44,21 @@ from xferkit.errors import TransferError as TransferError
 from xferkit.errors import Unavailable as Unavailable
 from xferkit.errors import XferkitError as XferkitError
 from xferkit.hookspecs import hookimpl as hookimpl
-from xferkit.metrics import Metrics as Metrics
-from xferkit.options import Seconds as Seconds
-from xferkit.options import Size as Size
-from xferkit.options import option as option
 from xferkit.push.driver.sender import Ticket as Ticket
-from xferkit.regions import Region as Region
-from xferkit.regions import Slot as Slot
-from xferkit.regions import checksum as checksum
 from xferkit.registry import installed_plugins as installed_plugins
 from xferkit.registry import open_plugin as open_plugin
 from xferkit.runtime.address import Address as Address
 from xferkit.runtime.backoff import backoff as backoff
 from xferkit.runtime.future import Operation as Operation
+from xferkit.runtime.metrics import Metrics as Metrics
 from xferkit.runtime.threads import Threads as Threads
+from xferkit.staging.regions import Region as Region
+from xferkit.staging.regions import Slot as Slot
+from xferkit.staging.regions import checksum as checksum
+from xferkit.staging.values import Blocks as Blocks
+from xferkit.staging.values import PagedCache as PagedCache
+from xferkit.staging.values import Piece as Piece
+from xferkit.staging.values import Pieces as Pieces
 from xferkit.store.directory.directory import RecordDirectory as RecordDirectory
 from xferkit.store.eviction.history import UseHistory as UseHistory
 from xferkit.store.tag import Tag as Tag
-from xferkit.values import Blocks as Blocks
-from xferkit.values import PagedCache as PagedCache
-from xferkit.values import Piece as Piece
-from xferkit.values import Pieces as Pieces

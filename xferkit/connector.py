@@ -11,17 +11,17 @@ from typing import Any, Self
 import torch
 
 from xferkit.errors import ConfigError, InputError
-from xferkit.metrics import Metrics
 from xferkit.push.driver.sender import Ticket
 from xferkit.push.pushes import Pushes
 from xferkit.registry import Registry
 from xferkit.runtime.future import Operation
 from xferkit.runtime.interrupts import uninterrupted
-from xferkit.staging import Stager
+from xferkit.runtime.metrics import Metrics
+from xferkit.staging.stager import Stager
+from xferkit.staging.values import Value, as_source
 from xferkit.store.record import encode_key, name_of
 from xferkit.store.store import Store
 from xferkit.store.tag import Tag
-from xferkit.values import Value, as_source
 
 
 class Connector:

@@ -29,8 +29,12 @@ HOOKS = {
 
 
 @hookspec(firstresult=True)
-def xferkit_reservation(options: Any) -> Reservation:
-    """Carries reserve, renew and cancel requests, and their replies."""
+def xferkit_reservation(options: Any, secret: str | None) -> Reservation:
+    """Carries reserve, renew and cancel requests, and their replies.
+
+    A plugin may leave `secret` out, since the core authenticates each message. With it, a plugin
+    can keep strangers from connecting at all. The same holds for `xferkit_notify`.
+    """
 
 
 @hookspec(firstresult=True)
@@ -39,7 +43,7 @@ def xferkit_write(options: Any) -> Transport:
 
 
 @hookspec(firstresult=True)
-def xferkit_notify(options: Any) -> Notify:
+def xferkit_notify(options: Any, secret: str | None) -> Notify:
     """Carries "written" and "abandoned" notices one way."""
 
 

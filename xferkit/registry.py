@@ -14,14 +14,14 @@ import attrs
 import pluggy
 
 from xferkit import hookspecs
-from xferkit.config_file import merge_file
+from xferkit.config.files import merge_file
+from xferkit.config.options import Role, as_table, build, fold, with_role
+from xferkit.config.settings import DEFAULT_STAGING, split
 from xferkit.contracts import CONTRACT, Traits, traits_of
 from xferkit.contracts.storage import Expiring, Listing
 from xferkit.errors import ConfigError, Unavailable, suggest
 from xferkit.hookspecs import HOOKS
-from xferkit.options import Role, as_table, build, fold, with_role
 from xferkit.runtime.exposure import refuse_if_reachable
-from xferkit.settings import DEFAULT_STAGING, split
 
 log = logging.getLogger("xferkit.registry")
 
@@ -95,7 +95,8 @@ class Registry:
             if self.traits(name).open_ports and not self.settings.insecure:
                 refuse_if_reachable()
             tier = self.settings.tier(name)
-            opened = factory(options=options, read_only=bool(tier and tier.read_only))
+            read_only = bool(tier and tier.read_only)
+            opened = factory(options=options, read_only=read_only, secret=self.settings.secret)
             if self.settings.ttl and self.traits(name).offers(opened, Expiring):
                 opened.expire_after(self.settings.ttl)
             return opened

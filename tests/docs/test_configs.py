@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 import xferkit
-from xferkit.cli import proxy
-from xferkit.doctor import targets
+from xferkit.tools.cli import proxy
+from xferkit.tools.doctor import targets
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -11,12 +11,12 @@ import os
 import attrs
 import msgspec
 
-from xferkit.config_file import merge_file, parse_bytes
+from xferkit.config.files import merge_file, parse_bytes
+from xferkit.config.options import build, fold
+from xferkit.config.settings import Settings, split
 from xferkit.errors import ConfigError, Unavailable
-from xferkit.options import build, fold
 from xferkit.registry import Registry
 from xferkit.runtime.address import Address
-from xferkit.settings import Settings, split
 
 _registry = Registry({})
 _OPTIONS = {}

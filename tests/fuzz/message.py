@@ -7,6 +7,7 @@ import itertools
 
 import msgspec
 
+from xferkit.config.settings import Settings
 from xferkit.push.driver.listener import Gate
 from xferkit.push.driver.peer import Incompatible, Peer
 from xferkit.push.protocol import messages as m
@@ -17,16 +18,15 @@ from xferkit.push.protocol.outgoing import Transfer, WriteResult
 from xferkit.push.protocol.receiver_table import ReceiverTable
 from xferkit.push.protocol.sender_table import SenderTable
 from xferkit.push.protocol.wire import Type, Wire
-from xferkit.regions import Region
 from xferkit.runtime.pool import Pool
-from xferkit.settings import Settings
+from xferkit.staging.regions import Region
 
 _NEXT = b"\xc1\xc1"  # Parts the frames of an input. msgpack never uses this byte as a type.
 _WIRE = Wire("secret")
 _SETTINGS = Settings(transport="tcp")
 _REGION = Region.allocate(64 << 10)
 _WELCOME = m.Welcome(1, 4.0, "tcp", "zmq", 7400)
-_KIND = m.Kind("int64", (5000,))
+_KIND = m.ValueKind("int64", (5000,))
 
 
 def _seed(*frames):

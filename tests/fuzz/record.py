@@ -9,9 +9,9 @@ import struct
 
 import torch
 
-from xferkit.regions import Region, checksum
+from xferkit.staging.regions import Region, checksum
+from xferkit.staging.values import DTYPES, MAX_DIMENSIONS
 from xferkit.store import record
-from xferkit.values import DTYPES, MAX_DIMENSIONS
 
 # Offsets in a header, from docs/formats.md.
 _BODY, _PAYLOAD_CHECKSUM, _NAME, _KEY = 16, 24, 40, 376

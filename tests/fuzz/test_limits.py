@@ -15,21 +15,20 @@ from xferkit import (
     Connector,
     InputError,
     PagedCache,
-    config_file,
-    options,
-    values,
     yaml_text,
 )
+from xferkit.config import files, options
+from xferkit.config.units import show_size
 from xferkit.contracts.push import MAX_MESSAGE_BYTES
 from xferkit.push.driver import greeting, listener
 from xferkit.push.protocol import messages, receiver_table, states, wire
+from xferkit.staging import values
 from xferkit.store import record
-from xferkit.units import show_size
 from xferkit_plugins import shm, tcp
 from xferkit_plugins.zmq import hub
 
 SIZES = [
-    ("A file", config_file.MAX_FILE_BYTES),
+    ("A file", files.MAX_FILE_BYTES),
     ("A size", options._MAX_SIZE),
     ("Size", values.MAX_VALUE_BYTES),
     ("Size", messages.MAX_VALUE_BYTES),

@@ -6,7 +6,7 @@ import torch
 from tests.push.party import MIB, PATIENCE, PROTOCOL, TIMEOUT, Sample, sized
 from tests.support import eventually
 from xferkit import DeadlineExceeded, TransferError
-from xferkit.values import DTYPES
+from xferkit.staging.values import DTYPES
 
 ANY_PORT = "127.0.0.1:0"
 POOL = 4 * MIB

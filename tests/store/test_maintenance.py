@@ -11,9 +11,9 @@ import torch
 
 import xferkit
 from tests.support import pattern, same
-from xferkit.cli import main
-from xferkit.regions import checksum
+from xferkit.staging.regions import checksum
 from xferkit.store import maintenance, record
+from xferkit.tools.cli import main
 
 LLAMA, QWEN = "llama-" + "a" * 16, "qwen2-" + "b" * 16
 KEYS = [f"kv/{LLAMA}/0", f"kv/{LLAMA}/1", f"kv/{QWEN}/0", f"{QWEN}/encoder/0", "any/old/key"]

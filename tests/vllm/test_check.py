@@ -6,7 +6,7 @@ import pytest
 
 from tests.vllm.servers import tiny_model
 from xferkit import ConfigError
-from xferkit.cli import main
+from xferkit.tools.cli import main
 from xferkit.vllm.check import check
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]

@@ -15,7 +15,7 @@ from typing import Protocol, runtime_checkable
 
 import attrs
 
-from xferkit.regions import Region, Slot
+from xferkit.staging.regions import Region, Slot
 
 MAX_MESSAGE_BYTES = 1 << 20
 

@@ -5,8 +5,8 @@ from typing import Protocol, runtime_checkable
 
 import torch
 
-from xferkit.regions import Region
-from xferkit.values import Piece, Pieces, Value
+from xferkit.staging.regions import Region
+from xferkit.staging.values import Piece, Pieces, Value
 
 
 class Fence(Protocol):

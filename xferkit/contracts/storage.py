@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Protocol, runtime_checkable
 
-from xferkit.regions import Region, Slot
+from xferkit.staging.regions import Region, Slot
 
 # A record's name, the bytes that it takes, and when it was last used: as `time.time()`, or None.
 Entry = tuple[str, int, float | None]

@@ -12,19 +12,19 @@ import torch
 
 from xferkit.contracts import Reporting
 from xferkit.errors import ConfigError, InputError
-from xferkit.metrics import Metrics
 from xferkit.push.driver import greeting
 from xferkit.push.driver.base import Parts
 from xferkit.push.driver.endpoint import Endpoint
 from xferkit.push.driver.receiver import Receiver
 from xferkit.push.driver.sender import Sender, Ticket
-from xferkit.push.protocol.messages import MAX_ID_BYTES, Kind
+from xferkit.push.protocol.messages import MAX_ID_BYTES, ValueKind
 from xferkit.push.protocol.outgoing import Transfer
 from xferkit.registry import Registry
 from xferkit.runtime.address import Address
 from xferkit.runtime.future import Operation
-from xferkit.staging import Stager
-from xferkit.values import Value, as_destination, as_source, dtype_name
+from xferkit.runtime.metrics import Metrics
+from xferkit.staging.stager import Stager
+from xferkit.staging.values import Value, as_destination, as_source, dtype_name
 
 
 class Pushes:
@@ -57,14 +57,14 @@ class Pushes:
 
     def push(self, id: object, value: object, to: object, request: object) -> Operation[None]:
         source = as_source(value, name := _id(id))
-        transfer = _transfer(name, Kind.of(source), to, request)
+        transfer = _transfer(name, ValueKind.of(source), to, request)
         return self._sender.begin(transfer, source).future
 
     def reserve(self, id: object, shape: Any, dtype: object, to: object, request: object) -> Ticket:
         if not isinstance(dtype, torch.dtype):
             raise InputError(f"dtype must be a torch.dtype, like torch.float16, not {dtype!r:.80}")
         try:
-            kind = Kind(dtype_name(dtype), tuple(map(operator.index, shape)))
+            kind = ValueKind(dtype_name(dtype), tuple(map(operator.index, shape)))
         except TypeError:
             raise InputError(f"shape must be a list of whole numbers, not {shape!r:.80}") from None
         return self._sender.begin(_transfer(_id(id), kind, to, request), None)
@@ -73,7 +73,7 @@ class Pushes:
         """A push through every plugin, which the receiver checks and drops."""
         value = torch.from_numpy(np.arange(nbytes // 8, dtype=np.int64))
         transfer = _transfer(
-            f"probe-{secrets.token_hex(8)}", Kind("int64", (len(value),)), to, None
+            f"probe-{secrets.token_hex(8)}", ValueKind("int64", (len(value),)), to, None
         )
         transfer.probe = True
         return self._sender.begin(transfer, value).future
@@ -87,7 +87,7 @@ class Pushes:
         name, destination, kind = _id(id), None, None
         if into is not None:
             destination = as_destination(into, name)
-            _measure(name, kind := Kind.of(destination))
+            _measure(name, kind := ValueKind.of(destination))
         return self.receiver.receive(name, destination, kind, self._timeout(timeout))
 
     def discard(self, id: object) -> bool:
@@ -145,13 +145,13 @@ def _id(id: object) -> str:
     raise InputError(f"id {id!r:.80} is not valid UTF-8 of up to {MAX_ID_BYTES} bytes. Hash it.")
 
 
-def _transfer(id: str, kind: Kind, to: object, request: object) -> Transfer:
+def _transfer(id: str, kind: ValueKind, to: object, request: object) -> Transfer:
     if not isinstance(request, str | None):
         raise InputError(f"request must be a str, not a {type(request).__name__}")
     return Transfer(id, kind, _measure(id, kind), _addresses(to), request)
 
 
-def _measure(id: str, kind: Kind) -> int:
+def _measure(id: str, kind: ValueKind) -> int:
     try:
         return kind.measure()
     except ValueError as error:

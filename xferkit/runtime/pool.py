@@ -3,7 +3,7 @@
 import bisect
 import threading
 
-from xferkit.regions import ALIGNMENT, Region, Slot, aligned
+from xferkit.staging.regions import ALIGNMENT, Region, Slot, aligned
 
 
 class Pool:

@@ -6,8 +6,8 @@ from typing import Any, Literal, Protocol
 from xferkit.contracts.storage import Immediate, Lending
 from xferkit.errors import TransferError, Unavailable
 from xferkit.registry import Registry
+from xferkit.runtime.loop import Loop, Pending
 from xferkit.runtime.threads import Threads
-from xferkit.store.loop import Loop, Pending
 from xferkit.store.plugin import THREADS, StoragePlugin
 
 Method = Literal[

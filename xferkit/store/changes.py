@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import and_, attrgetter, not_
 from typing import Any
 
+from xferkit.runtime.loop import Budget, Loop, Pending
 from xferkit.store.backend import Method
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick
-from xferkit.store.loop import Budget, Loop, Pending
 from xferkit.store.order import Order
-from xferkit.store.record import HEADER_BYTES, Kind, count_parts
+from xferkit.store.record import HEADER_BYTES, StoredKind, count_parts
 from xferkit.store.room import Room
 from xferkit.store.tier import Tier, TierDown
 
@@ -91,7 +91,7 @@ class OrderedTier(Tier):
         capacity = self.backend.capacity
         return capacity is None or nbytes + count_parts(nbytes) * HEADER_BYTES <= capacity
 
-    def fitting(self, chunk: Chunk, kinds: Sequence[Kind]) -> Chunk:
+    def fitting(self, chunk: Chunk, kinds: Sequence[StoredKind]) -> Chunk:
         """The records of those values that it `holds`. `kinds` has one for each key."""
         sizes = list(map(attrgetter("nbytes"), pick(kinds, chunk.owners)))
         if self.holds(max(sizes, default=0)):

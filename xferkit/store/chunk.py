@@ -13,9 +13,9 @@ from itertools import accumulate, chain, compress
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
-from xferkit.regions import Slot, aligned
-from xferkit.store.record import HEADER_BYTES, PART_BYTES, Kind, names_of
-from xferkit.values import Pieces
+from xferkit.staging.regions import Slot, aligned
+from xferkit.staging.values import Pieces
+from xferkit.store.record import HEADER_BYTES, PART_BYTES, StoredKind, names_of
 
 T = TypeVar("T")
 
@@ -54,7 +54,9 @@ class Chunk:
         return chunk
 
     @classmethod
-    def of_kinds(cls, keys: Sequence[str], owners: Sequence[int], kinds: Sequence[Kind]) -> Chunk:
+    def of_kinds(
+        cls, keys: Sequence[str], owners: Sequence[int], kinds: Sequence[StoredKind]
+    ) -> Chunk:
         return cls.of(keys, owners, list(map(attrgetter("nbytes"), kinds)))
 
     @classmethod

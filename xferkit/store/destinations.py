@@ -8,10 +8,10 @@ import attrs
 import torch
 
 from xferkit.errors import InputError
+from xferkit.staging.values import check_fit
 from xferkit.store import record
 from xferkit.store.chunk import Chunk, pick
-from xferkit.store.record import UNKNOWN, Header, Kind
-from xferkit.values import check_fit
+from xferkit.store.record import UNKNOWN, Header, StoredKind
 
 
 @attrs.define
@@ -31,7 +31,7 @@ class Destinations:
 
     def __init__(self, keys: Sequence[str], values: list[Any], *, all_given: bool) -> None:
         self.values, self.all_given = values, all_given
-        self.kinds: list[Kind] = [UNKNOWN] * len(keys)
+        self.kinds: list[StoredKind] = [UNKNOWN] * len(keys)
         # For each value of several records, the save that its first sound record came from.
         self._save_ids: dict[int, int] = {}
         self.misfit: InputError | None = None

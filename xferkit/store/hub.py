@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from xferkit.regions import Region, Slot
+from xferkit.runtime.loop import Budget, Loop, Pending
+from xferkit.staging.regions import Region, Slot
 from xferkit.store.backend import Locked, Method
 from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import Chunk
-from xferkit.store.loop import Budget, Loop, Pending
 from xferkit.store.room import Room
 from xferkit.store.tier import TierDown
 

@@ -11,11 +11,11 @@ from typing import Any, Generic, TypeVar
 
 from xferkit.contracts.staging import Copy, Fence, Queueing
 from xferkit.runtime.future import Operation, Outcome
+from xferkit.runtime.loop import Loop, Pending
 from xferkit.runtime.threads import Threads
-from xferkit.staging import late_fence
-from xferkit.store.loop import Loop, Pending
+from xferkit.staging.stager import late_fence
+from xferkit.staging.values import Pieces, Value
 from xferkit.store.tiers import Tiers
-from xferkit.values import Pieces, Value
 
 R = TypeVar("R")
 T = TypeVar("T")

@@ -4,10 +4,10 @@ import bisect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from xferkit.staging.values import Blocks
 from xferkit.store.chunk import Chunk
 from xferkit.store.job import Job
 from xferkit.store.record import PART_BYTES
-from xferkit.values import Blocks
 
 
 class Layers:

@@ -6,7 +6,9 @@ from itertools import compress
 from operator import attrgetter, not_
 from typing import Any
 
-from xferkit.regions import Slot
+from xferkit.runtime.loop import Pending
+from xferkit.staging.regions import Slot
+from xferkit.staging.values import Value
 from xferkit.store import copies, record
 from xferkit.store.backend import Locked, Method
 from xferkit.store.changes import OrderedTier
@@ -15,12 +17,10 @@ from xferkit.store.destinations import Destinations
 from xferkit.store.hub import Hub
 from xferkit.store.job import Job
 from xferkit.store.layers import Layers
-from xferkit.store.loop import Pending
 from xferkit.store.record import MAX_RECORD_BYTES
 from xferkit.store.room import Room
 from xferkit.store.tier import TierDown
 from xferkit.store.tiers import Tiers
-from xferkit.values import Value
 
 # A load by layer takes about this many chunks, of at least this size. With more, starting them
 # would take longer than moving them.

@@ -13,13 +13,13 @@ from typing import TypeVar
 
 import attrs
 
+from xferkit.config.units import show_size
 from xferkit.errors import InputError, TransferError
 from xferkit.runtime.threads import Threads
 from xferkit.store import record
 from xferkit.store.directory.layout import MARKER, check_format, read_start, record_path, scan
 from xferkit.store.directory.ledger import PAUSE
 from xferkit.store.directory.maintenance import Maintenance
-from xferkit.units import show_size
 
 T = TypeVar("T")
 

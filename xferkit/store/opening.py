@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 
 from xferkit.contracts.storage import Allocating, Guarding, Removable
 from xferkit.errors import ConfigError, TransferError, Unavailable
-from xferkit.regions import Region, aligned
 from xferkit.registry import Registry
 from xferkit.runtime.backoff import backoff
+from xferkit.runtime.loop import Loop
 from xferkit.runtime.threads import Threads
+from xferkit.staging.regions import Region, aligned
 from xferkit.store.backend import Backend, InProcess
 from xferkit.store.helper.owner import Helper
-from xferkit.store.loop import Loop
 from xferkit.store.record import MAX_RECORD_BYTES
 from xferkit.store.reopening import Reopening
 from xferkit.store.room import shared_region

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 
-from xferkit.store.loop import Pending
+from xferkit.runtime.loop import Pending
 
 
 class Order:

@@ -5,8 +5,8 @@ from typing import Any
 
 from xferkit.contracts import Reporting
 from xferkit.contracts.storage import Bounded, Evicting, Listing, Registering, Reordering
-from xferkit.regions import Region
 from xferkit.registry import Registry
+from xferkit.staging.regions import Region
 from xferkit.store.expiry import Sweeper
 
 # More than a tier ever has calls in flight, so that no call's deadline runs while it is queued.

@@ -12,8 +12,8 @@ import torch
 from xxhash import xxh3_64_intdigest as checksum
 
 from xferkit.errors import XferkitError
+from xferkit.staging.values import DTYPES, MAX_DIMENSIONS, MAX_VALUE_BYTES, Blocks, dtype_name
 from xferkit.store.tag import TAG_BYTES, Tag
-from xferkit.values import DTYPES, MAX_DIMENSIONS, MAX_VALUE_BYTES, Blocks, dtype_name
 
 VERSION = 1
 HEADER_BYTES = 4096
@@ -38,7 +38,7 @@ class NewerRecord(BadRecord):
     """A sound header of a later format version. Not ours to read, and not ours to delete."""
 
 
-class Kind(NamedTuple):
+class StoredKind(NamedTuple):
     """The dtype and shape of a whole value."""
 
     dtype: torch.dtype
@@ -52,7 +52,7 @@ class Kind(NamedTuple):
 
 
 class Header(NamedTuple):
-    kind: Kind
+    kind: StoredKind
     part: int
     checksum: int
     # Random for each save, so that parts of two saves of one key are never put together.
@@ -82,18 +82,18 @@ def count_parts(nbytes: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def kind_of(dtype: torch.dtype, shape: tuple[int, ...]) -> Kind:
+def kind_of(dtype: torch.dtype, shape: tuple[int, ...]) -> StoredKind:
     padding = [0] * (MAX_DIMENSIONS - len(shape))
     packed = _KIND.pack(dtype_name(dtype).encode(), len(shape), *shape, *padding)
     nbytes = math.prod(shape) * dtype.itemsize
-    return Kind(dtype, tuple(shape), nbytes, packed, count_parts(nbytes))
+    return StoredKind(dtype, tuple(shape), nbytes, packed, count_parts(nbytes))
 
 
 # Stands for the kind of a value that has not been seen yet.
-UNKNOWN = Kind(torch.uint8, (), PART_BYTES, b"", 1)
+UNKNOWN = StoredKind(torch.uint8, (), PART_BYTES, b"", 1)
 
 
-def kinds_of(values: Sequence[Any]) -> list[Kind]:
+def kinds_of(values: Sequence[Any]) -> list[StoredKind]:
     """`kind_of` each value. An engine's are many blocks of one cache, and share one answer."""
     first = values[0]
     if set(map(type, values)) == {Blocks}:
@@ -106,7 +106,7 @@ def kinds_of(values: Sequence[Any]) -> list[Kind]:
 def write_headers(
     memory: memoryview,
     save_id: int,
-    rows: Iterable[tuple[int, str, str, Kind, int, int]],
+    rows: Iterable[tuple[int, str, str, StoredKind, int, int]],
     tag: bytes = b"",
 ) -> None:
     """Each row is a record's offset, name, key, kind, part number and payload checksum."""
@@ -122,7 +122,7 @@ def write_headers(
 
 
 def read_expected(
-    memory: memoryview, rows: Iterable[tuple[int, int, str, Kind, int]]
+    memory: memoryview, rows: Iterable[tuple[int, int, str, StoredKind, int]]
 ) -> tuple[list[int], list[int]] | None:
     """The checksums and save ids of records, if each has the sound header that it is expected to.
     A row is an offset, size, name, kind and part. It takes half the time of `read_header`."""
@@ -183,7 +183,7 @@ def _fields(record: bytes | memoryview, name: str) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _unpack_kind(packed: bytes) -> Kind:
+def _unpack_kind(packed: bytes) -> StoredKind:
     text, dimensions, *sizes = _KIND.unpack(packed)
     dtype = DTYPES.get(text.rstrip(b"\0").decode("latin-1"))
     if dtype is None:

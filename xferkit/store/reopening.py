@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
-from xferkit.regions import Region
+from xferkit.runtime.loop import Pending
 from xferkit.runtime.threads import Threads
+from xferkit.staging.regions import Region
 from xferkit.store.backend import InProcess, Method, not_open
-from xferkit.store.loop import Pending
 
 _CLOSE_TIMEOUT = 3.0
 

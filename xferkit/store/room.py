@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Callable
 
 from xferkit.errors import DeadlineExceeded
-from xferkit.regions import Region, Slot
+from xferkit.runtime.loop import Loop
 from xferkit.runtime.pool import Pool
+from xferkit.staging.regions import Region, Slot
 from xferkit.store.chunk import Chunk
-from xferkit.store.loop import Loop
 
 
 class Room:

@@ -9,19 +9,19 @@ from concurrent.futures import CancelledError
 from itertools import compress
 from operator import attrgetter
 
+from xferkit.runtime.loop import Budget
+from xferkit.staging.values import Value
 from xferkit.store import copies, record
 from xferkit.store.backend import Locked, Method
 from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick, windows
 from xferkit.store.hub import Hub
 from xferkit.store.job import Job
-from xferkit.store.loop import Budget
-from xferkit.store.record import MAX_RECORD_BYTES, UNKNOWN, Kind
+from xferkit.store.record import MAX_RECORD_BYTES, UNKNOWN, StoredKind
 from xferkit.store.room import Room
 from xferkit.store.tag import Tag
 from xferkit.store.tier import TierDown
 from xferkit.store.tiers import Tiers
-from xferkit.values import Value
 
 _MAX_RECORDS_BEHIND = 1 << 16
 # How often a record that others keep replacing in the hub is copied down.
@@ -43,7 +43,7 @@ class Save(Job[dict[str, bool]]):
         self._chunk_bytes = self.chunk_limit(tiers.gpu_save_chunk_bytes)
         self._tag = tag.packed if tag else b""
         self._save_id = int.from_bytes(os.urandom(8), "little")
-        self._kinds: list[Kind] = [UNKNOWN] * len(keys)
+        self._kinds: list[StoredKind] = [UNKNOWN] * len(keys)
         self._planned: list[Chunk] = []
         self._kept: set[int] = set()  # Stored already.
         self._failed: set[int] = set()

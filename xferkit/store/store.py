@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 from xferkit.contracts.storage import Removable
 from xferkit.errors import InputError
-from xferkit.metrics import Metrics
 from xferkit.registry import Registry
 from xferkit.runtime.backoff import backoff
 from xferkit.runtime.future import Operation
 from xferkit.runtime.interrupts import uninterrupted
-from xferkit.staging import Stager
+from xferkit.runtime.metrics import Metrics
+from xferkit.staging.stager import Stager
+from xferkit.staging.values import MAX_VALUE_BYTES, Blocks, Value, check_values
 from xferkit.store.job import Job
 from xferkit.store.load import Load
 from xferkit.store.lookups import Delete, Locate, Touch
@@ -24,7 +25,6 @@ from xferkit.store.renewal import Renewal
 from xferkit.store.save import Save
 from xferkit.store.tag import Tag
 from xferkit.store.tiers import Tiers
-from xferkit.values import MAX_VALUE_BYTES, Blocks, Value, check_values
 
 R = TypeVar("R")
 

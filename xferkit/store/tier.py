@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from xferkit.config.settings import Settings
 from xferkit.errors import DeadlineExceeded, TransferError
-from xferkit.metrics import Metrics
-from xferkit.settings import Settings
+from xferkit.runtime.loop import Budget, Loop, Pending
+from xferkit.runtime.metrics import Metrics
 from xferkit.store.backend import Backend, Locked, Method
-from xferkit.store.loop import Budget, Loop, Pending
 from xferkit.store.room import Room
 
 log = logging.getLogger("xferkit")

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 import torch
 
 from xferkit.contracts.storage import Listing
-from xferkit.metrics import Metrics
 from xferkit.registry import Registry
+from xferkit.runtime.loop import Budget, Loop, Pending
+from xferkit.runtime.metrics import Metrics
 from xferkit.runtime.threads import Threads
-from xferkit.staging import Stager
+from xferkit.staging.stager import Stager
 from xferkit.store.backend import Method
 from xferkit.store.changes import OrderedTier, Watchers
 from xferkit.store.hub import Hub
-from xferkit.store.loop import Budget, Loop, Pending
 from xferkit.store.opening import Backends
 from xferkit.store.order import Order
 from xferkit.store.room import PoolRooms

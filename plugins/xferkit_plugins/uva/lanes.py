@@ -20,7 +20,7 @@ from xferkit import Pieces
 from xferkit_plugins.uva import tables
 from xferkit_plugins.uva.cuda import Event, Gpu, Kernel
 from xferkit_plugins.uva.plan import Batch, Plan
-from xferkit_plugins.uva.tables import PIECE_WORDS, Layout
+from xferkit_plugins.uva.tables import PIECE_WORDS, PageTable
 
 MAX_PIECES = 512
 _STRIPE_ROWS, _WORDS, _HASH_ROWS, _UNROLL = 32, 256, 16, 32
@@ -105,7 +105,7 @@ class Lanes:
             gpu.drain(self._lanes[0].stream)
         self._make_receipts()
 
-    def compile(self, layout: Layout) -> None:
+    def compile(self, layout: PageTable) -> None:
         with self._lock:
             self._copier(tables.common_run([layout], ()))
             self._stripes(1024, None)

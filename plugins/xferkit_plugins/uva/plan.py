@@ -11,13 +11,13 @@ import torch
 
 from xferkit import Blocks, PagedCache, Pieces
 from xferkit_plugins.uva import tables
-from xferkit_plugins.uva.tables import PIECE_WORDS, Layout
+from xferkit_plugins.uva.tables import PIECE_WORDS, PageTable
 
 _ALIGNMENT = 1024
 _ONE_BLOCK = np.zeros(1, dtype=np.int64)
 _ROW = struct.Struct(f"{PIECE_WORDS}Q")
 
-_layouts: weakref.WeakKeyDictionary[PagedCache, Layout] = weakref.WeakKeyDictionary()
+_layouts: weakref.WeakKeyDictionary[PagedCache, PageTable] = weakref.WeakKeyDictionary()
 
 
 @attrs.define
@@ -111,7 +111,7 @@ class Plan:
         """Works out what follows the table's rows: each layout once, and each value's block ids."""
         pieces, end = self._pieces, 0
         parts: list[Any] = []
-        layouts: dict[int, tuple[int, Layout]] = {}
+        layouts: dict[int, tuple[int, PageTable]] = {}
         # For each value: where its layout and its ids are, and how many ids it has.
         self._described: dict[int, tuple[int, int, int]] = {}
         for key, value in dict(zip(map(id, pieces.values), pieces.values, strict=True)).items():
@@ -131,7 +131,7 @@ class Plan:
         self.run = tables.common_run([layout for _, layout in layouts.values()], edges)
 
 
-def layout_of(owner: PagedCache | torch.Tensor) -> Layout:
+def layout_of(owner: PagedCache | torch.Tensor) -> PageTable:
     if isinstance(owner, torch.Tensor):
         return tables.describe([owner.unsqueeze(0)])
     if (layout := _layouts.get(owner)) is None:

@@ -44,14 +44,14 @@ KEYS = (
 
 
 @attrs.frozen(eq=False)
-class Layout:
+class PageTable:
     words: bytes
     # The largest powers of two that divide every contiguous run, and every address and stride.
     run: int
     alignment: int
 
 
-def describe(layers: Sequence[torch.Tensor]) -> Layout:
+def describe(layers: Sequence[torch.Tensor]) -> PageTable:
     """The layout of tensors with blocks on axis 0. At least one must hold something."""
     layers = [layer for layer in layers if layer.numel()]
     axes = [_byte_axes(layer) for layer in layers]
@@ -69,10 +69,10 @@ def describe(layers: Sequence[torch.Tensor]) -> Layout:
         run = math.gcd(run, own[-1][0])
         strides = (stride for _, stride in own[:-1])
         alignment = math.gcd(alignment, layer.data_ptr(), block_stride, *strides)
-    return Layout(struct.pack(f"{len(words)}q", *words), run, alignment)
+    return PageTable(struct.pack(f"{len(words)}q", *words), run, alignment)
 
 
-def common_run(layouts: Sequence[Layout], edges: Iterable[int]) -> int:
+def common_run(layouts: Sequence[PageTable], edges: Iterable[int]) -> int:
     """How many bytes a kernel may copy as one, for pieces that start and end at these offsets."""
     run = math.gcd(*(one.run for one in layouts), *edges)
     alignment = min(one.alignment for one in layouts)

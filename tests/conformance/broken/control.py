@@ -5,8 +5,8 @@ import types
 
 from tests.conformance.broken import breaks
 from xferkit import MAX_MESSAGE_BYTES
-from xferkit.scaffold.templates.link import Link
-from xferkit.scaffold.templates.notify import Notify
+from xferkit.tools.scaffold.templates.link import Link
+from xferkit.tools.scaffold.templates.notify import Notify
 
 
 class Meddling(Notify):

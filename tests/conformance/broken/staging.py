@@ -7,7 +7,7 @@ import torch
 import xferkit
 from tests.conformance.broken import breaks
 from xferkit import Blocks, Piece
-from xferkit.scaffold.templates.staging import Staging
+from xferkit.tools.scaffold.templates.staging import Staging
 
 
 class Hashing(Staging):

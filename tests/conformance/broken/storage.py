@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from tests.conformance.broken import breaks
 from xferkit import Bounded, Expiring, Guarding, Immediate, Listing, Region
-from xferkit.scaffold.templates.storage import Options, Storage
+from xferkit.tools.scaffold.templates.storage import Options, Storage
 
 __all__ = ["Options"]
 

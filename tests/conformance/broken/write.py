@@ -5,7 +5,7 @@ import time
 
 from tests.conformance.broken import breaks
 from xferkit import Extent, Multiplexing, Revoking, TransferError
-from xferkit.scaffold.templates.write import Transport
+from xferkit.tools.scaffold.templates.write import Transport
 from xferkit_plugins import tcp
 
 

@@ -14,10 +14,10 @@ import torch
 import xferkit
 import xferkit_conformance as conformance
 from tests import cloud
-from tests.cache import tenants
 from tests.conformance.outcomes import assert_conforms
 from tests.services import benchmark_cases
 from tests.support import eventually, pattern, same
+from tests.tools.cache import tenants
 from tests.vllm.servers import free_port
 
 system = pytest.mark.system

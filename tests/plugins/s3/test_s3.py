@@ -13,11 +13,11 @@ import torch
 import xferkit
 import xferkit_conformance as conformance
 from tests import cloud
-from tests.cache import tenants
 from tests.conformance.outcomes import assert_conforms
 from tests.plugins import late
 from tests.services import benchmark_cases
 from tests.support import eventually, pattern, same
+from tests.tools.cache import tenants
 
 system = pytest.mark.system
 VALUES = {f"key {size}": pattern((size,), torch.uint8, size) for size in (1, 70_000, 9 << 20)}

@@ -29,7 +29,7 @@ _REGION = Region.allocate(8 * PAGE)
 
 
 def kind_of(id):
-    return m.Kind("uint8", (SIZES[IDS.index(id) % len(SIZES)],))
+    return m.ValueKind("uint8", (SIZES[IDS.index(id) % len(SIZES)],))
 
 
 def pages(offset, nbytes):

@@ -16,7 +16,7 @@ from xferkit.push.protocol.sender_table import SenderTable
 from xferkit.runtime.pool import Pool
 
 TABLES = (outgoing.TRANSFER, outgoing.DELIVERY, incoming.INCOMING)
-KIND = m.Kind("uint8", (PAGE,))
+KIND = m.ValueKind("uint8", (PAGE,))
 
 
 def test_in_any_world_no_slot_has_two_owners_and_every_transfer_ends_once(monkeypatch):
@@ -66,7 +66,7 @@ def test_lost_repeated_and_reordered_messages_alone_fail_nothing(seed):
     world.frost = 0
     table, theirs = world.senders[0], world.receivers["a:1"]
     for id in ("id 0", "id 3", "id 6"):
-        kind = m.Kind("uint8", ({"id 0": 0, "id 3": 3 * PAGE, "id 6": 23 * PAGE}[id],))
+        kind = m.ValueKind("uint8", ({"id 0": 0, "id 3": 3 * PAGE, "id 6": 23 * PAGE}[id],))
         transfer = Transfer(id, kind, kind.measure(), ("a:1",), call=len(world.transfers))
         world.transfers.append(table.begin(transfer, 0))
         table.supply(transfer, 0)
@@ -203,7 +203,7 @@ class Traffic:
 
     def push(self, sender, id, nbytes=PAGE):
         world, table = self.world, self.world.senders[sender]
-        transfer = Transfer(id, m.Kind("uint8", (nbytes,)), nbytes, ("a:1",))
+        transfer = Transfer(id, m.ValueKind("uint8", (nbytes,)), nbytes, ("a:1",))
         transfer.call = len(world.transfers)
         world.transfers.append(table.begin(transfer, world.now))
         table.supply(transfer, world.now)

@@ -8,8 +8,8 @@ import torch
 
 import xferkit
 from tests.store.directory.records import SIZE, count, put
-from xferkit.cli import main
 from xferkit.store.directory import layout, ledger
+from xferkit.tools.cli import main
 
 DEFAULT = 20
 

@@ -18,8 +18,8 @@ from tests.store.eviction.traffic import (
     names,
     options_for,
 )
-from xferkit.bench.replay import LruCache, replay
 from xferkit.store.eviction import plan, table
+from xferkit.tools.bench.replay import LruCache, replay
 
 
 @pytest.fixture(params=["memory", "file"])

@@ -4,8 +4,8 @@ import itertools
 import random
 
 import xferkit
-from xferkit.bench.replay import Request
 from xferkit.store.record import names_of
+from xferkit.tools.bench.replay import Request
 
 BLOCKS = 320
 RECORD = 8192

@@ -12,7 +12,7 @@ from vllm.v1.request import RequestStatus
 from tests.support import eventually
 from tests.vllm.encoder.engine import ROWS
 from tests.vllm.encoder.pair import DONE, FAILED, Pair, idle, unawaited
-from xferkit.cli import main
+from xferkit.tools.cli import main
 from xferkit.vllm import media
 
 pytestmark = pytest.mark.vllm

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from xferkit.staging import Stager
+from xferkit.staging.stager import Stager
 
 installed = {one.name: one.version for one in importlib.metadata.distributions(name="vllm")}
 collect_ignore = ["test_new_in_036.py"] if installed.get("vllm", "").startswith("0.35.") else []

@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 
-from xferkit.bench.race.heats import check_exact, engine_arguments
-from xferkit.bench.race.models import Shape
-from xferkit.bench.race.process import EngineProcess
+from xferkit.tools.bench.race.heats import check_exact, engine_arguments
+from xferkit.tools.bench.race.models import Shape
+from xferkit.tools.bench.race.process import EngineProcess
 
 pytestmark = [pytest.mark.vllm, pytest.mark.gpu, pytest.mark.timeout(900)]
 

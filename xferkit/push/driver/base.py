@@ -15,13 +15,13 @@ import torch
 
 from xferkit.contracts.push import Notify, Reservation
 from xferkit.errors import InputError, TransferError
-from xferkit.metrics import Metrics
 from xferkit.push.driver.call import Call
 from xferkit.registry import Registry
 from xferkit.runtime.interrupts import uninterrupted
+from xferkit.runtime.metrics import Metrics
 from xferkit.runtime.threads import Threads
-from xferkit.staging import Stager, late_fence
-from xferkit.values import Value
+from xferkit.staging.stager import Stager, late_fence
+from xferkit.staging.values import Value
 
 R = TypeVar("R")
 log = logging.getLogger("xferkit.push")

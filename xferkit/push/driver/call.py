@@ -8,7 +8,7 @@ from typing import Any
 
 from xferkit.contracts.staging import Fence
 from xferkit.runtime.future import Operation, Outcome
-from xferkit.values import Value
+from xferkit.staging.values import Value
 
 
 class Call:

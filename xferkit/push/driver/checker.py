@@ -10,9 +10,9 @@ from xferkit.push.driver.base import INLINE_BYTES, log
 from xferkit.push.driver.call import borrowed
 from xferkit.push.protocol.incoming import Check, Incoming
 from xferkit.push.protocol.queues import CheckQueue
-from xferkit.regions import Slot, checksum
-from xferkit.staging import Stager
-from xferkit.values import DTYPES, Piece, Value
+from xferkit.staging.regions import Slot, checksum
+from xferkit.staging.stager import Stager
+from xferkit.staging.values import DTYPES, Piece, Value
 
 # How many fragments one check takes. A GPU's copy must be worth the fixed cost of starting it.
 _CPU_FRAGMENTS = 1

@@ -9,8 +9,8 @@ from typing import Any
 from xferkit.contracts.push import Revoking, Transport
 from xferkit.push.driver.base import Parts
 from xferkit.push.protocol.grants import Arena
-from xferkit.regions import Region, aligned
 from xferkit.runtime.pool import Pool
+from xferkit.staging.regions import Region, aligned
 
 # Regions that a late write may still reach. They keep their addresses, but hold no memory.
 _retired: list[Region] = []

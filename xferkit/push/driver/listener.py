@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import attrs
 
+from xferkit.config.settings import Settings
 from xferkit.errors import ConfigError, Unavailable
 from xferkit.push.driver.advertising import own_host
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.wire import Frame, Session, Type, Wire
 from xferkit.runtime.address import Address, resolve
-from xferkit.settings import Settings
 
 Send = Callable[[bytes], None]
 

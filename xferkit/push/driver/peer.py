@@ -5,14 +5,14 @@ import math
 import secrets
 from collections.abc import Callable, Mapping
 
+from xferkit.config.options import fold
+from xferkit.config.settings import Settings
 from xferkit.contracts.push import Channel, Notify
-from xferkit.options import fold
 from xferkit.push.driver.writer import Writer
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.outgoing import PeerState
 from xferkit.push.protocol.wire import Frame, Session, Type, Wire, batches
 from xferkit.runtime.address import Address
-from xferkit.settings import Settings
 
 # A receiver that answers keeps its channels and its writer for this many timeouts of idleness.
 _IDLE_TIMEOUTS = 10

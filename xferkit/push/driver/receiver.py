@@ -27,7 +27,7 @@ from xferkit.push.protocol.wire import Wire, batches
 from xferkit.runtime.address import Address
 from xferkit.runtime.future import Operation
 from xferkit.runtime.threads import Threads
-from xferkit.values import DTYPES, Value
+from xferkit.staging.values import DTYPES, Value
 
 # A thread checks and copies about as fast as one or two connections deliver.
 _CHECKERS = 4 if (os.cpu_count() or 1) >= 8 else 2
@@ -78,7 +78,7 @@ class Receiver(Driver):
             raise
 
     def receive(
-        self, id: str, into: Value | None, kind: m.Kind | None, timeout: float
+        self, id: str, into: Value | None, kind: m.ValueKind | None, timeout: float
     ) -> Operation[Value]:
         receive = Receive(id, kind, timeout, time.monotonic())
         withdraw = functools.partial(self._enter, self._table.withdraw, receive, CancelledError())

@@ -21,12 +21,12 @@ from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.outgoing import LIVE, PeerState, State, Transfer
 from xferkit.push.protocol.sender_table import SenderTable
 from xferkit.push.protocol.wire import Wire
-from xferkit.regions import checksum
 from xferkit.runtime.address import is_numeric, resolve
 from xferkit.runtime.backoff import backoff
 from xferkit.runtime.future import Operation
 from xferkit.runtime.threads import Threads
-from xferkit.values import Value, as_source
+from xferkit.staging.regions import checksum
+from xferkit.staging.values import Value, as_source
 
 _MAX_LOOKUPS = 256
 
@@ -82,7 +82,7 @@ class Sender(Driver):
 
     def send(self, transfer: Transfer, value: Value) -> None:
         self._refuse_forked_child()  # Before the fence, which a child cannot make on a GPU.
-        if (kind := m.Kind.of(value)) != transfer.kind:
+        if (kind := m.ValueKind.of(value)) != transfer.kind:
             raise InputError(
                 f"id {transfer.id!r:.80} was reserved as {transfer.kind}, but the value is {kind}. "
                 "Send what was reserved, or cancel the ticket."

@@ -20,9 +20,9 @@ from xferkit.push.driver.endpoint import Endpoint
 from xferkit.push.protocol.messages import MAX_FRAGMENT_BYTES
 from xferkit.push.protocol.outgoing import Fragment, PeerState, WriteResult
 from xferkit.push.protocol.sender_table import SenderTable
-from xferkit.regions import ALIGNMENT, Region, Slot, aligned, checksum
 from xferkit.runtime.threads import Threads
-from xferkit.values import Piece
+from xferkit.staging.regions import ALIGNMENT, Region, Slot, aligned, checksum
+from xferkit.staging.values import Piece
 
 # One gathers a batch while the other writes one.
 _THREADS_A_STREAM = 2

@@ -6,8 +6,8 @@ import attrs
 
 from xferkit.contracts.push import Revoking
 from xferkit.push.protocol.messages import MAX_FRAGMENT_BYTES, MAX_POOLS
-from xferkit.regions import ALIGNMENT, Slot
 from xferkit.runtime.pool import Pool
+from xferkit.staging.regions import ALIGNMENT, Slot
 
 
 @attrs.define(eq=False)

@@ -10,7 +10,7 @@ import attrs
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.grants import Grant
 from xferkit.push.protocol.states import Transitions
-from xferkit.regions import Slot
+from xferkit.staging.regions import Slot
 
 
 class State(enum.IntEnum):
@@ -56,7 +56,7 @@ class Receive:
     """A call of `receive`. `kind` is that of its destination, if it has one."""
 
     id: str
-    kind: m.Kind | None
+    kind: m.ValueKind | None
     timeout: float
     progressed_at: float
     call: Any = None  # The driver's record of the call.
@@ -73,7 +73,7 @@ class Incoming:
 
     serial: int
     id: str
-    kind: m.Kind
+    kind: m.ValueKind
     nbytes: int
     probe: bool
     session: int

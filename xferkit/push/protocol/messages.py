@@ -13,7 +13,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-from xferkit.values import DTYPES, MAX_DIMENSIONS, Value, dtype_name
+from xferkit.staging.values import DTYPES, MAX_DIMENSIONS, Value, dtype_name
 
 VERSION = 1
 MAX_ID_BYTES = 1024
@@ -33,13 +33,13 @@ Name = Annotated[str, Meta(max_length=100)]
 Serials = Annotated[list[Count], Meta(max_length=MAX_SERIALS)]
 
 
-class Kind(NamedTuple):
+class ValueKind(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
     @staticmethod
-    def of(value: Value) -> "Kind":
-        return Kind(dtype_name(value.dtype), tuple(value.shape))
+    def of(value: Value) -> "ValueKind":
+        return ValueKind(dtype_name(value.dtype), tuple(value.shape))
 
     def __str__(self) -> str:
         return f"{self.dtype} of shape {list(self.shape)}"

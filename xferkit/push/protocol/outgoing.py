@@ -12,7 +12,7 @@ import attrs
 
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.states import Transitions
-from xferkit.regions import aligned
+from xferkit.staging.regions import aligned
 
 
 class State(enum.IntEnum):
@@ -55,7 +55,7 @@ DELIVERY = Transitions(
 @attrs.define(eq=False)
 class Transfer:
     id: str
-    kind: m.Kind
+    kind: m.ValueKind
     nbytes: int
     to: tuple[str, ...]
     request: str | None = None

@@ -163,7 +163,7 @@ class ReceiverTable:
         return "it was reserved, but its bytes did not come. Check the sender."
 
     def _on_reserve(self, session: int, request: m.Reserve, now: float) -> None:
-        serial, id, kind = request.serial, request.id, m.Kind(request.dtype, request.shape)
+        serial, id, kind = request.serial, request.id, m.ValueKind(request.dtype, request.shape)
         try:
             nbytes = kind.measure()
             if len(id.encode()) > m.MAX_ID_BYTES:  # The message's own limit counts characters.

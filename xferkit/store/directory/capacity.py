@@ -15,9 +15,9 @@ from typing import Annotated
 
 import msgspec
 
+from xferkit.config.units import show_size
 from xferkit.store.directory import layout
 from xferkit.store.directory.access import Access
-from xferkit.units import show_size
 
 log = logging.getLogger("xferkit")
 

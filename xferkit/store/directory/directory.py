@@ -21,7 +21,7 @@ from xferkit.store.directory.layout import Map, attempt, is_full, is_gone, statu
 from xferkit.store.directory.ledger import TURN, Ledger
 from xferkit.store.directory.local import FolderDrafts, HostLedger
 from xferkit.store.directory.network import SiblingDrafts, WriterLedger
-from xferkit.store.directory.room import Room
+from xferkit.store.directory.room import DiskSpace
 from xferkit.store.eviction.history import UseHistory
 
 Fill = Callable[[Sequence[tuple[int, str]]], Sequence[Exception | None]]
@@ -273,7 +273,7 @@ class RecordDirectory:
         # Hosts cannot share a mapped file, and one host's uses alone would mislead.
         mappable = not self.on_network and filesystem.overwrites_in_place(self.root)
         self._history = UseHistory(self.root / layout.HISTORY if mappable else None)
-        self._room = Room(self.root, self._ledger, self._drafts, self._map, self._history)
+        self._room = DiskSpace(self.root, self._ledger, self._drafts, self._map, self._history)
         # Saving the ledger may hang with its mount, and `close` waits only so long for the threads.
         self._closing.callback(self._threads.submit, self._ledger.close)
         self._closing.callback(self._drafts.close)

@@ -27,7 +27,7 @@ _ROOM_WAIT = 4.0
 _MOST_IN_VAIN = 1 << 30
 
 
-class Room:
+class DiskSpace:
     def __init__(
         self, root: Path, ledger: Ledger, drafts: Drafts, map_calls: Map, history: UseHistory
     ) -> None:

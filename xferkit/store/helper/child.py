@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from xferkit.errors import ConfigError, DeadlineExceeded, Unavailable
-from xferkit.regions import Region
 from xferkit.registry import Registry
 from xferkit.runtime.threads import Threads
+from xferkit.staging.regions import Region
 from xferkit.store.helper.messages import (
     Call,
     Failure,

@@ -21,10 +21,10 @@ import msgspec
 
 from xferkit import errors
 from xferkit.errors import TransferError, Unavailable
-from xferkit.regions import Region
+from xferkit.runtime.loop import Loop, Pending
+from xferkit.staging.regions import Region
 from xferkit.store.backend import Method, not_open
 from xferkit.store.helper.messages import Call, Failure, Logged, Opened, Reply, Unpacker, pack
-from xferkit.store.loop import Loop, Pending
 
 # The options come on standard input, since they may hold a password.
 _PROGRAM = """

@@ -8,38 +8,40 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from xferkit.vllm.kv.engine import Engine
-from xferkit.vllm.kv.groups import Kind
+from xferkit.vllm.kv.groups import GroupKind
 
 # The cuts before the last are multiples of this, so that short steps do not make tiny pushes.
 GRAIN = 256
 
 
-class Chunk(NamedTuple):
+class BlockRun(NamedTuple):
     group: int
     # The numbers of the blocks within their request.
     blocks: range
 
 
-def between(engine: Engine, local: int, tokens: int, start: int, stop: int) -> list[Chunk]:
+def between(engine: Engine, local: int, tokens: int, start: int, stop: int) -> list[BlockRun]:
     """Of what takes a request from `local` to `tokens`, the part between two cuts."""
     chunks = []
     for number, group in enumerate(engine.groups):
         needed = engine.needed(number, local, tokens)
         end = needed.stop if stop == tokens else min(needed.stop, stop // group.block_size)
-        if group.kind is Kind.RING:  # Every step writes to its one block.
-            chunks += [Chunk(number, needed)] if stop == tokens else []
+        if group.kind is GroupKind.RING:  # Every step writes to its one block.
+            chunks += [BlockRun(number, needed)] if stop == tokens else []
         elif blocks := range(max(needed.start, start // group.block_size), end):
-            chunks.append(Chunk(number, blocks))
+            chunks.append(BlockRun(number, blocks))
     return chunks
 
 
-def fixed(engine: Engine, local: int, tokens: int) -> list[Chunk]:
+def fixed(engine: Engine, local: int, tokens: int) -> list[BlockRun]:
     """The pushes of the first release, which knows no cuts: one for each 256 tokens."""
     chunks = []
     for number, blocks in between(engine, local, tokens, 0, tokens):
         size = max(GRAIN // engine.groups[number].block_size, 1)
         for at in range(blocks.start // size * size, blocks.stop, size):
-            chunks.append(Chunk(number, range(max(at, blocks.start), min(at + size, blocks.stop))))
+            chunks.append(
+                BlockRun(number, range(max(at, blocks.start), min(at + size, blocks.stop)))
+            )
     return chunks
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from xferkit import InputError
-from xferkit.vllm.handoff.cuts import Chunk
+from xferkit.vllm.handoff.cuts import BlockRun
 from xferkit.vllm.handoff.messages import BlockRequest
 from xferkit.vllm.handoff.recent import Recent
 from xferkit.vllm.kv.request import Phase, RequestState
@@ -36,7 +36,7 @@ class Offer:
     # What names the model and its weights, as they were when it was first computed or asked for.
     root: str = ""
     cuts: list[int] = attrs.Factory(list)
-    unsent: list[Chunk] = attrs.Factory(list)
+    unsent: list[BlockRun] = attrs.Factory(list)
 
     @property
     def digest(self) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from xferkit import Address, Metrics
 from xferkit.vllm.handoff import cuts, messages
-from xferkit.vllm.handoff.cuts import Chunk
+from xferkit.vllm.handoff.cuts import BlockRun
 from xferkit.vllm.handoff.mailbox import Mailbox
 from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Refuse, Renew, Renewed
 from xferkit.vllm.handoff.offers import Offer, Offers
@@ -328,7 +328,7 @@ class Producer:
             self._send(offer, ready, {(g, i): table[g][i] for g, blocks in ready for i in blocks})
 
     def _send(
-        self, offer: Offer, chunks: list[Chunk], blocks: Mapping[tuple[int, int], Any]
+        self, offer: Offer, chunks: list[BlockRun], blocks: Mapping[tuple[int, int], Any]
     ) -> None:
         if not chunks or not (asked := offer.asked):
             return

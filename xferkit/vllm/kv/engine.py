@@ -14,7 +14,7 @@ from xferkit import ConfigError
 from xferkit.vllm import identity, internals
 from xferkit.vllm.kv import spans
 from xferkit.vllm.kv.commands import Commands, RankInfo, Report, Values
-from xferkit.vllm.kv.groups import Group, Kind, has_state
+from xferkit.vllm.kv.groups import Group, GroupKind, has_state
 from xferkit.vllm.kv.keys import Prefixes
 from xferkit.vllm.kv.request import RequestState
 from xferkit.vllm.kv.shards import Topology, host_name, record_suffixes
@@ -67,7 +67,7 @@ class Engine:
         if self._chunk_alignment > 1:
             self.always_computed = 2  # One token alone would go through a decode's kernels.
         self.stored_groups = tuple(one for one, group in enumerate(groups) if group.stored)
-        self.full_groups = [one for one in self.stored_groups if groups[one].kind is Kind.FULL]
+        self.full_groups = [one for one in self.stored_groups if groups[one].kind is GroupKind.FULL]
         self.sparse_groups = [one for one in self.stored_groups if one not in self.full_groups]
         self.step_tokens = math.gcd(*(groups[one].block_size for one in self.stored_groups))
         # A hit ends at a multiple of the first, or with --prefix-match-unit of the second.
@@ -140,7 +140,7 @@ class Engine:
     def needed(self, group: int, local: int, tokens: int) -> range:
         """The blocks that take a request from `local` computed tokens to `tokens`."""
         own = self.groups[group]
-        if own.kind is Kind.RING:
+        if own.kind is GroupKind.RING:
             return range(1)
         manager = self.manager.coordinator.single_type_managers[group]
         start = max(manager.get_num_skipped_tokens(tokens), local if own.stored else 0)

@@ -9,7 +9,7 @@ import attrs
 from xferkit import ConfigError
 
 
-class Kind(enum.Enum):
+class GroupKind(enum.Enum):
     FULL = "full attention"
     WINDOW = "windowed attention"
     STATE = "recurrent state"
@@ -18,17 +18,17 @@ class Kind(enum.Enum):
 
 # Exact names: a subclass has rules of its own.
 _KINDS = {
-    "FullAttentionManager": Kind.FULL,
-    "SlidingWindowManager": Kind.WINDOW,
-    "ChunkedLocalAttentionManager": Kind.WINDOW,
-    "MambaManager": Kind.STATE,
-    "CircularBufferManager": Kind.RING,
+    "FullAttentionManager": GroupKind.FULL,
+    "SlidingWindowManager": GroupKind.WINDOW,
+    "ChunkedLocalAttentionManager": GroupKind.WINDOW,
+    "MambaManager": GroupKind.STATE,
+    "CircularBufferManager": GroupKind.RING,
 }
 
 
 @attrs.frozen
 class Group:
-    kind: Kind
+    kind: GroupKind
     # The tokens of a block, over all the ranks that share them out under context parallelism.
     block_size: int
     specs: Mapping[str, Any]
@@ -51,7 +51,7 @@ def read_groups(vllm_config: Any, kv_cache_config: Any, settings: Any) -> list[G
     if not any(group.stored for group in groups):
         raise _refusal("a model with no KV cache that outlasts a request", "this model")
     if has_state(groups):
-        recurrent = any(group.kind is Kind.STATE for group in groups)
+        recurrent = any(group.kind is GroupKind.STATE for group in groups)
         refuse_state(vllm_config, settings, recurrent=recurrent)
     return groups
 
@@ -101,7 +101,7 @@ def refuse_state(vllm_config: Any, settings: Any, *, recurrent: bool) -> None:
 
 
 def has_state(groups: Iterable[Group]) -> bool:
-    return any(group.kind is Kind.STATE or not group.stored for group in groups)
+    return any(group.kind is GroupKind.STATE or not group.stored for group in groups)
 
 
 def no_prefixes(why: str) -> ConfigError:

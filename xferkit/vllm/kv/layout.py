@@ -14,7 +14,7 @@ from vllm import envs
 from xferkit import Blocks, ConfigError, PagedCache
 from xferkit.vllm import internals
 from xferkit.vllm.identity import draft_model
-from xferkit.vllm.kv.groups import Group, Kind, no_prefixes
+from xferkit.vllm.kv.groups import Group, GroupKind, no_prefixes
 from xferkit.vllm.kv.shards import Heads
 from xferkit.vllm.kv.spans import span_width
 
@@ -157,7 +157,7 @@ def _state_layout(group: Group) -> list[str]:
     """vLLM can transpose a convolution's state at equal size. The usual order adds nothing, so that
     keys stay what they were before this was part of them."""
     layout = envs.VLLM_SSM_CONV_STATE_LAYOUT
-    return [layout] if group.kind is Kind.STATE and layout not in (None, "SD") else []
+    return [layout] if group.kind is GroupKind.STATE and layout not in (None, "SD") else []
 
 
 def _token_layout(vllm_config: Any, group: Group) -> list[int]:
@@ -241,7 +241,7 @@ def _uniform_heads(vllm_config: Any, groups: Sequence[Group]) -> int | None:
     """The model's count of KV heads, if nothing suggests that it differs between layers."""
     models = list(filter(None, [vllm_config.model_config, draft_model(vllm_config)]))
     total = models[0].get_total_num_kv_heads()
-    specs = [spec for g in groups if g.kind is not Kind.STATE for spec in g.specs.values()]
+    specs = [spec for g in groups if g.kind is not GroupKind.STATE for spec in g.specs.values()]
     counts = _head_counts([model.hf_text_config.to_dict() for model in models])
     alike = len({(spec.num_kv_heads, spec.head_size) for spec in specs}) == 1
     return total if alike and all(count in (None, total) for count in counts) else None

@@ -19,7 +19,7 @@ import attrs
 from xferkit.vllm.kv.commands import Prefix, Save, Touch
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
-from xferkit.vllm.kv.groups import Kind
+from xferkit.vllm.kv.groups import GroupKind
 from xferkit.vllm.kv.request import Phase, RequestState, Snapshot
 from xferkit.vllm.kv.spans import Run, consecutive, ending_at, lay_out, span_width, split_spans
 
@@ -53,8 +53,10 @@ class Saves:
         self._events = events
         self._next_refill = 0.0
         self._shards = [engine.topology.shards(group) for group in range(len(engine.groups))]
-        self._windows = [n for n in engine.sparse_groups if engine.groups[n].kind is Kind.WINDOW]
-        self._states = [n for n in engine.sparse_groups if engine.groups[n].kind is Kind.STATE]
+        self._windows = [
+            n for n in engine.sparse_groups if engine.groups[n].kind is GroupKind.WINDOW
+        ]
+        self._states = [n for n in engine.sparse_groups if engine.groups[n].kind is GroupKind.STATE]
         interval = engine.manager.coordinator.retention_interval
         self._interval = engine.hit_tokens if interval is None else interval
         # The ids of the blocks that would end a span, but are stored singly. To offer them as a
@@ -309,7 +311,7 @@ class Saves:
         placed: Placed = []
         for run in runs:
             own, kept = table[run.group], [run]
-            if self._engine.groups[run.group].kind is not Kind.FULL:
+            if self._engine.groups[run.group].kind is not GroupKind.FULL:
                 live = [index for index in range(run.start, run.stop) if not own[index].is_null]
                 kept = consecutive(run.group, run.shards, live)
             placed += [(one, own[one.start : one.stop]) for one in kept]

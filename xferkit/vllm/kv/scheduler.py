@@ -16,7 +16,7 @@ from xferkit.vllm.handoff import Handoff
 from xferkit.vllm.kv.commands import Commands, Expect, GiveUp, RankInfo, Report
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
-from xferkit.vllm.kv.groups import Group, Kind, has_several_schedulers
+from xferkit.vllm.kv.groups import Group, GroupKind, has_several_schedulers
 from xferkit.vllm.kv.keys import Prefixes
 from xferkit.vllm.kv.loads import Loads
 from xferkit.vllm.kv.lockstep import Lockstep
@@ -445,7 +445,7 @@ class Scheduler:
         # If vLLM's policy is to compute a request that was meant to fail, it must not fail again.
         rejected, state.rejection = state.rejection, None
         self._metrics.count(recomputes=not rejected)
-        if [group.kind for group in engine.groups] == [Kind.FULL] and sound > state.local:
+        if [group.kind for group in engine.groups] == [GroupKind.FULL] and sound > state.local:
             # The next attempt finds these in vLLM's own cache.
             engine.manager.cache_blocks(request, sound)
         else:

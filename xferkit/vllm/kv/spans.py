@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from xferkit.vllm.kv.groups import Group, Kind
+from xferkit.vllm.kv.groups import Group, GroupKind
 from xferkit.vllm.kv.keys import Prefixes
 
 SPAN_TOKENS = 256
@@ -49,7 +49,7 @@ class Run(NamedTuple):
 
 
 def span_width(group: Group) -> int:
-    return max(SPAN_TOKENS // group.block_size, 1) if group.kind is Kind.FULL else 1
+    return max(SPAN_TOKENS // group.block_size, 1) if group.kind is GroupKind.FULL else 1
 
 
 def first_span(group: Group) -> int:

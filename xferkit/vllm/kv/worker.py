@@ -31,7 +31,7 @@ from xferkit.vllm.kv.commands import (
     Send,
     Values,
 )
-from xferkit.vllm.kv.groups import Group, Kind
+from xferkit.vllm.kv.groups import Group, GroupKind
 from xferkit.vllm.kv.layout import Layout
 from xferkit.vllm.kv.shards import Heads, Topology
 from xferkit.vllm.metrics import Deltas
@@ -408,7 +408,7 @@ def _blocks_come_idle(vllm_config: Any, kv_cache_config: Any, groups: Sequence[G
         vllm_config.kv_transfer_config.is_kv_consumer
         and vllm_config.speculative_config is None
         and not kv_cache_config.needs_kv_cache_zeroing
-        and all(group.kind is Kind.FULL for group in groups)
+        and all(group.kind is GroupKind.FULL for group in groups)
     )
 
 

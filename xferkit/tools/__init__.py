@@ -1,0 +1,1 @@
+"""The commands, and the work behind them. Each is a client of the core."""

@@ -1,0 +1,179 @@
+"""One contender's engine: runs the work that it is asked for, and says how long it took."""
+
+import itertools
+import json
+import random
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from vllm import LLM, SamplingParams
+from vllm.sampling_params import RequestOutputKind
+
+from xferkit.errors import TransferError
+from xferkit.runtime.backoff import backoff
+
+Prompt = list[int]
+
+_HISTORIES, _HISTORY_TOKENS = 32, 4096
+# Those that talk at once fit the GPU's cache, so that none waits for blocks.
+_TURNS, _AT_ONCE, _MESSAGE_TOKENS, _ANSWER_TOKENS = 2, 8, 192, range(8, 41)
+
+
+class Weights:
+    """An extension of vLLM's worker."""
+
+    def randomise(self: Any) -> None:
+        """vLLM's dummy weights are so small that an answer would not depend on the KV."""
+        torch.manual_seed(0)
+        for weight in self.get_model().parameters():
+            if weight.is_floating_point():
+                weight.data.fill_(1) if weight.dim() == 1 else weight.data.normal_(0, 0.02)
+
+
+class Works:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        extension = "xferkit.tools.bench.race.engine.Weights"
+        self._llm = LLM(
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            worker_extension_cls=extension,
+            **arguments,
+        )
+        self._llm.collective_rpc("randomise")
+        self._last_stored: tuple[int, int] | None = None
+        self._names = itertools.count()
+        self._forget()
+        self._generate(_prompts("warm", 4, 600), 4)
+
+    def ready(self) -> bool:
+        return True
+
+    def exact(self, length: int = 2050) -> dict[str, Any]:
+        """A loaded prefix must give the very logprobs that the GPU's own cache gives."""
+
+        def answer(prompt: Prompt) -> list[Any]:
+            output = self._generate([prompt], 8, logprobs=1)[1][0]
+            steps = [
+                [(k, v.logprob) for k, v in step.items()] for step in output.outputs[0].logprobs
+            ]
+            return [output.num_cached_tokens, steps]
+
+        [prompt] = _prompts("exact", 1, length)
+        self._generate([prompt], 1)
+        own = answer(prompt)
+        self._settle(length)
+        return {"own": own, "loaded": answer(prompt), "other": answer([7] * 512 + prompt[512:])}
+
+    def computed(self, length: int, seed: int) -> dict[str, float]:
+        """A new prompt, and the same again while its blocks are still being saved."""
+        self._last_stored = None
+        prompts = _prompts(f"computed {seed}", 1, length + 1)
+        times = {"new": self._generate(prompts, 1)[0], "again": self._generate(prompts, 1)[0]}
+        self._settle(length)
+        return times
+
+    def stored(self, count: int, length: int, tokens: int) -> float:
+        prompts = self._store(count, length)
+        seconds, outputs = self._generate(prompts, tokens)
+        if (hit := sum(output.num_cached_tokens for output in outputs)) < count * length:
+            raise TransferError(f"only {hit} of {count * length} stored tokens were loaded")
+        return seconds
+
+    def no_hits(self, count: int, length: int, tokens: int, seed: int) -> float:
+        self._last_stored = None
+        self._forget()
+        return self._generate(_prompts(f"no hits {count} {seed}", count, length), tokens)[0]
+
+    def chat(self, seed: int) -> dict[str, float]:
+        """Conversations take turns, several at a time. Together they outgrow the GPU's cache, so
+        each turn loads its history while others compute, save and decode."""
+        engine, chance = self._llm.llm_engine, random.Random(seed)
+        waiting = deque((history, 1) for history in self._store(_HISTORIES, _HISTORY_TOKENS))
+        running: dict[str, tuple[Prompt, int, int]] = {}
+        last_heard: dict[str, float] = {}
+        first: list[float] = []
+        between: list[float] = []
+        while waiting or running:
+            while waiting and len(running) < _AT_ONCE:
+                history, turn = waiting.popleft()
+                prompt = history + chance.choices(range(5, 16000), k=_MESSAGE_TOKENS)
+                name = f"chat-{next(self._names)}"
+                running[name], last_heard[name] = (prompt, turn, len(prompt)), time.perf_counter()
+                params = _params(chance.choice(_ANSWER_TOKENS), output_kind=RequestOutputKind.DELTA)
+                engine.add_request(name, {"prompt_token_ids": prompt[:]}, params)
+            outputs, now = engine.step(), time.perf_counter()
+            for output in outputs:
+                name = output.request_id
+                tokens, turn, asked = running[name]
+                (between if len(tokens) > asked else first).append(now - last_heard[name])
+                last_heard[name] = now
+                tokens += output.outputs[0].token_ids
+                if output.finished:
+                    del running[name]
+                    waiting += [(tokens, turn + 1)] * (turn < _TURNS)
+        return {
+            f"{what}, {label}": float(np.percentile(times, share))
+            for what, times in (("first token", first), ("between tokens", between))
+            for label, share in (("median", 50), ("99th percentile", 99))
+        }
+
+    def _store(self, count: int, length: int) -> list[Prompt]:
+        """Prompts that the connector has, and the GPU's own cache has not."""
+        prompts = _prompts(f"stored {count} {length}", count, length + 1)
+        self._forget()
+        for attempt in range(8 * (self._last_stored != (count, length))):
+            outputs = self._generate(prompts, 1)[1]
+            if sum(output.num_cached_tokens for output in outputs) == count * length:
+                self._forget()
+                break
+            self._settle(length << (3 if attempt else 0))  # A disk may need several seconds.
+        self._last_stored = (count, length)
+        return prompts
+
+    def _generate(self, prompts: Sequence[Prompt], tokens: int, **more: Any) -> tuple[float, Any]:
+        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+        began = time.perf_counter()
+        outputs = self._llm.generate(requests, _params(tokens, **more), use_tqdm=False)
+        return time.perf_counter() - began, outputs
+
+    def _settle(self, tokens: int) -> None:
+        """Gives the saves of so many tokens the time to end."""
+        time.sleep(0.1 + tokens / 100_000)
+        self._forget()
+
+    def _forget(self) -> None:
+        """Empties the GPU's own cache. Some connectors need a step to give their blocks back."""
+        for _ in backoff(60, longest=0.05):
+            self._generate([[5, 6, 7]], 1)
+            time.sleep(0.02)
+            if self._llm.reset_prefix_cache():
+                return
+        raise TransferError("the connector still holds blocks")
+
+
+def _params(tokens: int, **more: Any) -> Any:
+    return SamplingParams(
+        temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **more
+    )
+
+
+def _prompts(seed: str, count: int, length: int) -> list[Prompt]:
+    chance = random.Random(f"{seed} {length}")
+    return [chance.choices(range(5, 16000), k=length) for _ in range(count)]
+
+
+def main(reply_fd: str, arguments: str) -> None:
+    works = Works(json.loads(arguments))
+    with open(int(reply_fd), "w") as replies:
+        for line in sys.stdin:
+            work, *rest = json.loads(line)
+            print(json.dumps(getattr(works, work)(*rest)), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

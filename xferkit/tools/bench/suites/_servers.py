@@ -1,0 +1,109 @@
+"""`vllm serve` processes on loopback, for a benchmark's duration."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import socket
+import sys
+import urllib.request
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xferkit.errors import TransferError, Unavailable
+from xferkit.runtime.backoff import backoff
+from xferkit.tools.bench.process import LoggedProcess
+
+_PATIENCE = 900
+_SERVE = (sys.executable, "-m", "xferkit.tools.bench.suites._serve", "serve")
+SMALL = (
+    *("--max-model-len=2048", "--kv-cache-memory-bytes=268435456"),
+    *("--enforce-eager", "--gpu-memory-utilization=0.05"),
+)
+_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def require_vllm() -> None:
+    if not importlib.util.find_spec("vllm"):
+        raise Unavailable("this benchmark starts vLLM, which is missing", "Install vllm.")
+
+
+def kv_config(connector: str, role: str, **extra: object) -> dict[str, object]:
+    return {"kv_connector": connector, "kv_role": role, "kv_connector_extra_config": extra}
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Server(LoggedProcess):
+    def __init__(self, command: Sequence[str], folder: Path, env: Mapping[str, str]) -> None:
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        command = [*command, "--host=127.0.0.1", f"--port={port}"]
+        super().__init__(command, folder / f"server-{port}.log", env={**os.environ, **env})
+
+    def wait(self) -> None:
+        for _ in backoff(_PATIENCE, first=0.5, longest=0.5):
+            with contextlib.suppress(OSError), _http.open(f"{self.url}/health", timeout=5):
+                return
+            if self._child.poll() is not None:
+                break
+        raise TransferError(f"vLLM did not start:\n{self.errors()}")
+
+    def complete(self, prompt: object, max_tokens: int, **more: object) -> dict[str, Any]:
+        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+        request = urllib.request.Request(
+            f"{self.url}/v1/completions",
+            json.dumps(body | more).encode(),
+            {"Content-Type": "application/json"},
+        )
+        try:
+            with _http.open(request, timeout=_PATIENCE) as response:
+                return json.load(response)
+        except OSError as error:
+            raise TransferError(f"vLLM: {error}\n{self.errors()}") from None
+
+    def count(self, name: str) -> float:
+        """The sum of a metric's samples."""
+        with _http.open(f"{self.url}/metrics", timeout=_PATIENCE) as response:
+            lines = response.read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+
+
+class Fleet:
+    """Servers of one model, which start side by side and end with `close`."""
+
+    def __init__(self, model: str, folder: Path, flags: Sequence[str] = SMALL) -> None:
+        self._folder = folder
+        self._command = [*_SERVE, model, "--distributed-executor-backend=uni", *flags]
+        # Most CPUs are ten times slower in 16 bits, which would hide what a connector costs.
+        self._command += [] if torch.cuda.is_available() else ["--dtype=float32"]
+        self._servers: list[Server] = []
+
+    def serve(self, kv: Mapping[str, Any] | None, **env: str) -> Server:
+        flags = [f"--kv-transfer-config={json.dumps(kv)}"] if kv else []
+        # Without it, a CPU gets a worker process whatever the executor asked for.
+        return self._start([*self._command, *flags], VLLM_ENABLE_V1_MULTIPROCESSING="0", **env)
+
+    def proxy(self, prefill: Server, decode: Server) -> Server:
+        command = [sys.executable, "-m", "xferkit", "proxy"]
+        return self._start([*command, "--prefill", prefill.url, "--decode", decode.url])
+
+    def ready(self) -> list[Server]:
+        """Waits for all that were started, and gives them in that order."""
+        for server in self._servers:
+            server.wait()
+        return self._servers
+
+    def close(self) -> None:
+        for server in reversed(self._servers):
+            server.close()
+
+    def _start(self, command: Sequence[str], **env: str) -> Server:
+        self._servers.append(Server(command, self._folder, env))
+        return self._servers[-1]

@@ -1,0 +1,29 @@
+"""Storage "s3" beside obstore alone, on the server that the config names."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from xferkit.tools.bench.generic import storage
+from xferkit.tools.bench.harness import Case, Setup
+
+_THREADS = 32
+
+
+def cases(setup: Setup) -> Iterator[Case]:
+    yield from storage.cases(setup, {"obstore": _obstore})
+
+
+def _obstore(stack: contextlib.ExitStack, options: Any, data: torch.Tensor) -> storage.Way:
+    store = importlib.import_module("xferkit_plugins.s3.client").connect(options)
+    return storage.through_client(
+        stack,
+        data,
+        _THREADS,
+        put=lambda key, row: store.put(key, row, use_multipart=False),
+        get=lambda key: store.get(key).bytes(),
+        delete=store.delete,
+    )

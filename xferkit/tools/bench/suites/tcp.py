@@ -1,0 +1,17 @@
+"""`tcp` against plain sockets, as many as it has streams, and against NIXL over TCP."""
+
+import contextlib
+from collections.abc import Iterator
+
+from xferkit.registry import Registry
+from xferkit.tools.bench.harness import Case, Setup
+from xferkit.tools.bench.suites import _rivals, write
+from xferkit.tools.bench.suites._pair import Pair
+
+
+def cases(setup: Setup) -> Iterator[Case]:
+    with contextlib.closing(Registry(setup.config).open("transport", "tcp")) as bare:
+        streams = bare.streams()
+    sockets = Pair(_rivals.SocketWriter, _rivals.SocketTarget, (setup.size, streams))
+    rivals = {f"{streams} plain sockets": sockets, **write.nixl(setup, over_tcp=True)}
+    yield from write.against(setup, "tcp", rivals)

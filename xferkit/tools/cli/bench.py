@@ -1,0 +1,182 @@
+"""`xferkit bench`"""
+
+import argparse
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import attrs
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+from xferkit.config.files import merge_file
+from xferkit.config.options import parse_size
+from xferkit.config.units import show_size
+from xferkit.errors import InputError
+from xferkit.tools.bench import plot
+from xferkit.tools.bench.harness import MODEL, Figure, measure, read_figures
+from xferkit.tools.bench.suites import suite_names
+from xferkit.tools.cli.output import add_json_flag, print_json, print_table
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"any installed plugin, or one of: {', '.join(suite_names())} "
+        "(default: the config's storage and transport)",
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help="options for the plugins")
+    parser.add_argument(
+        "--dir", type=Path, help="where scratch files go (default: the temp folder)"
+    )
+    parser.add_argument("--size", default="256MiB", help="bytes for each turn (default: 256MiB)")
+    parser.add_argument(
+        "--rounds", type=int, default=7, help="turns for each contender (default: 7)"
+    )
+    parser.add_argument(
+        "--model", default=MODEL, help="for the vllm benchmark; on a GPU: 8b, 70b-rank or 1b"
+    )
+    parser.add_argument("--only", default="", metavar="TEXT", help="cases with this in their name")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw: .png, .svg or .pdf")
+    parser.add_argument(
+        "--replay",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="measure nothing, and show a run that was saved with --json; repeatable",
+    )
+    add_json_flag(parser)
+    hits = parser.add_argument_group("hit ratio against capacity (default NAME: memory)")
+    hits.add_argument(
+        "--trace", type=Path, metavar="FILE", help="replay these requests: JSON lines of hash_ids"
+    )
+    hits.add_argument(
+        "--blocks", metavar="N,N", help="the capacities, in blocks (default: 1000,4000,...)"
+    )
+    hits.add_argument(
+        "--block-size",
+        default="64MiB",
+        metavar="SIZE",
+        help="one block's KV, to show sizes (default: 64MiB, 512 tokens of an 8B model)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.trace:
+        return _run_trace(args)
+    if args.blocks:
+        raise InputError("--blocks are the capacities for a trace. Add --trace FILE.")
+    if args.plot:
+        plot.check(args.plot)
+    if args.replay and args.names:
+        raise InputError("--replay measures nothing, so it takes no NAME. Choose with --only.")
+    figures: list[Figure] = []
+    try:
+        for figure in _replay(args) if args.replay else _measure(args):
+            figures.append(figure)
+    finally:
+        if figures:  # What was measured before a failure or a Ctrl-C is still shown.
+            _show(figures, args.json)
+    if not figures:
+        raise InputError(f"no case has {args.only!r:.80} in its name. Change or remove --only.")
+    if args.plot:
+        plot.draw(figures, args.plot)
+    return 0
+
+
+def _run_trace(args: argparse.Namespace) -> int:
+    from xferkit.tools.bench import replay  # Not above, so that --help does not wait for torch.
+    from xferkit.tools.bench.choice import scratch_in
+
+    if args.plot or args.replay:
+        raise InputError("--trace takes neither --plot nor --replay. Save it with --json.")
+    block_size, requests = _size("--block-size", args.block_size), replay.read_trace(args.trace)
+    sizes = _counts(args.blocks, replay.MAX_BLOCKS) if args.blocks else None
+    values, points = merge_file({"config": args.config}), []
+    tiers = args.names or ["memory"]
+    try:
+        for tier, blocks in itertools.product(tiers, sizes or replay.default_sizes(requests)):
+            title = f"{tier}, {blocks:,} blocks"
+            with scratch_in(args.dir) as scratch, _progress(title, len(requests), 100) as advance:
+                points.append(replay.measure(requests, values, tier, blocks, scratch, advance))
+    finally:
+        if points and args.json:
+            print_json([attrs.asdict(one) | {"bytes": one.blocks * block_size} for one in points])
+        elif points:
+            rows = [
+                (
+                    *(one.tier, f"{one.blocks:,}", show_size(one.blocks * block_size)),
+                    *(f"{one.hit_ratio:.3f}", f"{one.lru_hit_ratio:.3f}"),
+                    f"{one.hit_ratio / one.lru_hit_ratio:.2f}x" if one.lru_hit_ratio else "",
+                )
+                for one in points
+            ]
+            print_table(("tier", "blocks", "size", "hit ratio", "with LRU", "gain"), rows)
+    return 0
+
+
+def _counts(text: str, most: int) -> list[int]:
+    with contextlib.suppress(ValueError):
+        counts = [int(word) for word in text.split(",")]
+        if min(counts) >= 64 and max(counts) <= most:
+            return counts
+    raise InputError(
+        f"--blocks must be numbers from 64 to {most}, like 1000,4000, not {text!r:.80}."
+    )
+
+
+def _size(flag: str, text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as expected:
+        raise InputError(f"{flag} must be {expected}, not {text!r:.80}.") from None
+
+
+def _replay(args: argparse.Namespace) -> list[Figure]:
+    return [one for path in args.replay for one in read_figures(path) if args.only in one.case]
+
+
+def _measure(args: argparse.Namespace) -> Iterator[Figure]:
+    from xferkit.tools.bench.choice import (
+        cases,  # Not above, so that --help does not wait for torch.
+    )
+
+    if args.rounds < 1:
+        raise InputError("--rounds must be 1 or more.")
+    size = _size("--size", args.size)
+    with contextlib.closing(cases(args.names, args.config, args.dir, size, args.model)) as chosen:
+        for case in (case for case in chosen if args.only in case.name):
+            with _progress(case.name, 1 + args.rounds) as advance:
+                figures = measure(case, args.rounds, advance)
+            yield from figures
+
+
+@contextlib.contextmanager
+def _progress(title: str, steps: int, draw_every: int = 1) -> Iterator[Callable[[], None]]:
+    console = Console(stderr=True)
+    # Drawn between rounds only: a thread that redrew it would disturb the contenders.
+    with Progress(
+        console=console,
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as progress:
+        task, done = progress.add_task(escape(title), total=steps), itertools.count()
+        yield lambda: progress.update(task, advance=1, refresh=not next(done) % draw_every)
+
+
+def _show(figures: list[Figure], as_json: bool) -> None:
+    if as_json:
+        print_json([attrs.asdict(f) | {"median": f.median, "spread": f.spread} for f in figures])
+        return
+    rows, case = [], None
+    for one in figures:
+        first, case = one.case != case, one.case
+        ratio = "" if first else f"{one.ratio:.2f}x as fast"
+        rows.append((case if first else "", one.contender, one, f"±{one.spread:.0%}", ratio))
+    print_table(("case", "contender", "median", "spread", "xferkit is"), rows)

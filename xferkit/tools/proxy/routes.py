@@ -1,0 +1,153 @@
+"""What the proxy knows of vLLM's routes and of their requests."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import msgspec
+
+from xferkit.tools.proxy.params import KV, BadBody, fields_of, remove_handoff
+
+
+@attrs.frozen
+class Route:
+    """A route that generates, and that takes `kv_transfer_params`."""
+
+    # The key that limits the number of new tokens.
+    limit: str = "max_tokens"
+    # The key of the table that holds the sampling parameters, if they are not at the top.
+    sampling: str | None = None
+    # Whether its answers are kept by the instance, under an id that later requests name.
+    stateful: bool = False
+
+
+GENERATING = {
+    "/v1/completions": Route(),
+    "/v1/chat/completions": Route(),
+    "/v1/responses": Route("max_output_tokens", stateful=True),
+    "/v1/messages": Route(),
+    "/cohere/v2/chat": Route(),
+    "/inference/v1/generate": Route(sampling="sampling_params"),
+    "/invocations": Route(),
+}
+# These change an instance's state, so the fleet would fall out of step if only one got them.
+FOR_EVERY_INSTANCE = (
+    "/v1/load_lora_adapter",
+    "/v1/unload_lora_adapter",
+    "/reset_prefix_cache",
+    "/reset_mm_cache",
+    "/reset_encoder_cache",
+    "/sleep",
+    "/release_kv_cache_memory",
+    "/wake_up",
+    "/pause",
+    "/resume",
+    "/abort_requests",
+    "/collective_rpc",
+    "/update_weight_version",
+    "/start_profile",
+    "/stop_profile",
+)
+# Each instance needs a request of its own for these. Sent to any one, they would leave the fleet
+# with mixed weights.
+FOR_A_NAMED_INSTANCE = (
+    "/init_weight_transfer_engine",
+    "/start_weight_update",
+    "/start_draft_weight_update",
+    "/update_weights",
+    "/finish_weight_update",
+    "/shutdown_weight_transfer_engine",
+    "/checkpoint/prepare",
+    "/checkpoint/restore",
+)
+
+# In the order in which they shape a prompt.
+_CONTEXT_KEYS = ("model", "cache_salt", "system", "instructions", "tools", "documents")
+_PROMPT_KEYS = ("prompt", "prompt_embeds", "messages", "input", "token_ids")
+_LENGTH_KEYS = ("min_tokens", "min_completion_tokens", "max_completion_tokens")
+
+
+class Body:
+    """A JSON object whose values stay as the client wrote them, since a prompt may be long."""
+
+    def __init__(self, route: Route, data: bytes) -> None:
+        """Raises `BadBody`."""
+        self.route = route
+        if (fields := fields_of(data)) is None:
+            raise BadBody("the body must be a JSON object.")
+        self._fields = fields
+        # vLLM lets the parameters at the top replace nested ones, so all of them go there.
+        self._clients_params = remove_handoff(fields)
+        sampling = self.get(route.sampling) if route.sampling else None
+        self._sampling: dict[str, Any] = sampling if isinstance(sampling, dict) else {}
+
+    def get(self, key: str) -> Any:
+        try:
+            return json.loads(bytes(self._fields[key])) if key in self._fields else None
+        except (ValueError, RecursionError):
+            return None
+
+    def prompt_text(self) -> bytes:
+        """Bytes that start alike in two requests whose prompts do."""
+        keys = (*_CONTEXT_KEYS, *_PROMPT_KEYS)
+        return b"\0".join(self._fields[key] for key in keys if key in self._fields)
+
+    def can_be_split(self) -> bool:
+        """A hand-off carries the KV of one prompt, which both instances must be able to make."""
+        sampling = self._sampling.get if self.route.sampling else self.get
+        if not any(key in self._fields for key in _PROMPT_KEYS) or self._has_several_prompts():
+            return False
+        if sampling("n") not in (None, 1) or sampling("use_beam_search"):
+            return False
+        # The log-probabilities of a prompt come only from computing it.
+        if sampling("prompt_logprobs") is not None:
+            return False
+        if self.get("echo") and self.get("logprobs") is not None:
+            return False
+        if not self.route.stateful:
+            return True
+        # With tools that the server runs, one request has a new prompt for each turn.
+        tools = self.get("tools")
+        server_tools = isinstance(tools, list) and any(
+            not isinstance(tool, dict) or tool.get("type") != "function" for tool in tools
+        )
+        return not (server_tools or self.get("background") or self.get("previous_response_id"))
+
+    def for_prefill(self, transfer_id: str) -> bytes:
+        fields: dict[str, Any] = {**self._fields, "stream": False}
+        fields.pop("stream_options", None)
+        sampling = fields
+        if self.route.sampling:
+            sampling = fields[self.route.sampling] = dict(self._sampling)
+        for key in _LENGTH_KEYS:
+            sampling.pop(key, None)
+        sampling[self.route.limit] = 1
+        if self.route.stateful:
+            fields["store"] = False
+        fields[KV] = {"do_remote_decode": True, "transfer_id": transfer_id, **self._clients_params}
+        return msgspec.json.encode(fields)
+
+    def for_decode(self, params: Mapping[str, Any] | None) -> bytes:
+        """Without parameters, the decode instance computes the prompt itself."""
+        merged = {**(params or {}), **self._clients_params}
+        return msgspec.json.encode({**self._fields, KV: merged or None})
+
+    def _has_several_prompts(self) -> bool:
+        given = [key for key in ("prompt", "prompt_embeds") if key in self._fields]
+        count = 0
+        for key in given:
+            start = bytes(memoryview(self._fields[key])[:64]).translate(None, b" \t\r\n")
+            if start[:1] == b"[" and not start[1:2].isdigit():
+                items = self.get(key)
+                count += 1 if not items or isinstance(items[0], int) else len(items)
+            else:
+                count += start != b"null"
+        return count > 1
+
+
+def giving_up(params: Mapping[str, Any]) -> bytes:
+    """A completion that vLLM refuses at once, because a beam search cannot stream. vLLM tells its
+    connector of such a refusal, and the connector then frees the prefill that `params` name."""
+    refused = {"prompt": [0], "max_tokens": 1, "use_beam_search": True, "stream": True}
+    return msgspec.json.encode(refused | {KV: params})
