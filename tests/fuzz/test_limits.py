@@ -15,9 +15,8 @@ from xferkit import (
     Connector,
     InputError,
     PagedCache,
-    yaml_text,
 )
-from xferkit.config import files, options
+from xferkit.config import files, options, yaml_text
 from xferkit.config.units import show_size
 from xferkit.contracts.push import MAX_MESSAGE_BYTES
 from xferkit.push.driver import greeting, listener
