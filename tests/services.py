@@ -17,9 +17,9 @@ import tempfile
 import threading
 from pathlib import Path
 
+from tests.benchmarks.__main__ import main
 from tests.support import eventually
 from xferkit import Address
-from xferkit.tools.cli import main
 
 STANDINS = Path(__file__).parent / "standins"
 _CLONE_NEWNET = 0x40000000
@@ -212,5 +212,5 @@ def first_block(page, language):
 
 
 def benchmark_cases(capsys, *arguments):
-    assert main(["bench", *map(str, arguments), "--size=4MiB", "--rounds=1", "--json"]) == 0
+    assert main([*map(str, arguments), "--size=4MiB", "--rounds=1", "--may-evict", "--json"]) == 0
     return {figure["case"] for figure in json.loads(capsys.readouterr().out)}

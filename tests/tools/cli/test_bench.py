@@ -1,14 +1,17 @@
+import contextlib
 import json
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
+import xferkit
 from xferkit.tools.bench.harness import Case, measure
 from xferkit.tools.cli import main
 
-QUICK = ["--size=4MiB", "--rounds=1"]
+QUICK = ["--size=4MiB", "--rounds=1", "--may-evict"]
 SAVED = [
     {"case": "a $x$ <b>", "contender": "ours", "nbytes": 10**9, "seconds": [0.5], "ratio": 1},
     {"case": "a $x$ <b>", "contender": "theirs", "nbytes": 10**9, "seconds": [1, 3], "ratio": 4},
@@ -73,6 +76,35 @@ def test_with_no_name_it_measures_the_configs_store_and_leaves_it_as_it_was(
     assert outsider.records == {"0" * 64: b"a server's"}
 
 
+@pytest.mark.parametrize("has_prefix", [False, True])
+def test_storage_without_room_of_its_own_is_not_even_opened(
+    outsider, cli, caplog, tmp_path, monkeypatch, has_prefix
+):
+    if has_prefix:
+        scratch = contextlib.nullcontext({"fault": None})
+        monkeypatch.setattr(outsider, "scratch", lambda *_: scratch, raising=False)
+    monkeypatch.setattr(outsider, "Storage", None)
+    (tmp_path / "config.toml").write_text('storage = "outsider"')
+    status, out, err = cli("bench", "--config=config.toml", "--size=4MiB")
+    assert (status, out) == (2, "") and "nothing was measured" in err
+    assert '"outsider" was not measured' in caplog.text and "--may-evict" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["file", "memory"])
+def test_a_full_live_store_loses_nothing(name, cli, tmp_path, shm_path):
+    place = {"path": str(tmp_path / "kv")} if name == "file" else {"directory": shm_path}
+    config = {"storage": name, name: place | {"capacity": "64MiB"}, "pool_size": "16MiB"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    keys = list(map(str, range(80)))
+    with xferkit.Connector(**config) as live:
+        for key in keys:
+            live.save({key: torch.zeros(1 << 20, dtype=torch.uint8)}).result()
+        before = live.contains(keys)
+        status, out, _ = cli("bench", "--config=config.json", "--size=8MiB", "--rounds=1")
+        assert status == 0 and f"bare {name}" in out
+        assert live.contains(keys) == before and set(before) == {False, True}
+
+
 @pytest.mark.parametrize("names", [[], ["shelf"], ["outsider"]])
 def test_a_named_tier_is_measured_with_its_own_options(outsider, cli, tmp_path, names):
     def bench(**options):
@@ -107,10 +139,10 @@ def test_a_path_that_moves_wrong_bytes_gets_no_figure(outsider, tmp_path, capsys
     assert not printed.out and "xferkit conformance" in printed.err
 
 
-def test_a_plugin_named_like_a_suite_is_what_gets_measured(install, capsys):
-    install("contains", "tests.tools.cli.outsider")
-    assert main(["bench", "contains", "--only=save", *QUICK]) == 0
-    assert "bare contains" in capsys.readouterr().out
+def test_a_plugin_named_like_a_benchmark_is_what_gets_measured(install, capsys):
+    install("pair", "tests.tools.cli.outsider")
+    assert main(["bench", "pair", "--only=save", *QUICK]) == 0
+    assert "bare pair" in capsys.readouterr().out
 
 
 def test_a_saved_run_gives_the_same_table_and_drawing_each_time(saved, tmp_path, capsys):

@@ -1,11 +1,10 @@
 """Which benchmarks a name stands for."""
 
 import contextlib
-import importlib
+import functools
 import tempfile
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import attrs
@@ -14,76 +13,67 @@ from xferkit.config.options import fold
 from xferkit.config.settings import Settings
 from xferkit.errors import InputError, suggest
 from xferkit.registry import Registry
+from xferkit.tools.bench import pair, vllm
+from xferkit.tools.bench.generic import control, staging, storage, transport
 from xferkit.tools.bench.harness import Case, Setup
-from xferkit.tools.bench.limits import Limits
-from xferkit.tools.bench.suites import suite_names
-from xferkit.tools.trial import narrow, tiers_meant
+from xferkit.tools.trial import tiers_meant
 
-# A shipped plugin with several hooks has a suite for each, named with these endings.
-_ENDINGS = {"transport": "_write", "storage": "_store"}
+_SERVING = {"pair": pair.cases, "vllm": vllm.cases}
+_BY_HOOK: dict[str, Callable[[Setup], Iterator[Case]]] = {
+    "storage": storage.cases,
+    "transport": transport.cases,
+    "staging": staging.cases,
+    "reservation": functools.partial(control.cases, key="reservation"),
+    "notify": functools.partial(control.cases, key="notify"),
+}
+# These run from a checkout, and the command only says so.
+_IN_THE_TESTS = (
+    *("contains", "gpu", "matmul", "mooncake_store", "mooncake_write"),
+    *("toolkit", "waiting", "write"),
+)
+
+# Gives the benchmarks of `setup.plugin`, for one hook's config key or for all. None of them has
+# started yet, so a wrong name is refused before any run.
+Finder = Callable[[Setup, str | None], list[Iterator[Case]]]
 
 
 def cases(
-    names: Sequence[str], config: Path | None, parent: Path | None, size: int, model: str
+    names: Sequence[str], config: Path | None, parent: Path | None, find: Finder, **flags: Any
 ) -> Generator[Case, None, None]:
     """Those of these plugins and benchmarks, or else of the config's storage and transport. Scratch
-    files go under `parent`."""
+    files go under `parent`, and `flags` are the other fields of `Setup`."""
     registry = Registry({"config": config})
     with contextlib.ExitStack() as stack:
         chosen = []
         for key, name in _wanted(names, registry):
             for plugin, values in _configs(registry, key, name):
                 scratch = stack.enter_context(scratch_in(parent))
-                chosen += _suites(Setup(plugin, values, scratch, size, model), key)
+                chosen += find(Setup(plugin, values, scratch, **flags), key)
         if not chosen:
             raise InputError(
                 "the config has no transport, and no storage to write to. Name a plugin to measure."
             )
-        for suite in chosen:
-            yield from suite
+        for benchmark in chosen:
+            yield from benchmark
 
 
-def _suites(setup: Setup, only_key: str | None) -> list[Iterator[Case]]:
-    """For each hook of a plugin, its own suite if it is shipped with one, or else a generic one.
-    None has started yet, so a wrong name is refused before any run."""
+def find_benchmarks(setup: Setup, only_key: str | None) -> list[Iterator[Case]]:
     registry, name = Registry({}), fold(setup.plugin)
-    own = set(map(fold, suite_names()))
     plugins = {fold(one): one for one in registry.names}
-    if name not in plugins:
-        if name in own:
-            return [_module(f"suites.{name}").cases(setup)]
-        known = {*registry.names, *suite_names()}
+    if name in plugins:
+        setup = attrs.evolve(setup, plugin=plugins[name])
+        return [_BY_HOOK[key](setup) for key in ([only_key] if only_key else registry.keys(name))]
+    if name in _SERVING:
+        return [_SERVING[name](setup)]
+    if name in _IN_THE_TESTS:
         raise InputError(
-            f"no plugin or benchmark is named {setup.plugin!r:.80}. {suggest(name, known)}"
+            f'the benchmark "{setup.plugin}" is part of xferkit\'s tests. In a checkout of its '
+            f"source, run `python -m tests.benchmarks {setup.plugin}`, with the same flags."
         )
-    if not registry.module(name).__name__.startswith("xferkit_plugins."):
-        own.clear()  # A third party's plugin may have the name of one of our suites.
-    setup = attrs.evolve(setup, plugin=plugins[name])
-    chosen: list[Iterator[Case]] = []
-    for key in [only_key] if only_key else registry.keys(name):
-        if key in ("reservation", "notify"):
-            chosen.append(_module("generic.control").cases(setup, key))
-            continue
-        shipped = (f"suites.{one}" for one in (name, name + _ENDINGS.get(key, "")) if one in own)
-        suite = _module(next(shipped, f"generic.{key}"))
-        if key == "transport" and not getattr(suite, "HAS_OWN_LIMITS", False):
-            chosen.append(_pushes_beside_limits(suite, setup))
-        else:
-            chosen.append(suite.cases(setup))
-    return chosen
-
-
-def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"xferkit.tools.bench.{name}")
-
-
-def _pushes_beside_limits(suite: ModuleType, setup: Setup) -> Iterator[Case]:
-    setup = attrs.evolve(setup, config=narrow(setup.config, transport=setup.plugin))
-    with contextlib.closing(suite.cases(setup)) as pushes:
-        for case in pushes:
-            with contextlib.closing(Limits(case.nbytes, setup.scratch)) as limits:
-                more = limits.in_memory() if case.nbytes else {}
-                yield attrs.evolve(case, contenders={**case.contenders, **more})
+    known = {*registry.names, *_SERVING}
+    raise InputError(
+        f"no plugin or benchmark is named {setup.plugin!r:.80}. {suggest(name, known)}"
+    )
 
 
 def _wanted(names: Sequence[str], registry: Registry) -> Sequence[tuple[str | None, str]]:
@@ -98,8 +88,8 @@ def _wanted(names: Sequence[str], registry: Registry) -> Sequence[tuple[str | No
 
 
 def _configs(registry: Registry, key: str | None, name: str) -> list[tuple[str, dict[str, Any]]]:
-    """`(plugin or benchmark, config)`. Suites know no tiers, so each tier that the name means gets
-    a config in which its options are its plugin's."""
+    """`(plugin or benchmark, config)`. Benchmarks know no tiers, so each tier that the name means
+    gets a config in which its options are its plugin's."""
     tiers = tiers_meant(registry.settings, name) if key != "transport" else []
     if not tiers:
         return [(name, registry.values)]

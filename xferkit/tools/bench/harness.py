@@ -1,5 +1,6 @@
 """The one way to measure: contenders take turns within a run, and are compared as ratios."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +31,8 @@ class Setup:
     size: int
     # What the benchmarks that start vLLM serve.
     model: str = MODEL
+    # Whether a storage plugin may be measured in the room that its real records take.
+    may_evict: bool = False
 
 
 @attrs.frozen
@@ -42,6 +45,27 @@ class Case:
     name: str
     nbytes: int
     contenders: Mapping[str, Contender]
+
+
+class SeveralFigures:
+    """Work that gives several figures.
+
+    It runs for the first case, and the others share its turns.
+    """
+
+    def __init__(self, turn: Callable[[], Mapping[str, float]]) -> None:
+        self._turn = turn
+        self._results: list[Mapping[str, float]] = []
+
+    def field(self, name: str) -> Contender:
+        rounds = itertools.count()
+
+        def read() -> float:
+            if (number := next(rounds)) == len(self._results):
+                self._results.append(self._turn())
+            return self._results[number][name]
+
+        return read
 
 
 @attrs.frozen

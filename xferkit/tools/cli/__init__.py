@@ -40,7 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"xferkit.tools.cli.{name.replace('-', '_')}")
             module.configure(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(arguments)
+    return run_command(parser.parse_args(arguments))
+
+
+def run_command(args: argparse.Namespace) -> int:
+    """Calls `args.run`, and turns its errors into a message and an exit status."""
     logging.basicConfig(format="%(levelname)s: %(message)s")
     try:
         return args.run(args)

@@ -1,10 +1,11 @@
-"""`xferkit bench`"""
+"""`xferkit bench`. What needs torch is imported late, so that --help does not wait for it."""
 
 import argparse
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import attrs
 from rich.console import Console
@@ -17,8 +18,10 @@ from xferkit.config.units import show_size
 from xferkit.errors import InputError
 from xferkit.tools.bench import plot
 from xferkit.tools.bench.harness import MODEL, Figure, measure, read_figures
-from xferkit.tools.bench.suites import suite_names
 from xferkit.tools.cli.output import add_json_flag, print_json, print_table
+
+if TYPE_CHECKING:
+    from xferkit.tools.bench.choice import Finder
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,30 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"any installed plugin, or one of: {', '.join(suite_names())} "
-        "(default: the config's storage and transport)",
+        help="any installed plugin, vllm or pair (default: the config's storage and transport)",
     )
-    parser.add_argument("--config", type=Path, metavar="FILE", help="options for the plugins")
-    parser.add_argument(
-        "--dir", type=Path, help="where scratch files go (default: the temp folder)"
-    )
-    parser.add_argument("--size", default="256MiB", help="bytes for each turn (default: 256MiB)")
-    parser.add_argument(
-        "--rounds", type=int, default=7, help="turns for each contender (default: 7)"
-    )
-    parser.add_argument(
-        "--model", default=MODEL, help="for the vllm benchmark; on a GPU: 8b, 70b-rank or 1b"
-    )
-    parser.add_argument("--only", default="", metavar="TEXT", help="cases with this in their name")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw: .png, .svg or .pdf")
-    parser.add_argument(
-        "--replay",
-        type=Path,
-        action="append",
-        metavar="FILE",
-        help="measure nothing, and show a run that was saved with --json; repeatable",
-    )
-    add_json_flag(parser)
+    add_flags(parser)
     hits = parser.add_argument_group("hit ratio against capacity (default NAME: memory)")
     hits.add_argument(
         "--trace", type=Path, metavar="FILE", help="replay these requests: JSON lines of hash_ids"
@@ -65,22 +47,59 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="options for the plugins")
+    parser.add_argument(
+        "--dir", type=Path, help="where scratch files go (default: the temp folder)"
+    )
+    parser.add_argument("--size", default="256MiB", help="bytes for each turn (default: 256MiB)")
+    parser.add_argument(
+        "--rounds", type=int, default=7, help="turns for each contender (default: 7)"
+    )
+    parser.add_argument(
+        "--model", default=MODEL, help="for the vllm benchmark; on a GPU: 8b, 70b-rank or 1b"
+    )
+    parser.add_argument("--only", default="", metavar="TEXT", help="cases with this in their name")
+    parser.add_argument(
+        "--may-evict",
+        action="store_true",
+        help="also measure storage in which up to --size of real records may be evicted",
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw: .png, .svg or .pdf")
+    parser.add_argument(
+        "--replay",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="measure nothing, and show a run that was saved with --json; repeatable",
+    )
+    add_json_flag(parser)
+
+
 def run(args: argparse.Namespace) -> int:
     if args.trace:
         return _run_trace(args)
     if args.blocks:
         raise InputError("--blocks are the capacities for a trace. Add --trace FILE.")
+    from xferkit.tools.bench.choice import find_benchmarks
+
+    return run_cases(args, find_benchmarks)
+
+
+def run_cases(args: argparse.Namespace, find: "Finder") -> int:
     if args.plot:
         plot.check(args.plot)
     if args.replay and args.names:
         raise InputError("--replay measures nothing, so it takes no NAME. Choose with --only.")
     figures: list[Figure] = []
     try:
-        for figure in _replay(args) if args.replay else _measure(args):
+        for figure in _replay(args) if args.replay else _measure(args, find):
             figures.append(figure)
     finally:
         if figures:  # What was measured before a failure or a Ctrl-C is still shown.
             _show(figures, args.json)
+    if not figures and not args.only:
+        raise InputError("nothing was measured. See the warning above.")
     if not figures:
         raise InputError(f"no case has {args.only!r:.80} in its name. Change or remove --only.")
     if args.plot:
@@ -89,7 +108,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _run_trace(args: argparse.Namespace) -> int:
-    from xferkit.tools.bench import replay  # Not above, so that --help does not wait for torch.
+    from xferkit.tools.bench import replay
     from xferkit.tools.bench.choice import scratch_in
 
     if args.plot or args.replay:
@@ -140,15 +159,13 @@ def _replay(args: argparse.Namespace) -> list[Figure]:
     return [one for path in args.replay for one in read_figures(path) if args.only in one.case]
 
 
-def _measure(args: argparse.Namespace) -> Iterator[Figure]:
-    from xferkit.tools.bench.choice import (
-        cases,  # Not above, so that --help does not wait for torch.
-    )
+def _measure(args: argparse.Namespace, find: "Finder") -> Iterator[Figure]:
+    from xferkit.tools.bench.choice import cases
 
     if args.rounds < 1:
         raise InputError("--rounds must be 1 or more.")
-    size = _size("--size", args.size)
-    with contextlib.closing(cases(args.names, args.config, args.dir, size, args.model)) as chosen:
+    flags = {"size": _size("--size", args.size), "model": args.model, "may_evict": args.may_evict}
+    with contextlib.closing(cases(args.names, args.config, args.dir, find, **flags)) as chosen:
         for case in (case for case in chosen if args.only in case.name):
             with _progress(case.name, 1 + args.rounds) as advance:
                 figures = measure(case, args.rounds, advance)
@@ -167,7 +184,7 @@ def _progress(title: str, steps: int, draw_every: int = 1) -> Iterator[Callable[
         disable=not console.is_terminal,
     ) as progress:
         task, done = progress.add_task(escape(title), total=steps), itertools.count()
-        yield lambda: progress.update(task, advance=1, refresh=not next(done) % draw_every)
+        yield lambda: progress.update(task, advance=1, refresh=next(done) % draw_every == 0)
 
 
 def _show(figures: list[Figure], as_json: bool) -> None:

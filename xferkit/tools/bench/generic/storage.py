@@ -2,25 +2,27 @@
 
 import contextlib
 import functools
+import logging
 import secrets
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
 
 from xferkit.config.config import Config
-from xferkit.config.options import fold
+from xferkit.config.options import fold, with_role
 from xferkit.connector import Connector
 from xferkit.contracts.storage import Allocating, Registering
 from xferkit.errors import TransferError
 from xferkit.registry import Registry
-from xferkit.runtime.threads import Threads
 from xferkit.staging.regions import Region
-from xferkit.staging.values import Value
-from xferkit.tools.bench.harness import Case, Contender, Setup, median_time, require
+from xferkit.tools.bench.harness import Case, Contender, Setup, median_time
 from xferkit.tools.bench.limits import Limits
 from xferkit.tools.trial import one_tier
+
+log = logging.getLogger("xferkit.bench")
 
 RECORD = 2 << 20
 _BATCH = 32
@@ -61,14 +63,21 @@ Rival = Callable[[contextlib.ExitStack, Any, torch.Tensor], Way]
 
 def cases(setup: Setup, rivals: Mapping[str, Rival] | None = None) -> Iterator[Case]:
     name, count = setup.plugin, max(setup.size // RECORD, 1)
-    source = torch.empty((count, RECORD // 8), dtype=torch.int64).random_().view(torch.uint8)
     with contextlib.ExitStack() as stack:
-        given = dict(setup.config.get(fold(name), {}))
-        if "path" in attrs.fields_dict(Registry({}).options_class(name)):
-            given.setdefault("path", setup.scratch)
-        # Where the plugin has a place beside its store, as for the conformance suite, it gets that.
-        scratch = Config(**{name: given}).scratch(name, 2 * setup.size + 32 * RECORD)
-        values = one_tier(setup.config, name, **stack.enter_context(scratch).options)
+        directories = _directories(setup)
+        config = Config(**{name: {**directories, **setup.config.get(fold(name), {})}})
+        area = stack.enter_context(config.scratch(name, 2 * setup.size + 32 * RECORD))
+        # An area that is only a prefix shares the store's room, as on a Redis at its maxmemory.
+        if not (directories or area.capacity or setup.may_evict):
+            log.warning(
+                'storage "%s" was not measured: it has no scratch area with room of its own, so '
+                "the benchmark could evict real records. If the store has room for --size, never "
+                "evicts or is not in use, add --may-evict.",
+                name,
+            )
+            return
+        source = torch.empty((count, RECORD // 8), dtype=torch.int64).random_().view(torch.uint8)
+        values = one_tier(setup.config, name, **area.options)
         connector = stack.enter_context(Connector(**values))
         ways = {
             "xferkit": through_connector(connector, torch.empty_like(source)),
@@ -85,14 +94,12 @@ def cases(setup: Setup, rivals: Mapping[str, Rival] | None = None) -> Iterator[C
             yield Case(f"{name}: {verb} 2 MiB records", source.nbytes, contenders)
 
 
-def save_all(connector: Connector, values: Mapping[str, Value]) -> None:
-    saved = connector.save(values).result()
-    require(all(saved.values()), "a save in the benchmark failed. See the log.")
-
-
-def load_all(connector: Connector, values: Mapping[str, Value]) -> None:
-    loaded = connector.load(values, into=values).result()
-    require(len(loaded) == len(values), "a load in the benchmark missed. See the log.")
+def _directories(setup: Setup) -> dict[str, Path]:
+    """For each directory among the plugin's options: its default, or else the one under --dir."""
+    options_class = Registry({}).options_class(setup.plugin)
+    fields = attrs.fields_dict(options_class)
+    defaults = {key: fields[key].default for key in with_role(options_class, "directory")}
+    return {key: one if isinstance(one, Path) else setup.scratch for key, one in defaults.items()}
 
 
 def through_connector(connector: Connector, data: torch.Tensor) -> Way:
@@ -102,36 +109,6 @@ def through_connector(connector: Connector, data: torch.Tensor) -> Way:
         lambda keys: connector.save(dict(zip(keys, rows, strict=True))).result(),
         lambda keys: connector.load(keys, dict(zip(keys, rows, strict=True))).result(),
         connector.delete,
-    )
-
-
-def through_client(
-    stack: contextlib.ExitStack,
-    data: torch.Tensor,
-    threads: int,
-    put: Callable[[str, memoryview], object],
-    get: Callable[[str], Any],
-    delete: Move,
-) -> Way:
-    """A back end's own client, driven by threads as a program without xferkit would drive it.
-
-    A load ends with the client's own buffers. It is not timed on copying them into tensors.
-    """
-    pool, rows = Threads("raw", threads), [row.numpy().data for row in data]
-    stack.callback(pool.close, 1)
-    loaded: list[Any] = []
-
-    def finish(keys: list[str]) -> None:
-        for row, body in zip(rows, loaded, strict=False):
-            row[:] = body
-        loaded.clear()
-        delete(keys)
-
-    return Way(
-        data,
-        lambda keys: pool.map(lambda pair: put(*pair), list(zip(keys, rows, strict=True))),
-        lambda keys: loaded.extend(pool.map(get, keys)),
-        finish,
     )
 
 

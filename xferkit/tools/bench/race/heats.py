@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from xferkit.errors import InputError, TransferError, Unavailable, suggest
-from xferkit.tools.bench.harness import MODEL, Case, Contender, Setup
+from xferkit.tools.bench.harness import MODEL, Case, Contender, Setup, SeveralFigures
 from xferkit.tools.bench.limits import fio
 from xferkit.tools.bench.race.models import SHAPES, Shape
 from xferkit.tools.bench.race.process import EngineProcess
@@ -116,7 +116,7 @@ class _Race:
             loads = self._turns(connectors, lambda _, n=length: ("stored", 1, n, 1))
             if thousands == 8 and TMPFS in loads:
                 computed = self._turns([TMPFS], lambda seed: ("computed", 8192, seed))[TMPFS]
-                loads["computed"] = _Repeated(computed).field("new")
+                loads["computed"] = SeveralFigures(computed).field("new")
             if thousands == 32 and DISK in loads and shutil.which("fio"):
                 nbytes = length * self._shape.token_bytes
                 loads["fio, the same bytes"] = functools.partial(
@@ -124,12 +124,12 @@ class _Race:
                 )
             yield self._case(f"first token, {size} stored", loads)
         again = self._turns([*with_rivals, NONE], lambda seed: ("computed", 32 << 10, seed))
-        again = {name: _Repeated(turn).field("again") for name, turn in again.items()}
+        again = {name: SeveralFigures(turn).field("again") for name, turn in again.items()}
         yield self._case("first token, 32k tokens in the GPU's cache", again)
         burst = self._turns([*with_rivals, TIERS], lambda _: ("stored", 32, 4096, 8))
         yield self._case("32 stored prompts of 4k at once", burst)
         chats = {
-            name: _Repeated(turn)
+            name: SeveralFigures(turn)
             for name, turn in self._turns(with_rivals, lambda s: ("chat", s)).items()
         }
         for figure in _CHAT_FIGURES:
@@ -197,21 +197,3 @@ class _Race:
         }
         # A slow disk is to be measured, not avoided.
         return "XferkitConnector", config | {"decline_slow_loads": name != DISK}
-
-
-class _Repeated:
-    """Work that gives several figures. It runs for the first case, and the others read on."""
-
-    def __init__(self, turn: Callable[[], Mapping[str, float]]) -> None:
-        self._turn = turn
-        self._results: list[Mapping[str, float]] = []
-
-    def field(self, name: str) -> Contender:
-        rounds = itertools.count()
-
-        def read() -> float:
-            if (number := next(rounds)) == len(self._results):
-                self._results.append(self._turn())
-            return self._results[number][name]
-
-        return read

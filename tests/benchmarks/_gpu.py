@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
+from tests.benchmarks._storage import load_all, save_all
 from xferkit.config.config import Config
 from xferkit.connector import Connector
 from xferkit.errors import TransferError, Unavailable
 from xferkit.staging.values import Blocks, PagedCache
-from xferkit.tools.bench.generic.storage import load_all, save_all
 from xferkit.tools.bench.harness import Contender, Setup
 
 LAYERS, HEAD_SIZE, BLOCK_TOKENS = 32, 128, 16

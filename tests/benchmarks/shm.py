@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from tests.benchmarks import write
 from xferkit.tools.bench.harness import Case, Setup
-from xferkit.tools.bench.suites import write
 
 
 def cases(setup: Setup) -> Iterator[Case]:

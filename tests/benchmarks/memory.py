@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 import attrs
 import torch
 
+from tests.benchmarks import _gpu
+from tests.benchmarks._storage import load_all, save_all
 from xferkit.errors import TransferError
-from xferkit.tools.bench.generic.storage import load_all, save_all
 from xferkit.tools.bench.harness import Case, Contender, Setup, median_time
-from xferkit.tools.bench.suites import _gpu
 
 
 def cases(setup: Setup) -> Iterator[Case]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tests.benchmarks._storage import through_client
 from xferkit.tools.bench.generic import storage
 from xferkit.tools.bench.harness import Case, Setup
 
@@ -19,7 +20,7 @@ def cases(setup: Setup) -> Iterator[Case]:
 
 def _obstore(stack: contextlib.ExitStack, options: Any, data: torch.Tensor) -> storage.Way:
     store = importlib.import_module("xferkit_plugins.s3.client").connect(options)
-    return storage.through_client(
+    return through_client(
         stack,
         data,
         _THREADS,

@@ -18,7 +18,7 @@ from xferkit.runtime.backoff import backoff
 from xferkit.tools.bench.process import LoggedProcess
 
 _PATIENCE = 900
-_SERVE = (sys.executable, "-m", "xferkit.tools.bench.suites._serve", "serve")
+_VLLM = "vllm.entrypoints.cli.main"
 SMALL = (
     *("--max-model-len=2048", "--kv-cache-memory-bytes=268435456"),
     *("--enforce-eager", "--gpu-memory-utilization=0.05"),
@@ -78,11 +78,15 @@ class Server(LoggedProcess):
 class Fleet:
     """Servers of one model, which start side by side and end with `close`."""
 
-    def __init__(self, model: str, folder: Path, flags: Sequence[str] = SMALL) -> None:
+    def __init__(
+        self, model: str, folder: Path, flags: Sequence[str] = SMALL, module: str = _VLLM
+    ) -> None:
         self._folder = folder
-        self._command = [*_SERVE, model, "--distributed-executor-backend=uni", *flags]
+        self._command = [sys.executable, "-m", module, "serve", model]
+        self._command += ["--distributed-executor-backend=uni", *flags]
         # Most CPUs are ten times slower in 16 bits, which would hide what a connector costs.
-        self._command += [] if torch.cuda.is_available() else ["--dtype=float32"]
+        if not torch.cuda.is_available():
+            self._command.append("--dtype=float32")
         self._servers: list[Server] = []
 
     def serve(self, kv: Mapping[str, Any] | None, **env: str) -> Server:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from tests.benchmarks import _gpu, cuda_ipc, matmul, memory, toolkit, uva
 from xferkit.tools.bench.harness import Case, Setup
-from xferkit.tools.bench.suites import _gpu, cuda_ipc, matmul, memory, toolkit, uva
 
 
 def cases(setup: Setup) -> Iterator[Case]:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
+from tests.benchmarks._storage import load_all, save_all
 from xferkit.connector import Connector
 from xferkit.errors import Unavailable
-from xferkit.tools.bench.generic.storage import RECORD, load_all, save_all
+from xferkit.tools.bench.generic.storage import RECORD
 from xferkit.tools.bench.harness import Case, Setup, median_time, require
 from xferkit.tools.bench.limits import fio
 

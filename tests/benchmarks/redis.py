@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tests.benchmarks._storage import through_client
 from xferkit.tools.bench.generic import storage
 from xferkit.tools.bench.harness import Case, Setup
 
@@ -18,7 +19,7 @@ def cases(setup: Setup) -> Iterator[Case]:
 def _redis_py(stack: contextlib.ExitStack, options: Any, data: torch.Tensor) -> storage.Way:
     client = importlib.import_module("xferkit_plugins.redis.server").Server(options).client
     stack.callback(client.close)
-    return storage.through_client(
+    return through_client(
         stack,
         data,
         options.connections,

@@ -63,7 +63,7 @@ class _Process:
 
 
 @attrs.define
-class Pair:
+class TwoEnds:
     """The processes start at the first turn, a warm-up, so a skipped case costs nothing."""
 
     sending: type[Sending]

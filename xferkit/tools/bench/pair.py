@@ -15,7 +15,7 @@ import torch
 from xferkit.errors import TransferError
 from xferkit.tools.bench.harness import Case, Setup, median_time
 from xferkit.tools.bench.race.models import SHAPES, Shape
-from xferkit.tools.bench.suites._servers import SMALL, Fleet, Server, kv_config, require_vllm
+from xferkit.tools.bench.servers import SMALL, Fleet, Server, kv_config, require_vllm
 
 _GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 8]}
 _GPU_FLAGS = (

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from tests.benchmarks import _gpu
 from xferkit.errors import TransferError
 from xferkit.tools.bench.harness import Case, Setup
-from xferkit.tools.bench.suites import _gpu
 
 # Tokens in a step, and as many products as take some 50 ms on an H100.
 _STEPS = {8192: 40, 512: 600}

@@ -3,15 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 
+from tests.benchmarks import _rivals, write
 from xferkit.registry import Registry
+from xferkit.tools.bench.generic.ends import TwoEnds
 from xferkit.tools.bench.harness import Case, Setup
-from xferkit.tools.bench.suites import _rivals, write
-from xferkit.tools.bench.suites._pair import Pair
 
 
 def cases(setup: Setup) -> Iterator[Case]:
     with contextlib.closing(Registry(setup.config).open("transport", "tcp")) as bare:
         streams = bare.streams()
-    sockets = Pair(_rivals.SocketWriter, _rivals.SocketTarget, (setup.size, streams))
+    sockets = TwoEnds(_rivals.SocketWriter, _rivals.SocketTarget, (setup.size, streams))
     rivals = {f"{streams} plain sockets": sockets, **write.nixl(setup, over_tcp=True)}
     yield from write.against(setup, "tcp", rivals)

@@ -1,7 +1,7 @@
-"""Scattered pages, laid out alike for every contender of the write benchmarks."""
+"""Scattered pages, laid out alike for every contender in a push."""
 
 import numpy as np
-import numpy.typing as npt
+import torch
 import xxhash
 
 from xferkit.staging.regions import Region
@@ -18,31 +18,32 @@ def rounded(size: int) -> int:
 class Pages:
     """A cache, and half of its blocks in random order."""
 
-    def __init__(self, size: int, *, source: bool) -> None:
+    def __init__(self, size: int, *, source: bool, device: str = "cpu") -> None:
         count = rounded(size) // (LAYERS * PAGE_BYTES)
         self.region = Region.allocate(2 * rounded(size))
-        random = np.random.default_rng(int(source))
+        random = np.random.default_rng(1 if source else 0)
         ids = random.permutation(2 * count)[:count]
-        layers = self.region.tensor.view(LAYERS, 2 * count, PAGE_BYTES)
-        self.blocks: Blocks = PagedCache(list(layers)).blocks(ids)
         # Each page's number within the region, in packed order.
         self.numbers = (np.arange(LAYERS)[:, None] * 2 * count + ids).ravel()
-        self._rows = self.region.tensor.numpy().reshape(-1, PAGE_BYTES)
-        self._rows[:] = random.integers(256, size=PAGE_BYTES, dtype=np.uint8) if source else 0
+        rows = self.region.tensor.numpy().reshape(-1, PAGE_BYTES)
         if source:
-            self._rows.view(np.int64)[:, 0] = np.arange(len(self._rows))
-            self.sent_digest = self.digest()
-
-    @property
-    def addresses(self) -> npt.NDArray[np.int64]:
-        return self.region.address + self.numbers * PAGE_BYTES
+            rows[:] = random.integers(256, size=PAGE_BYTES, dtype=np.uint8)
+            rows.view(np.int64)[:, 0] = np.arange(len(rows))
+        else:
+            rows[:] = 0
+        self._layers = self.region.tensor.view(LAYERS, 2 * count, PAGE_BYTES).to(device)
+        self.blocks: Blocks = PagedCache(list(self._layers)).blocks(ids)
+        self.sent_digest = self.digest()
 
     def prepare(self) -> None:
         """Spoils a destination, so that only a real transfer restores its digest."""
-        self._rows[:, ::4096] ^= 0xFF
+        self._layers[:, :, ::4096] ^= 0xFF
+        if self._layers.is_cuda:
+            torch.cuda.synchronize(self._layers.device)
 
     def digest(self) -> int:
+        rows = self._layers.cpu().numpy().reshape(-1, PAGE_BYTES)
         state = xxhash.xxh3_64()
         for number in self.numbers:
-            state.update(self._rows[number])
+            state.update(rows[number])
         return state.intdigest()

@@ -10,21 +10,18 @@ from typing import Any
 
 import torch
 
+from tests.benchmarks import _gpu
 from xferkit.connector import Connector
 from xferkit.contracts.push import Extent
 from xferkit.errors import TransferError
 from xferkit.registry import open_plugin
 from xferkit.staging.regions import aligned
 from xferkit.tools.bench.harness import Case, Setup
-from xferkit.tools.bench.suites import _gpu
 from xferkit.tools.trial import narrow
 
 _HOST = "127.0.0.1"
 _PATIENCE = 120
 _PAGE_BYTES = 32 << 10
-
-# Host memory and sockets, which other pushes are measured against, are not this one's limits.
-HAS_OWN_LIMITS = True
 
 
 def cases(setup: Setup) -> Iterator[Case]:

@@ -1,6 +1,7 @@
 """`mooncake` storage against the raw Store client, on 2 MiB records in another process's memory.
 
-With `mooncake.master` in `--config` it uses that store. Otherwise it starts one, over TCP.
+With `mooncake.master` in `--config` and `--may-evict`, it uses that store. Without a master it
+starts one, over TCP.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 
 from xferkit.connector import Connector
-from xferkit.errors import TransferError, Unavailable
+from xferkit.errors import InputError, TransferError, Unavailable
 from xferkit.registry import Registry
 from xferkit.staging.regions import Region
 from xferkit.tools.bench.generic.storage import RECORD, Move, Way, through_connector
@@ -41,6 +42,11 @@ def cases(setup: Setup) -> Iterator[Case]:
         if "master" not in options:
             master = _start_store(stack, 2 * count * RECORD + (64 << 20))
             options |= {"master": master, "protocol": "tcp"}
+        elif not setup.may_evict:
+            raise InputError(
+                "this benchmark could evict the store's real records. If it has room for --size, "
+                "or is not in use, add --may-evict."
+            )
         values = {"mooncake": options, "insecure": setup.config.get("insecure", False)}
         registry = Registry(values)
         storage = stack.enter_context(contextlib.closing(registry.open("storage", "mooncake")))
@@ -128,8 +134,8 @@ def _start_store(stack: contextlib.ExitStack, nbytes: int) -> str:
     if [name for _, name in socket.if_nameindex() if name != "lo"]:
         raise Unavailable(
             "Mooncake listens on every interface, with no authentication",
-            "Run `unshare -rn sh -c 'ip link set lo up && xferkit bench mooncake-store'`, or set "
-            "mooncake.master in --config.",
+            "Run `unshare -rn sh -c 'ip link set lo up && python -m tests.benchmarks "
+            "mooncake-store'`, or set mooncake.master in --config.",
         )
 
     def spawn(*arguments: str) -> subprocess.Popen[bytes]:

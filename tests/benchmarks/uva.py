@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from tests.benchmarks import _gpu
 from xferkit.errors import TransferError
-from xferkit.registry import open_plugin
+from xferkit.registry import Registry
 from xferkit.staging.regions import Region
+from xferkit.staging.stager import Stager
 from xferkit.staging.values import Piece
 from xferkit.tools.bench.harness import Case, Setup
-from xferkit.tools.bench.suites import _gpu
+from xferkit.tools.trial import narrow
 
 _PIECE = 2 << 20
 _HEADER = 4096
@@ -34,15 +36,15 @@ def _staging(setup: Setup, kib: int) -> Iterator[Case]:
         Piece(blocks, at, region.slot(index * (_HEADER + _PIECE) + _HEADER, _PIECE))
         for index, (blocks, at) in enumerate(spans)
     ]
-    with contextlib.closing(open_plugin("staging", "uva", setup.config.get("uva"))) as staging:
+    with contextlib.closing(Stager(Registry(narrow(setup.config, staging="uva")))) as staging:
         staging.register(region)
-        checksums = staging.gather_hashed(pieces)
+        checksums = staging.gather(pieces)
 
         def gather() -> None:
-            staging.gather_hashed(pieces)
+            staging.gather(pieces)
 
         def scatter() -> None:
-            if not all(staging.scatter_checked(pieces, checksums)):
+            if not all(staging.scatter(pieces, checksums)):
                 raise TransferError("a slot in the benchmark failed its checksum")
 
         link = _gpu.Link(data)

@@ -12,15 +12,18 @@ import numpy as np
 import zmq
 
 from xferkit.errors import TransferError
+from xferkit.tools.bench.generic.pages import PAGE_BYTES, Pages
+from xferkit.tools.bench.generic.transport import SMALL_BYTES, SMALL_TURNS
 from xferkit.tools.bench.harness import median_time
-from xferkit.tools.bench.suites._pages import PAGE_BYTES, Pages
 
-SMALL_BYTES = 4096
-SMALL_TURNS = 200
 _NIXL = ("nixl_cu12._api", "nixl_cu13._api", "nixl._api")
 # Half of what Mooncake can have in flight to one peer.
 _MOONCAKE_BATCH = 1024
 _PAGES_A_CALL = 128
+
+
+def _addresses(pages: Pages) -> Any:
+    return pages.region.address + pages.numbers * PAGE_BYTES
 
 
 def nixl_module() -> str | None:
@@ -44,7 +47,7 @@ class NixlTarget(Pages):
         self._agent = _nixl_agent("target", self, over_tcp)
 
     def describe(self) -> object:
-        return self._agent.get_agent_metadata(), self.addresses
+        return self._agent.get_agent_metadata(), _addresses(self)
 
 
 class NixlWriter(Pages):
@@ -54,7 +57,7 @@ class NixlWriter(Pages):
         metadata, addresses = peer
         super().__init__(size, source=True)
         self._agent = agent = _nixl_agent("writer", self, over_tcp)
-        sides = {"NIXL_INIT_AGENT": self.addresses, agent.add_remote_agent(metadata): addresses}
+        sides = {"NIXL_INIT_AGENT": _addresses(self), agent.add_remote_agent(metadata): addresses}
         self._lists = [
             agent.prep_xfer_dlist(name, [(at, PAGE_BYTES, 0) for at in side.tolist()], "DRAM")
             for name, side in sides.items()
@@ -90,7 +93,7 @@ class MooncakeTarget(Pages):
         self._engine = _mooncake_engine(self, protocol, device)
 
     def describe(self) -> object:
-        return f"127.0.0.1:{self._engine.get_rpc_port()}", self.addresses.tolist()
+        return f"127.0.0.1:{self._engine.get_rpc_port()}", _addresses(self).tolist()
 
 
 class MooncakeWriter(Pages):
@@ -100,7 +103,7 @@ class MooncakeWriter(Pages):
         self._engine = _mooncake_engine(self, protocol, device)
 
     def send(self) -> tuple[float, int]:
-        ours = self.addresses.tolist()
+        ours = _addresses(self).tolist()
         began = time.perf_counter()
         for at in range(0, len(ours), _MOONCAKE_BATCH):
             sources, targets = (side[at : at + _MOONCAKE_BATCH] for side in (ours, self._theirs))
