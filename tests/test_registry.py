@@ -19,6 +19,10 @@ REASONS = {
     "print('noise'); 1 / 0": "ZeroDivisionError",
     "CONTRACT = 3": "contract version 3, and this xferkit has 2",
     "CONTRACT = '1'": "contract version '1'",
+    "CONTRACT = 1": "contract version 1, and this xferkit has 2. In its module, set CONTRACT = 2",
+    "del CONTRACT, TRAITS": "contract version 1, and this xferkit has 2. In its module, set",
+    "CONTRACT = xferkit.CONTRACT": "CONTRACT",
+    "TRAITS = {'helper': True}": "its TRAITS has another type",
     "del xferkit_storage": "implements no hook",
     "xferkit_storge = xferkit.hookimpl(lambda options: None)": "xferkit_storge",
     "xferkit_storage = xferkit.hookimpl(lambda config: None)": "config",
@@ -85,12 +89,10 @@ REGISTERS = "Storage.register = lambda self, region: (self.path / 'registered').
         ("TRAITS = xferkit.Traits()", False),
         ("del TRAITS", False),
         ("TRAITS = xferkit.Traits(capabilities=(xferkit.Registering,))", True),
-        ("del TRAITS; CONTRACT = 1", True),
-        ("del TRAITS, CONTRACT", True),
-        ("del TRAITS; CONTRACT = xferkit.CONTRACT", True),
+        ("del CONTRACT; TRAITS = xferkit.Traits(capabilities=(xferkit.Registering,))", True),
     ],
 )
-def test_a_method_named_register_counts_only_if_declared_or_in_version_1(
+def test_a_method_named_register_counts_only_if_declared(
     make_plugin, tmp_path, declaration, called
 ):
     make_plugin("mine", REGISTERS + declaration)
@@ -99,13 +101,10 @@ def test_a_method_named_register_counts_only_if_declared_or_in_version_1(
     assert (tmp_path / "store/registered").exists() == called
 
 
-def test_a_users_plugin_wins_over_a_shipped_one_of_its_name(make_plugin, tmp_path, caplog):
+def test_a_plugin_with_a_shipped_ones_name_is_refused(make_plugin):
     make_plugin("hf3fs")
-    for _ in range(2):
-        with xferkit.Connector(storage="hf3fs", hf3fs={"path": tmp_path / "own"}) as connector:
-            assert connector.save({"a": pattern((9,))}).result() == {"a": True}
-    assert len(list((tmp_path / "own").iterdir())) == 1
-    assert caplog.text.count("is made_hf3fs, in place of the one that xferkit ships") == 1
+    with pytest.raises(xferkit.Unavailable, match=r"both provide it.*rename its entry point"):
+        xferkit.Connector(storage="hf3fs")
 
 
 def test_version_prints_the_installed_release(capsys):

@@ -14,14 +14,14 @@ else:
     _HOMES = {
         "config.config": "Config",
         "connector": "Connector",
-        "contracts": "CONTRACT Reporting Traits",
+        "contracts": "Reporting Traits",
         "contracts.push": "MAX_MESSAGE_BYTES Channel Extent Multiplexing Notify Reservation "
         "Revoking Sharing Transport",
         "contracts.staging": "Copy Fence Hashing Queueing Staging",
-        "contracts.storage": "Allocating Bounded Evicting Expiring Guarding Immediate Lending "
-        "Listing Registering Removable Reordering Storage",
+        "contracts.storage": "Allocating Bounded Entry Evicting Expiring Guarding Immediate "
+        "Lending Listing Registering Reordering Storage",
         "errors": "ConfigError DeadlineExceeded InputError TransferError Unavailable XferkitError",
-        "hookspecs": "hookimpl",
+        "hookspecs": "Plugin hookimpl",
         "runtime.metrics": "Metrics",
         "staging.regions": "Region Slot checksum",
         "staging.values": "Blocks PagedCache Piece Pieces",

@@ -8,7 +8,6 @@ from xferkit.config.options import Seconds as Seconds
 from xferkit.config.options import Size as Size
 from xferkit.config.options import option as option
 from xferkit.connector import Connector as Connector
-from xferkit.contracts import CONTRACT as CONTRACT
 from xferkit.contracts import Reporting as Reporting
 from xferkit.contracts import Traits as Traits
 from xferkit.contracts.push import MAX_MESSAGE_BYTES as MAX_MESSAGE_BYTES
@@ -27,6 +26,7 @@ from xferkit.contracts.staging import Queueing as Queueing
 from xferkit.contracts.staging import Staging as Staging
 from xferkit.contracts.storage import Allocating as Allocating
 from xferkit.contracts.storage import Bounded as Bounded
+from xferkit.contracts.storage import Entry as Entry
 from xferkit.contracts.storage import Evicting as Evicting
 from xferkit.contracts.storage import Expiring as Expiring
 from xferkit.contracts.storage import Guarding as Guarding
@@ -34,7 +34,6 @@ from xferkit.contracts.storage import Immediate as Immediate
 from xferkit.contracts.storage import Lending as Lending
 from xferkit.contracts.storage import Listing as Listing
 from xferkit.contracts.storage import Registering as Registering
-from xferkit.contracts.storage import Removable as Removable
 from xferkit.contracts.storage import Reordering as Reordering
 from xferkit.contracts.storage import Storage as Storage
 from xferkit.errors import ConfigError as ConfigError
@@ -43,6 +42,7 @@ from xferkit.errors import InputError as InputError
 from xferkit.errors import TransferError as TransferError
 from xferkit.errors import Unavailable as Unavailable
 from xferkit.errors import XferkitError as XferkitError
+from xferkit.hookspecs import Plugin as Plugin
 from xferkit.hookspecs import hookimpl as hookimpl
 from xferkit.push.driver.sender import Ticket as Ticket
 from xferkit.registry import installed_plugins as installed_plugins

@@ -1,8 +1,6 @@
 """Finds plugins by name, imports those that are asked for, and calls their hooks."""
 
 import contextlib
-import functools
-import logging
 import sys
 import typing
 from collections import defaultdict
@@ -17,18 +15,17 @@ from xferkit import hookspecs
 from xferkit.config.files import merge_file
 from xferkit.config.options import Role, as_table, build, fold, with_role
 from xferkit.config.settings import DEFAULT_STAGING, split
-from xferkit.contracts import CONTRACT, Traits, traits_of
+from xferkit.contracts import Traits
 from xferkit.contracts.storage import Expiring, Listing
 from xferkit.errors import ConfigError, Unavailable, suggest
-from xferkit.hookspecs import HOOKS
+from xferkit.hookspecs import CONTRACT_VERSION, HOOKS, Plugin
 from xferkit.runtime.exposure import refuse_if_reachable
 
-log = logging.getLogger("xferkit.registry")
-
-
-@attrs.frozen
-class _NoOptions:
-    pass
+_FROM_VERSION_1 = (
+    "In its module, set CONTRACT = 2, list the capabilities of its objects in "
+    'TRAITS = xferkit.Traits(capabilities=...), and give role="directory" to each option that '
+    'says where records are kept, and role="capacity" to one that limits them.'
+)
 
 
 @attrs.frozen
@@ -68,7 +65,7 @@ class Registry:
             self._factory(key, name)
             self.options(name)
         for name in self.settings.tiers if self.settings.ttl else ():
-            if not {Expiring, Listing} & set(self.traits(name).capabilities or ()):
+            if not {Expiring, Listing} & set(self.traits(name).capabilities):
                 raise ConfigError(
                     f'ttl is set, but storage "{name}" cannot expire records. Remove one of them.'
                 )
@@ -91,7 +88,7 @@ class Registry:
         """A new object from the plugin `name`, for the hook that the config key `key` selects."""
         factory, options = self._factory(key, name), self.options(name)
         with _blame(f'{key} "{name}"'):
-            _check(self.module(name))
+            _check(self.plugin(name))
             if self.traits(name).open_ports and not self.settings.insecure:
                 refuse_if_reachable()
             tier = self.settings.tier(name)
@@ -104,17 +101,19 @@ class Registry:
     def exists(self, name: str) -> bool:
         """False if opening this tier would make it, as far as its plugin says."""
         with _blame(f'storage "{name}"'):
-            return bool(getattr(self.module(name), "exists", lambda _: True)(self.options(name)))
+            return bool(self.plugin(name).exists(self.options(name)))
 
     def can_remove(self, name: str) -> bool:
         """In a plugin that does not declare `Listing`, the name `remove` may mean anything."""
-        lists = Listing in (self.traits(name).capabilities or ())
-        return lists and hasattr(self.module(name), "remove")
+        plugin = self.plugin(name)
+        return Listing in plugin.TRAITS.capabilities and plugin.remove is not None
 
     def remove(self, name: str) -> int:
         """Gives the bytes that were freed."""
+        remove = self.plugin(name).remove
+        assert remove
         with _blame(f'storage "{name}"'):
-            return int(self.module(name).remove(self.options(name)))
+            return int(remove(self.options(name)))
 
     def plugin_of(self, name: str) -> str:
         tier = self.settings.tier(name)
@@ -127,11 +126,14 @@ class Registry:
         item = attrs.asdict(tier, recurse=False) | {"options": self.table(name)}
         return {"storage": [item], "ttl": self.settings.ttl, "insecure": self.settings.insecure}
 
+    def plugin(self, name: str) -> Plugin:
+        return Plugin.of(self.module(name))
+
     def traits(self, name: str) -> Traits:
-        return traits_of(self.module(name))
+        return self.plugin(name).TRAITS
 
     def options_class(self, name: str) -> type:
-        return getattr(self.module(name), "Options", _NoOptions)
+        return self.plugin(name).Options
 
     def options(self, name: str) -> object:
         return build(self.options_class(name), self.table(name), f"{name}.")
@@ -162,11 +164,12 @@ class Registry:
             raise ConfigError(f"no plugin is named {name!r:.80}. {suggest(fold(name), self.names)}")
         with _blame(f'plugin "{name}"'):
             if len(found) > 1:
-                found = _without_the_shipped(found)
-            if len(found) > 1:
                 owners = " and ".join(one.dist.name if one.dist else one.value for one in found)
-                raise Unavailable(f"{owners} both provide it", "Uninstall one of them.")
+                raise Unavailable(
+                    f"{owners} both provide it", "Uninstall one, or rename its entry point."
+                )
             module = _import(found[0])
+            _check_declarations(module)
             self._register(module, fold(name))
         return module
 
@@ -178,7 +181,7 @@ class Registry:
             hooks = tuple(HOOKS[key].removeprefix("xferkit_") for key in self.keys(name))
             summary = (module.__doc__ or "").strip().partition("\n")[0]
             traits = self.traits(name)
-            _check(module)
+            _check(self.plugin(name))
         except Unavailable as error:
             problem = str(error).removeprefix(f'plugin "{name}": ')
         return PluginInfo(self._entry_points[fold(name)][0].name, hooks, summary, problem, traits)
@@ -233,25 +236,9 @@ def open_plugin(
     return Registry({"insecure": insecure, **({name: options} if options else {})}).open(key, name)
 
 
-def _without_the_shipped(found: list[EntryPoint]) -> list[EntryPoint]:
-    """A user's plugin keeps its name when a later xferkit ships one of the same name."""
-    theirs = [one for one in found if not one.dist or one.dist.name != "xferkit"]
-    if len(theirs) == 1:
-        _warn_once(
-            f'plugin "{theirs[0].name}" is {theirs[0].value}, in place of the one that '
-            "xferkit ships. Uninstall that package to get xferkit's."
-        )
-    return theirs or found
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
-
-
 def _import(entry_point: EntryPoint) -> Any:
     try:
-        module = entry_point.load()
+        return entry_point.load()
     except Unavailable:
         raise
     except (Exception, SystemExit) as error:
@@ -259,13 +246,21 @@ def _import(entry_point: EntryPoint) -> Any:
             f"importing {entry_point.value} failed: {type(error).__name__}: {error}",
             "Install what it needs, or reinstall its package.",
         ) from error
-    # A module that states no version has the first, whatever the present one is.
-    if (version := getattr(module, "CONTRACT", 1)) not in range(1, CONTRACT + 1):
+
+
+def _check_declarations(module: object) -> None:
+    plugin = Plugin.of(module)
+    version, options = plugin.CONTRACT, plugin.Options
+    if not hasattr(module, "CONTRACT") and not hasattr(module, "TRAITS"):
+        version = 1  # That version needed no declarations.
+    if version != CONTRACT_VERSION:
         raise Unavailable(
-            f"it was written for contract version {version!r:.20}, and this xferkit has {CONTRACT}",
-            "Upgrade the older of the two.",
+            f"it was written for contract version {version!r:.20}, "
+            f"and this xferkit has {CONTRACT_VERSION}",
+            _FROM_VERSION_1 if version == 1 else "Upgrade the older of the two.",
         )
-    options = getattr(module, "Options", _NoOptions)
+    if not isinstance(plugin.TRAITS, Traits):
+        raise Unavailable("its TRAITS has another type", "Make it with xferkit.Traits(...).")
     if not (isinstance(options, type) and attrs.has(options)):
         raise Unavailable("its Options is not an attrs class", "Decorate it with @attrs.frozen.")
     try:
@@ -276,13 +271,11 @@ def _import(entry_point: EntryPoint) -> Any:
         ) from error
     for name in attrs.fields_dict(options).keys() - hints.keys():
         raise Unavailable(f"its option {name} has no type", "Annotate it.")
-    return module
 
 
-def _check(module: Any) -> None:
-    """A plugin's optional `check()` raises `Unavailable` if this machine lacks what it needs."""
+def _check(plugin: Plugin) -> None:
     try:
-        getattr(module, "check", lambda: None)()
+        plugin.check()
     except Unavailable:
         raise
     except (Exception, SystemExit) as error:

@@ -12,6 +12,8 @@ from xferkit.store import record
 class Shelf:
     """A plugin, and its storage object too."""
 
+    CONTRACT = 2
+
     def __init__(self):
         self.reset()
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 import secrets
 import tempfile
-import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -29,45 +28,28 @@ class Area:
 @contextlib.contextmanager
 def confine(registry: Registry, name: str, capacity: int) -> Iterator[Area]:
     """Runs the plugin's own `scratch` function if it has one, and else moves its directories."""
-    module, options_class = registry.module(name), registry.options_class(name)
+    plugin = registry.plugin(name)
     options = registry.table(name)
     label = f"xferkit-scratch-{secrets.token_hex(6)}"
     with contextlib.ExitStack() as stack:
-        if hasattr(module, "scratch"):
-            changes = dict(stack.enter_context(module.scratch(expand(options, name), label)))
+        if plugin.scratch:
+            changes = dict(stack.enter_context(plugin.scratch(expand(options, name), label)))
         else:
             changes = {
                 key: str(stack.enter_context(_directory(f"{name}.{key}", options.get(key), label)))
                 for key in directory_options(registry, name)
             }
         limits = dict.fromkeys(capacity_options(registry, name) if changes else (), capacity)
-        ports = dict.fromkeys(with_role(options_class, "port"), 0)
+        ports = dict.fromkeys(with_role(plugin.Options, "port"), 0)
         yield Area(options | ports | changes | limits, bool(changes), capacity if limits else None)
 
 
 def directory_options(registry: Registry, name: str) -> list[str]:
-    """A plugin of contract version 1 declares no roles, so its names and types must tell."""
-    options_class = registry.options_class(name)
-    if registry.traits(name).capabilities is not None:
-        return with_role(options_class, "directory")
-    given, hints = expand(registry.table(name), name), typing.get_type_hints(options_class)
-    found = []
-    for key, field in attrs.fields_dict(options_class).items():
-        value = given.get(key, field.default)
-        is_path = Path in (hints[key], *typing.get_args(hints[key])) and value is not None
-        # An existing file is something to read, such as a certificate.
-        is_file = isinstance(value, str | Path) and os.path.isfile(os.path.expanduser(value))
-        if key == "path" or field.metadata.get("role") == "directory" or (is_path and not is_file):
-            found.append(key)
-    return found
+    return with_role(registry.options_class(name), "directory")
 
 
 def capacity_options(registry: Registry, name: str) -> list[str]:
-    options_class = registry.options_class(name)
-    declares_roles = registry.traits(name).capabilities is not None
-    if not declares_roles and "capacity" in attrs.fields_dict(options_class):
-        return ["capacity"]
-    return with_role(options_class, "capacity")
+    return with_role(registry.options_class(name), "capacity")
 
 
 def nearest_existing(path: Path) -> Path:

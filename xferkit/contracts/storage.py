@@ -13,8 +13,9 @@ class Storage(Protocol):
     """Keeps records: opaque runs of 1 byte to 8 MiB, each under a name of 64 lower-case hex digits.
 
     Calls come from several threads at once, and give one result a name, in the caller's order.
-    An exception *returned* fails that record alone. An exception *raised* says that the back end
-    is down: the core leaves it alone for a while, then calls again.
+    An exception *returned* fails that record alone. An exception *raised* rests the tier for
+    `tier_rest`. After a `ConnectionError`, or anything from `contains` or `read`, the core leaves
+    it alone for that long. After any other from `write`, `delete` or `touch`, it still reads it.
 
     A call returns only when nothing can touch its slots any more. It needs no deadline for that:
     the core gives up on the request, and keeps the slots in quarantine until the call returns.
@@ -154,12 +155,16 @@ class Immediate(Protocol):
 
 @runtime_checkable
 class Guarding(Protocol):
-    """`Lending` storage that refuses a late copy from a slower tier, for all its processes.
+    """`Lending` storage that several processes map, and that never undoes a delete or a purge.
 
-    The core takes a mark, reads the slower tier, and offers the copy with that mark. A copy is
-    refused if its name may have changed since the mark, or if it would replace a record that is on
-    loan. `write` and `delete` count as changes of their names, even of absent ones, and `publish`
-    does not. Judging a copy and storing it are one step.
+    It refuses a late copy from a slower tier. The core takes a mark, reads the slower tier, and
+    offers the copy with that mark. A copy is refused if its name may have changed since the mark,
+    or if it would replace a record that is on loan. `write` and `delete` count as changes of their
+    names, even of absent ones, and `publish` does not. Judging a copy and storing it are one step.
+
+    It also notices when what it maps is removed or replaced, since no purge could reach it then.
+    From then on every call that finds or changes a record raises `ConnectionError`, and the core
+    closes the object and opens a new one.
     """
 
     def mark(self) -> int:
@@ -177,14 +182,6 @@ class Guarding(Protocol):
         self, names: Sequence[str], slots: Sequence[Slot], mark: int
     ) -> Sequence[bool]:
         """The same for slots that were not claimed, whose bytes it copies."""
-
-
-@runtime_checkable
-class Removable(Protocol):
-    """Storage whose object holds on to something that can be removed or replaced under it, such as
-    a mapped file. A purge could not reach that any more. So from then on every call that finds or
-    changes a record raises `ConnectionError`, and the core closes the object and opens a new one.
-    """
 
     def was_removed(self) -> bool:
         """Once true, it stays so. It is asked several times a second, and never waits."""

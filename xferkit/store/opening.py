@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 
-from xferkit.contracts.storage import Allocating, Guarding, Removable
+from xferkit.contracts.storage import Allocating, Guarding
 from xferkit.errors import ConfigError, TransferError, Unavailable
 from xferkit.registry import Registry
 from xferkit.runtime.backoff import backoff
@@ -60,7 +60,7 @@ class Backends:
             opened = backend.opened if isinstance(backend, Reopening) else backend
             if not isinstance(opened, InProcess):
                 continue
-            if opened.offers(Removable) and opened.storage.was_removed():
+            if opened.offers(Guarding) and opened.storage.was_removed():
                 log.warning('storage "%s" was removed or replaced, so it is opened anew', name)
                 return True
             if self._renewing and not place and opened.lends and not self.hub:

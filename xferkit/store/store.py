@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
-from xferkit.contracts.storage import Removable
+from xferkit.contracts.storage import Guarding
 from xferkit.errors import InputError
 from xferkit.registry import Registry
 from xferkit.runtime.backoff import backoff
@@ -37,8 +37,8 @@ class Store:
         self._renewal: Renewal | None = None
         with contextlib.ExitStack() as stack:
             self._tiers = Tiers(registry, stager, metrics, stack)
-            offered = (registry.traits(name).capabilities or () for name in registry.settings.tiers)
-            if any(Removable in capabilities for capabilities in offered):
+            offered = (registry.traits(name).capabilities for name in registry.settings.tiers)
+            if any(Guarding in capabilities for capabilities in offered):
                 self._renewal = Renewal(registry, lambda: self._tiers.outdated(), self._renew)
             self._stack = stack.pop_all()
         metrics.count(hits=0, misses=0, corrupt=0, failures=0, bytes_loaded=0)

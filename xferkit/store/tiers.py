@@ -70,7 +70,7 @@ class Tiers:
                 backends.by_name[name],
                 settings,
                 metrics,
-                lists=Listing in (registry.traits(name).capabilities or ()),
+                lists=Listing in registry.traits(name).capabilities,
             )
             for name in settings.tiers
         ]

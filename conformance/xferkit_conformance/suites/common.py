@@ -13,27 +13,17 @@ from xferkit_conformance.trial import Trial
 HOST = "127.0.0.1"
 # How long a rule watches for something that must not happen.
 GRACE = 0.15
-# The capabilities of several methods that contract version 1 has.
-_OF_VERSION_1 = (xferkit.Evicting, xferkit.Lending, xferkit.Revoking, xferkit.Hashing)
 
 
 def expect_shape(trial: Trial, contract: type, *capabilities: type) -> None:
-    """The object has all of its contract, and all of each capability that the plugin declares.
-
-    A plugin of contract version 1 declares a capability by having its first method.
-    """
-    opened, declared = trial.open(), trial.traits.capabilities
-    for protocol in (contract, *capabilities):
-        members = {name: one for name, one in vars(protocol).items() if not name.startswith("_")}
-        if declared is None:
-            methods = [name for name, one in members.items() if callable(one)]
-            claimed = protocol in _OF_VERSION_1 and hasattr(opened.inner, methods[0])
-        else:
-            claimed = protocol in declared
-        if protocol is contract or claimed:
-            missing = ", ".join(name for name in members if not hasattr(opened.inner, name))
-            kind = type(opened.inner).__name__
-            expect(not missing, f"{kind} lacks part of xferkit.{protocol.__name__}: {missing}")
+    """The object has all of its contract, and all of each of these that the plugin declares."""
+    opened = trial.open()
+    declared = [one for one in capabilities if one in trial.traits.capabilities]
+    for protocol in (contract, *declared):
+        members = [name for name in vars(protocol) if not name.startswith("_")]
+        missing = ", ".join(name for name in members if not hasattr(opened.inner, name))
+        kind = type(opened.inner).__name__
+        expect(not missing, f"{kind} lacks part of xferkit.{protocol.__name__}: {missing}")
     if trial.offers(opened, xferkit.Reporting):
         stats = opened.stats()
         plain = isinstance(stats, Mapping) and all(

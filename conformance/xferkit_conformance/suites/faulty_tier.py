@@ -12,7 +12,8 @@ import xferkit
 from xferkit import Slot
 from xferkit_conformance.trial import Trial
 
-CONTRACT = 1
+CONTRACT = 2
+TRAITS = xferkit.Traits(capabilities=(xferkit.Registering,))
 NAME = "conformance_faulty"
 
 

@@ -25,15 +25,20 @@ def _records(trial: Trial, sizes: Sequence[int]) -> dict[str, bytes]:
 
 @rule("storage.opens")
 def opens(trial: Trial) -> None:
-    capabilities: tuple[type, ...] = (
-        xferkit.Evicting,
-        xferkit.Lending,
+    expect_shape(
+        trial,
+        xferkit.Storage,
         xferkit.Allocating,
+        xferkit.Bounded,
+        xferkit.Evicting,
+        xferkit.Expiring,
+        xferkit.Guarding,
+        xferkit.Immediate,
+        xferkit.Lending,
+        xferkit.Listing,
         xferkit.Registering,
+        xferkit.Reordering,
     )
-    capabilities += (xferkit.Bounded, xferkit.Immediate, xferkit.Guarding, xferkit.Removable)
-    capabilities += (xferkit.Reordering, xferkit.Listing, xferkit.Expiring)
-    expect_shape(trial, xferkit.Storage, *capabilities)
 
 
 @rule("storage.exact-bytes")

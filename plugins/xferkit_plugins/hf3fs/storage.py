@@ -12,6 +12,7 @@ import attrs
 from xferkit import (
     ConfigError,
     DeadlineExceeded,
+    Entry,
     RecordDirectory,
     Region,
     Seconds,
@@ -106,7 +107,7 @@ class Hf3fsStorage:
     def expire_after(self, seconds: float) -> None:
         self._directory.expire_after(seconds)
 
-    def pages(self) -> Iterator[Sequence[tuple[str, int, float | None]]]:
+    def pages(self) -> Iterator[Sequence[Entry]]:
         with self._daemon():
             yield from self._directory.pages()
 

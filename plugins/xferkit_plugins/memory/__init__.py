@@ -21,7 +21,6 @@ TRAITS = xferkit.Traits(
         xferkit.Immediate,
         xferkit.Lending,
         xferkit.Listing,
-        xferkit.Removable,
         xferkit.Reordering,
         xferkit.Reporting,
     ),

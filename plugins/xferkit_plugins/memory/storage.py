@@ -11,7 +11,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from xferkit import DeadlineExceeded, InputError, Region, Slot, TransferError, UseHistory
+from xferkit import DeadlineExceeded, Entry, InputError, Region, Slot, TransferError, UseHistory
 from xferkit_plugins.memory.index import (
     BUSY,
     CHANGES,
@@ -193,7 +193,7 @@ class MemoryStorage:
             with contextlib.suppress(DeadlineExceeded), self._locked(even_if_removed=True):
                 pass
 
-    def pages(self) -> Iterator[list[tuple[str, int, float | None]]]:
+    def pages(self) -> Iterator[list[Entry]]:
         stamp, found = self._index.stamp, list[int]()
         for start in range(0, len(stamp), _STRETCH):
             found += (np.flatnonzero(stamp[start : start + _STRETCH]) + start).tolist()
@@ -269,7 +269,7 @@ class MemoryStorage:
             pages[self._index.used_at(pages, self._ttl_since) < time.time() - self._ttl] = 0
         return pages
 
-    def _entries(self, found: list[int]) -> list[tuple[str, int, float | None]]:
+    def _entries(self, found: list[int]) -> list[Entry]:
         with self._locked() as index:
             pages = np.array(found, np.intp)
             pages = pages[index.stamp[pages] > 0]

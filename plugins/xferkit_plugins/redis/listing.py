@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from xferkit import Entry
 from xferkit_plugins.redis.server import Server
 
 _PAGE = 1000
@@ -22,7 +23,7 @@ def scan(server: Server, prefix: str) -> Iterator[tuple[Any, list[bytes]]]:
             yield client, found
 
 
-def pages(server: Server, prefix: str) -> Iterator[list[tuple[str, int, float | None]]]:
+def pages(server: Server, prefix: str) -> Iterator[list[Entry]]:
     skip = len(prefix.encode())
     for client, found in scan(server, prefix):
         keys = [key for key in found if _NAME.fullmatch(key[skip:])]
@@ -41,9 +42,7 @@ def read_starts(server: Server, keys: Sequence[str], nbytes: int) -> list[Any]:
     return [replies[key] or None for key in keys]  # An absent key gives an empty reply.
 
 
-def _describe(
-    client: Any, keys: Sequence[bytes], skip: int
-) -> Iterator[tuple[str, int, float | None]]:
+def _describe(client: Any, keys: Sequence[bytes], skip: int) -> Iterator[Entry]:
     """Neither command counts as a use, as STRLEN would. Under an LFU policy the first is refused,
     and a managed service may refuse either."""
     now = time.time()

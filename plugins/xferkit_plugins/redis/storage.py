@@ -13,7 +13,7 @@ from typing import Any
 
 import redis
 
-from xferkit import Slot, Threads, TransferError
+from xferkit import Entry, Slot, Threads, TransferError
 from xferkit_plugins.redis import direct, listing
 from xferkit_plugins.redis.changes import Changes
 from xferkit_plugins.redis.direct import Command
@@ -82,7 +82,7 @@ class RedisStorage:
     def delete(self, names: Sequence[str]) -> list[Exception | None]:
         return self._change(names, None)
 
-    def pages(self) -> Iterator[list[tuple[str, int, float | None]]]:
+    def pages(self) -> Iterator[list[Entry]]:
         try:
             yield from listing.pages(self._server, self._prefix)
         except ERRORS as error:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 
-from xferkit import Slot, Threads, TransferError, Unavailable
+from xferkit import Entry, Slot, Threads, TransferError, Unavailable
 from xferkit_plugins.s3.changes import LONGEST_DELAY, TOMBSTONE_BYTES, Changes, is_tombstone
 from xferkit_plugins.s3.client import ERRORS, Problem, connect, endpoint_of
 from xferkit_plugins.s3.options import Options
@@ -95,7 +95,7 @@ class S3Storage:
             self._writes, lambda index: self._changes.delete(names[index]), len(names)
         )
 
-    def pages(self) -> Iterator[list[tuple[str, int, float]]]:
+    def pages(self) -> Iterator[list[Entry]]:
         try:
             for page in self._store.list(chunk_size=_PAGE):
                 yield [

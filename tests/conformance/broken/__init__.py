@@ -23,7 +23,7 @@ class Fault:
     gpu: bool
 
 
-def breaks(rule, seen, *, hook=None, slow=False, gpu=False, offers=None):
+def breaks(rule, seen, *, hook=None, slow=False, gpu=False, offers=()):
     """Makes the class a plugin. It takes the `Options` of its module, if that has any."""
 
     def add(cls):
@@ -31,8 +31,7 @@ def breaks(rule, seen, *, hook=None, slow=False, gpu=False, offers=None):
         options = getattr(sys.modules[cls.__module__], "Options", None)
         if options:
             plugin.Options = options
-        if offers:
-            plugin.CONTRACT, plugin.TRAITS = 2, xferkit.Traits(capabilities=offers)
+        plugin.CONTRACT, plugin.TRAITS = 2, xferkit.Traits(capabilities=offers)
         factory = (lambda options: cls(options)) if options else (lambda: cls())
         setattr(plugin, f"xferkit_{hook or rule.partition('.')[0]}", xferkit.hookimpl(factory))
         kind = cls.__module__.rpartition(".")[2]

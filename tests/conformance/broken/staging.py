@@ -122,14 +122,14 @@ class KeepsItsLastCache(Staging):
         super().gather(pieces)
 
 
-@breaks("staging.checksums", "a wrong checksum for 241 bytes")
+@breaks("staging.checksums", "a wrong checksum for 241 bytes", offers=(xferkit.Hashing,))
 class HashesOnlyAPrefix(Hashing):
     def gather_hashed(self, pieces):
         self.gather(pieces)
         return [xferkit.checksum(piece.slot.view[:240]) for piece in pieces]
 
 
-@breaks("staging.checked", "slots were refused")
+@breaks("staging.checked", "slots were refused", offers=(xferkit.Hashing,))
 class ScattersBeforeItChecks(Hashing):
     def scatter_checked(self, pieces, checksums):
         self.scatter(pieces)

@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from tests.conformance.broken import breaks
-from xferkit import Bounded, Expiring, Guarding, Immediate, Listing, Region
+from xferkit import Bounded, Evicting, Expiring, Guarding, Immediate, Listing, Region
 from xferkit.tools.scaffold.templates.storage import Options, Storage
 
 __all__ = ["Options"]
@@ -219,7 +219,7 @@ class EmptiesOnClose(Storage):
         self.delete(os.listdir(self.path))
 
 
-@breaks("storage.opens", "lacks part of xferkit.Evicting: take_evicted")
+@breaks("storage.opens", "lacks part of xferkit.Evicting: take_evicted", offers=(Evicting,))
 class HasHalfACapability(Storage):
     def touch(self, names):
         pass
@@ -280,6 +280,9 @@ class TakesEveryCopy(Storage):
 
     def mark(self):
         return 0
+
+    def was_removed(self):
+        return False
 
     def note_changed(self, names):
         pass

@@ -14,7 +14,7 @@ class Tcp(tcp.TcpTransport):
         super().__init__(tcp.Options())
 
 
-@breaks("write.visible", "in a frozen target")
+@breaks("write.visible", "in a frozen target", offers=(Revoking,))
 class SucceedsBeforeVisible(Tcp):
     """Waits a moment for the answer, and then assumes the best."""
 
@@ -56,19 +56,19 @@ class Retransmits(Transport):
         return super().write(extents)
 
 
-@breaks("write.revoke", "revoked, the region outside")
+@breaks("write.revoke", "revoked, the region outside", offers=(Revoking,))
 class LandsAfterRevoke(Tcp):
     def revoke(self, tokens):
         pass
 
 
-@breaks("write.revoke-mid-write", "wiped after revoke")
+@breaks("write.revoke-mid-write", "wiped after revoke", offers=(Revoking,))
 class RevokesLazily(Tcp):
     def revoke(self, tokens):
         threading.Timer(0.3, super().revoke, [tokens]).start()
 
 
-@breaks("write.grants", "which has no token")
+@breaks("write.grants", "which has no token", offers=(Revoking,))
 class IgnoresTokens(Transport):
     def grant(self, slots):
         return [b"token"] * len(slots)
@@ -77,7 +77,7 @@ class IgnoresTokens(Transport):
         pass
 
 
-@breaks("write.deadline", "did not return", slow=True)
+@breaks("write.deadline", "did not return", slow=True, offers=(Revoking,))
 class WaitsForEver(Tcp):
     def connect(self, host, descriptor, timeout):
         super().connect(host, descriptor, 3600)

@@ -11,10 +11,8 @@ import attrs
 
 import xferkit
 
-CONTRACT = 1
-if hasattr(xferkit, "Traits"):
-    CONTRACT = 2
-    TRAITS = xferkit.Traits(capabilities=(xferkit.Bounded, xferkit.Evicting), helper=True)
+CONTRACT = 2
+TRAITS = xferkit.Traits(capabilities=(xferkit.Bounded, xferkit.Evicting), helper=True)
 
 
 @attrs.frozen(kw_only=True)

@@ -7,7 +7,8 @@ import attrs
 
 import xferkit
 
-CONTRACT = 1
+CONTRACT = 2
+TRAITS = xferkit.Traits(capabilities=(xferkit.Reporting, xferkit.Revoking))
 
 Fault = Literal["loses", "garbles", "full", "hangs", "stalls", "pins little"]
 

@@ -85,7 +85,6 @@ def main(start: dict[str, Any]) -> None:
     _end_with_owner(start["lifeline"])
     helper = _Helper(socket.socket(fileno=start["socket"]))
     logging.basicConfig(handlers=[helper], level=logging.INFO, format="%(message)s")
-    logging.getLogger("xferkit.registry").disabled = True  # The owner has said all that already.
     if helper.open(start):
         helper.serve()
     os._exit(0)  # A thread may be stuck in the plugin.
