@@ -11,41 +11,46 @@ exclude_docs: |
   /examples/
   __pycache__
 nav:
-  - Quick start: index.md
-  - vLLM:
+  - Start: index.md
+  - Guides for vLLM:
       - vllm.md
       - disaggregation.md
       - proxy.md
       - encoder.md
       - migration.md
-  - Back ends:
+  - Guides to back ends:
       - backends.md
       - tiers.md
       - memory.md
+      - file.md
       - redis.md
       - s3.md
-      - hf3fs.md
       - mooncake-store.md
+      - hf3fs.md
+  - Guides for production:
+      - operations.md
+      - cache.md
+      - security.md
+      - kubernetes.md
+      - sizing.md
+      - troubleshooting.md
+  - Guides for programmers:
+      - python.md
       - push.md
       - gpu.md
       - uva-toolkit.md
-  - Production:
-      - operations.md
-      - cache.md
-      - kubernetes.md
-      - troubleshooting.md
-      - guarantees.md
-      - security.md
-      - performance.md
-      - hardware.md
-  - Extending:
-      - plugin-guide.md
-      - contracts.md
-      - conformance.md
       - adapters.md
+      - plugin-guide.md
+      - conformance.md
   - Reference:
       - config.md
+      - models.md
+      - guarantees.md
       - limits.md
-      - formats.md
+      - contracts.md
+      - performance.md
+      - hardware.md
+  - Internals:
       - architecture.md
+      - formats.md
       - contributing.md

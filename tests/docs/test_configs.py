@@ -20,6 +20,11 @@ def blocks(page):
 
 
 MANIFESTS = [one for block in blocks("kubernetes.md") for one in yaml.safe_load_all(block)]
+# The page shows the prefill pods, and says how to change a copy of them for decode.
+(_PREFILL,) = [json.dumps(one) for one in MANIFESTS if one["metadata"]["name"] == "prefill"]
+MANIFESTS.append(
+    json.loads(_PREFILL.replace("prefill", "decode").replace("kv_producer", "kv_consumer"))
+)
 PODS = {
     one["metadata"]["name"]: one["spec"]["template"]["spec"]
     for one in MANIFESTS
@@ -77,7 +82,10 @@ def test_the_proxy_is_given_every_pod_of_the_pair():
         assert getattr(args, role) == urls
 
 
-@pytest.mark.parametrize("page", ["config.md", "s3.md", "redis.md", "migration.md"])
+CONFIG_PAGES = ["config", "tiers", "memory", "s3", "redis", "hf3fs", "mooncake-store", "migration"]
+
+
+@pytest.mark.parametrize("page", [f"{name}.md" for name in CONFIG_PAGES])
 def test_the_yaml_configs_of_a_page_are_valid(page, tmp_path, monkeypatch):
     assert blocks(page)
     for text in blocks(page):

@@ -25,8 +25,8 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-def test_the_quick_start_is_among_them():
-    assert DOCS / "index.md" in PAGES
+def test_the_python_guide_is_among_them():
+    assert DOCS / "python.md" in PAGES
 
 
 def test_the_config_reference_is_current():
