@@ -16,14 +16,17 @@ class Unknown(enum.Enum):
     UNREADABLE = "are damaged, unreadable or of a newer format"
 
 
-def owners(storage: Any, page: Sequence[Entry]) -> Iterator[tuple[Entry, Tag | Unknown]]:
-    """Leaves out the records that have gone since they were listed."""
+def owners(storage: Any, page: Sequence[Entry]) -> Iterator[tuple[Entry, Tag | Unknown, bytes]]:
+    """Each record with its owner and its key, but for those that have gone since they were listed.
+    The key of an unreadable record is empty."""
     starts = storage.read_starts([name for name, _, _ in page], record.HEADER_BYTES)
     for entry, start in zip(page, starts, strict=True):
         if isinstance(start, Exception):
-            yield entry, Unknown.UNREADABLE
+            yield entry, Unknown.UNREADABLE, b""
         elif start is not None:
             try:
-                yield entry, record.read_tag(start, entry[0]) or Unknown.UNTAGGED
+                *_, key_length, key, tag = record._fields(start, entry[0])
             except record.BadRecord:
-                yield entry, Unknown.UNREADABLE
+                yield entry, Unknown.UNREADABLE, b""
+            else:
+                yield entry, Tag.unpack(tag) or Unknown.UNTAGGED, key[:key_length]

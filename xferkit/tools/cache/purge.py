@@ -9,10 +9,10 @@ import attrs
 
 from xferkit.contracts.storage import Entry
 from xferkit.errors import TransferError
-from xferkit.store.maintenance import Tally
 from xferkit.store.tag import Tag
 from xferkit.tools.cache.owners import Unknown, owners
 from xferkit.tools.cache.tiers import OpenTier
+from xferkit.tools.cache.usage import Tally
 
 # Given a tier and a page of it, says of each record whether it goes, or else why that is not known.
 Selector = Callable[[Any, Sequence[Entry]], Iterable[tuple[Entry, bool | str]]]
@@ -101,7 +101,7 @@ def _pass_through(tier: OpenTier, selector: Selector, outcome: PurgeResult) -> N
 
 def _by_tag(judge: Callable[[Tag], bool | str]) -> Selector:
     def select(storage: Any, page: Sequence[Entry]) -> Iterator[tuple[Entry, bool | str]]:
-        for entry, owner in owners(storage, page):
+        for entry, owner, _ in owners(storage, page):
             yield entry, owner.value if isinstance(owner, Unknown) else judge(owner)
 
     return select

@@ -10,13 +10,14 @@ import attrs
 from xferkit.config.options import parse_seconds
 from xferkit.config.units import show_size
 from xferkit.errors import ConfigError, InputError
-from xferkit.store.maintenance import Tally
 from xferkit.tools.cache import purge, usage
 from xferkit.tools.cache.tiers import OpenTier, each_tier, open_tiers
 from xferkit.tools.cli.output import add_action, print_json, print_table, print_text
 from xferkit.tools.doctor import targets
 
 Configs = Sequence[Mapping[str, Any]]
+
+_GROUPS = {"model": "models", "key prefix": "key_prefixes", "last used": "ages"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -54,27 +55,31 @@ def _info(configs: Configs, args: argparse.Namespace) -> int:
     if args.json:
         print_json({"tiers": [_describe(tier) | attrs.asdict(use) for tier, use in found]})
     else:
-        print_table(
-            ("tier", "records", "size", "capacity", "place"),
-            (
-                (tier.name, *_cells(use.total), _capacity(tier), tier.place)
-                for tier, use in found
-                if tier.storage
-            ),
-        )
-        for title, field in (("model", "models"), ("last used", "ages")):
-            rows = [
-                (tier.name, group, *_cells(tally))
-                for tier, use in found
-                for group, tally in getattr(use, field).items()
-            ]
-            if rows:
-                print()
-                print_table(("tier", title, "records", "size"), rows)
-        for tier, use in found:
-            if use.problem:
-                print_text(f"{tier.name}: {use.problem.rstrip('.')}.")
+        print_usage(found)
     return 1 if any(use.problem and not tier.absent for tier, use in found) else 0
+
+
+def print_usage(found: Sequence[tuple[OpenTier, usage.TierUsage]]) -> None:
+    print_table(
+        ("tier", "records", "size", "capacity", "place"),
+        (
+            (tier.name, *_cells(use.total), _capacity(tier), tier.place)
+            for tier, use in found
+            if tier.storage
+        ),
+    )
+    for title, field in _GROUPS.items():
+        rows = [
+            (tier.name, group, *_cells(tally))
+            for tier, use in found
+            for group, tally in getattr(use, field).items()
+        ]
+        if rows:
+            print()
+            print_table(("tier", title, "records", "size"), rows)
+    for tier, use in found:
+        if use.problem:
+            print_text(f"{tier.name}: {use.problem.rstrip('.')}.")
 
 
 def _purge(configs: Configs, args: argparse.Namespace) -> int:
@@ -137,7 +142,7 @@ def _remove(configs: Configs, args: argparse.Namespace) -> int:
 
 def _selector(args: argparse.Namespace) -> purge.Selector:
     given = [*(args.model or ()), *(args.salt or ()), *(args.older_than or ())]
-    if len(given) + args.all != 1:
+    if len(given) != (0 if args.all else 1):
         raise InputError(
             "say which records to purge, with exactly one of --all, --model NAME, --salt SALT and "
             "--older-than TIME. Nothing was removed."
@@ -164,7 +169,7 @@ def _describe(tier: OpenTier) -> dict[str, Any]:
     return {fact: getattr(tier, fact) for fact in facts}
 
 
-def _cells(tally: Tally) -> tuple[str, str]:
+def _cells(tally: usage.Tally) -> tuple[str, str]:
     return f"{tally.records:,}", show_size(tally.bytes)
 
 

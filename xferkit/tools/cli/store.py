@@ -10,10 +10,9 @@ from pathlib import Path
 import attrs
 
 from xferkit.config.options import parse_size
-from xferkit.config.units import show_size
 from xferkit.errors import InputError
-from xferkit.store import maintenance
-from xferkit.store.directory.capacity import read_note
+from xferkit.tools.cache import directory, usage
+from xferkit.tools.cli.cache import print_usage
 from xferkit.tools.cli.output import add_action, print_json, print_table
 
 _MAX_ROWS = 50
@@ -35,30 +34,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     root = Path(os.path.expanduser(args.path))
-    with maintenance.store_at(root):
+    with directory.store_at(root):
         return args.action(root, args)
 
 
 def _info(root: Path, args: argparse.Namespace) -> int:
-    total, models, ages = maintenance.usage(root)
-    capacity = note.capacity if (note := read_note(root)) else None
+    with directory.as_tier(root) as tier:
+        use = usage.measure(tier)
     if args.json:
-        groups = {"models": models, "ages": ages}
-        tables = {k: {n: attrs.asdict(t) for n, t in group.items()} for k, group in groups.items()}
-        print_json({"path": str(root), "capacity": capacity, **attrs.asdict(total), **tables})
-        return 0
-    for title, group in (("model", models), ("last used", ages)):
-        rows = ((name, f"{one.records:,}", show_size(one.bytes)) for name, one in group.items())
-        print_table((title, "records", "size"), rows)
-        print()
-    print(f"{total} in all.")
-    if capacity:
-        print(f"Its capacity is {show_size(capacity)}.")
-    return 0
+        groups = attrs.asdict(use)
+        total = groups.pop("total")
+        print_json({"path": str(root), "capacity": tier.capacity, **total, **groups})
+    else:
+        print_usage([(tier, use)])
+    return 1 if use.problem else 0
 
 
 def _verify(root: Path, args: argparse.Namespace) -> int:
-    total, findings = maintenance.verify(root, repair=args.repair)
+    total, findings = directory.verify(root, repair=args.repair)
     counts = Counter(dict.fromkeys(("damaged", "removed", "unreadable", "newer"), 0))
     counts.update(one.state for one in findings)
     if args.json:
@@ -82,7 +75,7 @@ def _trim(root: Path, args: argparse.Namespace) -> int:
         size = 0 if re.fullmatch(r"0\s*([kmgtp]i?)?b?", args.to, re.I) else parse_size(args.to)
     except ValueError as expected:
         raise InputError(f"--to must be 0 or {expected}, not {args.to!r:.80}.") from None
-    before, after = maintenance.trim(root, size)
+    before, after = directory.trim(root, size)
     if args.json:
         print_json({"path": str(root), "before": attrs.asdict(before), **attrs.asdict(after)})
     else:

@@ -1,51 +1,31 @@
-"""Inspects, verifies and trims a store directory, while servers may be using it."""
+"""`xferkit store`: opens, verifies and trims a store directory, while servers may be using it."""
 
-import bisect
 import contextlib
 import itertools
 import os
-import re
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import attrs
 
-from xferkit.config.units import show_size
 from xferkit.errors import InputError, TransferError
 from xferkit.runtime.threads import Threads
 from xferkit.store import record
+from xferkit.store.directory.capacity import read_note
+from xferkit.store.directory.directory import RecordDirectory
 from xferkit.store.directory.layout import MARKER, check_format, read_start, record_path, scan
 from xferkit.store.directory.ledger import PAUSE
 from xferkit.store.directory.maintenance import Maintenance
+from xferkit.tools.cache.tiers import OpenTier
+from xferkit.tools.cache.usage import Tally
 
-T = TypeVar("T")
-
-# vLLM's keys start with a kind of cache and a model's label, in either order.
-_LABEL = re.compile(r".*-[0-9a-f]{16}")
-AGES = ("under an hour", "under a day", "under a week", "a week or more")
-_AGE_BOUNDS = (3600, 86400, 7 * 86400)
 _THREADS = 8
 _BATCH = 256
 
 
-@attrs.define
-class Tally:
-    records: int = 0
-    bytes: int = 0
-
-    def add(self, nbytes: int) -> None:
-        self.records += 1
-        self.bytes += nbytes
-
-    def __str__(self) -> str:
-        return f"{self.records:,} records, {show_size(self.bytes)}"
-
-
 @attrs.frozen
-class Finding:
+class RecordFault:
     name: str
     path: str
     # "damaged", "removed", "unreadable" or "newer".
@@ -71,26 +51,26 @@ def store_at(root: Path) -> Iterator[None]:
         ) from None
 
 
-def age_of(seconds: float) -> str:
-    return AGES[bisect.bisect(_AGE_BOUNDS, seconds)]
+@contextlib.contextmanager
+def as_tier(root: Path) -> Iterator[OpenTier]:
+    """The store as a read-only tier. Its capacity is known only if its writers have noted one."""
+    with contextlib.closing(RecordDirectory(root, None, read_only=True)) as storage:
+        note = read_note(root)
+        yield OpenTier(
+            "store",
+            local=not storage.on_network,
+            read_only=True,
+            storage=storage,
+            place=str(root),
+            capacity=note.capacity if note else None,
+        )
 
 
-def usage(root: Path) -> tuple[Tally, dict[str, Tally], dict[str, Tally]]:
-    """The whole store, each model with the largest first, and each time since last use."""
-    total, now = Tally(), time.time()
-    models: dict[str, Tally] = defaultdict(Tally)
-    ages = {age: Tally() for age in AGES}
-    for found, model in _each(root, _model):
-        for tally in (total, models[model], ages[age_of(now - found.st_mtime)]):
-            tally.add(found.st_size)
-    return total, dict(sorted(models.items(), key=lambda item: -item[1].bytes)), ages
-
-
-def verify(root: Path, *, repair: bool) -> tuple[Tally, list[Finding]]:
+def verify(root: Path, *, repair: bool) -> tuple[Tally, list[RecordFault]]:
     """What was checked, and each record that is not sound."""
     total, findings = Tally(), []
-    for found, finding in _each(root, _examine):
-        total.add(found.st_size)
+    for size, finding in _examine_all(root):
+        total.add(size)
         if finding:
             findings.append(finding)
     if repair and any(one.state == "damaged" for one in findings):
@@ -127,13 +107,13 @@ def _maintain(root: Path) -> Iterator[Maintenance]:
         yield stack.enter_context(contextlib.closing(Maintenance(root)))
 
 
-def _each(root: Path, look: Callable[[str, str], T]) -> Iterator[tuple[os.stat_result, T]]:
-    """`look(path, name)` for each record that is still there."""
+def _examine_all(root: Path) -> Iterator[tuple[int, RecordFault | None]]:
+    """The size of each record that is still there, and what is wrong with it."""
 
-    def attempt(listed: tuple[str, os.stat_result]) -> tuple[os.stat_result, T] | None:
+    def attempt(listed: tuple[str, os.stat_result]) -> tuple[int, RecordFault | None] | None:
         name, found = listed
         try:
-            return found, look(record_path(root, name), name)
+            return found.st_size, _examine(record_path(root, name), name)
         except FileNotFoundError:
             return None
 
@@ -145,24 +125,7 @@ def _each(root: Path, look: Callable[[str, str], T]) -> Iterator[tuple[os.stat_r
             yield from filter(None, threads.map(attempt, batch))
 
 
-def _model(path: str, name: str) -> str:
-    try:
-        data, size = read_start(path, record.HEADER_BYTES)
-        key = record.read_header(data, name, size).key
-    except FileNotFoundError:
-        raise
-    except record.NewerRecord:
-        return "(newer format)"
-    except (record.BadRecord, OSError):
-        return "(damaged or unreadable)"
-    if len(parts := key.decode(errors="replace").split("/")) > 2:
-        for label, kind in (parts[:2], parts[1::-1]):
-            if _LABEL.fullmatch(label):
-                return f"{label} ({kind})"
-    return "(other keys)"
-
-
-def _examine(path: str, name: str) -> Finding | None:
+def _examine(path: str, name: str) -> RecordFault | None:
     try:
         data, size = read_start(path, record.MAX_RECORD_BYTES)
         record.read_header(data, name, size)  # Catches a file that is longer than any record.
@@ -170,18 +133,18 @@ def _examine(path: str, name: str) -> Finding | None:
     except FileNotFoundError:
         raise
     except OSError as error:
-        return Finding(name, path, "unreadable", error.strerror or str(error))
+        return RecordFault(name, path, "unreadable", error.strerror or str(error))
     except record.BadRecord as error:
         state = "newer" if isinstance(error, record.NewerRecord) else "damaged"
-        return Finding(name, path, state, str(error))
+        return RecordFault(name, path, state, str(error))
     return None
 
 
-def _repair(directory: Maintenance, finding: Finding) -> Finding | None:
+def _repair(directory: Maintenance, finding: RecordFault) -> RecordFault | None:
     """A server may have saved the key again since it was checked, so it is checked once more."""
     if finding.state != "damaged":
         return finding
-    now: Finding | None = None
+    now: RecordFault | None = None
 
     def still_damaged() -> bool:
         nonlocal now

@@ -12,7 +12,8 @@ import torch
 import xferkit
 from tests.support import pattern, same
 from xferkit.staging.regions import checksum
-from xferkit.store import maintenance, record
+from xferkit.store import record
+from xferkit.tools.cache import directory
 from xferkit.tools.cli import main
 
 LLAMA, QWEN = "llama-" + "a" * 16, "qwen2-" + "b" * 16
@@ -69,13 +70,25 @@ def test_info_gives_size_by_model_and_age(root, server, run):
         os.utime(path_of(root, key), (time.time() - 3600 * hours,) * 2)
     status, info = run("info")
     assert (status, info["records"], info["bytes"]) == (0, 5, 5 * RECORD)
-    assert {name: one["bytes"] // RECORD for name, one in info["models"].items()} == {
+    assert {name: one["bytes"] // RECORD for name, one in info["key_prefixes"].items()} == {
         f"{LLAMA} (kv)": 2,
         f"{QWEN} (kv)": 1,
         f"{QWEN} (encoder)": 1,
-        "(other keys)": 1,
     }
+    assert info["models"] == {"(no tag)": {"records": 5, "bytes": 5 * RECORD}}
     assert [one["records"] for one in info["ages"].values()] == [2, 1, 1, 1]
+
+
+def test_store_info_and_cache_info_give_the_same_report(root, server, run, cli):
+    server.save({f"kv/{LLAMA}/2": VALUE}, tag=xferkit.Tag.of("org/llama")).result()
+    flip(path_of(root, KEYS[0]), 100)
+    config = json.dumps({"file": {"path": str(root)}})
+    (tier,) = json.loads(cli("cache", "info", "--json", "--config", config)[1])["tiers"]
+    _, info = run("info")
+    records = {name: one["records"] for name, one in info["models"].items()}
+    assert records == {"(no tag)": 4, "org/llama": 1, "(unreadable)": 1}
+    for field in ("capacity", "models", "key_prefixes", "ages"):
+        assert info[field] == tier[field]
 
 
 def test_info_and_verify_change_nothing_and_print_keys_as_text(root, server, capsys):
@@ -128,14 +141,14 @@ def test_verify_finds_each_kind_of_damage_and_repair_removes_only_that(root, ser
 def test_repair_spares_a_record_that_was_replaced_after_its_check(root, server, run, monkeypatch):
     for key in KEYS[:3]:
         flip(path_of(root, key), 5000)
-    maintain = maintenance._maintain
+    maintain = directory._maintain
 
     def after_the_check(root):
         server.save({KEYS[0]: VALUE}).result()
         make_newer(path_of(root, KEYS[1]))
         return maintain(root)
 
-    monkeypatch.setattr(maintenance, "_maintain", after_the_check)
+    monkeypatch.setattr(directory, "_maintain", after_the_check)
     status, report = run("verify", "--repair")
     assert (status, report["removed"], report["newer"]) == (0, 1, 1)
     assert [path_of(root, key).exists() for key in KEYS[:3]] == [True, True, False]
