@@ -17,7 +17,7 @@ else:
         "contracts": "Reporting Traits",
         "contracts.push": "MAX_MESSAGE_BYTES Channel Extent Multiplexing Notify Reservation "
         "Revoking Sharing Transport",
-        "contracts.staging": "Copy Fence Hashing Queueing Staging",
+        "contracts.staging": "Copy Fence Queueing Staging",
         "contracts.storage": "Allocating Bounded Entry Evicting Expiring Guarding Immediate "
         "Lending Listing Registering Reordering Storage",
         "errors": "ConfigError DeadlineExceeded InputError TransferError Unavailable XferkitError",

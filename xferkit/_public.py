@@ -21,7 +21,6 @@ from xferkit.contracts.push import Sharing as Sharing
 from xferkit.contracts.push import Transport as Transport
 from xferkit.contracts.staging import Copy as Copy
 from xferkit.contracts.staging import Fence as Fence
-from xferkit.contracts.staging import Hashing as Hashing
 from xferkit.contracts.staging import Queueing as Queueing
 from xferkit.contracts.staging import Staging as Staging
 from xferkit.contracts.storage import Allocating as Allocating

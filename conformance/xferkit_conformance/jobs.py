@@ -94,4 +94,4 @@ def delete_records(setup: Setup) -> None:
     if (names := setup.folder / "names").exists():
         trial.open().delete(names.read_text().split())
     if (keys := setup.folder / "keys").exists():
-        trial.connector().delete(keys.read_text(encoding="utf-8").splitlines())
+        trial.connector(helpers=False).delete(keys.read_text(encoding="utf-8").splitlines())

@@ -19,6 +19,11 @@ class Rule:
     # Whether it fills the store, and so needs a scratch area with a small capacity.
     fills: bool
 
+    @property
+    def statement(self) -> str:
+        """What must hold. It is the docstring of the rule's body."""
+        return " ".join((self.body.__doc__ or "").split())
+
 
 DECLARED: list[Rule] = []
 

@@ -112,7 +112,7 @@ class _Plan:
             raise xferkit.InputError(f'"{name}" has no {hook} hook. Choose from: {", ".join(own)}.')
         hooks = hooks or own
         self.subject = attrs.evolve(subject, plugin=name)
-        self.rules = _choose(name, hooks, only)
+        self.rules = choose(hooks, only)
         self.unavailable: dict[str, str] = {}
         self._capabilities: dict[str, set[type]] = {}
         # A hook that fails to open fails its first rule, and the others are skipped.
@@ -196,12 +196,13 @@ def _describe(plugin: str, sandbox: Sandbox) -> tuple[str, tuple[str, ...], str 
     return name, hooks, problem
 
 
-def _choose(plugin: str, hooks: Sequence[str], only: Sequence[str]) -> list[Rule]:
+def choose(hooks: Sequence[str], only: Sequence[str]) -> list[Rule]:
+    """The rules for these hooks that match one of the patterns. With none, all do."""
     names = rules(*hooks)
     for wanted in only:
         if not fnmatch.filter(names, wanted):
             raise xferkit.InputError(
-                f'no rule for "{plugin}" matches {wanted!r:.80}. Choose from: {", ".join(names)}.'
+                f"no rule here matches {wanted!r:.80}. Choose from: {', '.join(names)}."
             )
     chosen = {name for wanted in only or ["*"] for name in fnmatch.filter(names, wanted)}
     return [RULES[name] for name in names if name in chosen]

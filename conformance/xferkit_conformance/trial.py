@@ -91,11 +91,9 @@ class Trial:
         return self._opened[-1]
 
     def config(self, **changes: Any) -> dict[str, Any]:
-        """A config in which the plugin serves this rule's hooks, unless `storage` replaces it."""
+        """A config in which the plugin serves this rule's hooks."""
         config = {"pool_size": "32MiB", "timeout": 2 * self.timeout} | changes
         config.setdefault("insecure", self.setup.insecure)
-        if "storage" in changes and "storage" in self.setup.hooks:
-            return config
         config |= {KEYS[hook]: self.setup.plugin for hook in self.setup.hooks}
         if self.setup.area.options:
             config[self.setup.plugin] = self.setup.area.options

@@ -249,7 +249,7 @@ def test_it_takes_the_config_that_doctor_takes_and_shows_its_progress(make_plugi
     assert "is read-only" in cli("conformance", "file", "--config", "c")[2]
 
 
-def test_staging_that_queues_rightly_passes_its_rule(make_plugin):
+def test_staging_that_queues_rightly_passes_its_rules(make_plugin):
     make_plugin(
         "queues",
         """
@@ -258,4 +258,5 @@ def test_staging_that_queues_rightly_passes_its_rule(make_plugin):
         xferkit_staging = xferkit.hookimpl(lambda: Queueing())
         """,
     )
-    assert conformance.run("queues", only=["staging.opens", "staging.queued"]).count("passed") == 2
+    rules = ["staging.opens", "staging.queued", "staging.checksums", "staging.checked"]
+    assert conformance.run("queues", only=rules).count("passed") == 4

@@ -1,4 +1,5 @@
 import ast
+import json
 import re
 from pathlib import Path
 
@@ -10,11 +11,14 @@ import xferkit_conformance as conformance
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_the_contracts_state_every_rule_under_its_name_and_no_other():
-    text = (DOCS / "contracts.md").read_text()
-    cells = re.findall(r"^\| (`\w+\.[a-z-]+`(?:, `\w+\.[a-z-]+`)*) \| \S", text, re.MULTILINE)
-    stated = [name.strip("`") for cell in cells for name in cell.split(", ")]
-    assert sorted(stated) == sorted(conformance.rules())
+def test_the_list_states_every_rule(cli):
+    status, out, _ = cli("conformance", "--list", "--json")
+    listed = json.loads(out)
+    assert status == 0 and [one["rule"] for one in listed] == conformance.rules()
+    assert all(one["statement"].endswith(".") for one in listed)
+    _, out, _ = cli("conformance", "--list", "--rule", "*.expiry")
+    assert "Expiring" in out and "storage.opens" not in out
+    assert cli("conformance")[0] == 2
 
 
 @pytest.mark.parametrize("example", ["valkey", "nixl"])

@@ -6,7 +6,7 @@ import xferkit_conformance as conformance
 from tests.conformance.outcomes import assert_conforms
 
 EVICTING = ["storage.capacity", "storage.evicts-oldest", "storage.evictions-reported"]
-EVICTING += ["storage.bounded", "connector.store-oversized"]
+EVICTING += ["storage.bounded"]
 LENDING = ["storage.publish", "storage.borrow-pins", "storage.loans-return", "storage.immediate"]
 REVOKING = ["write.grants", "write.revoke", "write.revoke-mid-write"]
 HASHING = ["staging.checksums", "staging.checked"]

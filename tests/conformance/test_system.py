@@ -64,10 +64,7 @@ def test_the_valkey_example_conforms_and_leaves_a_live_store_as_it_was(server):
     with xferkit.Connector(storage="valkey", valkey=server.options) as live:
         live.save({"live": value}).result()
         before = server.client.keys()
-        # The shipped plugin "redis" runs the other rules of the connector against this server.
-        rules = ["storage.*", "connector.store-exact-bytes", "connector.store-crash"]
-        rules += ["connector.store-model", "connector.store-no-leaks"]
-        assert_conforms(conformance.run("valkey", server.options, only=rules))
+        assert_conforms(conformance.run("valkey", server.options))
         assert server.client.keys() == before
         assert same(live.load(["live"]).result()["live"], value)
 

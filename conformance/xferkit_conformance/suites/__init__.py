@@ -1,9 +1,8 @@
-"""Every rule, in the order in which they run. docs/contracts.md states each under its name."""
+"""Every rule, in the order in which they run."""
 
 from xferkit_conformance.rule import DECLARED
 from xferkit_conformance.suites import (  # noqa: F401  # Importing a module declares its rules.
     connector,
-    connector_faults,
     control,
     staging,
     storage,

@@ -1,6 +1,9 @@
 """The rules for a plugin inside a whole connector, beside the default plugins."""
 
 import functools
+import json
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,12 +22,20 @@ from xferkit_conformance.suites.connector_user import (
     new_items,
 )
 from xferkit_conformance.suites.values import LAYOUTS
-from xferkit_conformance.trial import Trial, background, together
+from xferkit_conformance.trial import SLOW_START, Trial, background, together
 
 _PUSH = ("write", "reservation", "notify")
 # The last two are cut into several records or chunks.
 _ASSORTMENT: Sequence[str | int] = (*LAYOUTS, 0, 1, 64 * KIB + 1, 4 * MIB + 1, 9 * MIB)
 _ON_GPU: Sequence[str | int] = ("layers one after another", "K apart from V", "bfloat16", 5 * MIB)
+_SAVE_AND_EXIT = """
+import json, sys
+path, config, keys = json.load(sys.stdin)
+sys.path[:] = path
+import torch, xferkit
+connector = xferkit.Connector(**config)
+connector.save({key: torch.full((16384,), number) for number, key in enumerate(keys)})
+"""
 
 
 def _at_once(*steps: Callable[[], None]) -> None:
@@ -37,6 +48,7 @@ def _need_gpu(trial: Trial) -> None:
 
 @rule("connector.store-exact-bytes", hooks=["storage", "staging"])
 def store_exact_bytes(trial: Trial) -> None:
+    """Tensors and blocks that one process saves, another loads exactly."""
     items = new_items(trial, _ASSORTMENT)
     saver, loader = trial.peer(StoreUser), StoreUser(trial)
     loader.expect(dict.fromkeys(items), "before any save")
@@ -46,6 +58,7 @@ def store_exact_bytes(trial: Trial) -> None:
 
 @rule("connector.store-model", hooks=["storage"])
 def store_model(trial: Trial) -> None:
+    """Under random saves, loads and deletes, it acts as a dict."""
     users: list[Any] = [StoreUser(trial), trial.peer(StoreUser)]
     chance = trial.random
     held: dict[str, Item | None] = dict.fromkeys(trial.keys(*"abcdef"))
@@ -65,6 +78,7 @@ def store_model(trial: Trial) -> None:
 
 @rule("connector.store-crash", hooks=["storage"])
 def store_crash(trial: Trial) -> None:
+    """A value is one whole version or a miss, even after its saver is killed."""
     user, saver = StoreUser(trial), trial.peer(StoreUser)
     (key,), versions = trial.keys("a"), [Item(5 * MIB, trial.seed()) for _ in range(2)]
     saver.begin("rewrite_repeatedly", key, versions)
@@ -80,6 +94,7 @@ def store_crash(trial: Trial) -> None:
 
 @rule("connector.store-no-leaks", hooks=["storage"])
 def store_no_leaks(trial: Trial) -> None:
+    """Closed connectors leave nothing behind."""
     items = new_items(trial, [100 * KIB])
 
     def cycle() -> list[Any]:
@@ -93,6 +108,7 @@ def store_no_leaks(trial: Trial) -> None:
 
 @rule("connector.store-gpu", hooks=["storage", "staging"])
 def store_gpu(trial: Trial) -> None:
+    """On a GPU, saves and loads keep their order with a busy stream."""
     _need_gpu(trial)
     saver, loader = trial.peer(StoreUser, "cuda"), StoreUser(trial, "cuda")
     for late in (False, True):  # Loading a kernel waits for the device, which would hide a race.
@@ -101,8 +117,24 @@ def store_gpu(trial: Trial) -> None:
         loader.expect(items, "behind a busy stream" if late else "on a GPU", late)
 
 
+@rule("connector.store-exit", hooks=["storage"])
+def store_exit(trial: Trial) -> None:
+    """Saves that are in flight when a program ends cleanly are kept."""
+    user, keys = StoreUser(trial), trial.keys(*map(str, range(100)))
+    start = [[str(entry) for entry in sys.path], trial.config(tier_timeout=trial.timeout), keys]
+    with trial.watchdog.watching("a program that saves and ends", SLOW_START):
+        program = [sys.executable, "-c", _SAVE_AND_EXIT]
+        subprocess.run(program, input=json.dumps(start, default=str), text=True, check=True)
+    found = user.load(keys)
+    kept = sum(key in found and bool((found[key] == n).all()) for n, key in enumerate(keys))
+    expect(
+        kept == len(keys), f"a program ended cleanly, and {kept} of its {len(keys)} saves were kept"
+    )
+
+
 @rule("connector.push-exact-bytes", hooks=[*_PUSH, "staging"])
 def push_exact_bytes(trial: Trial) -> None:
+    """Tensors and blocks arrive exactly, whether the push or the receive is first."""
     sender, receiver = trial.peer(PushUser), PushUser(trial)
     early = new_items(trial, _ASSORTMENT[:3])
     sender.push(early, receiver.address())
@@ -113,6 +145,7 @@ def push_exact_bytes(trial: Trial) -> None:
 
 @rule("connector.push-crowd", hooks=_PUSH)
 def push_crowd(trial: Trial) -> None:
+    """Two senders get many values through a small pool."""
     receiver, senders = PushUser(trial), [trial.peer(PushUser) for _ in range(2)]
     sizes = [trial.random.randint(1, 1 << trial.random.randint(4, 21)) for _ in range(40)]
     steps: list[Callable[[], None]] = []
@@ -126,6 +159,7 @@ def push_crowd(trial: Trial) -> None:
 
 @rule("connector.push-receiver-restart", hooks=_PUSH)
 def push_receiver_restart(trial: Trial) -> None:
+    """A push to a dead receiver fails, and one to its successor succeeds."""
     port = spare_port()
     sender, receiver = PushUser(trial, None, 0, 2 * trial.stall), trial.peer(PushUser, None, port)
     _push_until_delivered(trial, sender, receiver, "to a new receiver")
@@ -138,6 +172,7 @@ def push_receiver_restart(trial: Trial) -> None:
 
 @rule("connector.push-sender-stall", hooks=_PUSH)
 def push_sender_stall(trial: Trial) -> None:
+    """A sender that freezes and thaws damages nothing, and its memory comes back."""
     receiver, stalled = PushUser(trial, None, 0, 2 * trial.stall), trial.peer(PushUser)
     # The value is larger than the pool, so the sender is always in the middle of a push.
     item = Item(12 * MIB, trial.seed())
@@ -159,6 +194,8 @@ def push_sender_stall(trial: Trial) -> None:
 
 @rule("connector.push-no-leaks", hooks=_PUSH)
 def push_no_leaks(trial: Trial) -> None:
+    """Closed connectors leave nothing behind."""
+
     def cycle() -> list[Any]:
         user, items = PushUser(trial), new_items(trial, [100 * KIB])
         user.push(items, user.address())
@@ -170,6 +207,7 @@ def push_no_leaks(trial: Trial) -> None:
 
 @rule("connector.push-gpu", hooks=["write", "staging"])
 def push_gpu(trial: Trial) -> None:
+    """On a GPU, pushes keep their order with a busy stream."""
     _need_gpu(trial)
     sender, receiver = trial.peer(PushUser, "cuda"), PushUser(trial, "cuda")
     for late in (False, True):

@@ -63,17 +63,15 @@ class _User:
 
 
 class StoreUser(_User):
-    def __init__(self, trial: Trial, device: str | None = None, **config: Any) -> None:
-        config.setdefault("tier_timeout", trial.timeout)
+    def __init__(self, trial: Trial, device: str | None = None) -> None:
+        config: dict[str, Any] = {"tier_timeout": trial.timeout}
         if "storage" not in trial.setup.hooks:
             config |= {"storage": "file", "file": {"path": trial.setup.folder / "store"}}
+            config["helpers"] = False  # The tier is not under test, and a helper is slow to start.
         super().__init__(trial, device, **config)
 
-    def start_save(self, items: Mapping[str, Item], late: bool = False, **how: bool) -> Any:
-        return self.connector.save(self._sources(items, late), **how)
-
-    def save(self, items: Mapping[str, Item], late: bool = False, **how: bool) -> None:
-        saved = self.wait(self.start_save(items, late, **how), "a save")
+    def save(self, items: Mapping[str, Item], late: bool = False) -> None:
+        saved = self.wait(self.connector.save(self._sources(items, late)), "a save")
         expect(all(saved.values()), f"a save stored {sum(saved.values())} of {len(items)} values")
 
     def load(self, keys: Sequence[str], into: Mapping[str, Value] | None = None) -> Any:
@@ -95,11 +93,6 @@ class StoreUser(_User):
             sample.expect(self._packed(stored[key]), f"loaded {when}")
         there = self.connector.contains(list(items))
         expect(there == [key in into for key in items], f"{when}: contains() is unlike load()")
-
-    def size_of(self, key: str) -> int | None:
-        """The size of what a load gives, or None for a miss."""
-        found = self.load([key])
-        return found[key].nbytes if found else None
 
     def expect_one_of(self, key: str, items: Sequence[Item], when: str) -> None:
         """It is a miss, or all of one of these."""

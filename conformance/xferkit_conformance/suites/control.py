@@ -45,6 +45,7 @@ def _send_until_delivered(trial: Trial, caller: Caller, listener: Any, seen: str
 
 @rule("reservation.opens", "notify.opens")
 def opens(trial: Trial) -> None:
+    """The object has all of its protocol, and listens on a given port or on port 0."""
     expect_shape(trial, xferkit.Reservation if trial.hook == "reservation" else xferkit.Notify)
     Listener(trial)
     Listener(trial, spare_port())
@@ -52,6 +53,7 @@ def opens(trial: Trial) -> None:
 
 @rule("reservation.exact-bytes", "notify.exact-bytes")
 def exact_bytes(trial: Trial) -> None:
+    """Messages arrive whole and exact."""
     listener, caller = _pair(trial)
     messages = _awkward(trial)
     caller.send(*messages)
@@ -60,6 +62,7 @@ def exact_bytes(trial: Trial) -> None:
 
 @rule("reservation.delivery", "notify.delivery")
 def delivery(trial: Trial) -> None:
+    """Between live peers, each arrives once and in order."""
     listener, caller = _pair(trial)
     for burst in range(20):
         messages = _numbered(100, burst)
@@ -71,6 +74,7 @@ def delivery(trial: Trial) -> None:
 
 @rule("reservation.oversize", "notify.oversize")
 def oversize(trial: Trial) -> None:
+    """A message over the limit is never delivered, and the channel lives on."""
     listener, caller = _pair(trial)
     with contextlib.suppress(Raised):
         caller.send(trial.data(MAX_MESSAGE_BYTES + 1))
@@ -82,6 +86,7 @@ def oversize(trial: Trial) -> None:
 
 @rule("reservation.threads", "notify.threads")
 def threads(trial: Trial) -> None:
+    """Several threads may send at once."""
     listener, shared = _pair(trial)
     callers = [shared] * 3 + [Caller(trial, listener.port(), shared.plugin) for _ in range(2)]
     batches = [
@@ -97,6 +102,7 @@ def threads(trial: Trial) -> None:
 
 @rule("reservation.late-listener", "notify.late-listener")
 def late_listener(trial: Trial) -> None:
+    """Messages wait for a listener that starts late."""
     holder, port = hold_port()
     with holder:
         caller = Caller(trial, port)
@@ -107,6 +113,7 @@ def late_listener(trial: Trial) -> None:
 
 @rule("reservation.restart", "notify.restart")
 def restart(trial: Trial) -> None:
+    """A channel finds a restarted listener by itself."""
     port = spare_port()
     listener, caller = _pair(trial, port)
     _send_until_delivered(trial, caller, listener, "no message arrives")
@@ -118,6 +125,7 @@ def restart(trial: Trial) -> None:
 
 @rule("reservation.never-blocks", "notify.never-blocks")
 def never_blocks(trial: Trial) -> None:
+    """`connect` and `send` never wait, even for a frozen listener."""
     (frozen, caller), healthy = _pair(trial), Listener(trial)
     port, message = frozen.port(), trial.data(MAX_MESSAGE_BYTES)
     _send_until_delivered(trial, caller, frozen, "no message arrives")
@@ -132,6 +140,7 @@ def never_blocks(trial: Trial) -> None:
 
 @rule("reservation.bad-callers", "notify.bad-callers")
 def bad_callers(trial: Trial) -> None:
+    """Garbage, and a frozen or killed caller, do not stop the listener."""
     listener = Listener(trial, spare_port())
     port, message = listener.port(), trial.data(MAX_MESSAGE_BYTES)
     doomed = trial.peer(Caller, port)
@@ -155,6 +164,7 @@ def bad_callers(trial: Trial) -> None:
 
 @rule("reservation.callbacks", "notify.callbacks")
 def callbacks(trial: Trial) -> None:
+    """A callback may send, and open and close channels."""
     far, relay = trial.peer(Listener), Listener(trial)
     port = far.port()
     onward = Caller(trial, port, relay.plugin)
@@ -170,6 +180,7 @@ def callbacks(trial: Trial) -> None:
 
 @rule("reservation.port-taken", "notify.port-taken")
 def port_taken(trial: Trial) -> None:
+    """A port in use raises `OSError`."""
     listener, caller = _pair(trial)
     try:
         Listener(trial, listener.port())
@@ -183,6 +194,7 @@ def port_taken(trial: Trial) -> None:
 
 @rule("reservation.close", "notify.close")
 def close(trial: Trial) -> None:
+    """`close` lets queued messages leave and frees the port. No callback runs after it."""
     trial.open().close()
     listener = Listener(trial, spare_port())
     caller, leaving = trial.peer(Caller, listener.port()), Caller(trial, listener.port())
@@ -209,6 +221,7 @@ def close(trial: Trial) -> None:
 
 @rule("reservation.no-leaks", "notify.no-leaks")
 def no_leaks(trial: Trial) -> None:
+    """Descriptors, threads and memory do not grow with channels or objects."""
     message = trial.data(256 * KIB)
 
     def use(listener: Listener, plugin: Any) -> None:
@@ -230,6 +243,7 @@ def no_leaks(trial: Trial) -> None:
 
 @rule("reservation.replies")
 def replies(trial: Trial) -> None:
+    """Replies reach the channel that asked, at any later time."""
     listener = Listener(trial)
     port, plugin = listener.port(), trial.open()
     callers: dict[bytes, Any] = {b"far": trial.peer(Caller, port)}
@@ -252,6 +266,7 @@ def replies(trial: Trial) -> None:
 
 @rule("reservation.reply-to-the-dead")
 def reply_to_the_dead(trial: Trial) -> None:
+    """A reply to a dead caller neither blocks nor reaches another."""
     listener = Listener(trial)
     doomed, message = trial.peer(Caller, listener.port()), trial.data(MAX_MESSAGE_BYTES)
     doomed.send(b"doomed")

@@ -27,6 +27,7 @@ class StagingClient:
     def __init__(
         self, trial: Trial, region: Region | None = None, beside: "StagingClient | None" = None
     ) -> None:
+        self._trial = trial
         self.staging: Any = beside.staging if beside else trial.open()
         self.device: str = self.staging.device_type
         # A copy on a device may have to compile its kernel.
@@ -37,6 +38,19 @@ class StagingClient:
     def call(self, method: str, *arguments: Any) -> Any:
         with torch.inference_mode():
             return getattr(self._copier, method)(*arguments)
+
+    def plan(self, method: str, pieces: Sequence[Piece], *arguments: Any) -> Any:
+        values, starts = [one.value for one in pieces], [one.start for one in pieces]
+        offsets, sizes = [one.slot.offset for one in pieces], [one.slot.nbytes for one in pieces]
+        batch = xferkit.Pieces(values, starts, self.region, offsets, sizes)
+        return self._trial.watch(self.call(method, batch, *arguments), SLOW_START)
+
+    def run(self, method: str, pieces: Sequence[Piece], *arguments: Any) -> list[int]:
+        """Plans a copy, waits for it, and gives its checksums."""
+        copy = self.plan(method, pieces, *arguments)
+        with torch.inference_mode():
+            copy.run()
+        return [int(one) for one in one_each("checksums", copy.checksums(), pieces)]
 
     def pieces(self, sample: Sample, cuts: Cuts = (), gap: int = 0) -> list[Piece]:
         """Their slots follow one another, with `gap` bytes before each."""
@@ -83,7 +97,8 @@ def _only(pieces: Sequence[Piece], packed: bytes) -> bytes:
 
 @rule("staging.opens")
 def opens(trial: Trial) -> None:
-    expect_shape(trial, xferkit.Staging, xferkit.Hashing, xferkit.Queueing)
+    """The object has all of its protocol, and of each capability that it declares."""
+    expect_shape(trial, xferkit.Staging, xferkit.Queueing)
     kind = trial.open().device_type
     expect(
         isinstance(kind, str) and torch.device(kind).type == kind, f"device_type is {kind!r:.80}"
@@ -92,6 +107,7 @@ def opens(trial: Trial) -> None:
 
 @rule("staging.exact-bytes")
 def exact_bytes(trial: Trial) -> None:
+    """Tensors of any dtype and strides are copied exactly."""
     client = StagingClient(trial, Region.allocate(5 * MIB))
     client.call("gather", [])
     client.call("scatter", [])
@@ -103,6 +119,7 @@ def exact_bytes(trial: Trial) -> None:
 
 @rule("staging.blocks")
 def blocks(trial: Trial) -> None:
+    """Blocks are copied exactly, in any layout."""
     client = StagingClient(trial)
     for sample in samples(BLOCKS, client.device):
         client.round_trip(sample, trial.seed())
@@ -110,6 +127,7 @@ def blocks(trial: Trial) -> None:
 
 @rule("staging.bounds")
 def bounds(trial: Trial) -> None:
+    """A piece may be any run of a value's bytes, and nothing else is written."""
     client = StagingClient(trial)
     for sample in samples(LAYOUTS, client.device):
         for gap in (0, 7):
@@ -118,6 +136,7 @@ def bounds(trial: Trial) -> None:
 
 @rule("staging.large-batch")
 def large_batch(trial: Trial) -> None:
+    """A batch may have thousands of pieces."""
     client = StagingClient(trial)
     sample = flat(512 * KIB, client.device)
     client.round_trip(sample, trial.seed(), sample.cuts(trial.random, 2100), 3)
@@ -125,6 +144,7 @@ def large_batch(trial: Trial) -> None:
 
 @rule("staging.regions")
 def regions(trial: Trial) -> None:
+    """Several regions work at once, on the host and on the device."""
     first = StagingClient(trial)
     near = Region(torch.empty(MIB, dtype=torch.uint8, device=first.device))
     others = [StagingClient(trial, None, first), StagingClient(trial, near, first)]
@@ -138,6 +158,7 @@ def regions(trial: Trial) -> None:
 
 @rule("staging.landed")
 def landed(trial: Trial) -> None:
+    """A copy returns only when its bytes have landed."""
     size = 8 * MIB
     client = StagingClient(trial, Region.allocate(size))
     sample = flat(size, client.device)
@@ -159,6 +180,7 @@ def landed(trial: Trial) -> None:
 
 @rule("staging.threads")
 def threads(trial: Trial) -> None:
+    """Copies may overlap."""
     first = StagingClient(trial)
 
     def work(client: StagingClient, sample: Sample, seed: int) -> None:
@@ -172,6 +194,7 @@ def threads(trial: Trial) -> None:
 
 @rule("staging.fence")
 def fence(trial: Trial) -> None:
+    """A fence covers the current stream's earlier work, and never waits for it."""
     staging = trial.open()
     device = torch.empty(1, device=staging.device_type).device
 
@@ -197,6 +220,7 @@ def fence(trial: Trial) -> None:
 
 @rule("staging.own-stream")
 def own_stream(trial: Trial) -> None:
+    """On a GPU, a copy does not queue behind the caller's stream."""
     client = StagingClient(trial)
     streams.need_cuda(client.device)
     sample = paged(client.device)
@@ -208,8 +232,9 @@ def own_stream(trial: Trial) -> None:
         )
 
 
-@rule("staging.checksums", needs=xferkit.Hashing)
+@rule("staging.checksums", needs=xferkit.Queueing)
 def checksums(trial: Trial) -> None:
+    """A planned gather gives `xferkit.checksum` of each slot."""
     client = StagingClient(trial, Region.allocate(2 * MIB))
     # XXH3 changes its method at each of these lengths.
     edges = [1, 3, 4, 8, 9, 16, 17, 128, 129, 240, 241, 1024, 1025, 2048, 65536, MIB + 1]
@@ -218,15 +243,16 @@ def checksums(trial: Trial) -> None:
     for sample, cuts in cases:
         pieces, packed = client.pieces(sample, cuts), sample.fill(trial.seed())
         client.hold(poison(client.region.nbytes))
-        found = one_each("gather_hashed", client.call("gather_hashed", pieces), pieces)
-        client.expect(client.image(pieces, packed), "the region, after gather_hashed()")
+        found = client.run("plan_gather", pieces)
+        client.expect(client.image(pieces, packed), "the region, after a gather's run()")
         for piece, digest in zip(pieces, found, strict=True):
             what = f"{piece.slot.nbytes} bytes of {sample.name}"
             expect(digest == xferkit.checksum(piece.slot.view), f"a wrong checksum for {what}")
 
 
-@rule("staging.checked", needs=xferkit.Hashing)
+@rule("staging.checked", needs=xferkit.Queueing)
 def checked(trial: Trial) -> None:
+    """A planned scatter writes nothing from a slot with a wrong checksum."""
     client = StagingClient(trial)
     for sample in (flat(512 * KIB, client.device), paged(client.device)):
         cuts = [(0, 100), (100, 300), (300, 9000), (9000, 20000), (20000, sample.nbytes)]
@@ -236,18 +262,20 @@ def checked(trial: Trial) -> None:
         for piece in pieces[1::2]:
             piece.slot.view[-1] ^= 1
         sample.fill(None)
-        found = list(map(bool, client.call("scatter_checked", pieces, digests)))
-        seen = f"scatter_checked() gave {found} where slots 1 and 3 of 5 have a flipped bit"
-        expect(found == [True, False, True, False, True], seen)
+        found = client.run("plan_scatter", pieces, digests)
+        agree = [one == wanted for one, wanted in zip(found, digests, strict=True)]
+        seen = f"the checksums agree as {agree}, where slots 1 and 3 of 5 have a flipped bit"
+        expect(agree == [True, False, True, False, True], seen)
         sample.expect(_only(pieces[::2], packed), "after two of its five slots were refused")
 
 
 @rule("staging.queued", needs=xferkit.Queueing)
 def queued(trial: Trial) -> None:
+    """A planned copy touches nothing until it is started. It then ends, gives each slot's checksum,
+    and scatters nothing from a damaged slot."""
     client = StagingClient(trial)
 
     def checksums_of(copy: Any) -> list[int]:
-        copy = trial.watch(copy, SLOW_START)
         with torch.inference_mode():
             copy.start()
         trial.eventually(copy.query, "a queued copy never ends")
@@ -257,20 +285,17 @@ def queued(trial: Trial) -> None:
         client.call("prepare", [sample.value])
         cuts = [(0, 4096), (4096, 8192), (8192, 20480), (20480, sample.nbytes)]
         pieces = client.pieces(sample, cuts)
-        rows = [(one.start, one.slot.offset, one.slot.nbytes) for one in pieces]
-        starts, offsets, sizes = map(list, zip(*rows, strict=True))
-        batch = xferkit.Pieces([sample.value] * len(rows), starts, client.region, offsets, sizes)
         client.hold(poison(client.region.nbytes))
         # The value gets its bytes only after the planning, as it does behind a busy stream.
         sample.fill(None)
-        gather = client.call("plan_gather", batch)
+        gather = client.plan("plan_gather", pieces)
         packed = sample.fill(trial.seed())
         gathered = checksums_of(gather)
         client.expect(client.image(pieces, packed), "the region, after a planned gather")
         sound = [xferkit.checksum(piece.slot.view) for piece in pieces]
         expect(gathered == sound, f"plan_gather() gave a wrong checksum for {sample.name}")
         pieces[1].slot.view[-1] ^= 1
-        scatter = client.call("plan_scatter", batch, sound)
+        scatter = client.plan("plan_scatter", pieces, sound)
         sample.fill(None)
         scattered = checksums_of(scatter)
         agree = [found == wanted for found, wanted in zip(scattered, sound, strict=True)]
@@ -281,6 +306,7 @@ def queued(trial: Trial) -> None:
 
 @rule("staging.close")
 def close(trial: Trial) -> None:
+    """`close` releases its regions, and may be called twice."""
     trial.open().close()
     client = StagingClient(trial)
     sample = flat(MIB, client.device)
@@ -292,6 +318,8 @@ def close(trial: Trial) -> None:
 
 @rule("staging.no-leaks")
 def no_leaks(trial: Trial) -> None:
+    """Descriptors, threads and memory do not grow, and no cache is kept alive."""
+
     def use(client: StagingClient) -> weakref.ref[Any]:
         sample = paged(client.device)
         client.round_trip(sample, 0)

@@ -25,6 +25,7 @@ def _records(trial: Trial, sizes: Sequence[int]) -> dict[str, bytes]:
 
 @rule("storage.opens")
 def opens(trial: Trial) -> None:
+    """The object has all of its protocol, and of each capability that it declares."""
     expect_shape(
         trial,
         xferkit.Storage,
@@ -43,6 +44,7 @@ def opens(trial: Trial) -> None:
 
 @rule("storage.exact-bytes")
 def exact_bytes(trial: Trial) -> None:
+    """Any bytes come back exactly, at any size and offset."""
     client = Client(trial)
     awkward = [bytes(5000), b"\xff" * 5000, b"\r\n \0text\0\r\n\0\0"]
     cases = [(trial.data(size), skew) for size in ODD_SIZES for skew in (0, 1)]
@@ -56,6 +58,7 @@ def exact_bytes(trial: Trial) -> None:
 
 @rule("storage.absent")
 def absent(trial: Trial) -> None:
+    """A name that was never written is a miss, and deleting it succeeds. A batch may be empty."""
     client = Client(trial)
     names = trial.names(3)
     client.expect(dict.fromkeys(names), "never written", room=4096)
@@ -67,6 +70,7 @@ def absent(trial: Trial) -> None:
 
 @rule("storage.order")
 def order(trial: Trial) -> None:
+    """Results are in the caller's order. A batch may read a name twice."""
     client = Client(trial)
     # Large ones first, so that they would finish last.
     records = _records(trial, [2 * MIB, MIB, *range(9000, 0, -700)])
@@ -84,6 +88,7 @@ def order(trial: Trial) -> None:
 
 @rule("storage.large-batch")
 def large_batch(trial: Trial) -> None:
+    """A batch may have thousands of records."""
     client = Client(trial)
     records = {name: name[:16].encode() for name in trial.names(2100)}
     client.put(records)
@@ -94,6 +99,7 @@ def large_batch(trial: Trial) -> None:
 
 @rule("storage.batch-failure")
 def batch_failure(trial: Trial) -> None:
+    """A failure in the middle of a batch spoils no other record."""
     client = Client(trial)
     sizes = [5000, 6000, MIB, 7000, 8000]
     records = _records(trial, sizes)
@@ -126,6 +132,7 @@ def batch_failure(trial: Trial) -> None:
 
 @rule("storage.true-size")
 def true_size(trial: Trial) -> None:
+    """`read` gives the record's size, whatever the slot's."""
     client = Client(trial)
     for name, data in _records(trial, [2, 4097, 8192, 300 * KIB + 1]).items():
         client.put({name: data})
@@ -137,6 +144,7 @@ def true_size(trial: Trial) -> None:
 
 @rule("storage.bounds")
 def bounds(trial: Trial) -> None:
+    """Nothing outside a slot is written, and `write` leaves its slots unchanged."""
     client = Client(trial)
     records = _records(trial, ODD_SIZES)
     for skew in (0, 77):
@@ -153,6 +161,7 @@ def bounds(trial: Trial) -> None:
 
 @rule("storage.overwrite")
 def overwrite(trial: Trial) -> None:
+    """A write replaces the earlier record."""
     client = Client(trial)
     (name,) = trial.names(1)
     for size in (9000, 9000, 100, 70000, 4096):
@@ -163,6 +172,7 @@ def overwrite(trial: Trial) -> None:
 
 @rule("storage.delete")
 def delete(trial: Trial) -> None:
+    """A delete removes the named records and no other."""
     client = Client(trial)
     records = _records(trial, [5000] * 4)
     names = list(records)
@@ -176,6 +186,7 @@ def delete(trial: Trial) -> None:
 
 @rule("storage.distinct-names")
 def distinct_names(trial: Trial) -> None:
+    """Every digit of a name counts."""
     client = Client(trial)
     (base,) = trial.names(1)
     near = [f"{base[:at]}{int(base[at], 16) ^ 1:x}{base[at + 1 :]}" for at in range(64)]
@@ -189,6 +200,7 @@ def distinct_names(trial: Trial) -> None:
 
 @rule("storage.visible")
 def visible(trial: Trial) -> None:
+    """Success means visible, at once, to every process."""
     client, peer = Client(trial), trial.peer(Client)
     for name, size in zip(trial.names(6), [100, 2 * MIB, 5000] * 2, strict=True):
         peer.expect({name: None}, "before any write")
@@ -204,6 +216,7 @@ def visible(trial: Trial) -> None:
 
 @rule("storage.slots-released")
 def slots_released(trial: Trial) -> None:
+    """Once a call returns, nothing touches its slots."""
     client = Client(trial)
     records = _records(trial, [2 * MIB, 100, 64 * KIB])
     slots = client.filled(list(records.values()))
@@ -219,6 +232,8 @@ def slots_released(trial: Trial) -> None:
 
 @rule("storage.threads")
 def threads(trial: Trial) -> None:
+    """Calls may overlap."""
+
     def work(client: Client, name: str, seed: int) -> None:
         for turn in range(12):
             data = pattern(seed + turn, 1 + (seed + turn * 40961) % (256 * KIB))
@@ -231,6 +246,7 @@ def threads(trial: Trial) -> None:
 
 @rule("storage.atomic")
 def atomic(trial: Trial) -> None:
+    """A reader sees all of one write, or nothing."""
     client, whole = Client(trial), versions(_REWRITE_SIZES)
     (name,) = trial.names(1)
     writers = [trial.peer(Client) for _ in range(2)]
@@ -246,6 +262,7 @@ def atomic(trial: Trial) -> None:
 
 @rule("storage.crash")
 def crash(trial: Trial) -> None:
+    """A killed writer leaves no torn record, and blocks nobody."""
     client, whole = Client(trial), versions(_REWRITE_SIZES)
     kept = _records(trial, [70000])
     client.put(kept)
@@ -277,6 +294,7 @@ def _expect_whole(client: Client, names: list[str], whole: list[bytes], when: st
 
 @rule("storage.restart")
 def restart(trial: Trial) -> None:
+    """Records outlive the object that wrote them."""
     client, peer = Client(trial), trial.peer(Client)
     records = _records(trial, [100, 70000])
     peer.put(records)
@@ -287,6 +305,7 @@ def restart(trial: Trial) -> None:
 
 @rule("storage.model")
 def model(trial: Trial) -> None:
+    """Under random operations from two processes, it acts as a dict."""
     clients: list[Any] = [Client(trial), trial.peer(Client)]
     random = trial.random
     held: dict[str, bytes | None] = dict.fromkeys(trial.names(10))
@@ -311,6 +330,7 @@ def model(trial: Trial) -> None:
 
 @rule("storage.close")
 def close(trial: Trial) -> None:
+    """`close` is prompt, and may be called twice."""
     trial.open().close()
     client = Client(trial)
     client.put(_records(trial, [5000]))
@@ -320,6 +340,7 @@ def close(trial: Trial) -> None:
 
 @rule("storage.close-under-calls")
 def close_under_calls(trial: Trial) -> None:
+    """`close` ends the calls that are under way."""
     client = Client(trial)
     rounds = [0, 0, 0]
     closed = False
@@ -342,6 +363,7 @@ def close_under_calls(trial: Trial) -> None:
 
 @rule("storage.no-leaks")
 def no_leaks(trial: Trial) -> None:
+    """Descriptors, threads and memory do not grow with calls or objects."""
     records, (missing,) = _records(trial, [512 * KIB, 100]), trial.names(1)
     small = dict(list(records.items())[1:])
     regions = []

@@ -68,6 +68,7 @@ def _fill(trial: Trial, client: Client, count: int) -> list[str]:
 
 @rule("storage.allocate", needs=xferkit.Allocating)
 def allocate(trial: Trial) -> None:
+    """Its memory is page-aligned host memory, and other memory works too."""
     own = Client(trial)
     expect(own.region.device.type == "cpu", f"allocate() gave memory on {own.region.device}")
     expect(own.region.address % 4096 == 0, "allocate() gave memory that is not page-aligned")
@@ -81,6 +82,7 @@ def allocate(trial: Trial) -> None:
 
 @rule("storage.capacity", needs=xferkit.Evicting, fills=True)
 def capacity(trial: Trial) -> None:
+    """The capacity holds for all processes together."""
     client, peer = Client(trial), trial.peer(Client)
     data, names = trial.data(MIB), trial.names(3 * _FIT // 2)
     for index, name in enumerate(names):
@@ -94,6 +96,7 @@ def capacity(trial: Trial) -> None:
 
 @rule("storage.bounded", needs=xferkit.Bounded, fills=True)
 def bounded(trial: Trial) -> None:
+    """`capacity` is at most what was configured, and not far less."""
     stated = trial.open().capacity
     sound = isinstance(stated, int) and SMALL_CAPACITY // 2 <= stated <= SMALL_CAPACITY
     expect(sound, f"capacity is {stated!r:.80} where the option is {SMALL_CAPACITY}")
@@ -101,11 +104,13 @@ def bounded(trial: Trial) -> None:
 
 @rule("storage.evicts-oldest", needs=xferkit.Evicting, fills=True)
 def evicts_oldest(trial: Trial) -> None:
+    """A record that was touched outlives older ones that have no more uses."""
     _expect_oldest_evicted(trial, "touch")
 
 
 @rule("storage.reorder", needs=xferkit.Reordering, fills=True)
 def reorder(trial: Trial) -> None:
+    """A record that was reordered outlives older ones that have no more uses."""
     _expect_oldest_evicted(trial, "reorder")
 
 
@@ -129,6 +134,7 @@ def _expect_oldest_evicted(trial: Trial, method: str) -> None:
 
 @rule("storage.evictions-reported", needs=xferkit.Evicting, fills=True)
 def evictions_reported(trial: Trial) -> None:
+    """`take_evicted` names each evicted record once."""
     client = Client(trial)
     names = _fill(trial, client, _FIT + 8)
     gone = {name for name, there in zip(names, client.contains(names), strict=True) if not there}
@@ -141,6 +147,7 @@ def evictions_reported(trial: Trial) -> None:
 
 @rule("storage.publish", needs=xferkit.Lending)
 def publish(trial: Trial) -> None:
+    """A claimed slot has the size asked for, and becomes a record."""
     client, peer = Borrower(trial), trial.peer(Client)
     names = trial.names(3)
     expect(client.borrow(names) == [None] * 3, "borrow() lent a record that was never written")
@@ -161,6 +168,7 @@ def publish(trial: Trial) -> None:
 
 @rule("storage.borrow-pins", needs=xferkit.Lending, fills=True)
 def borrow_pins(trial: Trial) -> None:
+    """A borrowed record stays as it is, even if overwritten, deleted or crowded out."""
     client, peer = Borrower(trial), trial.peer(Client)
     records = {name: trial.data(MIB) for name in trial.names(3)}
     overwritten, deleted, _ = records
@@ -180,6 +188,7 @@ def borrow_pins(trial: Trial) -> None:
 
 @rule("storage.loans-return", needs=xferkit.Lending, fills=True)
 def loans_return(trial: Trial) -> None:
+    """Released slots become free, and so do a killed process's."""
     client = Borrower(trial)
     room = client.room()
     expect(room, "claim() found no room in an empty store")
@@ -195,6 +204,8 @@ def loans_return(trial: Trial) -> None:
 
 @rule("storage.immediate", needs=xferkit.Immediate)
 def immediate(trial: Trial) -> None:
+    """Methods work under the lock. `try_lock` never waits for a frozen process, and a killed one's
+    lock comes free."""
     client, holder = Borrower(trial), trial.peer(Borrower)
     (name,) = _fill(trial, client, 1)
     client.lock()
@@ -213,6 +224,8 @@ def immediate(trial: Trial) -> None:
 
 @rule("storage.late-copies", needs=xferkit.Guarding)
 def late_copies(trial: Trial) -> None:
+    """A copy is refused if any process has changed its name since the mark, or has the record on
+    loan. Other copies are stored."""
     client, peer = Borrower(trial), trial.peer(Borrower)
     for method in ("publish_copies", "write_copies"):
         names = untouched, written, deleted, noted, lent = trial.names(5)

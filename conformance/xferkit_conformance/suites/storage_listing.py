@@ -38,6 +38,7 @@ class Lister(Client):
 
 @rule("storage.listing", needs=xferkit.Listing)
 def listing(trial: Trial) -> None:
+    """`pages` gives every process's records, with their sizes and times, and no deleted one."""
     client, peer = Lister(trial), trial.peer(Client)
     deleted, *kept = names = trial.names(4)
     records = {name: trial.data(_SIZE + 3000 * at) for at, name in enumerate(names)}
@@ -56,6 +57,7 @@ def listing(trial: Trial) -> None:
 
 @rule("storage.listing-under-deletes", needs=xferkit.Listing)
 def listing_under_deletes(trial: Trial) -> None:
+    """Pages are bounded, and deleting one page's records makes it skip no other."""
     client, names = Lister(trial), trial.names(_LONGEST_PAGE + 100)
     for at in range(0, len(names), 300):
         client.put(dict.fromkeys(names[at : at + 300], b"?"))
@@ -71,6 +73,8 @@ def listing_under_deletes(trial: Trial) -> None:
 
 @rule("storage.read-starts", needs=xferkit.Listing)
 def read_starts(trial: Trial) -> None:
+    """`read_starts` gives a record's first bytes. With `Evicting`, neither method counts as a
+    use."""
     client, (long, absent, short) = Lister(trial), trial.names(3)
     records = {long: trial.data(_SIZE), short: trial.data(100)}
     client.put(records)
@@ -85,6 +89,7 @@ def read_starts(trial: Trial) -> None:
 
 @rule("storage.expiry", needs=xferkit.Expiring)
 def expiry(trial: Trial) -> None:
+    """A record lasts until its time, and is then absent. `touch` does not bring it back."""
     patient, hasty = Client(trial), Client(trial)
     patient.storage.expire_after(3600.0)
     hasty.storage.expire_after(_TTL)

@@ -50,12 +50,14 @@ def _expect_refused(results: Sequence[object], refused: dict[int, str]) -> None:
 
 @rule("write.opens")
 def opens(trial: Trial) -> None:
+    """The object has all of its protocol, and of each capability that it declares."""
     expect_shape(trial, xferkit.Transport, xferkit.Revoking, xferkit.Sharing, xferkit.Multiplexing)
     Target(trial, 4096)
 
 
 @rule("write.exact-bytes")
 def exact_bytes(trial: Trial) -> None:
+    """Extents land exactly, at any size and offset, and nowhere else."""
     target, writer = _pair(trial)
     writer.put([])
     for skew, start, gap in ((0, 0, 0), (1, 4096, 4096), (0, 13, 1)):
@@ -75,6 +77,7 @@ def exact_bytes(trial: Trial) -> None:
 
 @rule("write.large-batch")
 def large_batch(trial: Trial) -> None:
+    """A batch may have thousands of extents."""
     target, writer = _pair(trial)
     wanted = payloads(trial, [trial.random.randint(1, 600) for _ in range(3000)], gap=3)
     trial.random.shuffle(wanted)
@@ -84,6 +87,7 @@ def large_batch(trial: Trial) -> None:
 
 @rule("write.batch-failure")
 def batch_failure(trial: Trial) -> None:
+    """A refused extent spoils no other, and the writer stays usable."""
     target, writer = _pair(trial)
     sound = payloads(trial, [2 * MIB, 5000, 1, 70000], gap=100)
     batch = [sound[0], Payload(REGION, 100, 0), *sound[1:]]
@@ -96,6 +100,7 @@ def batch_failure(trial: Trial) -> None:
 
 @rule("write.bounds")
 def bounds(trial: Trial) -> None:
+    """An extent outside the target's region is refused."""
     target, writer = _pair(trial)
     for offset, nbytes in ((REGION, 1), (REGION - 99, 100), (-1, 2), (-4096, 100), (1 << 62, 8)):
         what = f"has {nbytes} bytes for offset {offset} of a region of {REGION}"
@@ -107,6 +112,7 @@ def bounds(trial: Trial) -> None:
 
 @rule("write.visible")
 def visible(trial: Trial) -> None:
+    """Success means visible in the target's process."""
     target, writer = _pair(trial)
     for size in (100, 4 * MIB) * 2:
         wanted = payloads(trial, [size])
@@ -126,6 +132,7 @@ def visible(trial: Trial) -> None:
 
 @rule("write.settled")
 def settled(trial: Trial) -> None:
+    """After success nothing more lands, and the source is unchanged."""
     target, writer = _pair(trial)
     wanted = payloads(trial, [4 * MIB, 100, 64 * KIB])
     extents = writer.stage(wanted)
@@ -140,6 +147,7 @@ def settled(trial: Trial) -> None:
 
 @rule("write.writers")
 def writers(trial: Trial) -> None:
+    """A target serves several writers at once."""
     target = Target(trial)
     to, share = target.invite(), REGION // 4
     ends = [Writer(trial, to, share), Writer(trial, to, share), trial.peer(Writer, to, share)]
@@ -153,6 +161,7 @@ def writers(trial: Trial) -> None:
 
 @rule("write.bad-descriptor")
 def bad_descriptor(trial: Trial) -> None:
+    """`connect` raises for garbage."""
     to = Target(trial, 4096).invite()
     # The garbage is all zeros, because other bytes could spell the address of a real server.
     for size in (0, 1, len(to.descriptor), 64 * KIB):
@@ -168,6 +177,7 @@ def bad_descriptor(trial: Trial) -> None:
 
 @rule("write.deadline")
 def deadline(trial: Trial) -> None:
+    """`connect` and `write` give up on a frozen target."""
     target = trial.peer(Target)
     to, wanted = target.invite(), payloads(trial, [REGION])
 
@@ -196,6 +206,7 @@ def deadline(trial: Trial) -> None:
 
 @rule("write.target-death")
 def target_death(trial: Trial) -> None:
+    """A write to a killed target ends, and a new target works."""
     target, writer = _pair(trial)
     wanted = payloads(trial, [4 * MIB, 100])
     writer.put(wanted)
@@ -209,6 +220,7 @@ def target_death(trial: Trial) -> None:
 
 @rule("write.writer-death")
 def writer_death(trial: Trial) -> None:
+    """A frozen or killed writer holds up no other."""
     target = Target(trial)
     to = target.invite()
     doomed, *wanted = payloads(trial, [6 * MIB, MIB, 100])
@@ -222,6 +234,7 @@ def writer_death(trial: Trial) -> None:
 
 @rule("write.after-close")
 def after_close(trial: Trial) -> None:
+    """A write to a closed target harms no other memory."""
     target, writer = _pair(trial)
     writer.put(payloads(trial, [100]))
     target.retire()
@@ -232,6 +245,7 @@ def after_close(trial: Trial) -> None:
 
 @rule("write.close")
 def close(trial: Trial) -> None:
+    """`close` is prompt in any state, and may be called twice."""
     target = Target(trial)
     to, (payload,) = target.invite(), payloads(trial, [REGION])
     _flooded(trial, target, payload, to).freeze()
@@ -244,6 +258,7 @@ def close(trial: Trial) -> None:
 
 @rule("write.no-leaks")
 def no_leaks(trial: Trial) -> None:
+    """Descriptors, threads and memory do not grow with calls or objects."""
     far, wanted = trial.peer(Target, MIB).invite(), payloads(trial, [512 * KIB, 100])
 
     def cycle() -> list[Any]:
@@ -260,6 +275,7 @@ def no_leaks(trial: Trial) -> None:
 
 @rule("write.grants", needs=xferkit.Revoking)
 def grants(trial: Trial) -> None:
+    """An extent needs its slot's token, and must lie within that slot."""
     target = Target(trial)
     writer = Writer(trial, target.invite(whole=False))
     mine, other, sound = target.grant(payloads(trial, [8192] * 3, 4096))
@@ -278,6 +294,7 @@ def grants(trial: Trial) -> None:
 
 @rule("write.revoke", needs=xferkit.Revoking)
 def revoke(trial: Trial) -> None:
+    """A revoked token is refused."""
     target = Target(trial)
     writer = Writer(trial, target.invite(whole=False))
     ended, kept = target.grant(payloads(trial, [70000] * 2))
@@ -292,6 +309,7 @@ def revoke(trial: Trial) -> None:
 
 @rule("write.revoke-mid-write", needs=xferkit.Revoking)
 def revoke_mid_write(trial: Trial) -> None:
+    """Once `revoke` returns nothing lands, even from a writer that thaws."""
     # A write is larger than a socket's buffers, so a frozen writer leaves it unfinished.
     target = Target(trial)
     for _ in range(5):
@@ -309,6 +327,7 @@ def revoke_mid_write(trial: Trial) -> None:
 
 @rule("write.sharing", needs=xferkit.Sharing)
 def sharing(trial: Trial) -> None:
+    """Stores into `target_region()` are visible, and safe after the target's death."""
     target, writer = _pair(trial)
     shared = writer.transport.target_region()
     expect(shared.nbytes == REGION, f"target_region() has {shared.nbytes} of {REGION} bytes")
@@ -323,6 +342,7 @@ def sharing(trial: Trial) -> None:
 
 @rule("write.streams", needs=xferkit.Multiplexing)
 def streams(trial: Trial) -> None:
+    """As many writes as `streams()` says may run at once."""
     target, writer = _pair(trial)
     count = writer.transport.streams()
     expect(

@@ -21,7 +21,7 @@ __all__ = [
 ]
 
 CONTRACT = 2
-TRAITS = xferkit.Traits(capabilities=(xferkit.Hashing, xferkit.Queueing, xferkit.Reporting))
+TRAITS = xferkit.Traits(capabilities=(xferkit.Queueing, xferkit.Reporting))
 
 
 @attrs.frozen(kw_only=True)

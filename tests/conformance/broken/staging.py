@@ -10,18 +10,6 @@ from xferkit import Blocks, Piece
 from xferkit.tools.scaffold.templates.staging import Staging
 
 
-class Hashing(Staging):
-    def gather_hashed(self, pieces):
-        self.gather(pieces)
-        return [xferkit.checksum(piece.slot.view) for piece in pieces]
-
-    def scatter_checked(self, pieces, checksums):
-        pairs = zip(pieces, checksums, strict=True)
-        sound = [xferkit.checksum(piece.slot.view) == digest for piece, digest in pairs]
-        self.scatter([piece for piece, good in zip(pieces, sound, strict=True) if good])
-        return sound
-
-
 class OnCuda(Staging):
     device_type = "cuda"
 
@@ -122,22 +110,10 @@ class KeepsItsLastCache(Staging):
         super().gather(pieces)
 
 
-@breaks("staging.checksums", "a wrong checksum for 241 bytes", offers=(xferkit.Hashing,))
-class HashesOnlyAPrefix(Hashing):
-    def gather_hashed(self, pieces):
-        self.gather(pieces)
-        return [xferkit.checksum(piece.slot.view[:240]) for piece in pieces]
-
-
-@breaks("staging.checked", "slots were refused", offers=(xferkit.Hashing,))
-class ScattersBeforeItChecks(Hashing):
-    def scatter_checked(self, pieces, checksums):
-        self.scatter(pieces)
-        return super().scatter_checked(pieces, checksums)
-
-
 class Queueing(Staging):
     """It is sound."""
+
+    hashed = None
 
     def prepare(self, values):
         pass
@@ -152,9 +128,11 @@ class Queueing(Staging):
 
     def planned(self, pieces, start):
         def checksums():
-            return [xferkit.checksum(piece.slot.view) for piece in pieces]
+            return [xferkit.checksum(piece.slot.view[: self.hashed]) for piece in pieces]
 
-        return types.SimpleNamespace(start=start, query=lambda: True, checksums=checksums)
+        return types.SimpleNamespace(
+            start=start, run=start, query=lambda: True, checksums=checksums
+        )
 
 
 @breaks("staging.queued", "after a damaged slot was refused", offers=(xferkit.Queueing,))
@@ -168,3 +146,13 @@ class QueuesAsItPlans(Queueing):
     def plan_gather(self, pieces):
         self.gather(list(pieces))
         return self.planned(pieces, lambda: None)
+
+
+@breaks("staging.checksums", "a wrong checksum for 241 bytes", offers=(xferkit.Queueing,))
+class HashesOnlyAPrefix(Queueing):
+    hashed = 240
+
+
+@breaks("staging.checked", "slots were refused", offers=(xferkit.Queueing,))
+class ScattersBeforeItChecks(QueuesWithoutChecking):
+    pass

@@ -246,12 +246,6 @@ class StopsAtExit(Storage):
             super().write_one(name, slot)
 
 
-@breaks("connector.store-cancelled-save", "after a cancelled save", hook="storage")
-class KeepsTheCancelledWrite(KeepsTheFirstWrite):
-    def delete(self, names):
-        return [None] * len(names)
-
-
 @breaks("storage.opens", "lacks part of xferkit.Bounded: capacity", offers=(Bounded,))
 class DeclaresWhatItLacks(Storage):
     pass

@@ -17,10 +17,14 @@ from xferkit.registry import Registry
 from xferkit.tools.cli.output import add_json_flag, print_json, print_table, print_text
 from xferkit.tools.doctor.targets import find_plugin, read
 from xferkit_conformance import Report, Result
+from xferkit_conformance.runner import choose
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", help="an installed plugin, or a tier of the config")
+    parser.add_argument(
+        "name", metavar="NAME", nargs="?", help="an installed plugin, or a tier of the config"
+    )
+    parser.add_argument("--list", action="store_true", help="state the rules, and check nothing")
     parser.add_argument(
         "--config",
         metavar="FILE",
@@ -54,6 +58,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.list:
+        _list(args)
+        return 0
+    if not args.name:
+        raise InputError("give the NAME of a plugin to check, or --list to see the rules.")
     plugin, options = find_plugin(args.config, args.name)
     targets = read(args.config) if args.config else ()
     insecure = any(Registry(target.values).settings.insecure for target in targets)
@@ -82,6 +91,18 @@ def run(args: argparse.Namespace) -> int:
         print_table(("rule", "result", "seconds", "note"), map(_row, report.results))
         print_text(f"\n{report}")
     return 0 if report.passed else 1
+
+
+def _list(args: argparse.Namespace) -> None:
+    columns = ("rule", "capability", "statement")
+    rows = [
+        (rule.name, rule.needs.__name__ if rule.needs else "", rule.statement)
+        for rule in choose(args.hook, args.rule)
+    ]
+    if args.json:
+        print_json([dict(zip(columns, row, strict=True)) for row in rows])
+    else:
+        print_table(columns, rows)
 
 
 @contextlib.contextmanager

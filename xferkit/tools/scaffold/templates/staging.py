@@ -8,7 +8,7 @@ import xferkit
 from xferkit import Piece, Region
 
 CONTRACT = 2
-# List here each capability that you add, such as `xferkit.Hashing`.
+# List here each capability that you add, such as `xferkit.Queueing`.
 TRAITS = xferkit.Traits(capabilities=())
 
 
