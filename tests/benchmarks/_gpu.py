@@ -13,7 +13,7 @@ from xferkit.config.config import Config
 from xferkit.connector import Connector
 from xferkit.errors import TransferError, Unavailable
 from xferkit.staging.values import Blocks, PagedCache
-from xferkit.tools.bench.harness import Contender, Setup
+from xferkit.tools.bench.harness import BenchSetup, Contender
 
 LAYERS, HEAD_SIZE, BLOCK_TOKENS = 32, 128, 16
 
@@ -61,7 +61,7 @@ class Scattered:
 
 
 @contextlib.contextmanager
-def connect(setup: Setup, tiers: list[str], capacity: int) -> Iterator[Connector]:
+def connect(setup: BenchSetup, tiers: list[str], capacity: int) -> Iterator[Connector]:
     """A connector on `memory`, `file` or both, in a scratch directory on tmpfs."""
     with tempfile.TemporaryDirectory("", "xferkit-bench-", "/dev/shm") as directory:
         places = {"memory": {"directory": directory}, "file": {"path": f"{directory}/store"}}

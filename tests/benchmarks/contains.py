@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import torch
 
 from xferkit.connector import Connector
-from xferkit.tools.bench.harness import Case, Contender, Setup, require
+from xferkit.tools.bench.harness import BenchSetup, Case, Contender, require
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     value = torch.zeros(0)
     contenders: dict[str, Contender] = {}
     with contextlib.ExitStack() as stack:

@@ -16,7 +16,7 @@ from xferkit.contracts.push import Extent
 from xferkit.errors import TransferError
 from xferkit.registry import open_plugin
 from xferkit.staging.regions import aligned
-from xferkit.tools.bench.harness import Case, Setup
+from xferkit.tools.bench.harness import BenchSetup, Case
 from xferkit.tools.trial import narrow
 
 _HOST = "127.0.0.1"
@@ -24,7 +24,7 @@ _PATIENCE = 120
 _PAGE_BYTES = 32 << 10
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     _gpu.require()
     size = aligned(setup.size)
     config = {"pool_size": 4 * size, **narrow(setup.config, transport="cuda-ipc")}

@@ -12,11 +12,11 @@ from tests.benchmarks._storage import load_all, save_all
 from xferkit.connector import Connector
 from xferkit.errors import Unavailable
 from xferkit.tools.bench.generic.storage import RECORD
-from xferkit.tools.bench.harness import Case, Setup, median_time, require
+from xferkit.tools.bench.harness import BenchSetup, Case, median_time, require
 from xferkit.tools.bench.limits import fio
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     if not shutil.which("fio"):
         raise Unavailable("this benchmark compares with fio, which is missing", "Install fio.")
     count = max(setup.size // RECORD, 1)

@@ -6,19 +6,19 @@ import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from xferkit.tools.bench.harness import Case, Setup
-from xferkit.tools.bench.servers import Fleet, Server, free_port, kv_config, require_vllm
+from xferkit.tools.bench.harness import BenchSetup, Case
+from xferkit.tools.bench.servers import LocalServer, ServerGroup, free_port, kv_config, require_vllm
 from xferkit.tools.bench.vllm import random_prompt, time_request
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     require_vllm()
-    fleet = Fleet(setup.model, setup.scratch, module="tests.benchmarks._serve")
+    fleet = ServerGroup(setup.model, setup.scratch, module="tests.benchmarks._serve")
     with contextlib.closing(fleet):
         yield from _handover(setup, fleet)
 
 
-def _handover(setup: Setup, fleet: Fleet) -> Iterator[Case]:
+def _handover(setup: BenchSetup, fleet: ServerGroup) -> Iterator[Case]:
     options = {"protocol": "tcp", **setup.config.get("mooncake", {})}
     own, bootstrap = free_port(), free_port()
     ours = {"transport": "mooncake", "mooncake": options, "peers": ["127.0.0.1"]}
@@ -27,7 +27,7 @@ def _handover(setup: Setup, fleet: Fleet) -> Iterator[Case]:
     env = {"VLLM_MOONCAKE_BOOTSTRAP_PORT": str(bootstrap)}
 
     @functools.cache
-    def servers() -> list[Server]:
+    def servers() -> list[LocalServer]:
         fleet.serve(kv_config("XferkitConnector", "kv_producer", listen=f"127.0.0.1:{own}", **ours))
         fleet.serve(kv_config("XferkitConnector", "kv_consumer", listen="127.0.0.1:0", **ours))
         producer = kv_config("MooncakeConnector", "kv_producer", **theirs) | {"engine_id": "p"}
@@ -41,7 +41,7 @@ def _handover(setup: Setup, fleet: Fleet) -> Iterator[Case]:
         prompt, name = random_prompt(), {"transfer_id": uuid.uuid4().hex}
         with ThreadPoolExecutor(1) as beside:
 
-            def ask(decode: Server) -> None:
+            def ask(decode: LocalServer) -> None:
                 offer = {"do_remote_decode": True, "do_remote_prefill": False, **name}
                 beside.submit(prefill.complete, prompt, 1, kv_transfer_params=offer)
                 want = {"do_remote_decode": False, "do_remote_prefill": True, **name, **where}

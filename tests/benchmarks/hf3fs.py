@@ -16,13 +16,13 @@ import torch
 from xferkit.connector import Connector
 from xferkit.registry import Registry, open_plugin
 from xferkit.tools.bench.generic.storage import RECORD
-from xferkit.tools.bench.harness import Case, Contender, Setup, median_time, require
+from xferkit.tools.bench.harness import BenchSetup, Case, Contender, median_time, require
 
 _BATCH = 32
 _WRONG = "a transfer failed, or gave other bytes than were written"
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     batches = max(setup.size // (_BATCH * RECORD), 1)
     options = {**setup.config.get("hf3fs", {}), "path": setup.scratch / "store"}
     source = torch.randint(256, (_BATCH, RECORD), dtype=torch.uint8)
@@ -64,7 +64,7 @@ def _plugin(options: dict[str, Any], source: torch.Tensor, batches: int) -> Iter
         yield Case("CPU: plugin writes 2 MiB records", nbytes, {"xferkit": write})
 
 
-def _client(setup: Setup, source: torch.Tensor, batches: int) -> Iterator[Case]:
+def _client(setup: BenchSetup, source: torch.Tensor, batches: int) -> Iterator[Case]:
     """A GPU tensor is moved by DMA and a CPU tensor by a copy, so the client's own cost is shown on
     pages too small for the copy to count."""
     make = Registry({}).module("hf3fs").Hf3fsClient

@@ -9,13 +9,13 @@ import torch
 
 from tests.benchmarks import _gpu
 from xferkit.errors import TransferError
-from xferkit.tools.bench.harness import Case, Setup
+from xferkit.tools.bench.harness import BenchSetup, Case
 
 # Tokens in a step, and as many products as take some 50 ms on an H100.
 _STEPS = {8192: 40, 512: 600}
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     _gpu.require()
     data = _gpu.Scattered(_gpu.page_bytes(8), 1 << 30, 1)
     values = data.values("beside")
@@ -60,7 +60,10 @@ def _beside(
         future = start()
         future.add_done_callback(lambda _: ended.append(time.perf_counter()))
         while not ended:
-            matmuls() if busy else future.result()
+            if busy:
+                matmuls()
+            else:
+                future.result()
         return ended[0] - began
 
     yield Case(f"{what} beside a {name}", 0, {"beside": slowed, "alone": matmuls})

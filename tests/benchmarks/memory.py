@@ -11,10 +11,10 @@ import torch
 from tests.benchmarks import _gpu
 from tests.benchmarks._storage import load_all, save_all
 from xferkit.errors import TransferError
-from xferkit.tools.bench.harness import Case, Contender, Setup, median_time
+from xferkit.tools.bench.harness import BenchSetup, Case, Contender, median_time
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     # A GPU gets four times the size, which by default is the cache of 8,192 tokens.
     on_gpu = torch.cuda.is_available()
     large = attrs.evolve(setup, size=4 * setup.size) if on_gpu else setup
@@ -26,7 +26,7 @@ def cases(setup: Setup) -> Iterator[Case]:
         yield from _beside_python(large, tiers)
 
 
-def _shape(setup: Setup, heads: int, blocks_a_key: int) -> Iterator[Case]:
+def _shape(setup: BenchSetup, heads: int, blocks_a_key: int) -> Iterator[Case]:
     page = _gpu.page_bytes(heads)
     data, other = (_gpu.Scattered(page, setup.size, blocks_a_key) for _ in range(2))
     name = f"{data.nbytes >> 20} MiB, {heads} KV heads, {blocks_a_key} blocks a key"
@@ -57,7 +57,7 @@ def _shape(setup: Setup, heads: int, blocks_a_key: int) -> Iterator[Case]:
         yield Case(f"memory both ways, {name}", 2 * data.nbytes, {"memory": both, **together})
 
 
-def _layers(setup: Setup) -> Iterator[Case]:
+def _layers(setup: BenchSetup) -> Iterator[Case]:
     data = _gpu.Scattered(_gpu.page_bytes(8), setup.size, 64)
     values = data.values("prompt")
     with _gpu.connect(setup, ["memory"], 2 * data.nbytes) as connector:
@@ -75,7 +75,7 @@ def _layers(setup: Setup) -> Iterator[Case]:
         yield Case("memory load by layer, 64 blocks a key", 0, contenders)
 
 
-def _beside_python(setup: Setup, tiers: list[str]) -> Iterator[Case]:
+def _beside_python(setup: BenchSetup, tiers: list[str]) -> Iterator[Case]:
     """An engine's interpreter is busy, and a thread that wants the GIL waits 5 ms for it."""
     data = _gpu.Scattered(_gpu.page_bytes(8), setup.size, 4)
     values = data.values("prompt")

@@ -21,7 +21,7 @@ from xferkit.errors import InputError, TransferError, Unavailable
 from xferkit.registry import Registry
 from xferkit.staging.regions import Region
 from xferkit.tools.bench.generic.storage import RECORD, Move, Way, through_connector
-from xferkit.tools.bench.harness import Case, Setup, require
+from xferkit.tools.bench.harness import BenchSetup, Case, require
 
 _RAW_BATCH = 64
 _LOOKUPS = 512
@@ -34,7 +34,7 @@ sys.stdin.read()
 """
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     count = max(setup.size // RECORD, 1)
     Registry({}).module("mooncake").check()
     with contextlib.ExitStack() as stack:

@@ -9,10 +9,10 @@ import torch
 
 from tests.benchmarks._storage import through_client
 from xferkit.tools.bench.generic import storage
-from xferkit.tools.bench.harness import Case, Setup
+from xferkit.tools.bench.harness import BenchSetup, Case
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     yield from storage.cases(setup, {"redis-py": _redis_py})
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from tests.benchmarks import write
-from xferkit.tools.bench.harness import Case, Setup
+from xferkit.tools.bench.harness import BenchSetup, Case
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     yield from write.against(setup, "shm", write.nixl(setup, over_tcp=False))

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from tests.benchmarks import _rivals, write
 from xferkit.registry import Registry
 from xferkit.tools.bench.generic.ends import TwoEnds
-from xferkit.tools.bench.harness import Case, Setup
+from xferkit.tools.bench.harness import BenchSetup, Case
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     with contextlib.closing(Registry(setup.config).open("transport", "tcp")) as bare:
         streams = bare.streams()
     sockets = TwoEnds(_rivals.SocketWriter, _rivals.SocketTarget, (setup.size, streams))

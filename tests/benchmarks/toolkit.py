@@ -12,7 +12,7 @@ import torch
 
 from xferkit.errors import TransferError
 from xferkit.registry import Registry
-from xferkit.tools.bench.harness import Case, Setup
+from xferkit.tools.bench.harness import BenchSetup, Case
 
 _SHAPE = (256, 8192)
 _LOADS = [(8, 1), (256, 1), (256, 16), (16, 4096)]
@@ -30,7 +30,7 @@ class _Indexing:
         pass
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     classes = {"xferkit": Registry({}).module("uva").StagedWriteTensor}
     if device.type == "cuda":

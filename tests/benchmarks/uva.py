@@ -12,14 +12,14 @@ from xferkit.registry import Registry
 from xferkit.staging.regions import Region
 from xferkit.staging.stager import Stager
 from xferkit.staging.values import Piece
-from xferkit.tools.bench.harness import Case, Setup
+from xferkit.tools.bench.harness import BenchSetup, Case
 from xferkit.tools.trial import narrow
 
 _PIECE = 2 << 20
 _HEADER = 4096
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     _gpu.require()
     for kib in (2, 8, 32, 64, 2048):
         yield from _staging(setup, kib)
@@ -27,7 +27,7 @@ def cases(setup: Setup) -> Iterator[Case]:
         yield from _held(setup, heads)
 
 
-def _staging(setup: Setup, kib: int) -> Iterator[Case]:
+def _staging(setup: BenchSetup, kib: int) -> Iterator[Case]:
     data = _gpu.Scattered(kib << 10, setup.size, max(_PIECE // (_gpu.LAYERS * kib << 10), 1))
     spans = [(blocks, at) for blocks in data.blocks for at in range(0, blocks.nbytes, _PIECE)]
     # The slots lie as they do in a store, with a header before each.
@@ -53,7 +53,7 @@ def _staging(setup: Setup, kib: int) -> Iterator[Case]:
             yield Case(f"staging {kib} KiB pages {way}", data.nbytes, contenders)
 
 
-def _held(setup: Setup, heads: int) -> Iterator[Case]:
+def _held(setup: BenchSetup, heads: int) -> Iterator[Case]:
     data = _gpu.Scattered(_gpu.page_bytes(heads), 256 << 20, 1)
     values = data.values("held")
     with _gpu.connect(setup, ["memory"], 3 * data.nbytes) as connector:

@@ -9,7 +9,7 @@ import torch
 
 from xferkit.connector import Connector
 from xferkit.runtime.backoff import backoff
-from xferkit.tools.bench.harness import Case, Setup, require
+from xferkit.tools.bench.harness import BenchSetup, Case, require
 from xferkit.tools.trial import narrow
 
 _PUSHES = 10_000
@@ -18,7 +18,7 @@ _VALUE_BYTES = 4096
 _PATIENCE = 600
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     config = narrow(setup.config, transport=setup.config.get("transport", "tcp"))
     value = torch.zeros(_VALUE_BYTES, dtype=torch.uint8)
     # For each way to wait: the pool's size, and what starts a push.

@@ -10,21 +10,21 @@ from xferkit.contracts.push import Sharing
 from xferkit.registry import Registry
 from xferkit.tools.bench.generic import transport
 from xferkit.tools.bench.generic.ends import TwoEnds
-from xferkit.tools.bench.harness import Case, Setup
+from xferkit.tools.bench.harness import BenchSetup, Case
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     yield from against(setup, setup.config.get("transport", "tcp"), nixl(setup, over_tcp=True))
 
 
-def nixl(setup: Setup, *, over_tcp: bool) -> dict[str, TwoEnds]:
+def nixl(setup: BenchSetup, *, over_tcp: bool) -> dict[str, TwoEnds]:
     """NIXL, if it is installed."""
     name = "NIXL over TCP" if over_tcp else "NIXL on one host"
     pair = TwoEnds(_rivals.NixlWriter, _rivals.NixlTarget, (setup.size, over_tcp), spins=True)
     return {name: pair} if _rivals.nixl_module() else {}
 
 
-def against(setup: Setup, name: str, rivals: Mapping[str, TwoEnds]) -> Iterator[Case]:
+def against(setup: BenchSetup, name: str, rivals: Mapping[str, TwoEnds]) -> Iterator[Case]:
     """The pages race `rivals`, and the small pushes as many bare messages as they take."""
     with contextlib.closing(Registry(setup.config).open("transport", name)) as bare:
         # Reserve and grant, notice and outcome, and the bytes and their answer unless it shares.

@@ -8,6 +8,7 @@ import attrs
 from xferkit.config.config import Config
 from xferkit.config.options import fold
 from xferkit.config.settings import Settings, TierSettings
+from xferkit.registry import Registry
 
 
 def tiers_meant(settings: Settings, name: str) -> list[TierSettings]:
@@ -32,3 +33,9 @@ def one_tier(values: Mapping[str, Any], name: str, /, **options: Any) -> dict[st
     if tier and tier.optional:
         return narrow(config, storage=attrs.asdict(tier, recurse=False) | {"optional": False})
     return narrow(config, storage=name)
+
+
+def for_inspection(registry: Registry, name: str, *, read_only: bool) -> Registry:
+    """One that opens this tier alone, and without `ttl`, so that expired records are seen too."""
+    (item,) = registry.tier_config(name)["storage"]
+    return Registry({"storage": [item | {"read_only": read_only}]})

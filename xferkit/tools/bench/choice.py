@@ -15,11 +15,11 @@ from xferkit.errors import InputError, suggest
 from xferkit.registry import Registry
 from xferkit.tools.bench import pair, vllm
 from xferkit.tools.bench.generic import control, staging, storage, transport
-from xferkit.tools.bench.harness import Case, Setup
+from xferkit.tools.bench.harness import BenchSetup, Case
 from xferkit.tools.trial import tiers_meant
 
 _SERVING = {"pair": pair.cases, "vllm": vllm.cases}
-_BY_HOOK: dict[str, Callable[[Setup], Iterator[Case]]] = {
+_BY_HOOK: dict[str, Callable[[BenchSetup], Iterator[Case]]] = {
     "storage": storage.cases,
     "transport": transport.cases,
     "staging": staging.cases,
@@ -34,21 +34,21 @@ _IN_THE_TESTS = (
 
 # Gives the benchmarks of `setup.plugin`, for one hook's config key or for all. None of them has
 # started yet, so a wrong name is refused before any run.
-Finder = Callable[[Setup, str | None], list[Iterator[Case]]]
+Finder = Callable[[BenchSetup, str | None], list[Iterator[Case]]]
 
 
 def cases(
     names: Sequence[str], config: Path | None, parent: Path | None, find: Finder, **flags: Any
 ) -> Generator[Case, None, None]:
     """Those of these plugins and benchmarks, or else of the config's storage and transport. Scratch
-    files go under `parent`, and `flags` are the other fields of `Setup`."""
+    files go under `parent`, and `flags` are the other fields of `BenchSetup`."""
     registry = Registry({"config": config})
     with contextlib.ExitStack() as stack:
         chosen = []
         for key, name in _wanted(names, registry):
             for plugin, values in _configs(registry, key, name):
                 scratch = stack.enter_context(scratch_in(parent))
-                chosen += find(Setup(plugin, values, scratch, **flags), key)
+                chosen += find(BenchSetup(plugin, values, scratch, **flags), key)
         if not chosen:
             raise InputError(
                 "the config has no transport, and no storage to write to. Name a plugin to measure."
@@ -57,7 +57,7 @@ def cases(
             yield from benchmark
 
 
-def find_benchmarks(setup: Setup, only_key: str | None) -> list[Iterator[Case]]:
+def find_benchmarks(setup: BenchSetup, only_key: str | None) -> list[Iterator[Case]]:
     registry, name = Registry({}), fold(setup.plugin)
     plugins = {fold(one): one for one in registry.names}
     if name in plugins:

@@ -20,7 +20,7 @@ Contender = Callable[[], float | None]
 
 
 @attrs.frozen
-class Setup:
+class BenchSetup:
     """What the command line gives a benchmark."""
 
     plugin: str

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 import torch
 
 from xferkit.errors import TransferError
-from xferkit.tools.bench.harness import Case, Setup, median_time
+from xferkit.tools.bench.harness import BenchSetup, Case, median_time
 from xferkit.tools.bench.race.models import SHAPES, Shape
-from xferkit.tools.bench.servers import SMALL, Fleet, Server, kv_config, require_vllm
+from xferkit.tools.bench.servers import SMALL, LocalServer, ServerGroup, kv_config, require_vllm
 
 _GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 8]}
 _GPU_FLAGS = (
@@ -25,13 +25,13 @@ _GPU_FLAGS = (
 _CPU_SHAPE = Shape(layers=2, hidden=256, inner=256, heads=2, kv_heads=2)
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     require_vllm()
     on_gpu = torch.cuda.is_available()
     model = str((SHAPES["8b"] if on_gpu else _CPU_SHAPE).write(setup.scratch / "model"))
     flags = ("--load-format=dummy", "--skip-tokenizer-init", *(_GPU_FLAGS if on_gpu else SMALL))
     transports = ("cuda-ipc" if on_gpu else "tcp", "shm")
-    with contextlib.closing(Fleet(model, setup.scratch, flags)) as fleet:
+    with contextlib.closing(ServerGroup(model, setup.scratch, flags)) as fleet:
         pairs = {name: _start_pair(setup, fleet, name) for name in transports}
         single = fleet.serve(None)
         fleet.ready()
@@ -52,13 +52,13 @@ def cases(setup: Setup) -> Iterator[Case]:
                 raise TransferError(f"the decode server over {name} computed prompts by itself.")
 
 
-def _start_pair(setup: Setup, fleet: Fleet, transport: str) -> list[Server]:
+def _start_pair(setup: BenchSetup, fleet: ServerGroup, transport: str) -> list[LocalServer]:
     extra = {**setup.config, "transport": transport, "weights_id": "random"}
     extra |= {"listen": "127.0.0.1:0", "peers": ["127.0.0.1"]}
     roles = ("kv_producer", "kv_consumer")
     return [fleet.serve(kv_config("XferkitConnector", role, **extra)) for role in roles]
 
 
-def _first_token(front: Server, tokens: int) -> float:
+def _first_token(front: LocalServer, tokens: int) -> float:
     prompt = random.choices(range(100, 16_000), k=tokens)
     return median_time(lambda: front.complete(prompt, 1))

@@ -17,7 +17,7 @@ import msgspec
 import torch
 
 from xferkit.config.config import Config
-from xferkit.config.scratch import directory_options
+from xferkit.config.options import with_role
 from xferkit.connector import Connector
 from xferkit.contracts.storage import Bounded, Evicting
 from xferkit.errors import InputError, TransferError
@@ -71,7 +71,8 @@ def read_trace(path: Path) -> list[Request]:
     requests = []
     for number, line in enumerate(lines, 1):
         try:
-            requests += [msgspec.json.decode(line, type=Request)] if line.strip() else []
+            if line.strip():
+                requests.append(msgspec.json.decode(line, type=Request))
         except (msgspec.DecodeError, RecursionError) as error:
             raise InputError(
                 f"{path}, line {number}: {error}. "
@@ -105,7 +106,9 @@ def measure(
 def replay(
     requests: Sequence[Request], cache: Cache, advance: Callable[[], None] = lambda: None
 ) -> float:
-    hits, decoding = 0, list[tuple[float, int, list[str]]]()
+    hits = 0
+    # A heap of the requests that are still answering: when each ends, its number, and its keys.
+    decoding: list[tuple[float, int, list[str]]] = []
     for number, request in enumerate(requests):
         while decoding and decoding[0][0] <= request.timestamp:
             cache.touch(heapq.heappop(decoding)[2])
@@ -170,7 +173,7 @@ def open_tier(
 ) -> Iterator[Connector]:
     """A new tier with room for just that many blocks, apart from any that is in use."""
     registry = Registry(values)
-    unset = set(directory_options(registry, tier)) - set(registry.table(tier))
+    unset = set(with_role(registry.options_class(tier), "directory")) - set(registry.table(tier))
     config = Config(**one_tier(values, tier, **dict.fromkeys(unset, scratch)))
     capacity = blocks * _RECORD_BYTES
     # A tier may keep its index within its capacity, so that is raised until the blocks fit.

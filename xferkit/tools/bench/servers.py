@@ -40,7 +40,7 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-class Server(LoggedProcess):
+class LocalServer(LoggedProcess):
     def __init__(self, command: Sequence[str], folder: Path, env: Mapping[str, str]) -> None:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
@@ -75,7 +75,7 @@ class Server(LoggedProcess):
         return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
 
 
-class Fleet:
+class ServerGroup:
     """Servers of one model, which start side by side and end with `close`."""
 
     def __init__(
@@ -87,18 +87,18 @@ class Fleet:
         # Most CPUs are ten times slower in 16 bits, which would hide what a connector costs.
         if not torch.cuda.is_available():
             self._command.append("--dtype=float32")
-        self._servers: list[Server] = []
+        self._servers: list[LocalServer] = []
 
-    def serve(self, kv: Mapping[str, Any] | None, **env: str) -> Server:
+    def serve(self, kv: Mapping[str, Any] | None, **env: str) -> LocalServer:
         flags = [f"--kv-transfer-config={json.dumps(kv)}"] if kv else []
         # Without it, a CPU gets a worker process whatever the executor asked for.
         return self._start([*self._command, *flags], VLLM_ENABLE_V1_MULTIPROCESSING="0", **env)
 
-    def proxy(self, prefill: Server, decode: Server) -> Server:
+    def proxy(self, prefill: LocalServer, decode: LocalServer) -> LocalServer:
         command = [sys.executable, "-m", "xferkit", "proxy"]
         return self._start([*command, "--prefill", prefill.url, "--decode", decode.url])
 
-    def ready(self) -> list[Server]:
+    def ready(self) -> list[LocalServer]:
         """Waits for all that were started, and gives them in that order."""
         for server in self._servers:
             server.wait()
@@ -108,6 +108,6 @@ class Fleet:
         for server in reversed(self._servers):
             server.close()
 
-    def _start(self, command: Sequence[str], **env: str) -> Server:
-        self._servers.append(Server(command, self._folder, env))
+    def _start(self, command: Sequence[str], **env: str) -> LocalServer:
+        self._servers.append(LocalServer(command, self._folder, env))
         return self._servers[-1]

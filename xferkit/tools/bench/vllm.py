@@ -11,27 +11,27 @@ from typing import Any
 import torch
 
 from xferkit.errors import TransferError
-from xferkit.tools.bench.harness import Case, Setup, median_time
+from xferkit.tools.bench.harness import BenchSetup, Case, median_time
 from xferkit.tools.bench.race import heats
-from xferkit.tools.bench.servers import Fleet, Server, kv_config, require_vllm
+from xferkit.tools.bench.servers import LocalServer, ServerGroup, kv_config, require_vllm
 
 _LOADED = "vllm:external_prefix_cache_hits_total"
 _RECOMPUTES = "xferkit_recomputes_total"
 _PROMPT_TOKENS = 520
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     require_vllm()
     if torch.cuda.is_available():
         yield from heats.cases(setup)
         return
-    with contextlib.closing(Fleet(setup.model, setup.scratch)) as fleet:
+    with contextlib.closing(ServerGroup(setup.model, setup.scratch)) as fleet:
         yield from _storage(setup, fleet)
 
 
-def _storage(setup: Setup, fleet: Fleet) -> Iterator[Case]:
+def _storage(setup: BenchSetup, fleet: ServerGroup) -> Iterator[Case]:
     @functools.cache
-    def servers() -> list[Server]:
+    def servers() -> list[LocalServer]:
         """One that saves, one that loads, and one with no connector."""
         ours = kv_config("XferkitConnector", "kv_both", file={"path": str(setup.scratch / "store")})
         for config in (ours, ours, None):
@@ -55,7 +55,7 @@ def _storage(setup: Setup, fleet: Fleet) -> Iterator[Case]:
     yield Case("first token of a stored prompt", 0, beside_none(first_token, 1))
 
 
-def time_request(server: Server, loads: bool, ask: Callable[[Server], object]) -> float:
+def time_request(server: LocalServer, loads: bool, ask: Callable[[LocalServer], object]) -> float:
     """Raises unless the prompt was loaded, or computed, as `loads` expects."""
     hits, recomputes = server.count(_LOADED), server.count(_RECOMPUTES)
     seconds = median_time(lambda: ask(server))

@@ -12,6 +12,7 @@ from xferkit.contracts import Reporting
 from xferkit.contracts.storage import Bounded, Guarding, Listing
 from xferkit.errors import ConfigError, TransferError, Unavailable
 from xferkit.registry import Registry
+from xferkit.tools.trial import for_inspection
 
 
 @attrs.define(eq=False)
@@ -77,12 +78,10 @@ def _open(
 ) -> OpenTier:
     name, traits = tier.name, whole.traits(tier.name)
     opened = OpenTier(name, traits.local, tier.read_only)
-    if Listing not in (traits.capabilities or ()):
+    if Listing not in traits.capabilities:
         opened.problem = f'the plugin "{tier.plugin}" cannot list its records'
         return opened
-    # Without the config's `ttl`, so that records which have expired are seen too.
-    (item,) = whole.tier_config(name)["storage"]
-    registry = Registry({"storage": [item | {"read_only": tier.read_only or not changing}]})
+    registry = for_inspection(whole, name, read_only=tier.read_only or not changing)
     try:
         if not registry.exists(name):
             opened.absent, opened.problem = True, "it does not exist on this host"

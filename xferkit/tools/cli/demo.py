@@ -31,7 +31,10 @@ def run(args: argparse.Namespace) -> int:
         return 0
     text = _read_prompt(args.prompt) if args.prompt else demo.built_in_prompt()
     report = demo.run(text, args.model, args.config, lambda step: print(step, file=sys.stderr))
-    print_json(report) if args.json else _print(report)
+    if args.json:
+        print_json(report)
+    else:
+        _print(report)
     return 0 if report["same_bytes"] and report["same_continuation"] else 1
 
 

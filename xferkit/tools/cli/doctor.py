@@ -60,7 +60,9 @@ def run(args: argparse.Namespace) -> int:
     else:
         print_table(("check", "result", "found"), map(_row, findings))
     sys.stdout.flush()  # A thread that is stuck on a dead mount may keep the process from ending.
-    return 2 if bad_config else int(failed)
+    if bad_config:
+        return 2
+    return 1 if failed else 0
 
 
 def _row(finding: Finding) -> tuple[str, str, str]:

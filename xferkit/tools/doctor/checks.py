@@ -11,7 +11,7 @@ from xferkit.registry import Registry
 from xferkit.runtime.address import Address
 from xferkit.tools.doctor import machine, model, storage, targets, transport
 from xferkit.tools.doctor.findings import Finding, examine, explain
-from xferkit.tools.doctor.targets import Target
+from xferkit.tools.doctor.targets import FoundConfig
 
 # A check makes several calls, each of which may take the timeout.
 _TIMEOUTS_PER_CHECK = 12
@@ -23,14 +23,14 @@ def check_all(
     """The findings for these files or JSON texts, and whether any config is wrong as written.
     `vllm` has the arguments of `vllm serve`, if a model is to be checked too."""
     findings: list[Finding] = []
-    found: list[Target] = []
+    found: list[FoundConfig] = []
     for source in sources:
         try:
             found += targets.read(source)
         except ConfigError as error:
             findings.append(explain("config", error))
     if not sources:
-        found = [Target("", {"transport": "tcp"} if peer else {})]
+        found = [FoundConfig("", {"transport": "tcp"} if peer else {})]
     bad_config, pushes = bool(findings), False
     for target in found:
         try:
@@ -40,10 +40,12 @@ def check_all(
             if registry.settings.listen is not None:
                 locate(registry.settings)
         except (ConfigError, Unavailable) as error:
-            bad_config |= isinstance(error, ConfigError)
+            if isinstance(error, ConfigError):
+                bad_config = True
             own = [explain("config", error)]
         else:
-            pushes |= bool(registry.settings.transport)
+            if registry.settings.transport:
+                pushes = True
             own = [*_check(target, registry, peer, timeout)]
             if vllm and target.cache != "ec":
                 own += examine("model", model.served(vllm, target.values), model.PATIENCE + 1)
@@ -55,7 +57,7 @@ def check_all(
 
 
 def _check(
-    target: Target, registry: Registry, peer: Address | None, timeout: float
+    target: FoundConfig, registry: Registry, peer: Address | None, timeout: float
 ) -> Iterator[Finding]:
     settings = registry.settings
     uses = ", ".join(f"{key} {name}" for key, name in settings.selected)

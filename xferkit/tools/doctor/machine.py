@@ -21,7 +21,7 @@ from xferkit.tools.doctor.findings import Finding, moved
 from xferkit.tools.trial import narrow
 
 PIECE = 1 << 20
-_CAP_IPC_LOCK = 14
+_CAP_IPC_LOCK = 1 << 14
 
 
 def sample(pieces: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -93,4 +93,4 @@ def _may_lock_any_amount() -> bool:
     found = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
     # A capability in a user namespace, as in a rootless container, does not lift the limit.
     real = Path("/proc/self/uid_map").read_text().split() == ["0", "0", str(2**32 - 1)]
-    return bool(found and int(found[1], 16) >> _CAP_IPC_LOCK & 1) and real
+    return bool(found and int(found[1], 16) & _CAP_IPC_LOCK) and real

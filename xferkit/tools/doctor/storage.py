@@ -17,7 +17,8 @@ from typing import Any
 import attrs
 
 from xferkit.config.config import Config
-from xferkit.config.scratch import capacity_options, directory_options, nearest_existing
+from xferkit.config.options import with_role
+from xferkit.config.scratch import nearest_existing
 from xferkit.config.units import show_size
 from xferkit.connector import Connector
 from xferkit.contracts import Reporting
@@ -28,7 +29,7 @@ from xferkit.store.directory.layout import MARKER, check_format, scan
 from xferkit.store.record import MAX_RECORD_BYTES
 from xferkit.tools.doctor.findings import Finding, Warnings, explain, moved, split_off_fix
 from xferkit.tools.doctor.machine import PIECE, compare, sample
-from xferkit.tools.trial import one_tier
+from xferkit.tools.trial import for_inspection, one_tier
 
 _PIECES = 16
 _PIECES_IN_A_SHARED_STORE = 4
@@ -45,13 +46,13 @@ class _NotSaved(Unavailable):
 
 def tier(values: Mapping[str, Any], name: str) -> Iterator[Finding]:
     registry = Registry(one_tier(values, name))
-    keys = directory_options(registry, name)
+    keys = with_role(registry.options_class(name), "directory")
     if (configured := registry.settings.tier(name)) and configured.read_only:
         with contextlib.closing(registry.open("storage", name)) as plugin:
             plugin.contains([secrets.token_hex(32)])
         found = "it opens and answers a lookup. It is read-only, so no bytes were moved"
         yield Finding("", "ok", found)
-    elif keys and not hasattr(registry.module(name), "scratch"):
+    elif keys and not registry.plugin(name).scratch:
         yield from _in_a_directory(registry, name, keys[0])
     else:
         yield from _in_a_shared_store(registry, name)
@@ -79,9 +80,7 @@ def _in_a_directory(registry: Registry, name: str, key: str) -> Iterator[Finding
     roomy = not total or free > 2 * _PIECES * _CAPACITY_PER_PIECE  # Some report no size at all.
     pieces = _PIECES if roomy else _PIECES_WHEN_SHORT_OF_ROOM
     config = Config(**one_tier(registry.values, name, **{key: root}))
-    capacities = {
-        one: getattr(registry.options(name), one) for one in capacity_options(registry, name)
-    }
+    capacities = registry.options_with_role(name, "capacity")
     with config.scratch(name, pieces * _CAPACITY_PER_PIECE) as area:
         # If the real directory is missing, the plugin must show that it can make one.
         scratch = Path(area.options[key], "" if root.exists() else "new")
@@ -124,14 +123,14 @@ def _default_path(registry: Registry, name: str) -> str:
 
 
 def _may_be_unset(registry: Registry, name: str) -> list[str]:
-    fields = attrs.fields_dict(registry.options_class(name))
-    return [one for one in capacity_options(registry, name) if fields[one].default is None]
+    options_class = registry.options_class(name)
+    fields = attrs.fields_dict(options_class)
+    return [one for one in with_role(options_class, "capacity") if fields[one].default is None]
 
 
 def _facts(values: Mapping[str, Any], name: str, *, read_only: bool = False) -> Mapping[str, Any]:
     """What a tier says of itself."""
-    (item,) = Registry(values).tier_config(name)["storage"]
-    registry = Registry({"storage": [item | {"read_only": read_only}]})
+    registry = for_inspection(Registry(values), name, read_only=read_only)
     with contextlib.closing(registry.open("storage", name)) as plugin:
         return plugin.stats() if registry.traits(name).offers(plugin, Reporting) else {}
 

@@ -22,7 +22,7 @@ _EC_IP, _EC_PORT = "127.0.0.1", 14579
 
 
 @attrs.frozen
-class Target:
+class FoundConfig:
     # Stands before the names of its checks.
     label: str
     values: Mapping[str, Any] = attrs.field(repr=False)
@@ -31,7 +31,7 @@ class Target:
     role: str | None = None
 
 
-def read(source: str) -> list[Target]:
+def read(source: str) -> list[FoundConfig]:
     """`source` is a file's path, or JSON text."""
     if source.lstrip().startswith("{"):
         table = parse_bytes(os.fsencode(source))
@@ -44,7 +44,7 @@ def read(source: str) -> list[Target]:
             raise ConfigError(
                 f'this transfer config does not use xferkit. Set {cache}_connector to "{name}".'
             )
-    return [Target("", merge_file(table))]
+    return [FoundConfig("", merge_file(table))]
 
 
 def find_plugin(source: str | None, name: str) -> tuple[str, Mapping[str, Any]]:
@@ -68,7 +68,7 @@ def find_plugin(source: str | None, name: str) -> tuple[str, Mapping[str, Any]]:
     return name, {}
 
 
-def check_role(target: Target, settings: Settings) -> None:
+def check_role(target: FoundConfig, settings: Settings) -> None:
     """What the vLLM connectors would refuse at start-up, whatever the model."""
     if not settings.transport:
         return
@@ -83,7 +83,7 @@ def check_role(target: Target, settings: Settings) -> None:
         )
 
 
-def _in_vllm(table: Mapping[str, Any], cache: str, label: str) -> list[Target]:
+def _in_vllm(table: Mapping[str, Any], cache: str, label: str) -> list[FoundConfig]:
     ours, extra_key = _CONNECTORS[cache], f"{cache}_connector_extra_config"
     name, extra = table.get(f"{cache}_connector"), table.get(extra_key, {})
     if not isinstance(extra, Mapping):
@@ -114,4 +114,4 @@ def _in_vllm(table: Mapping[str, Any], cache: str, label: str) -> list[Target]:
     if cache == "ec" and role != "ec_producer" and values.get("transport"):
         listen = Address(str(table.get("ec_ip", _EC_IP)), table.get("ec_port", _EC_PORT))
         values.setdefault("listen", str(listen))
-    return [Target(label, values, cache, role.partition("_")[2])]
+    return [FoundConfig(label, values, cache, role.partition("_")[2])]

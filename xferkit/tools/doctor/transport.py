@@ -16,7 +16,7 @@ from xferkit.registry import Registry
 from xferkit.runtime.address import Address, is_numeric
 from xferkit.tools.doctor.findings import Finding, explain, moved
 from xferkit.tools.doctor.machine import PIECE, compare, sample
-from xferkit.tools.doctor.targets import Target
+from xferkit.tools.doctor.targets import FoundConfig
 from xferkit.tools.trial import narrow
 
 # Small, so that a live peer's pool has room for its own work.
@@ -52,8 +52,8 @@ def listen(registry: Registry) -> Iterator[Finding]:
     yield Finding("", "ok", f"peers reach it at {Address(where.advertised, where.port)}")
     # The instances of a fleet mostly share one list, so it should match this one too.
     wide = any(one.is_network or one.is_pattern for one in settings.peer_list.entries)
-    kinds = {isinstance(one.hosts, str) for one in settings.peer_list.entries}
-    if wide and (is_name := not is_numeric(where.advertised)) not in kinds:
+    is_name = not is_numeric(where.advertised)
+    if wide and all(isinstance(one.hosts, str) != is_name for one in settings.peer_list.entries):
         own, listed = ("a name", "networks") if is_name else ("an IP address", "names")
         found = f"it advertises {own}, but peers lists only {listed}, which never match one."
         fix = "If the others are set up alike, change advertise or add an entry of that kind."
@@ -77,7 +77,7 @@ def loop(values: Mapping[str, Any]) -> Iterator[Finding]:
         yield moved(f"{_path(sender, name)}, within this host", source.nbytes, push=seconds)
 
 
-def peer(target: Target, address: Address) -> Iterator[Finding]:
+def peer(target: FoundConfig, address: Address) -> Iterator[Finding]:
     """A vLLM instance's own address is its scheduler's, and its first worker has the next port."""
     values, name = target.values, target.values["transport"]
     if target.cache is None:

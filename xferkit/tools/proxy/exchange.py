@@ -17,8 +17,8 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from xferkit.tools.proxy import usage
-from xferkit.tools.proxy.fleet import CHECK_TIMEOUT, Fleet, Instance, Prompt
-from xferkit.tools.proxy.metrics import Metrics
+from xferkit.tools.proxy.fleet import CHECK_TIMEOUT, Fleet, Prompt, ServingInstance
+from xferkit.tools.proxy.metrics import ProxyMetrics
 from xferkit.tools.proxy.params import without_handoff
 from xferkit.tools.proxy.routes import Body, giving_up
 from xferkit.tools.proxy.usage import CacheUse
@@ -47,9 +47,9 @@ class Upstream:
     def __init__(self, prefills: Sequence[str], decodes: Sequence[str]) -> None:
         self.prefills, self.decodes = Fleet("prefill", prefills), Fleet("decode", decodes)
         self.instances = [*self.prefills.instances, *self.decodes.instances]
-        self.metrics = Metrics(self.instances)
+        self.metrics = ProxyMetrics(self.instances)
         # The decode instance that keeps each recent answer of the Responses API.
-        self.keepers: OrderedDict[str, Instance] = OrderedDict()
+        self.keepers: OrderedDict[str, ServingInstance] = OrderedDict()
         # Tasks that no client waits for.
         self.background: set[asyncio.Task[None]] = set()
 
@@ -84,7 +84,7 @@ class Exchange:
         """Gives the first refusal, or else the last instance's answer."""
         data = await self._request.read()
 
-        async def tell(instance: Instance) -> web.Response:
+        async def tell(instance: ServingInstance) -> web.Response:
             try:
                 async with instance.serving(self._prompt), self._send(instance, data) as reply:
                     return _whole(reply, await reply.read())
@@ -105,7 +105,7 @@ class Exchange:
             count("decode_alone").inc()
             earlier = body.get("previous_response_id") if self._stateful else None
             return await self._decode(body.for_decode(None), earlier)
-        tried: list[Instance] = []
+        tried: list[ServingInstance] = []
         while (instance := self._upstream.prefills.choose(self._prompt, tried)) and instance.up:
             tried.append(instance)
             if (response := await self._split(body, instance)) is not None:
@@ -116,7 +116,7 @@ class Exchange:
         self._prefill = None
         return await self._decode(body.for_decode(None))
 
-    async def _split(self, body: Body, instance: Instance) -> web.StreamResponse | None:
+    async def _split(self, body: Body, instance: ServingInstance) -> web.StreamResponse | None:
         """None if this instance gave no KV."""
         transfer_id, count = uuid.uuid4().hex, self._upstream.metrics.prompts.labels
         address, decode = instance.kv_address, None
@@ -146,7 +146,7 @@ class Exchange:
             prefill.cancel()
             if decode:
                 decode.cancel()
-            # Other streams than those of the Responses API start only once they have their KV.
+            # A stream starts only once it has its KV, except one of the Responses API.
             started = self._answering and not self._stateful
             taken = started if response is None else response.status < 400
             if address and not taken:
@@ -166,7 +166,9 @@ class Exchange:
             ):
                 await reply.read()
 
-    async def _ask_prefill(self, body: Body, instance: Instance, transfer_id: str) -> _Prefilled:
+    async def _ask_prefill(
+        self, body: Body, instance: ServingInstance, transfer_id: str
+    ) -> _Prefilled:
         began, data = time.monotonic(), body.for_prefill(transfer_id)
         try:
             async with instance.serving(self._prompt), self._send(instance, data) as reply:
@@ -188,7 +190,7 @@ class Exchange:
 
     async def _decode(self, data: bytes, response_id: object = None) -> web.StreamResponse:
         """Relays the answer of the first instance that gives one."""
-        upstream, tried = self._upstream, list[Instance]()
+        upstream, tried = self._upstream, list[ServingInstance]()
         keeper = upstream.keepers.get(response_id) if isinstance(response_id, str) else None
         first = keeper
         while instance := first or upstream.decodes.choose(self._prompt, tried):
@@ -217,7 +219,7 @@ class Exchange:
         return failure(502, "no decode instance answered. See the proxy's log.")
 
     async def _relay_whole(
-        self, instance: Instance, reply: aiohttp.ClientResponse, data: bytes
+        self, instance: ServingInstance, reply: aiohttp.ClientResponse, data: bytes
     ) -> web.StreamResponse:
         self._note_keeper(instance, data)
         if self._prefill and usage.mentions_cache(data):
@@ -225,7 +227,7 @@ class Exchange:
         return _whole(reply, data)
 
     async def _relay_stream(
-        self, instance: Instance, reply: aiohttp.ClientResponse, data: bytes
+        self, instance: ServingInstance, reply: aiohttp.ClientResponse, data: bytes
     ) -> web.StreamResponse:
         self._answering = True
         self._note_keeper(instance, data)
@@ -242,7 +244,7 @@ class Exchange:
         await response.write_eof(unfinished)
         return response
 
-    def _send(self, instance: Instance, data: bytes) -> Any:
+    def _send(self, instance: ServingInstance, data: bytes) -> Any:
         self._upstream.metrics.sent.labels(instance.role, instance.name).inc()
         return self._upstream.session.request(
             self._request.method,
@@ -252,14 +254,14 @@ class Exchange:
             allow_redirects=False,
         )
 
-    def _note_keeper(self, instance: Instance, start: bytes) -> None:
+    def _note_keeper(self, instance: ServingInstance, start: bytes) -> None:
         if self._stateful and (found := _RESPONSE_ID.search(start)):
             keepers = self._upstream.keepers
             keepers[found[1].decode(errors="replace")] = instance
             if len(keepers) > _MAX_RESPONSES:
                 keepers.popitem(last=False)
 
-    def _note_failure(self, instance: Instance, error: Exception) -> None:
+    def _note_failure(self, instance: ServingInstance, error: Exception) -> None:
         self._upstream.metrics.failures.labels(instance.role, instance.name).inc()
         # An error's own text may quote the request's headers, with the client's key.
         if isinstance(error, aiohttp.ClientResponseError):

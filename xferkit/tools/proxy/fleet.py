@@ -45,7 +45,7 @@ class Prompt:
             self.prefixes.append(digest)
 
 
-class Instance:
+class ServingInstance:
     def __init__(self, role: Role, url: str) -> None:
         self.role, self.url = role, str(URL(url)).rstrip("/")
         self.name = str(URL(url).with_user(None))  # For logs and metrics.
@@ -141,10 +141,10 @@ class Fleet:
     """The instances of one role."""
 
     def __init__(self, role: Role, urls: Sequence[str]) -> None:
-        self.instances = [Instance(role, url) for url in dict.fromkeys(urls)]
+        self.instances = [ServingInstance(role, url) for url in dict.fromkeys(urls)]
         self._turns = 0
 
-    def choose(self, prompt: Prompt, tried: Sequence[Instance]) -> Instance | None:
+    def choose(self, prompt: Prompt, tried: Sequence[ServingInstance]) -> ServingInstance | None:
         """The best that has not been tried. One that is down comes last, and equals take turns."""
         left = [one for one in self.instances if one not in tried]
         best = min(
@@ -157,7 +157,7 @@ class Fleet:
         return best
 
 
-def _cost(instance: Instance, prompt: Prompt) -> float:
+def _cost(instance: ServingInstance, prompt: Prompt) -> float:
     """Prefill takes time for each new byte of a prompt, and decode for each request."""
     unseen = instance.unseen_bytes(prompt)
     if instance.role == "prefill":

@@ -5,7 +5,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from xferkit.tools.proxy.fleet import Instance
+from xferkit.tools.proxy.fleet import ServingInstance
 
 _PREFIX = "xferkit_proxy"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -13,8 +13,8 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _SERVER = ("role", "server")
 
 
-class Metrics:
-    def __init__(self, instances: Iterable[Instance]) -> None:
+class ProxyMetrics:
+    def __init__(self, instances: Iterable[ServingInstance]) -> None:
         self.registry = registry = CollectorRegistry()
         counter = partial(Counter, namespace=_PREFIX, registry=registry)
         gauge = partial(Gauge, labelnames=_SERVER, namespace=_PREFIX, registry=registry)

@@ -11,7 +11,7 @@ from xferkit.tools.proxy.params import KV, BadBody, fields_of, remove_handoff
 
 
 @attrs.frozen
-class Route:
+class GeneratingRoute:
     """A route that generates, and that takes `kv_transfer_params`."""
 
     # The key that limits the number of new tokens.
@@ -23,13 +23,13 @@ class Route:
 
 
 GENERATING = {
-    "/v1/completions": Route(),
-    "/v1/chat/completions": Route(),
-    "/v1/responses": Route("max_output_tokens", stateful=True),
-    "/v1/messages": Route(),
-    "/cohere/v2/chat": Route(),
-    "/inference/v1/generate": Route(sampling="sampling_params"),
-    "/invocations": Route(),
+    "/v1/completions": GeneratingRoute(),
+    "/v1/chat/completions": GeneratingRoute(),
+    "/v1/responses": GeneratingRoute("max_output_tokens", stateful=True),
+    "/v1/messages": GeneratingRoute(),
+    "/cohere/v2/chat": GeneratingRoute(),
+    "/inference/v1/generate": GeneratingRoute(sampling="sampling_params"),
+    "/invocations": GeneratingRoute(),
 }
 # These change an instance's state, so the fleet would fall out of step if only one got them.
 FOR_EVERY_INSTANCE = (
@@ -71,7 +71,7 @@ _LENGTH_KEYS = ("min_tokens", "min_completion_tokens", "max_completion_tokens")
 class Body:
     """A JSON object whose values stay as the client wrote them, since a prompt may be long."""
 
-    def __init__(self, route: Route, data: bytes) -> None:
+    def __init__(self, route: GeneratingRoute, data: bytes) -> None:
         """Raises `BadBody`."""
         self.route = route
         if (fields := fields_of(data)) is None:
@@ -141,8 +141,8 @@ class Body:
             if start[:1] == b"[" and not start[1:2].isdigit():
                 items = self.get(key)
                 count += 1 if not items or isinstance(items[0], int) else len(items)
-            else:
-                count += start != b"null"
+            elif start != b"null":
+                count += 1
         return count > 1
 
 

@@ -11,7 +11,7 @@ import torch
 from xferkit.connector import Connector
 from xferkit.errors import DeadlineExceeded, TransferError
 from xferkit.registry import Registry
-from xferkit.tools.bench.harness import Case, Setup, median_time
+from xferkit.tools.bench.harness import BenchSetup, Case, median_time
 from xferkit.tools.bench.limits import Limits
 from xferkit.tools.trial import narrow
 
@@ -21,7 +21,7 @@ _TURNS = 100
 _PATIENCE = 60
 
 
-def cases(setup: Setup, key: str) -> Iterator[Case]:
+def cases(setup: BenchSetup, key: str) -> Iterator[Case]:
     """`key` is "reservation" or "notify"."""
     name = setup.plugin
     values = narrow(setup.config, transport=setup.config.get("transport", "tcp"), **{key: name})

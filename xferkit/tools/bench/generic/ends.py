@@ -29,7 +29,7 @@ class Receiving(Protocol):
     def digest(self) -> object: ...
 
 
-class _Process:
+class _EndProcess:
     """Holds one object, and calls its methods."""
 
     def __init__(self, kind: type, *arguments: object) -> None:
@@ -72,13 +72,13 @@ class TwoEnds:
     arguments: tuple[object, ...]
     # Processes that spin are stopped between turns, so as to slow no other contender.
     spins: bool = False
-    _processes: list[_Process] = attrs.Factory(list)
+    _processes: list[_EndProcess] = attrs.Factory(list)
 
     def __call__(self) -> float:
         if not self._processes:
-            self._processes.append(_Process(self.receiving, *self.arguments))
+            self._processes.append(_EndProcess(self.receiving, *self.arguments))
             peer = self._processes[0].call("describe")
-            self._processes.append(_Process(self.sending, peer, *self.arguments))
+            self._processes.append(_EndProcess(self.sending, peer, *self.arguments))
             self()
         receiver, sender = self._processes
         self._signal(signal.SIGCONT)

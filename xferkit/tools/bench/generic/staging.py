@@ -12,14 +12,14 @@ from xferkit.registry import Registry
 from xferkit.staging.regions import Region
 from xferkit.staging.stager import Stager
 from xferkit.staging.values import PagedCache, Piece
-from xferkit.tools.bench.harness import Case, Setup
+from xferkit.tools.bench.harness import BenchSetup, Case
 from xferkit.tools.trial import narrow
 
 _LAYERS, _PAGE, _BLOCKS_A_PIECE = 32, 32 << 10, 2
 _PIECE = _LAYERS * _PAGE * _BLOCKS_A_PIECE
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     name, count = setup.plugin, max(setup.size // _PIECE, 1)
     registry = Registry(narrow(setup.config, staging=name))
     region = Region.allocate(count * _PIECE)

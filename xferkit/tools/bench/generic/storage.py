@@ -18,7 +18,7 @@ from xferkit.contracts.storage import Allocating, Registering
 from xferkit.errors import TransferError
 from xferkit.registry import Registry
 from xferkit.staging.regions import Region
-from xferkit.tools.bench.harness import Case, Contender, Setup, median_time
+from xferkit.tools.bench.harness import BenchSetup, Case, Contender, median_time
 from xferkit.tools.bench.limits import Limits
 from xferkit.tools.trial import one_tier
 
@@ -61,7 +61,7 @@ class Way:
 Rival = Callable[[contextlib.ExitStack, Any, torch.Tensor], Way]
 
 
-def cases(setup: Setup, rivals: Mapping[str, Rival] | None = None) -> Iterator[Case]:
+def cases(setup: BenchSetup, rivals: Mapping[str, Rival] | None = None) -> Iterator[Case]:
     name, count = setup.plugin, max(setup.size // RECORD, 1)
     with contextlib.ExitStack() as stack:
         directories = _directories(setup)
@@ -94,7 +94,7 @@ def cases(setup: Setup, rivals: Mapping[str, Rival] | None = None) -> Iterator[C
             yield Case(f"{name}: {verb} 2 MiB records", source.nbytes, contenders)
 
 
-def _directories(setup: Setup) -> dict[str, Path]:
+def _directories(setup: BenchSetup) -> dict[str, Path]:
     """For each directory among the plugin's options: its default, or else the one under --dir."""
     options_class = Registry({}).options_class(setup.plugin)
     fields = attrs.fields_dict(options_class)

@@ -21,7 +21,7 @@ from xferkit.staging.regions import ALIGNMENT, Region, checksum
 from xferkit.staging.values import Value
 from xferkit.tools.bench.generic.ends import TwoEnds
 from xferkit.tools.bench.generic.pages import Pages, rounded
-from xferkit.tools.bench.harness import Case, Setup, median_time
+from xferkit.tools.bench.harness import BenchSetup, Case, median_time
 from xferkit.tools.bench.limits import Limits
 from xferkit.tools.trial import narrow
 
@@ -32,7 +32,7 @@ _TIMEOUT = 60
 
 
 def cases(
-    setup: Setup,
+    setup: BenchSetup,
     page_rivals: Mapping[str, TwoEnds] | None = None,
     small_rivals: Mapping[str, TwoEnds] | None = None,
 ) -> Iterator[Case]:
@@ -43,7 +43,7 @@ def cases(
         device = str(transport.allocate(ALIGNMENT).device)
     ends = {
         name: TwoEnds(_PageSender, _PageReceiver, (config, nbytes, device)),
-        f"bare {name}": TwoEnds(_Writer, _Target, (config, name, nbytes)),
+        f"bare {name}": TwoEnds(_BareWriter, _BareTarget, (config, name, nbytes)),
         **(page_rivals or {}),
     }
     with _closing_all(ends), contextlib.closing(Limits(nbytes, setup.scratch)) as limits:
@@ -122,7 +122,7 @@ class _SmallSender(_Sender):
         return seconds, [int(tensor.sum()) for tensor in tensors]
 
 
-class _Target:
+class _BareTarget:
     def __init__(self, config: Mapping[str, Any], name: str, nbytes: int) -> None:
         self._transport: Transport = Registry(config).open("transport", name)
         self._region = self._transport.allocate(nbytes)
@@ -142,7 +142,7 @@ class _Target:
         return _digest(self._region)
 
 
-class _Writer:
+class _BareWriter:
     def __init__(self, peer: Any, config: Mapping[str, Any], name: str, nbytes: int) -> None:
         descriptor, token = peer
         self._transport: Transport = Registry(config).open("transport", name)

@@ -24,7 +24,7 @@ _HISTORIES, _HISTORY_TOKENS = 32, 4096
 _TURNS, _AT_ONCE, _MESSAGE_TOKENS, _ANSWER_TOKENS = 2, 8, 192, range(8, 41)
 
 
-class Weights:
+class RandomWeights:
     """An extension of vLLM's worker."""
 
     def randomise(self: Any) -> None:
@@ -32,12 +32,15 @@ class Weights:
         torch.manual_seed(0)
         for weight in self.get_model().parameters():
             if weight.is_floating_point():
-                weight.data.fill_(1) if weight.dim() == 1 else weight.data.normal_(0, 0.02)
+                if weight.dim() == 1:
+                    weight.data.fill_(1)
+                else:
+                    weight.data.normal_(0, 0.02)
 
 
-class Works:
+class Workloads:
     def __init__(self, arguments: dict[str, Any]) -> None:
-        extension = "xferkit.tools.bench.race.engine.Weights"
+        extension = "xferkit.tools.bench.race.engine.RandomWeights"
         self._llm = LLM(
             load_format="dummy",
             skip_tokenizer_init=True,
@@ -110,12 +113,14 @@ class Works:
             for output in outputs:
                 name = output.request_id
                 tokens, turn, asked = running[name]
-                (between if len(tokens) > asked else first).append(now - last_heard[name])
+                waits = between if len(tokens) > asked else first
+                waits.append(now - last_heard[name])
                 last_heard[name] = now
                 tokens += output.outputs[0].token_ids
                 if output.finished:
                     del running[name]
-                    waiting += [(tokens, turn + 1)] * (turn < _TURNS)
+                    if turn < _TURNS:
+                        waiting.append((tokens, turn + 1))
         return {
             f"{what}, {label}": float(np.percentile(times, share))
             for what, times in (("first token", first), ("between tokens", between))
@@ -126,12 +131,14 @@ class Works:
         """Prompts that the connector has, and the GPU's own cache has not."""
         prompts = _prompts(f"stored {count} {length}", count, length + 1)
         self._forget()
-        for attempt in range(8 * (self._last_stored != (count, length))):
+        if self._last_stored == (count, length):
+            return prompts
+        for attempt in range(8):
             outputs = self._generate(prompts, 1)[1]
             if sum(output.num_cached_tokens for output in outputs) == count * length:
                 self._forget()
                 break
-            self._settle(length << (3 if attempt else 0))  # A disk may need several seconds.
+            self._settle(8 * length if attempt else length)  # A disk may need several seconds.
         self._last_stored = (count, length)
         return prompts
 
@@ -168,7 +175,7 @@ def _prompts(seed: str, count: int, length: int) -> list[Prompt]:
 
 
 def main(reply_fd: str, arguments: str) -> None:
-    works = Works(json.loads(arguments))
+    works = Workloads(json.loads(arguments))
     with open(int(reply_fd), "w") as replies:
         for line in sys.stdin:
             work, *rest = json.loads(line)

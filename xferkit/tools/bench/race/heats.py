@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from xferkit.errors import InputError, TransferError, Unavailable, suggest
-from xferkit.tools.bench.harness import MODEL, Case, Contender, Setup, SeveralFigures
+from xferkit.tools.bench.harness import MODEL, BenchSetup, Case, Contender, SeveralFigures
 from xferkit.tools.bench.limits import fio
 from xferkit.tools.bench.race.models import SHAPES, Shape
 from xferkit.tools.bench.race.process import EngineProcess
@@ -34,7 +34,7 @@ _CHAT_FIGURES = [
 ]
 
 
-def cases(setup: Setup) -> Iterator[Case]:
+def cases(setup: BenchSetup) -> Iterator[Case]:
     for name in ("8b", "70b-rank") if setup.model == MODEL else (setup.model,):
         if name not in SHAPES:
             raise InputError(f"on a GPU, --model names a shape. {suggest(name, SHAPES)}")

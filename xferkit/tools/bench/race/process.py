@@ -40,7 +40,7 @@ class EngineProcess(LoggedProcess):
         self._replies = open(replies)  # noqa: SIM115
 
     def ask(self, work: str, *arguments: object) -> Any:
-        """Runs a method of `Works`."""
+        """Runs a method of `Workloads`."""
         assert self._child.stdin
         try:
             print(json.dumps([work, *arguments]), file=self._child.stdin, flush=True)
