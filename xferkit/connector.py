@@ -15,7 +15,6 @@ from xferkit.push.driver.sender import Ticket
 from xferkit.push.pushes import Pushes
 from xferkit.registry import Registry
 from xferkit.runtime.future import Operation
-from xferkit.runtime.interrupts import uninterrupted
 from xferkit.runtime.metrics import Metrics
 from xferkit.staging.stager import Stager
 from xferkit.staging.values import Value, as_source
@@ -179,19 +178,16 @@ class Connector:
 
     def introduce(self, card: bytes) -> None:
         """Sets what this connector answers to `greet`, such as the model that its engine runs."""
-        self._transport().introduce(card)
+        self._transport().receiver.gate.introduce(card)
 
     def greet(self, address: str, *, timeout: float | None = None) -> bytes:
         """The card of the connector that listens there, with the same secret. Waits for it."""
-        return self._transport().greet(address, timeout)
+        return self._transport().control.greet(address, timeout)
 
     def stats(self) -> dict[str, Any]:
         """Counters, gauges and histograms, with each plugin's own under "plugins"."""
         self._check_process()
-        return uninterrupted(self._collect_stats)
-
-    def _collect_stats(self) -> dict[str, Any]:
-        if self._pushes:
+        if self._pushes and self._close.alive:
             self._pushes.tally()
         stats = self._metrics.snapshot()
         self._stager.report(stats)

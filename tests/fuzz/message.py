@@ -4,12 +4,13 @@ No mutator finds a tag, so an input is a list of a type byte and a body, and eac
 """
 
 import itertools
+import types
 
 import msgspec
 
 from xferkit.config.settings import Settings
 from xferkit.push.driver.listener import Gate
-from xferkit.push.driver.peer import Incompatible, Peer
+from xferkit.push.driver.peer import Peer
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol import wire
 from xferkit.push.protocol.grants import Arena, Arenas
@@ -25,7 +26,7 @@ _NEXT = b"\xc1\xc1"  # Parts the frames of an input. msgpack never uses this byt
 _WIRE = Wire("secret")
 _SETTINGS = Settings(transport="tcp")
 _REGION = Region.allocate(64 << 10)
-_WELCOME = m.Welcome(1, 4.0, "tcp", "zmq", 7400)
+_WELCOME = m.Welcome(b"card", m.Terms(1, 4.0, "tcp", "zmq", 7400, True))
 _KIND = m.ValueKind("int64", (5000,))
 
 
@@ -76,11 +77,11 @@ def check(data):
     stranger = _WIRE.unpack(data)
     if stranger and not stranger.authentic:
         assert stranger.body is None
-        assert Gate(_WIRE).admit(stranger, lambda _: None) is None
+        assert not Gate(_WIRE).admit(stranger, Type.REQUESTS, lambda _: None)
 
     receiving, sending = _Receiving(), _Sending()
     for now, part in enumerate(filter(None, data.split(_NEXT)[:16]), 1):
-        header = wire._HEADER.pack(b"xfer", m.VERSION, part[0] % 8, receiving.session, now)
+        header = wire._HEADER.pack(b"xfer", m.VERSION, part[0] % 10, receiving.session, now)
         signed = header + part[1:]
         if frame := _WIRE.unpack(signed + _WIRE._tag(signed)):
             receiving.hear(frame, now)
@@ -100,15 +101,17 @@ class _Receiving:
         self.table.receive(Receive("a", _KIND, 8, 0), 0)
         self.table.receive(Receive("b", None, 8, 0), 0)
         self._gate, said = Gate(_WIRE), []
-        self._gate.welcome = _WELCOME
-        self._gate.admit(_HELLO, said.append)
+        self._gate.terms = _WELCOME.terms
+        self._gate.admit(_HELLO, Type.REQUESTS, said.append)
         self.session = wire._HEADER.unpack_from(said[0])[3]
 
     def hear(self, frame, now):
         table = self.table
         reply = None if frame.type == Type.NOTICES else lambda _: None
-        for message in self._gate.admit(frame, reply) or ():
-            table.on_message(frame.session, message, now)
+        expected = Type.REQUESTS if reply else Type.NOTICES
+        if self._gate.admit(frame, expected, reply) and frame.type == expected:
+            for message in frame.body:
+                table.on_message(frame.session, message, now)
         while job := table.checks.take(2):
             table.on_check(job, job.checksums[0] != 1, now)
         table.tick(now)
@@ -118,14 +121,21 @@ class _Receiving:
 
 
 class _Nowhere:
-    """A notify plugin, and its channel."""
+    """A notify plugin and its channel, and a sender and its writer."""
+
+    stopped = False
 
     def connect(self, host, port):
         assert 0 < port <= 65535
         return self
 
-    def close(self):
+    def new_writer(self, *_):
+        return self
+
+    def close(self, *_):
         pass
+
+    forget = tick_soon = close
 
 
 class _Sending:
@@ -136,20 +146,13 @@ class _Sending:
             table.supply(transfer, 0)
             table.source_ready(transfer, 0)
         self.peer = table.peers["peer:1"]
-        self._peer = Peer(self.peer, _SETTINGS, _WIRE, _Nowhere(), new_writer=None)
+        control = types.SimpleNamespace(settings=_SETTINGS, wire=_WIRE)
+        self._peer = Peer(control, _Nowhere(), table, self.peer, _Nowhere())
 
     def hear(self, frame, now):
         table, peer = self.table, self.peer
         self._peer._nonce = frame.number  # No mutator finds that either.
-        try:
-            body = self._peer.hear(frame, now)
-        except Incompatible:
-            body = None
-        if isinstance(body, m.Welcome):
-            table.on_welcome(peer, body.boot, body.lease, now)
-        elif body:
-            for reply in body.replies:
-                table.on_reply(peer, reply, now)
+        self._peer.hear(frame, now)
         for pool in list(peer.ready):
             for fragment in peer.take_batch(pool, 64 << 10):
                 assert 0 <= fragment.start < fragment.start + fragment.nbytes <= _KIND.measure()

@@ -43,7 +43,11 @@ class Reservation(Protocol):
         """
 
     def connect(self, host: str, port: int, on_reply: Callable[[bytes], None]) -> Channel:
-        """A new channel, at once. It finds a listener that starts late, or restarts, by itself."""
+        """A new channel, at once. It finds a listener that starts late, or restarts, by itself.
+
+        If the plugin has a handshake of its own and the listener refuses that, it calls
+        `on_reply(b"")`. The core then fails what waits for that listener at once.
+        """
 
     def close(self) -> None:
         """Gives queued messages a moment to leave, then releases the port and every channel.

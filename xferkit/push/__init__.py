@@ -1,1 +1,2 @@
-"""Pushes. `protocol` decides, `driver` acts, and `pushes` is what a connector holds."""
+"""Pushes. `protocol` decides, `driver` acts, and `pushes` is what a connector holds.
+`messenger` carries greetings and small messages in the same sessions."""

@@ -1,10 +1,9 @@
 """The push half of a connector: checks each call's arguments, and owns both drivers."""
 
 import contextlib
-import functools
 import operator
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,14 @@ import torch
 
 from xferkit.contracts import Reporting
 from xferkit.errors import ConfigError, InputError
-from xferkit.push.driver import greeting
 from xferkit.push.driver.base import Parts
+from xferkit.push.driver.dialer import Control, canonical_address
 from xferkit.push.driver.endpoint import Endpoint
 from xferkit.push.driver.receiver import Receiver
 from xferkit.push.driver.sender import Sender, Ticket
 from xferkit.push.protocol.messages import MAX_ID_BYTES, ValueKind
 from xferkit.push.protocol.outgoing import Transfer
 from xferkit.registry import Registry
-from xferkit.runtime.address import Address
 from xferkit.runtime.future import Operation
 from xferkit.runtime.metrics import Metrics
 from xferkit.staging.stager import Stager
@@ -32,11 +30,12 @@ class Pushes:
         self._settings = settings = registry.settings
         self._receiver: Receiver | None = None
         with contextlib.ExitStack() as stack:
-            reservation = registry.open("reservation", settings.reservation)
-            stack.callback(reservation.close)
+            select_gpu = _selector_of_current_gpu()
+            self.control = Control(registry, select_gpu)
+            stack.callback(self.control.close)
             notify = registry.open("notify", settings.notify)
             stack.callback(notify.close)
-            self._parts = parts = Parts(registry, stager, metrics, reservation, notify)
+            self._parts = parts = Parts(registry, stager, metrics, self.control, notify, select_gpu)
             # This endpoint moves nothing, but shows at once if the transport can run, and how.
             # A plugin may also rely on its first object being made on the caller's thread.
             self._idle = Endpoint(parts)
@@ -88,20 +87,10 @@ class Pushes:
         if into is not None:
             destination = as_destination(into, name)
             _measure(name, kind := ValueKind.of(destination))
-        return self.receiver.receive(name, destination, kind, self._timeout(timeout))
+        return self.receiver.receive(name, destination, kind, self.control.checked_timeout(timeout))
 
     def discard(self, id: object) -> bool:
         return self.receiver.discard(_id(id))
-
-    def introduce(self, card: object) -> None:
-        if not isinstance(card, bytes) or len(card) > greeting.MAX_CARD_BYTES:
-            raise InputError(f"a card must be bytes, and up to {greeting.MAX_CARD_BYTES} of them")
-        self.receiver.card = card
-
-    def greet(self, address: object, timeout: object) -> bytes:
-        where = Address.parse(_address(address))
-        assert where
-        return greeting.ask(self._parts, self._sender.lookups, where, self._timeout(timeout))
 
     def tally(self) -> None:
         """Brings the metrics up to date."""
@@ -113,7 +102,7 @@ class Pushes:
         parts, settings = self._parts, self._settings
         own = stats["plugins"].setdefault(settings.transport, {})
         plugins: list[tuple[Any, Any]] = [
-            (settings.reservation, parts.reservation),
+            (settings.reservation, self.control.reservation),
             (settings.notify, parts.notify),
             (settings.transport, self._idle.transport),
         ]
@@ -126,12 +115,15 @@ class Pushes:
             if parts.registry.traits(name).offers(plugin, Reporting):
                 stats["plugins"].setdefault(name, {}).update(plugin.stats())
 
-    def _timeout(self, timeout: object) -> float:
-        if timeout is None:
-            return self._settings.timeout
-        if not isinstance(timeout, int | float) or not 0 < timeout <= 1e6:
-            raise InputError(f"timeout must be above 0 and up to 1000000, not {timeout!r:.80}")
-        return timeout
+
+def _selector_of_current_gpu() -> Callable[[], None]:
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+    def select() -> None:
+        if gpu:
+            torch.cuda.set_device(gpu)
+
+    return select
 
 
 def _id(id: object) -> str:
@@ -158,25 +150,10 @@ def _measure(id: str, kind: ValueKind) -> int:
         raise InputError(f"{id!r:.80} cannot be pushed: {error}.") from None
 
 
-@functools.lru_cache(maxsize=1024)
-def _canonical(text: str) -> str | None:
-    parsed = Address.parse(text)
-    return str(parsed) if parsed and parsed.port else None
-
-
-def _address(text: object) -> str:
-    if isinstance(text, str) and (canonical := _canonical(text)):
-        return canonical
-    raise InputError(
-        f'to takes a receiver\'s address, like "10.0.0.2:7400" or "[::1]:7400", or a list '
-        f"of them, not {text!r:.80}"
-    )
-
-
 def _addresses(to: object) -> tuple[str, ...]:
     if isinstance(to, (str, bytes)) or not isinstance(to, Iterable):
-        return (_address(to),)
-    found = tuple(map(_address, to))
+        return (canonical_address(to),)
+    found = tuple(map(canonical_address, to))
     if not found or len(set(found)) < len(found):
         raise InputError("to must list at least one address, and each address once")
     return found

@@ -12,12 +12,11 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, Self, TypeVar
 
 from xferkit.errors import InputError
-from xferkit.runtime.interrupts import uninterrupted
 from xferkit.runtime.threads import Threads
 
 R = TypeVar("R")
@@ -57,7 +56,7 @@ class Operation(Future[R]):
     def abandon(self) -> None:
         """As `cancel`, but it never waits. The values are in use until `values_free`."""
         if (withdraw := self._withdraw) and self._in_own_process:
-            uninterrupted(withdraw)
+            withdraw()
 
     def cancel(self) -> bool:
         """Waits for the copies that are under way. False if the operation had already ended."""
@@ -93,7 +92,7 @@ class Operation(Future[R]):
         return error
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
-        if self._ended or not uninterrupted(self._keep_callback, callback):
+        if self._ended or not self._keep_callback(callback):
             _call_back(self, [callback])
 
     def _keep_callback(self, callback: Callable[[Self], object]) -> bool:
@@ -132,18 +131,21 @@ class Outcome:
     def decided(self) -> bool:
         return self.future._outcome is not None
 
-    def start_copy(self) -> bool:
-        """Whether the caller's values may be touched. If so, call `end_copy` afterwards."""
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        """Encloses a use of the caller's values, and keeps the future pending until that has ended.
+        Raises `CancelledError` if the outcome is fixed already."""
         future = self.future
         with future._guard:
-            if future._outcome is None:
-                future._copies += 1
-            return future._outcome is None
-
-    def end_copy(self) -> None:
-        with self.future._guard:
-            self.future._copies -= 1
-        self._complete()
+            if future._outcome is not None:
+                raise CancelledError
+            future._copies += 1
+        try:
+            yield
+        finally:
+            with future._guard:
+                future._copies -= 1
+            self._complete()
 
     def start_delay(self) -> None:
         """Keeps the future from completing until `end_delay`, for work that touches no value."""

@@ -1,7 +1,13 @@
-"""A small event loop that any thread can turn.
+"""A small event loop that any thread can have turned at once.
 
-asyncio's loop belongs to one thread. Handing work to that thread and back would mean waiting for
-the GIL twice, which beside a busy engine takes longer than moving 100 MiB.
+asyncio's loop belongs to one thread, which has to win the GIL before it starts on new work. Beside
+a busy engine that takes longer than moving 100 MiB. Here the thread that brings the work turns the
+loop itself.
+
+The main thread is the exception. Python raises Ctrl-C there between any two instructions, and a
+turn that stopped halfway could keep a lock or lose a slot. So the main thread only appends to
+queues and sleeps, which is safe to interrupt anywhere. It sleeps while the loop's own thread takes
+the turn for it, so that thread finds the GIL free.
 """
 
 import contextlib
@@ -18,20 +24,23 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
-from xferkit.runtime.interrupts import uninterrupted
+from xferkit.errors import InputError
 from xferkit.runtime.threads import Threads
 
 T = TypeVar("T")
 log = logging.getLogger("xferkit")
 
-# How often the loop's own thread polls a device.
+# The longest and the shortest pause with which the loop's own thread polls a device.
 _POLL_EVERY = 0.001
+_SHORTEST_POLL = 30e-6
 # How long that thread stays asleep after a caller has turned the loop, since each wake takes the
-# GIL from that caller. It is shorter while some work is `hurried`.
+# GIL from that caller. It is shorter while some work is `urgent`.
 _DEFER = 0.05
-_DEFER_IF_HURRIED = 0.005
+_DEFER_IF_URGENT = 0.005
 # A caller that starts a job or polls begins no further step after this time.
 _CALLERS_TURN = 0.001
+# The main thread sleeps no longer than this for a turn that is taken for it.
+_LONGEST_TURN = 0.05
 
 # These calls never wait, so they keep the GIL.
 _libc = ctypes.PyDLL(None, use_errno=True)
@@ -100,66 +109,107 @@ class Budget:
 
 
 class Loop:
-    """`idle`, `post`, `turn`, `attend` and `close` are for any thread, and all else is for code
-    that runs on the loop."""
+    """`idle`, `post`, `call`, `turn`, `attend` and the closing methods are for any thread, and all
+    else is for code that runs on the loop."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        name: str = "store",
+        *,
+        eager: bool = False,
+        prepare_thread: Callable[[], object] | None = None,
+    ) -> None:
+        """An `eager` loop has no callers that poll it, so its own thread never holds back for them.
+        That thread calls `prepare_thread` before its first turn."""
         self.progressed_at = time.monotonic()
+        # These are called whenever some steps have run.
+        self.after_steps: list[Callable[[], object]] = []
+        self._eager = eager
         self._inbox: deque[Callable[[], object]] = deque()
+        self._sleepers: deque[threading.Lock] = deque()  # Each is released after the next turn.
+        self._polled_at = 0.0  # When a caller last polled.
         self._lock = threading.Lock()  # Held by the thread that turns the loop. Guards all below.
         self._ready: deque[Callable[[], object]] = deque()
         self._polled: dict[Pending[bool], Callable[[], object]] = {}
         self._deadlines: dict[Pending[bool], float] = {}
         self._readers: dict[int, Callable[[], None]] = {}
+        # For each caller that waits: whether it has what it waits for, and when it gives up.
+        self._attendants: list[tuple[Callable[[], bool], float]] = []
+        self._attended_at = self._poll_began_at = 0.0
         self._tasks = 0
-        self._hurried = 0
-        # When a caller last polled, and last turned the loop as it waited.
-        self._polled_at = self._attended_at = 0.0
-        self._closed = False
-        self._attendant = threading.Lock()  # Held by a caller that waits and turns the loop.
+        self._urgent = 0
+        self._closed = self._closes_when_idle = False
+        self._timer_due: float | None = math.inf
         self._timer = _libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC)
         if self._timer < 0:
             raise OSError(ctypes.get_errno(), "cannot make a timer")
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        # Keeps the bell from being closed while it is rung. A signal's handler may ring it too.
+        self._bell_lock = threading.RLock()
         self._epoll = select.epoll()
         self._epoll.register(self._timer, select.EPOLLIN)
-        self._own_thread = Threads.spawn("store", self._serve)
+        # Each ring wakes the thread once, so the bell never has to be read.
+        self._epoll.register(self._bell, select.EPOLLIN | select.EPOLLET)
+        self._own_thread = Threads.spawn(name, self._serve, prepare_thread)
 
     @property
     def idle(self) -> bool:
         return not self._tasks
 
-    def post(self, action: Callable[[], object]) -> None:
-        """Runs an action on the loop: at once, unless another thread is turning it."""
-        uninterrupted(self._post, action)
+    def post(self, action: Callable[[], object], *, wait: bool = True) -> None:
+        """Runs an action on the loop: at once, unless another thread is turning it. Without `wait`,
+        the main thread does not sleep for that turn."""
+        self._inbox.append(action)
+        self._take_turn(wait)
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Waits for a function to run on the loop, and gives its result."""
+        results: list[T] = []
+        errors: list[BaseException] = []
+        ended = _held_lock()
+
+        def run() -> None:
+            try:
+                results.append(function(*arguments))
+            except BaseException as error:
+                errors.append(error)
+            ended.release()
+
+        self.post(run, wait=False)
+        while not ended.acquire(timeout=_LONGEST_TURN):
+            if self._closed and not (results or errors):
+                raise InputError("this connector is closed. Make a new one.")
+        if errors:
+            raise errors.pop()
+        return results.pop()
 
     def turn(self) -> None:
         """Does what can be done now. The loop's thread then expects to be called again soon."""
         if self._tasks:
             self._polled_at = time.monotonic()
-            uninterrupted(self._turn_if_free, _CALLERS_TURN)
+            self._take_turn(wait=True)
 
     def attend(self, done: Callable[[], bool], deadline: float) -> None:
-        """Turns the loop until `done`, in place of its own thread. If another caller is doing so
-        already, returns at once."""
-        began, attendant, held = time.monotonic(), self._attendant, []
-        try:
-            uninterrupted(lambda: held.append(attendant.acquire(blocking=False)))
-            while held[0] and not self._closed:
-                self._attended_at = time.monotonic()
-                uninterrupted(self._turn_if_free, math.inf)
-                if done() or (now := time.monotonic()) > deadline:
-                    return
-                time.sleep(min((now - began) / 200, _POLL_EVERY))
-        finally:
-            if any(held):
-                uninterrupted(self._stop_attending, attendant)
+        """Has devices polled closely until `done`, for a caller that is about to wait for that."""
+
+        def note() -> None:
+            self._attendants.append((done, deadline))
+            self._attended_at = time.monotonic()
+
+        self.post(note, wait=False)
 
     def close(self) -> None:
         """Work that is left is dropped."""
         with self._lock:
-            self._set_timer(0)
-            self._closed = True
+            self._stop()
         self._own_thread.close(timeout=1)
+
+    def close_when_idle(self) -> None:
+        """Does not wait for tasks that are left. The loop runs until the last of them has ended."""
+        idle = self.call(lambda: self.idle)
+        self._closes_when_idle = True
+        self._ring()
+        self._own_thread.close(timeout=1 if idle else _LONGEST_TURN)
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> Pending[T]:
         """Runs a coroutine as a task. It starts at once, and runs until it first has to wait."""
@@ -169,13 +219,13 @@ class Loop:
         return result
 
     @contextlib.contextmanager
-    def hurried(self) -> Iterator[None]:
+    def urgent(self) -> Iterator[None]:
         """Encloses work that someone waits for, and that stands still unless the loop turns."""
-        self._hurried += 1
+        self._urgent += 1
         try:
             yield
         finally:
-            self._hurried -= 1
+            self._urgent -= 1
 
     def pause(self) -> Pending[None]:
         """Lets other tasks run, and lets a caller whose turn is over go."""
@@ -234,17 +284,33 @@ class Loop:
             with contextlib.suppress(ValueError, OSError):  # The loop has been closed.
                 self._epoll.unregister(fd)
 
-    def _post(self, action: Callable[[], object]) -> None:
-        self._inbox.append(action)
-        self._turn_if_free(_CALLERS_TURN)
+    def _take_turn(self, wait: bool) -> None:
+        if threading.get_ident() != threading.main_thread().ident:
+            self._turn_if_free(_CALLERS_TURN)
+        elif self._lock.locked() or self._closed:
+            pass  # The thread that holds the lock looks at the inbox again after it has let go.
+        elif wait:
+            self._sleepers.append(turned := _held_lock())
+            self._ring()
+            turned.acquire(timeout=_LONGEST_TURN)
+        else:
+            self._ring()
 
-    def _stop_attending(self, attendant: threading.Lock) -> None:
-        attendant.release()
-        self._attended_at = 0.0
-        self._post(lambda: None)  # Sets the timer for the loop's own thread.
+    def _ring(self) -> None:
+        """Wakes the loop's own thread."""
+        with self._bell_lock:
+            if not self._closed:
+                _libc.eventfd_write(self._bell, 1)
+
+    def _stop(self) -> None:
+        with self._bell_lock:
+            if not self._closed:
+                self._closed = True
+                _libc.eventfd_write(self._bell, 1)
 
     def _poll(self, met: Pending[bool], condition: Callable[[], object]) -> None:
         self._polled[met] = condition
+        self._poll_began_at = time.monotonic()
         met.then(lambda: self._polled.pop(met))
 
     def _expire(self, waiting: Pending[bool], timeout: float) -> None:
@@ -287,18 +353,40 @@ class Loop:
                 if not self._ready:
                     break
                 self.progressed_at = time.monotonic()
-                while self._ready and time.monotonic() < end:
-                    self._ready.popleft()()
+                self._run_steps(end)
             except Exception:
-                log.exception("a fault in xferkit's store")
+                log.exception("a fault in xferkit")
             if time.monotonic() >= end:
                 break
+        if self._closes_when_idle and not (self._tasks or self._ready or self._inbox):
+            self._stop()
+        else:
+            self._set_timer(min([self._next_poll(), *self._deadlines.values()]))
+
+    def _run_steps(self, end: float) -> None:
+        try:
+            while self._ready and time.monotonic() < end:
+                self._ready.popleft()()
+        finally:
+            for function in self.after_steps:
+                function()
+
+    def _next_poll(self) -> float:
+        """When the loop's own thread should next look for work. Pauses grow with the wait."""
+        has_steps = self._ready or self._inbox
+        if not (has_steps or self._polled or self._attendants):
+            return math.inf
         now = time.monotonic()
-        due = min(self._deadlines.values(), default=math.inf)
-        if self._ready or self._polled or self._inbox:
-            after_poll = self._polled_at + (_DEFER_IF_HURRIED if self._hurried else _DEFER)
-            due = min(due, max(now + _POLL_EVERY, after_poll, self._attended_at + _DEFER))
-        self._set_timer(due - now)
+        self._attendants = [
+            (done, end) for done, end in self._attendants if now < end and not done()
+        ]
+        if not (self._eager or self._attendants):
+            defer = _DEFER_IF_URGENT if self._urgent else _DEFER
+            return max(now + _POLL_EVERY, self._polled_at + defer)
+        if has_steps:
+            return now
+        pause = (now - self._poll_began_at) / 4 if self._eager else (now - self._attended_at) / 200
+        return now + min(max(pause, _SHORTEST_POLL), _POLL_EVERY)
 
     def _gather_events(self) -> None:
         while self._inbox:
@@ -317,27 +405,38 @@ class Loop:
         for waiting in [one for one, deadline in self._deadlines.items() if deadline <= now]:
             waiting.set(False)
 
-    def _set_timer(self, delay: float) -> None:
+    def _set_timer(self, due: float) -> None:
         """Moving the timer wakes nobody, so a caller that keeps polling keeps our thread asleep."""
-        if not self._closed:
-            nanoseconds = 0 if delay == math.inf else max(int(delay * 1e9), 1)
+        if due != self._timer_due:
+            self._timer_due = due
+            nanoseconds = 0 if due == math.inf else max(int((due - time.monotonic()) * 1e9), 1)
             setting = (ctypes.c_long * 4)(0, 0, *divmod(nanoseconds, 10**9))
             _libc.timerfd_settime(self._timer, 0, setting, None)
 
-    def _serve(self) -> None:
+    def _serve(self, prepare_thread: Callable[[], object] | None) -> None:
         try:
+            if prepare_thread:
+                prepare_thread()
             while not self._closed:
-                self._epoll.poll()
-                if self._attendant.acquire(timeout=_DEFER):
-                    self._attendant.release()
-                elif time.monotonic() < self._attended_at + _DEFER:
-                    continue
-                else:  # A signal has stopped its holder, and may have kept it from letting go.
-                    self._attendant = threading.Lock()
+                events = self._epoll.poll()
+                sleepers = [self._sleepers.popleft() for _ in range(len(self._sleepers))]
                 with self._lock:
-                    self._turn(math.inf)
+                    if (self._timer, select.EPOLLIN) in events:
+                        self._timer_due = None  # Only setting it again silences it.
+                    self._turn(_CALLERS_TURN if sleepers else math.inf)
+                for sleeper in sleepers:
+                    sleeper.release()
                 if self._inbox:
                     self._turn_if_free(math.inf)
         finally:
-            self._epoll.close()
-            os.close(self._timer)
+            with self._lock:
+                self._stop()
+                self._epoll.close()
+                os.close(self._timer)
+                os.close(self._bell)
+
+
+def _held_lock() -> threading.Lock:
+    lock = threading.Lock()
+    lock.acquire()
+    return lock

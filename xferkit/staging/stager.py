@@ -12,6 +12,8 @@ from xferkit.contracts import Reporting
 from xferkit.contracts.staging import Fence, Hashing, Queueing, Staging
 from xferkit.errors import ConfigError, DeadlineExceeded, InputError
 from xferkit.registry import Registry
+from xferkit.runtime.future import Outcome
+from xferkit.runtime.loop import Loop, Pending
 from xferkit.staging.regions import Region, Slot, checksum
 from xferkit.staging.values import Piece, Value
 
@@ -164,6 +166,19 @@ class Stager:
         if traits.offers(plugin, Reporting):
             self._reporting[name] = plugin
         self._plugins[plugin.device_type] = plugin
+
+
+def fences_passed(
+    loop: Loop, fences: Iterable[Fence], timeout: float, outcome: Outcome
+) -> Pending[bool]:
+    """Polls the caller's fences until all have passed, or its call has ended. False if too late."""
+    left = list(fences)
+
+    def passed() -> bool:
+        left[:] = [fence for fence in left if not fence.query()]
+        return not left or outcome.decided
+
+    return loop.until(passed, timeout)
 
 
 def late_fence() -> DeadlineExceeded:

@@ -167,9 +167,9 @@ def pick(items: Sequence[T], places: Iterable[int]) -> list[T]:
     return [items[place] for place in places]
 
 
-def windows(places: range, *, hurried: bool) -> Iterator[range]:
-    """Runs of values to plan at once. If `hurried`, the first is short, so that it starts soon."""
-    start, length = 0, _FIRST_WINDOW if hurried else MAX_RECORDS
+def windows(places: range, *, short_first: bool) -> Iterator[range]:
+    """Runs of values to plan at once. A short first run lets its copy start sooner."""
+    start, length = 0, _FIRST_WINDOW if short_first else MAX_RECORDS
     while start < len(places):
         yield places[start : start + length]
         start, length = start + length, min(4 * length, MAX_RECORDS)

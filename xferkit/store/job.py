@@ -13,7 +13,7 @@ from xferkit.contracts.staging import Copy, Fence, Queueing
 from xferkit.runtime.future import Operation, Outcome
 from xferkit.runtime.loop import Loop, Pending
 from xferkit.runtime.threads import Threads
-from xferkit.staging.stager import late_fence
+from xferkit.staging.stager import fences_passed, late_fence
 from xferkit.staging.values import Pieces, Value
 from xferkit.store.tiers import Tiers
 
@@ -27,8 +27,7 @@ _ranks = itertools.count()
 
 
 class _Attended(Operation[R]):
-    """The thread that waits for a device's copies turns the loop itself, which spares two changes
-    of thread."""
+    """While a thread waits for it, the loop polls the device closely."""
 
     def __init__(self, withdraw: Callable[[], object], loop: Loop) -> None:
         super().__init__(withdraw)
@@ -58,6 +57,7 @@ class Job(Generic[R]):
             _Attended(self.withdraw, self.loop) if self.queueing else Operation(self.withdraw)
         )
         self.outcome = Outcome(self.future)
+        self.begun = False
         self._passed: Pending[bool] | None = None
         self._writes: set[Pending[None]] = set()
         self._tasks = 0
@@ -144,7 +144,9 @@ class Job(Generic[R]):
         """Waits for the work that the caller had queued on its streams."""
         if self._fences:
             if not self._passed:  # One poll serves all of the job's chunks.
-                self._passed = self.loop.until(self._fences_passed, self.tiers.timeout)
+                self._passed = fences_passed(
+                    self.loop, self._fences, self.tiers.timeout, self.outcome
+                )
             if not await self._passed:
                 raise late_fence()
         self.check()
@@ -163,32 +165,20 @@ class Job(Generic[R]):
         tiers = self.tiers
         return await self._on_thread(tiers.scattering, tiers.stager.scatter, pieces, checksums)
 
-    def _fences_passed(self) -> bool:
-        self._fences = [fence for fence in self._fences if not fence.query()]
-        return not self._fences or self.stopped
-
     async def _on_device(self, copy: Copy) -> Sequence[int]:
         await self.await_caller()
-        if not self.outcome.start_copy():
-            raise CancelledError
-        try:
+        with self.outcome.copying():
             copy.start()
             # A queued copy cannot be taken back, so the future must wait for it in any case.
             await self.loop.until(copy.query, math.inf)
             return copy.checksums()
-        finally:
-            self.outcome.end_copy()
 
     async def _on_thread(
         self, threads: Threads, stage: Callable[..., T], pieces: Pieces, *more: object
     ) -> T:
         def copy() -> T:
-            if not self.outcome.start_copy():
-                raise CancelledError
-            try:
+            with self.outcome.copying():
                 return stage(list(pieces), *more)
-            finally:
-                self.outcome.end_copy()
 
         await self.await_caller()
         return await self.loop.on_thread(threads, copy)

@@ -61,7 +61,7 @@ class Load(Job[dict[str, Value]]):
     async def run(self) -> dict[str, Value]:
         if self._layers and self._hub:
             await self.await_caller()  # Chunks that waited for this would all start in one go.
-        with self.loop.hurried():
+        with self.loop.urgent():
             for chunk in self._plan():
                 await self._start(chunk)
         # The bytes are on their way, so marking them as used costs this load no time.
@@ -91,8 +91,8 @@ class Load(Job[dict[str, Value]]):
     def _plan(self) -> Iterator[Chunk]:
         if not self._layers:
             # A short first chunk starts an idle device sooner. Behind other loads it only costs.
-            hurried = bool(self.queueing) and self.tiers.loading.idle
-            for places in windows(range(len(self._keys)), hurried=hurried):
+            device_idle = bool(self.queueing) and self.tiers.loading.idle
+            for places in windows(range(len(self._keys)), short_first=device_idle):
                 self.check()
                 yield from self._into.records(places).cut(self._chunk_bytes)
         elif self._keys:
@@ -145,7 +145,7 @@ class Load(Job[dict[str, Value]]):
         tiers, nbytes = self.tiers, chunk.nbytes
         await tiers.reading.take(nbytes, self.rank)
         try:
-            with tiers.watchers.watch(chunk.names) as changed, self.loop.hurried():
+            with tiers.watchers.watch(chunk.names) as changed, self.loop.urgent():
                 for tier in asked:
                     self.check()
                     if self._missed:

@@ -85,7 +85,7 @@ class Save(Job[dict[str, bool]]):
         """Last key first: if the store overflows meanwhile, a prefix keeps its head. And a value's
         first part last, since that is the one that `contains` looks for."""
         for places in windows(
-            range(len(self._keys))[::-1], hurried=bool(self.queueing) and self._overwrite
+            range(len(self._keys))[::-1], short_first=bool(self.queueing) and self._overwrite
         ):
             self.check()
             low, high = places[-1], places[0] + 1
@@ -185,7 +185,7 @@ class Save(Job[dict[str, bool]]):
                 self._count_read()
                 self._failed.update(chunk.owners)
                 return
-            with await tiers.pool.take(chunk) as room, self.loop.hurried():
+            with await tiers.pool.take(chunk) as room, self.loop.urgent():
                 await self._fill(room.chunk)
                 self._count_read()
                 if self._overwrite and len(tiers.slow) > 1:

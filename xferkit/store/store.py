@@ -1,6 +1,7 @@
 """The storage half of a connector: checks the arguments, and starts a job for each call."""
 
 import contextlib
+import functools
 import math
 import threading
 import time
@@ -13,7 +14,6 @@ from xferkit.errors import InputError
 from xferkit.registry import Registry
 from xferkit.runtime.backoff import backoff
 from xferkit.runtime.future import Operation
-from xferkit.runtime.interrupts import uninterrupted
 from xferkit.runtime.metrics import Metrics
 from xferkit.staging.stager import Stager
 from xferkit.staging.values import MAX_VALUE_BYTES, Blocks, Value, check_values
@@ -165,26 +165,35 @@ class Store:
         return all(job.future.done() for job in self._jobs.copy())
 
     def _start(self, make: Callable[..., Job[R]], *arguments: Any) -> Operation[R]:
-        begun: list[Job[R]] = []
-        while not begun:
-            uninterrupted(self._begin, make(self._tiers, *arguments), begun)
-        return begun[0].future
+        while True:
+            job = make(self._tiers, *arguments)
+            try:
+                self._jobs.add(job)
+                if job.tiers is self._tiers:
+                    self._begin(job)
+                    return job.future
+                self._jobs.discard(job)  # The tiers were renewed just now, and may be closing.
+            except BaseException:
+                # After a Ctrl-C the job may be listed but not begun, and closing would wait for it.
+                job.loop.post(functools.partial(self._forget_unless_begun, job))
+                raise
 
-    def _begin(self, job: Job[Any], begun: list[Job[Any]]) -> None:
-        tiers, loop = job.tiers, job.loop
-        self._jobs.add(job)
-        if tiers is not self._tiers:  # They were renewed just now, and may be closing.
-            self._jobs.discard(job)
-            return
-        begun.append(job)
-
+    def _begin(self, job: Job[Any]) -> None:
         def run() -> None:
-            loop.spawn(job.execute()).then(lambda: self._jobs.discard(job))
+            job.loop.spawn(job.execute()).then(lambda: self._jobs.discard(job))
+
+        def begin() -> None:
+            job.begun = True
+            job.tiers.ready.then(run)
 
         if self._closing:  # Another thread is closing the connector, so the job would never run.
             job.outcome.decide(error=CancelledError())
         else:
-            loop.post(lambda: tiers.ready.then(run))
+            job.loop.post(begin)
+
+    def _forget_unless_begun(self, job: Job[Any]) -> None:
+        if not job.begun:
+            self._jobs.discard(job)
 
     def _cancel_all(self) -> None:
         for job in self._jobs.copy():

@@ -1,5 +1,6 @@
 """Nothing that a program does around its pushes may wedge a connector, or lose a push."""
 
+import inspect
 import itertools
 import os
 import signal
@@ -16,6 +17,7 @@ from tests.push.driver.test_listener import assert_serves
 from tests.push.party import MIB, PATIENCE
 from tests.support import eventually, pattern, poisoned, same
 from xferkit import DeadlineExceeded, TransferError
+from xferkit.runtime.loop import Loop
 from xferkit_plugins.host import HostStaging
 
 VALUE = pattern((64,))
@@ -23,56 +25,92 @@ LARGE = pattern((MIB,), torch.uint8)
 
 
 def interrupt_at(step, action):
-    """Presses Ctrl-C before the action's nth line of xferkit. False if it has fewer lines."""
-    lines, home = itertools.count(), os.path.dirname(xferkit.__file__)
+    """Presses Ctrl-C at the action's nth chance. False if it has fewer. Python runs a signal's
+    handler as a function begins, and after a call has returned."""
+    chances, home = itertools.count(), os.path.dirname(xferkit.__file__)
 
-    def trace(frame, event, _):
-        name = frame.f_code.co_filename
-        if not name.startswith((f"{home}/push", f"{home}/runtime/pool")):
-            return None
-        if event == "line" and next(lines) == step:
+    def watch(frame, event, _):
+        is_chance = event != "c_call" and frame.f_code.co_filename.startswith(home)
+        if is_chance and not frame.f_code.co_flags & inspect.CO_GENERATOR and next(chances) == step:
             signal.raise_signal(signal.SIGINT)
-        return trace
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.settrace(trace)
+    sys.setprofile(watch)
     try:
         action()
     except KeyboardInterrupt:
         return True
     finally:
-        sys.settrace(None)
+        sys.setprofile(None)
         signal.signal(signal.SIGINT, previous)
     return False
 
 
 @pytest.mark.parametrize("call", ["push", "send", "receive", "cancel", "abandon", "stats"])
-def test_ctrl_c_at_any_line_of_a_call_leaves_both_connectors_sound(connect, call):
+def test_ctrl_c_at_any_point_of_a_call_leaves_both_connectors_sound(connect, call):
     rx, tx = connect(transport="shm", listen="127.0.0.1:0"), connect(transport="shm")
+    lost_futures = 0
     for step in itertools.count():
-        id = str(step)
+        id, receives = str(step), []
         if call in ("send", "cancel", "abandon"):
             ticket = tx.reserve(id, VALUE.shape, VALUE.dtype, to=rx.address, request=id)
             eventually(lambda: rx.stats()["pool_used_bytes"])
         action = {
             "push": lambda: tx.push(id, VALUE, to=rx.address),  # noqa: B023
             "send": lambda: ticket.send(VALUE),  # noqa: B023
-            "receive": lambda: rx.receive(id).cancel(),  # noqa: B023
+            "receive": lambda: receives.append(rx.receive(id)) or receives[0].cancel(),  # noqa: B023
             "cancel": lambda: tx.cancel(id),  # noqa: B023
             "abandon": lambda: ticket.future.abandon(),  # noqa: B023
             "stats": lambda: (tx.stats(), rx.stats()),
         }[call]
-        interrupted = interrupt_at(step * 3, action)
+        interrupted = interrupt_at(step, action)
         if call in ("cancel", "abandon"):
             assert ticket.cancel()
             id += " again"
-        tx.push(id, VALUE, to=rx.address).result(PATIENCE)
-        if call != "receive" or not rx.stats()["pending_receives"]:
+        assert all(receive.cancel() for receive in receives)
+        if rx.stats()["pending_receives"]:  # It came as the future was being returned.
+            lost_futures += 1
+            tx.push(id, VALUE, to=rx.address).result(PATIENCE)
+        else:
+            tx.push(id, VALUE, to=rx.address).result(PATIENCE)
             assert same(rx.receive(id).result(PATIENCE), VALUE)
         eventually(lambda: not rx.stats()["pool_used_bytes"])
         if not interrupted:
             break
+    assert lost_futures <= 3  # One for each function that hands the future on.
     assert step > 5 and tx.stats()["pending_pushes"] == rx.stats()["pending_receives"] == 0
+
+
+@pytest.mark.parametrize("call", ["save", "load", "poll", "result", "cancel"])
+def test_ctrl_c_at_any_point_of_a_call_leaves_a_store_sound(tmp_path, call):
+    with xferkit.Connector(storage="file", file={"path": str(tmp_path)}) as connector:
+        connector.save({"a": VALUE}).result(PATIENCE)
+        for step in itertools.count(0, 3):
+            load = connector.load(["a"])
+            action = {
+                "save": lambda: connector.save({"a": VALUE}),
+                "load": lambda: connector.load(["a"]),
+                "poll": connector.poll,
+                "result": load.result,
+                "cancel": load.cancel,
+            }[call]
+            interrupted = interrupt_at(step, action)
+            assert same(connector.load(["a"]).result(PATIENCE)["a"], VALUE)
+            eventually(lambda: not (connector._store._jobs or connector.stats()["pool_used_bytes"]))
+            if not interrupted:
+                break
+        assert step > 0
+
+
+def test_no_call_touches_a_signal_handler_or_turns_the_loop_on_the_main_thread(tx, rx, monkeypatch):
+    turners, turn = set(), Loop._turn
+    monkeypatch.setattr(
+        Loop, "_turn", lambda *a: turners.add(threading.current_thread()) or turn(*a)
+    )
+    with monkeypatch.context() as patch:
+        patch.delattr("_signal.signal")
+        assert_serves(tx, rx)
+    assert turners and threading.main_thread() not in turners
 
 
 def test_ctrl_c_while_close_waits_still_ends_every_push_and_thread(connect, unused_address):
@@ -109,7 +147,7 @@ def test_a_forked_child_is_refused_all_that_its_parent_was_handed_and_keeps_no_p
         rx, value = xferkit.Connector(transport="tcp", listen="127.0.0.1:0"), torch.ones(9)
         ticket, waiting = rx.reserve("id", [9], value.dtype, to=rx.address), rx.receive("id")
         (checked, say_checked), (may_end, say_end) = os.pipe(), os.pipe()
-        with rx._transport()._sender:  # The child's copy of this lock is never released.
+        with rx._transport().control.loop._lock:  # The child's copy of this lock is never released.
             if not os.fork():
                 ticket.future.abandon()
                 for call in (lambda: ticket.send(value), ticket.cancel, waiting.result):

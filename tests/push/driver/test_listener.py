@@ -37,12 +37,12 @@ class Caller:
     def __init__(self, stack, rx, secret):
         self.wire = Wire(secret)
         self.replies = queue.SimpleQueue()
-        where, welcome = Address.parse(rx.address), rx._transport().receiver._gate.welcome
+        where, terms = Address.parse(rx.address), rx._transport().receiver.gate.terms
         plugins = [open_plugin(key, "zmq") for key in ("reservation", "notify")]
         for plugin in plugins:
             stack.callback(plugin.close)
         self.requests = plugins[0].connect(*where, self.replies.put)
-        self.notices = plugins[1].connect(where.host, welcome.notify_port)
+        self.notices = plugins[1].connect(where.host, terms.notify_port)
 
     def hear(self):
         return self.wire.unpack(self.replies.get(timeout=PATIENCE))
@@ -236,7 +236,7 @@ def test_a_card_goes_only_to_those_who_have_the_secret(connect):
             rx.introduce(card)
     rx.introduce(b"a model")
     assert connect(secret=SECRET).greet(rx.address, timeout=PATIENCE) == b"a model"
-    with pytest.raises(TransferError, match=r"does not have this connector.*the same secret"):
+    with pytest.raises(TransferError, match=r"has another secret.*Set the same secret"):
         connect(secret="a guess").greet(rx.address, timeout=PATIENCE)
     eventually(lambda: rx.stats()["bad_messages"])
 
@@ -244,7 +244,9 @@ def test_a_card_goes_only_to_those_who_have_the_secret(connect):
 def test_a_greeting_ends_in_time_though_the_name_server_never_answers(tx, monkeypatch):
     answer = threading.Event()
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: answer.wait(PATIENCE))
-    with pytest.raises(TransferError, match="cannot reach slow:1: TimeoutError"):
+    with pytest.raises(
+        TransferError, match="cannot reach slow:1: its name was not resolved in time"
+    ):
         tx.greet("slow:1", timeout=0.05)
     answer.set()
 

@@ -37,7 +37,7 @@ def test_a_push_that_never_gets_room_says_so(connect, rx, tx, clock):
     tx.push("filler", of(POOL), to=rx.address).result(PATIENCE)
     hasty = connect(timeout=TIMEOUT / 2)
     future = hasty.push("id", SMALL, to=rx.address)
-    (peer,) = hasty._transport()._sender._table.peers.values()
+    (peer,) = eventually(lambda: [*hasty._transport()._sender._table.peers.values()])
     eventually(lambda: all(delivery.queued is not None for delivery in peer.deliveries.values()))
     clock.skip(TIMEOUT / 2)
     with pytest.raises(DeadlineExceeded, match=r"had no room in its pool.*pool_size"):

@@ -161,7 +161,7 @@ def test_transfers_that_are_ready_together_are_written_together(tx, rx, monkeypa
     monkeypatch.setattr(TcpTransport, "connect", lambda *a: (connected.wait(PATIENCE), connect(*a)))
     monkeypatch.setattr(TcpTransport, "write", lambda *a: batches.append(len(a[1])) or write(*a))
     futures = [tx.push(str(number), VALUE, to=rx.address) for number in range(20)]
-    peer = tx._transport()._sender._table.peers[rx.address]
+    peer = eventually(lambda: tx._transport()._sender._table.peers.get(rx.address))
     eventually(lambda: sum(map(len, [*peer.ready.values()])) == 20)
     connected.set()
     assert [future.result(PATIENCE) for future in futures] == [None] * 20
@@ -321,12 +321,13 @@ def test_a_callback_may_push_and_may_close(tx, rx):
     eventually(lambda: not any(t.name == "xferkit-close" for t in threading.enumerate()))
 
 
-def test_a_connector_that_is_collected_under_its_own_lock_still_closes(connect):
+def test_a_connector_that_is_collected_on_its_own_loop_still_closes(connect):
     before = set(threading.enumerate())
     dropped = Connector(transport="tcp", listen="127.0.0.1:0", pool_size=MIB)
     address = dropped.address
-    with dropped._transport().receiver:
-        del dropped
+    loop, held = dropped._transport().control.loop, [dropped]
+    del dropped
+    loop.call(held.clear)
     eventually(lambda: set(threading.enumerate()) <= before)
     assert connect(listen=address).address == address
 

@@ -71,7 +71,7 @@ class World:
         self.now = 0.0
         self.revoking = rng.random() < 0.3
         self.frost = rng.choice([0, 0.05, 0.3])
-        self.features = rng.choice([(), (m.ENCLOSURES, m.BULK_RENEWALS)])
+        self.takes_enclosures = rng.choice([False, True])
         self.numbers = itertools.count(1)
         self.arenas = {}
         self.receivers = {address: self.new_receiver() for address in ADDRESSES}
@@ -247,7 +247,7 @@ class World:
             if not peer.in_session:
                 theirs = self.receivers[peer.address]
                 self.sessions[peer] = (table, peer, theirs)
-                table.on_welcome(peer, theirs.boot, TIMEOUT, self.now, self.features)
+                table.on_welcome(peer, theirs.boot, TIMEOUT, self.now, self.takes_enclosures)
 
     def deliver(self):
         if not self.network:

@@ -268,7 +268,7 @@ def test_thousands_of_waiting_deliveries_are_kept_up_by_one_message_each_way():
     for number in range(3000):
         sender.begin(Transfer(str(number), KIND, PAGE, ("a:1",)), 0)
     [peer] = sender.peers.values()
-    sender.on_welcome(peer, 1, TIMEOUT, 0, [m.BULK_RENEWALS])
+    sender.on_welcome(peer, 1, TIMEOUT, 0)
     for now in range(5 * TIMEOUT):
         requests, peer.requests = peer.requests, []
         for request in requests:

@@ -2,11 +2,10 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import CancelledError
 from typing import Any
 
-from xferkit.contracts.staging import Fence
 from xferkit.runtime.future import Operation, Outcome
 from xferkit.staging.values import Value
 
@@ -15,23 +14,28 @@ class Call:
     def __init__(self, withdraw: Callable[[], object]) -> None:
         self.future: Operation[Any] = Operation(withdraw)
         self.outcome = Outcome(self.future)
-        # These change under the driver's lock. The value is None once the table has ended the call.
+        # The value is None once the table has ended the call.
         self.value: Value | None = None
-        self.fences: Sequence[Fence] = ()
         self.started_at = 0.0
+
+    def end(self, result: Value | None, error: BaseException | None) -> None:
+        self.value = None
+        self.outcome.decide(result, error)
 
 
 @contextlib.contextmanager
 def borrowed(calls: Collection[Call]) -> Iterator[dict[Call, Value]]:
     """Gives the values that may still be touched. Their futures stay pending until it ends."""
-    started = [call for call in calls if call.outcome.start_copy()]
-    values = {call: value for call in started if (value := call.value) is not None}
-    try:
+    with contextlib.ExitStack() as stack:
+        started = []
+        for call in calls:
+            with contextlib.suppress(CancelledError):
+                stack.enter_context(call.outcome.copying())
+                started.append(call)
+        values = {call: value for call in started if (value := call.value) is not None}
+        value = None
+        stack.callback(values.clear)  # Nothing may keep a value once its future is done.
         yield values
-    finally:
-        values.clear()
-        for call in started:
-            call.outcome.end_copy()
 
 
 def wait_for(calls: Collection[Call], timeout: float) -> None:

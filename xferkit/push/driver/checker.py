@@ -7,7 +7,6 @@ import torch
 
 from xferkit.errors import TransferError, XferkitError
 from xferkit.push.driver.base import INLINE_BYTES, log
-from xferkit.push.driver.call import borrowed
 from xferkit.push.protocol.incoming import Check, Incoming
 from xferkit.push.protocol.queues import CheckQueue
 from xferkit.staging.regions import Slot, checksum
@@ -25,7 +24,7 @@ class Checker:
         self._stager = stager
 
     def take(self, *, only_small: bool = False) -> Check | None:
-        """The next check. Called under the receiver's lock."""
+        """The next check. Called on the loop."""
         push = self._checks.first
         if push is None or (only_small and (push.nbytes > INLINE_BYTES or _needs_gpu(push))):
             return None
@@ -40,18 +39,19 @@ class Checker:
         try:
             if check.receive is None:
                 return self._checksums(check.slots) == check.checksums
-            with borrowed([call := check.receive.call]) as values:
-                # A receive that has ended has no value either, but the table ignores its error.
-                if not values:
-                    raise TransferError("there is no memory for a new tensor. Pass into=.")
-                return self._copy_out(check, values[call])
+            call = check.receive.call
+            # The table ignores the error of a receive that has ended, which has no value either.
+            with call.outcome.copying():
+                return self._copy_out(check, call.value)
         except Exception as error:
             kind = type(error) if isinstance(error, TransferError) else TransferError
             if not isinstance(error, XferkitError):
                 log.debug("a copy failed", exc_info=error)
             return kind(f"receive {check.push.id!r:.80}: {error}")
 
-    def _copy_out(self, check: Check, into: Value) -> bool:
+    def _copy_out(self, check: Check, into: Value | None) -> bool:
+        if into is None:
+            raise TransferError("there is no memory for a new tensor. Pass into=.")
         rows = zip(check.numbers, check.slots, strict=True)
         pieces = [Piece(into, number * self._checks.fragment_bytes, slot) for number, slot in rows]
         return not check.push.nbytes or all(self._stager.scatter(pieces, check.checksums))

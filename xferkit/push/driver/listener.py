@@ -1,4 +1,4 @@
-"""A receiver's control ports. Only fresh, authentic messages get past them."""
+"""The end of a session that listens. Only fresh, authentic messages get past it."""
 
 import ipaddress
 import secrets
@@ -8,7 +8,7 @@ from collections.abc import Callable
 import attrs
 
 from xferkit.config.settings import Settings
-from xferkit.errors import ConfigError, Unavailable
+from xferkit.errors import ConfigError, InputError, Unavailable
 from xferkit.push.driver.advertising import own_host
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.wire import Frame, Session, Type, Wire
@@ -74,46 +74,53 @@ class _Caller:
 
 
 class Gate:
-    """Used under the receiver's lock."""
+    """Used on the loop, except for `introduce`."""
 
     def __init__(self, wire: Wire) -> None:
-        self.welcome: m.Welcome | None = None
+        self.terms: m.Terms | None = None
+        self._card: bytes | None = None
         self._wire = wire
         # A HELLO can be replayed, so sessions that have sent nothing else are kept apart. A flood
         # of them cannot push out a real sender's.
         self._unproven: OrderedDict[int, _Caller] = OrderedDict()
         self._proven: OrderedDict[int, _Caller] = OrderedDict()
 
-    def admit(self, frame: Frame, reply: Send | None) -> list[m.Request | m.Notice] | None:
-        """The messages of a frame, or None if it is refused. Notices come with no `reply`."""
+    def introduce(self, card: object) -> None:
+        if not isinstance(card, bytes) or len(card) > m.MAX_CARD_BYTES:
+            raise InputError(f"a card must be bytes, and up to {m.MAX_CARD_BYTES} of them")
+        self._card = card
+
+    def admit(self, frame: Frame, expected: Type, reply: Send | None) -> bool:
+        """Whether the frame is a sound HELLO, which is answered here, or a fresh one of the
+        `expected` type. Notices come with no `reply`."""
         if frame.type == Type.HELLO and reply:
-            return self._welcome(frame, reply)
-        if not frame.authentic or frame.type != (Type.REQUESTS if reply else Type.NOTICES):
-            return None
+            self._welcome(frame, reply)
+            return frame.authentic
+        if not frame.authentic or frame.type != expected:
+            return False
         caller = self._proven.get(frame.session) or self._unproven.pop(frame.session, None)
         if caller is None:
             if reply:
                 reply(self._wire.pack(Type.STALE, frame.session, 0))
-            return None
+            return False
         if not caller.session.accept(frame.number):
-            return None
+            return False
         _keep(self._proven, caller)
         caller.reply = reply or caller.reply
-        return frame.body
+        return True
 
-    def send(self, session: int, replies: m.Replies) -> None:
+    def send(self, session: int, type: Type, body: m.Replies | m.Receipt) -> None:
         if caller := self._proven.get(session):
-            caller.reply(caller.session.pack(Type.REPLIES, replies))
+            caller.reply(caller.session.pack(type, body))
 
-    def _welcome(self, frame: Frame, reply: Send) -> list[m.Request | m.Notice] | None:
+    def _welcome(self, frame: Frame, reply: Send) -> None:
         if not frame.authentic:
             reply(self._wire.pack(Type.REJECT, 0, frame.number))
-            return None
-        if self.welcome:
-            session = Session(self._wire, secrets.randbits(64))
-            _keep(self._unproven, _Caller(session, reply))
-            reply(self._wire.pack(Type.WELCOME, session.id, frame.number, self.welcome))
-        return []
+            return
+        session = Session(self._wire, secrets.randbits(64))
+        welcome = m.Welcome(self._card, self.terms)
+        _keep(self._unproven, _Caller(session, reply))
+        reply(self._wire.pack(Type.WELCOME, session.id, frame.number, welcome))
 
 
 def _keep(callers: OrderedDict[int, _Caller], caller: _Caller) -> None:

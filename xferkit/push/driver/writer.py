@@ -8,18 +8,20 @@ each job in its caller, and the last pushes still arrive.
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
 import torch
 
 from xferkit.contracts.push import Extent, Multiplexing, Sharing
 from xferkit.errors import InputError
-from xferkit.push.driver.base import INLINE_BYTES, Driver, log
+from xferkit.push.driver.base import INLINE_BYTES, Parts, log
 from xferkit.push.driver.call import borrowed
 from xferkit.push.driver.endpoint import Endpoint
 from xferkit.push.protocol.messages import MAX_FRAGMENT_BYTES
 from xferkit.push.protocol.outgoing import Fragment, PeerState, WriteResult
 from xferkit.push.protocol.sender_table import SenderTable
+from xferkit.runtime.loop import Pending
 from xferkit.runtime.threads import Threads
 from xferkit.staging.regions import ALIGNMENT, Region, Slot, aligned, checksum
 from xferkit.staging.values import Piece
@@ -35,13 +37,14 @@ _EMPTY, _NOT_STARTED = WriteResult(checksum(b"")), WriteResult()
 
 
 class Writer:
-    """It is made, and `start_writing` and `close` are called, under the sender's lock."""
+    """It lives on the loop. Only `_connect`, `_carry` and `_release` run on its threads."""
 
     def __init__(
-        self, sender: Driver, table: SenderTable, peer: PeerState, pool: int, to: tuple[str, bytes]
+        self, parts: Parts, table: SenderTable, counts: Counter[str], peer: PeerState, pool: int
     ) -> None:
-        self._sender, self._table, self._peer, self._pool = sender, table, peer, pool
-        self._settings = sender.parts.registry.settings
+        self._parts, self._table, self._counts = parts, table, counts
+        self._peer, self._pool = peer, pool
+        self._settings = parts.registry.settings
         self._threads = Threads("write", _THREADS_A_STREAM)
         self.released = threading.Event()
         self.endpoint: Endpoint | None = None
@@ -54,23 +57,37 @@ class Writer:
         self._streams = threading.Semaphore()  # Held during a write.
         self._doubt: str | None = None  # The error of a write whose bytes may still land.
         self._idle_buffers: list[Slot] = []
-        self._holders = 1  # Counts each job, and the sender until it closes this.
-        self._start_job(self._connect, *to)
+        self._batches: set[Pending[None]] = set()  # Those that are being carried.
+        self._closed: Pending[None] = Pending()
 
     @property
     def in_call_since(self) -> float | None:
         return min([*self._calls.values()], default=None)
 
+    async def serve(self, host: str, descriptor: bytes) -> None:
+        """Connects, and releases the transport once it is closed and its last batch has ended."""
+        await self._open(host, descriptor)
+        await self._closed
+        for batch in list(self._batches):
+            await batch
+        try:
+            await self._parts.on_thread(self._threads, self._release)
+        except Exception:
+            log.exception("a transport raised as it closed")
+        self._threads.close(0)
+        self.released.set()
+
     def start_writing(self, now: float) -> None:
-        """Copies small values at once, and leaves all else to a job. No transfer can end while the
-        lock is held, so the values need no borrowing here."""
+        """Copies small values at once, and leaves all else to the threads. No transfer can end
+        during a step of the loop, so the values need no borrowing here."""
         while delivery := self._peer.next_ready(self._pool):
             value = delivery.transfer.call.value
-            small = delivery.transfer.nbytes <= INLINE_BYTES and self._sender.is_plain(value)
+            small = delivery.transfer.nbytes <= INLINE_BYTES and self._parts.is_plain(value)
             if not (small and self._mapped and self._mapped.on_host):
-                if self._idle_buffers:
-                    self._start_job(self._write_batches, self._idle_buffers.pop())
-                return
+                if self.stopped or not self._idle_buffers:
+                    return
+                self._start_batch(value.device)
+                continue
             fragment = delivery.take_fragment()
             assert fragment
             try:
@@ -81,101 +98,85 @@ class Writer:
             self._table.on_write(fragment, result, now)
 
     def close(self) -> None:
-        """Its transport is released when its last job has ended."""
         self.stopped = True
-        self._let_go()
+        self._closed.set()
 
     def join(self, timeout: float) -> None:
         """Called after `close`. It does not wait for a call that may be stuck in the plugin."""
         if self.in_call_since is None and self.released.wait(timeout):
             self._threads.close(timeout)
 
-    def _start_job(self, job: Callable[..., None], *arguments: object) -> None:
-        self._holders += 1
-        self._sender.later(self._threads.submit, self._sender.parts.run, job, *arguments)
-
-    def _let_go(self) -> None:
-        self._holders -= 1
-        if not self._holders:
-            self._start_job(self._release)
-
-    def _release(self) -> None:
-        endpoint, self.endpoint, self._mapped, self._idle_buffers = self.endpoint, None, None, []
+    async def _open(self, host: str, descriptor: bytes) -> None:
         try:
-            if endpoint:
-                endpoint.close(doubt=self._doubt is not None)
-        finally:
-            self._threads.close(0)
-            self.released.set()
-
-    def _connect(self, host: str, descriptor: bytes) -> None:
-        problem = None
-        try:
-            self.endpoint = endpoint = Endpoint(self._sender.parts)
-            sharing = endpoint.offering(Sharing)
-            multiplexing = endpoint.offering(Multiplexing)
-            streams = min(multiplexing.streams(), _MAX_STREAMS) if multiplexing else 1
-            self._streams, threads = threading.Semaphore(streams), _THREADS_A_STREAM * streams
-            share = aligned(self._settings.pool_size // 8 // threads)
-            size = ALIGNMENT if sharing else min(max(share, _CPU_BATCH_BYTES), _GPU_BATCH_BYTES)
-            region = endpoint.allocate(threads * size)
-            endpoint.transport.connect(host, descriptor, self._settings.timeout)
-            mapped = sharing.target_region() if sharing else None
-            endpoint.stage_in(mapped or region)
+            opened = await self._parts.on_thread(self._threads, self._connect, host, descriptor)
         except Exception as error:
             transport = self._settings.transport
             problem = f'cannot be reached by transport "{transport}": {_explain(error)}'
-        with self._sender as now:
-            del self._calls[0]
-            if problem and not self.stopped:
+            if not self.stopped:
                 self.stopped = True
                 deliveries = self._peer.deliveries.values()
                 lost = (one for one in deliveries if one.grant and one.grant.pool == self._pool)
-                self._table.fail_deliveries(lost, problem, now)
-            elif not self.stopped:
-                if streams > 1:
+                self._table.fail_deliveries(lost, problem, time.monotonic())
+        else:
+            if not self.stopped:
+                self._mapped, self._idle_buffers = opened
+                if len(self._idle_buffers) > _THREADS_A_STREAM:
                     self._threads.close(0)
-                    self._threads = Threads("write", threads)
-                self._mapped = mapped
-                self._idle_buffers = [region.slot(n * size, size) for n in range(threads)]
+                    self._threads = Threads("write", len(self._idle_buffers))
                 self._table.with_work[self._peer] = None
-            self._let_go()
+        del self._calls[0]
 
-    def _write_batches(self, buffer: Slot) -> None:
-        results: dict[Fragment, WriteResult] = {}
-        while True:
-            with self._sender as now:
-                for fragment, result in results.items():
-                    self._table.on_write(fragment, result, now)
-                if not (batch := self._take_batch(buffer)):
-                    self._idle_buffers.append(buffer)
-                    self._let_go()
-                    return
-            results = self._carry(batch, buffer)
+    def _connect(self, host: str, descriptor: bytes) -> tuple[Region | None, list[Slot]]:
+        """Gives the receiver's pool if the transport maps it, and a buffer for each thread."""
+        self.endpoint = endpoint = Endpoint(self._parts)
+        sharing = endpoint.offering(Sharing)
+        multiplexing = endpoint.offering(Multiplexing)
+        streams = min(multiplexing.streams(), _MAX_STREAMS) if multiplexing else 1
+        self._streams, threads = threading.Semaphore(streams), _THREADS_A_STREAM * streams
+        share = aligned(self._settings.pool_size // 8 // threads)
+        size = ALIGNMENT if sharing else min(max(share, _CPU_BATCH_BYTES), _GPU_BATCH_BYTES)
+        region = endpoint.allocate(threads * size)
+        endpoint.transport.connect(host, descriptor, self._settings.timeout)
+        mapped = sharing.target_region() if sharing else None
+        endpoint.stage_in(mapped or region)
+        return mapped, [region.slot(n * size, size) for n in range(threads)]
 
-    def _take_batch(self, buffer: Slot) -> list[Fragment]:
-        if self.stopped or not (first := self._peer.next_ready(self._pool)):
-            return []
+    def _release(self) -> None:
+        endpoint, self.endpoint, self._mapped, self._idle_buffers = self.endpoint, None, None, []
+        if endpoint:
+            endpoint.close(doubt=self._doubt is not None)
+
+    def _start_batch(self, device: torch.device) -> None:
+        buffer = self._idle_buffers.pop()
         room = buffer.nbytes
-        if first.transfer.call.value.device.type == "cpu":
+        if device.type == "cpu":
             room = _CPU_BATCH_BYTES
         elif self._mapped:
             room = _GPU_BATCH_BYTES if self._mapped.on_host else 4 * _GPU_BATCH_BYTES
         batch = self._peer.take_batch(self._pool, room)
-        self._sender.counts["write_batches"] += 1
-        if self._peer.ready:  # Another thread may take what is left.
-            self._table.with_work[self._peer] = None
-        return batch
+        self._counts["write_batches"] += 1
+        task = self._parts.control.loop.spawn(self._write_batch(batch, buffer))
+        self._batches.add(task)
+        task.then(lambda: self._batches.discard(task))
 
-    def _carry(self, batch: Sequence[Fragment], buffer: Slot) -> dict[Fragment, WriteResult]:
-        """Gathers and writes a batch, with no lock held. Gives a result for every fragment."""
-        results = {fragment: _NOT_STARTED if fragment.nbytes else _EMPTY for fragment in batch}
+    async def _write_batch(self, batch: Sequence[Fragment], buffer: Slot) -> None:
         try:
-            slots, checksums = self._gather(batch, buffer)
+            results = await self._parts.on_thread(self._threads, self._carry, batch, buffer)
         except Exception as error:
             # A copy that failed on a GPU may not have ended.
             failure = WriteResult(error=_explain(error), doubt=bool(self._mapped))
-            return dict.fromkeys(batch, failure)
+            results = dict.fromkeys(batch, failure)
+        now = time.monotonic()
+        for fragment, result in results.items():
+            self._table.on_write(fragment, result, now)
+        self._idle_buffers.append(buffer)
+        if self._peer.ready and not self.stopped:
+            self._table.with_work[self._peer] = None
+
+    def _carry(self, batch: Sequence[Fragment], buffer: Slot) -> dict[Fragment, WriteResult]:
+        """Gathers and writes a batch. Gives a result for every fragment."""
+        results = {fragment: _NOT_STARTED if fragment.nbytes else _EMPTY for fragment in batch}
+        slots, checksums = self._gather(batch, buffer)
         results.update(zip(slots, map(WriteResult, checksums), strict=True))
         if slots and not self._mapped:
             results.update(self._write(slots))
@@ -197,10 +198,10 @@ class Writer:
                     at += aligned(fragment.nbytes)
                     pieces.append(Piece(values[call], fragment.start, slots[fragment]))
             on_host = (self._mapped or buffer.region).on_host
-            if on_host and all(map(self._sender.is_plain, values.values())):
+            if on_host and all(map(self._parts.is_plain, values.values())):
                 checksums = list(map(_copy, pieces))
             else:
-                checksums = self._sender.parts.stager.gather(pieces)
+                checksums = self._parts.stager.gather(pieces)
             pieces.clear()  # Nothing may keep a value once its future is done.
         return slots, checksums
 

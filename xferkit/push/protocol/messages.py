@@ -1,8 +1,7 @@
 """What senders and receivers say to each other.
 
-A message travels as its class's name and its fields in order. It may grow by a last field with a
-default, which earlier releases skip. A new message is a *feature*, and is sent only to a receiver
-whose `Welcome` names it. Any other change needs a new `VERSION`.
+A message travels as its class's name and its fields in order. Any change needs a new
+`VERSION`, and peers of different versions refuse each other.
 
 A *serial* is the sender's random number for one delivery, so that a late message about an id never
 touches a later transfer of that id.
@@ -13,9 +12,10 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
+from xferkit.contracts.push import MAX_MESSAGE_BYTES
 from xferkit.staging.values import DTYPES, MAX_DIMENSIONS, Value, dtype_name
 
-VERSION = 1
+VERSION = 2
 MAX_ID_BYTES = 1024
 MAX_VALUE_BYTES = 1 << 40
 MAX_FRAGMENT_BYTES = 4 << 20
@@ -24,9 +24,9 @@ MAX_REASON = 400
 MAX_POOLS = 4
 MAX_ENCLOSED_BYTES = 16 << 10
 MAX_SERIALS = 8192
-
-# The receiver takes `Enclosed`, and `StillWaiting`.
-ENCLOSURES, BULK_RENEWALS = "enclosures", "bulk renewals"
+MAX_CARD_BYTES = 64 << 10
+# What is left of a frame after its header, its tag and a note's numbers.
+MAX_NOTE_BYTES = MAX_MESSAGE_BYTES - 128
 
 Count = Annotated[int, Meta(ge=0)]
 Name = Annotated[str, Meta(max_length=100)]
@@ -63,13 +63,35 @@ def count_fragments(nbytes: int, fragment_bytes: int) -> int:
     return -(-nbytes // fragment_bytes) or 1
 
 
-class Welcome(Struct, array_like=True, frozen=True):
+class Terms(Struct, array_like=True, frozen=True):
+    """How a receiver takes pushes."""
+
     boot: Count  # Random for each start of a receiver.
     lease: Annotated[float, Meta(gt=0, le=1e6)]
     transport: Name
     notify: Name
     notify_port: Annotated[int, Meta(gt=0, le=65535)]
-    features: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
+    # Whether it takes `Enclosed`, which it cannot if its pool is on a GPU.
+    takes_enclosures: bool
+
+
+class Welcome(Struct, array_like=True, frozen=True):
+    card: Annotated[bytes, Meta(max_length=MAX_CARD_BYTES)] | None
+    terms: Terms | None  # A messenger has none.
+
+
+class Note(Struct, array_like=True, frozen=True):
+    """A messenger's message. Those of one random `series` are numbered from 0, and `oldest` is the
+    first that has no receipt yet."""
+
+    series: Count
+    number: Count
+    oldest: Count
+    data: bytes
+
+
+class Receipt(Struct, array_like=True, frozen=True):
+    expected: Count  # All notes with a lower number have arrived.
 
 
 class _About(Struct, array_like=True, frozen=True, tag=True, gc=False):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -132,7 +132,7 @@ class PeerState:
     in_session: bool = False
     boot: int | None = None
     lease: float = math.inf
-    features: Collection[str] = ()
+    takes_enclosures: bool = False
     deliveries: dict[int, Delivery] = attrs.Factory(dict)
     # For each of its pools, the deliveries that have a fragment to write, in turn.
     ready: dict[int, OrderedDict[Delivery, None]] = attrs.Factory(lambda: defaultdict(OrderedDict))

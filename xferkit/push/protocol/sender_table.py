@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
@@ -48,9 +48,12 @@ class SenderTable:
         self._new_serial = new_serial
         self._order = itertools.count()
 
+    def find(self, id: str) -> Transfer | None:
+        return self.live.get(id) or self.tombstones.get(id)
+
     def begin(self, new: Transfer, now: float) -> Transfer:
         """Gives the transfer that the id stands for, which is `new` unless the id is known."""
-        if known := self.live.get(new.id) or self.tombstones.get(new.id):
+        if known := self.find(new.id):
             if known.kind != new.kind or set(known.to) != set(new.to):
                 raise InputError(
                     f"id {new.id!r:.80} already stands for {known.kind} to {', '.join(known.to)}, "
@@ -88,11 +91,11 @@ class SenderTable:
             self.fail(delivery.transfer, TransferError(delivery.explain(problem)), now)
 
     def on_welcome(
-        self, peer: PeerState, boot: int, lease: float, now: float, features: Collection[str] = ()
+        self, peer: PeerState, boot: int, lease: float, now: float, takes_enclosures: bool = False
     ) -> None:
         restarted = peer.boot not in (None, boot)
-        peer.in_session, peer.boot, peer.lease, peer.features = True, boot, lease, features
-        peer.review_at = now
+        peer.in_session, peer.boot, peer.lease = True, boot, lease
+        peer.takes_enclosures, peer.review_at = takes_enclosures, now
         if restarted:
             for delivery in peer.deliveries.values():
                 delivery.queued = None
@@ -167,7 +170,7 @@ class SenderTable:
     def _review(self, peer: PeerState, now: float) -> None:
         """Keeps deadlines, and repeats what is due. Thousands of deliveries may wait, so for those
         it does as little as it can."""
-        interval, in_bulk = self.repeat_interval(peer), m.BULK_RENEWALS in peer.features
+        interval = self.repeat_interval(peer)
         oldest_progress, oldest_sent = now, math.inf
         queued: list[int] = []
         granted: list[int] = []
@@ -195,7 +198,7 @@ class SenderTable:
                     self._expire(delivery, now)
                     continue
                 oldest_progress = delivery.progressed_at
-            if waiting is not None and in_bulk:
+            if waiting is not None:
                 waiting.append(delivery.serial)
             elif not peer.in_session:
                 pass  # The next welcome sends everything.
@@ -290,7 +293,9 @@ class SenderTable:
 
     def _decide(self, transfer: Transfer, event: str) -> None:
         transfer.state = TRANSFER.after(transfer.state, event)
-        self.tombstones.add(transfer.id, self.live.pop(transfer.id))
+        # In this order `find` sees the id at every moment, from any thread.
+        self.tombstones.add(transfer.id, transfer)
+        del self.live[transfer.id]
         transfer.enclosure = None
         self.decided.append(transfer)
 
@@ -326,7 +331,7 @@ class SenderTable:
             reservation = (serial, transfer.id, *transfer.kind, transfer.probe)
             enclosure, transfer.enclosure = transfer.enclosure, None
             # Behind a backlog the receiver would drop it, or the control channel would.
-            if enclosure and m.ENCLOSURES in peer.features and len(peer.deliveries) <= m.MAX_BATCH:
+            if enclosure and peer.takes_enclosures and len(peer.deliveries) <= m.MAX_BATCH:
                 delivery.enclosed = True
                 peer.requests.append(m.Enclosed(*reservation, *enclosure))
             else:
