@@ -27,6 +27,7 @@ else:
         "staging.values": "Blocks PagedCache Piece Pieces",
         "config.options": "Seconds Size option",
         "push.driver.sender": "Ticket",
+        "push.messenger": "Messenger",
         "registry": "installed_plugins open_plugin",
         "runtime.address": "Address",
         "runtime.backoff": "backoff",

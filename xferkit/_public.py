@@ -44,6 +44,7 @@ from xferkit.errors import XferkitError as XferkitError
 from xferkit.hookspecs import Plugin as Plugin
 from xferkit.hookspecs import hookimpl as hookimpl
 from xferkit.push.driver.sender import Ticket as Ticket
+from xferkit.push.messenger import Messenger as Messenger
 from xferkit.registry import installed_plugins as installed_plugins
 from xferkit.registry import open_plugin as open_plugin
 from xferkit.runtime.address import Address as Address
