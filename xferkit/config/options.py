@@ -1,5 +1,6 @@
 """Turns what people write into an attrs class of options, by the class's annotations."""
 
+import contextlib
 import datetime
 import math
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import attrs
+import msgspec
 
 from xferkit.errors import ConfigError, suggest
 
@@ -49,7 +51,6 @@ _SLIPS_IN_PATHS = {
 }
 # What YAML and TOML make of some text that has no quotes.
 _UNQUOTED = (int, float, datetime.date)
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def option(
@@ -223,13 +224,11 @@ def _show(value: object) -> str:
 
 
 def _number(value: object, kind: type[int] | type[float], expected: str) -> Any:
-    if type(value) in (str, int, kind):
-        try:
-            number = kind(typing.cast(Any, value))
-            if math.isfinite(number):
-                return number
-        except (ValueError, OverflowError):
-            pass
+    with contextlib.suppress(ValueError, OverflowError, msgspec.ValidationError):
+        if isinstance(value, str):
+            value = kind(value)  # msgspec would refuse "07500", ".5" and "1_000".
+        if math.isfinite(number := msgspec.convert(value, kind, strict=False)):
+            return number
     raise ValueError(expected)
 
 
@@ -280,9 +279,10 @@ def convert(value: Any, hint: Any) -> Any:
     if hint == Lifetime:
         return parse_seconds(value)
     if hint is bool:
-        if (flag := _BOOLEANS.get(fold(_show(value).strip("'")))) is None:
-            raise ValueError("true or false")
-        return flag
+        try:
+            return attrs.converters.to_bool(fold(value) if isinstance(value, str) else value)
+        except (TypeError, ValueError, RecursionError):
+            raise ValueError("true or false") from None
     if hint in (int, float):
         return _number(value, hint, "a whole number" if hint is int else "a number")
     if hint is Path:

@@ -14,4 +14,6 @@ def show_speed(nbytes: int, seconds: float) -> str:
 def show_time(seconds: float) -> str:
     if seconds >= 0.01:
         return f"{seconds * 1e3:,.0f} ms"
-    return f"{seconds * 1e6:,.{int(seconds < 1e-5)}f} µs"
+    if seconds >= 1e-5:
+        return f"{seconds * 1e6:,.0f} µs"
+    return f"{seconds * 1e6:.1f} µs"

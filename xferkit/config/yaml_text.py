@@ -1,5 +1,6 @@
 """Reads YAML more strictly than PyYAML does, with errors that never quote the text."""
 
+import itertools
 import re
 from typing import Any
 
@@ -12,21 +13,56 @@ MAX_VALUES = 100_000
 _QUOTED = re.compile(r""" ('(?!<)[^']{3,}'|"[^"]{3,}")(?=$|[ ,])""")
 # YAML 1.1 reads 24:00 as 1440, and 010 as 8.
 _NOT_DECIMAL = re.compile(r"[-+]?0\d+|.*:.*")
-_TEXT, _INT, _FLOAT, _NULL = (f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "float", "null"))
+_NULL = "tag:yaml.org,2002:null"
+_CURLY_QUOTES = ("\u201c", "\u201e", "\u2018")
+
+
+class _Loader(yaml.SafeLoader):
+    """Gives each value the meaning that its writer saw."""
+
+    def resolve(self, kind: type, value: Any, implicit: Any) -> Any:
+        if kind is yaml.ScalarNode and _NOT_DECIMAL.fullmatch(value):
+            return self.DEFAULT_SCALAR_TAG
+        return super().resolve(kind, value, implicit)
+
+    def construct_scalar(self, node: Any) -> Any:
+        text = super().construct_scalar(node)
+        if not node.style and text.startswith(_CURLY_QUOTES):
+            raise ValueError(f"{_line(node)} has curly quotes. Type straight ones in their place.")
+        return text.rstrip("\n") if node.style in ("|", ">") else text
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Refuses a key that is given twice. PyYAML would keep the last."""
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ValueError(
+                        f"{key.value!r:.80} is given twice (at {_line(key)}). Keep one."
+                    )
+                seen.add(key.value)
+        return node
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        nodes = [node]
+        for one in nodes:
+            if isinstance(one, yaml.SequenceNode):
+                nodes += one.value
+            elif isinstance(one, yaml.MappingNode):
+                nodes += itertools.chain(*one.value)
+            if len(nodes) > MAX_VALUES:
+                raise ValueError(f"it has more than {MAX_VALUES} keys and values.")
+        return super().construct_document(node)
 
 
 def load(text: str) -> Any:
     """Raises `ValueError` with the line and the cause."""
     try:
         # Templates leave a "---" with nothing after it.
-        roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if root.tag != _NULL]
-        if not roots:
-            return None
+        roots = [root for root in yaml.compose_all(text, _Loader) if root.tag != _NULL]
         if len(roots) > 1:
-            line = roots[1].start_mark.line + 1
-            raise ValueError(f'a second document starts at line {line}. Remove the "---".')
-        _check(roots[0])
-        return yaml.SafeLoader("").construct_document(roots[0])
+            raise ValueError(f'a second document starts at {_line(roots[1])}. Remove the "---".')
+        return _Loader("").construct_document(roots[0]) if roots else None
     except yaml.MarkedYAMLError as error:
         # The line, or an alias or a tag in it, may be a secret.
         problem, mark = _QUOTED.sub("", error.problem or ""), error.problem_mark
@@ -41,35 +77,5 @@ def load(text: str) -> Any:
         raise ValueError("a value does not fit its !!tag. Remove the tag.") from None
 
 
-def _check(root: yaml.Node) -> None:
-    """Mends each value, and refuses a key that is given twice. PyYAML would keep the last."""
-    nodes = [root]
-    for node in nodes:
-        if isinstance(node, yaml.ScalarNode):
-            _mend(node)
-        elif isinstance(node, yaml.SequenceNode):
-            nodes += node.value
-        elif isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key, value in node.value:
-                if isinstance(key, yaml.ScalarNode):
-                    if key.value in seen:
-                        line = key.start_mark.line + 1
-                        raise ValueError(
-                            f"{key.value!r:.80} is given twice (at line {line}). Keep one."
-                        )
-                    seen.add(key.value)
-                nodes += (key, value)
-        if len(nodes) > MAX_VALUES:
-            raise ValueError(f"it has more than {MAX_VALUES} keys and values.")
-
-
-def _mend(node: yaml.ScalarNode) -> None:
-    """Makes a value mean what its writer saw."""
-    if node.tag in (_INT, _FLOAT) and _NOT_DECIMAL.fullmatch(node.value):
-        node.tag = _TEXT
-    elif node.style in ("|", ">"):
-        node.value = node.value.rstrip("\n")
-    elif not node.style and node.value.startswith(("\u201c", "\u201e", "\u2018")):
-        line = node.start_mark.line + 1
-        raise ValueError(f"line {line} has curly quotes. Type straight ones in their place.")
+def _line(node: yaml.Node) -> str:
+    return f"line {node.start_mark.line + 1}"
