@@ -7,6 +7,7 @@ import time
 import types
 
 import xferkit
+from tests.support import eventually
 
 CONTRACT = 2
 TRAITS = xferkit.Traits(capabilities=(xferkit.Queueing,))
@@ -43,6 +44,10 @@ class Copy:
         timer = threading.Timer(random.uniform(0, 0.01), self._copy)
         timer.daemon = True
         timer.start()
+
+    def run(self):
+        self.start()
+        eventually(self.query)
 
     def query(self):
         return self._checksums is not None

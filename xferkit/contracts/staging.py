@@ -48,22 +48,14 @@ class Staging(Protocol):
         """Releases everything, registered regions too. May be called twice."""
 
 
-@runtime_checkable
-class Hashing(Protocol):
-    """Staging that computes `xferkit.checksum` as it copies, which spares the core a pass."""
-
-    def gather_hashed(self, pieces: Sequence[Piece]) -> Sequence[int]:
-        """As `gather`, and gives the checksum of each slot."""
-
-    def scatter_checked(self, pieces: Sequence[Piece], checksums: Sequence[int]) -> Sequence[bool]:
-        """As `scatter` for each slot that has its checksum. The others give False, unwritten."""
-
-
 class Copy(Protocol):
     """A copy that a device runs by itself."""
 
     def start(self) -> None:
         """Queues it. Called once at most, after the caller's fence has been passed."""
+
+    def run(self) -> None:
+        """As `start`, and returns when it has ended. A thread that may wait calls this instead."""
 
     def query(self) -> bool:
         """Whether it has ended. Never blocks, on any thread."""
@@ -75,6 +67,7 @@ class Copy(Protocol):
 @runtime_checkable
 class Queueing(Protocol):
     """Staging that hands whole batches to its device, so that no thread has to wait for them.
+    It computes `xferkit.checksum` as it copies, which spares the core a pass.
 
     Its methods run on any thread, an engine's too, and never wait for the device. One that raises
     leaves nothing running. A copy has up to 512 pieces, all on one device. Planning one touches no
@@ -85,7 +78,8 @@ class Queueing(Protocol):
         """Takes the memory and compiles the kernels that copies of values like these will need."""
 
     def plan_gather(self, pieces: Pieces) -> Copy:
-        """Makes ready to do what `Hashing.gather_hashed` does."""
+        """Makes ready to do what `Staging.gather` does."""
 
     def plan_scatter(self, pieces: Pieces, checksums: Sequence[int]) -> Copy:
-        """Makes ready to do what `Hashing.scatter_checked` does."""
+        """Makes ready to do what `Staging.scatter` does, but only from the slots that have their
+        checksum. Nothing of the others is written."""

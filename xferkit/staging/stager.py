@@ -1,21 +1,22 @@
-"""Hands each copy to the staging plugin of its device, and puts checksums around it."""
+"""Hands each copy to the staging plugin of its device. All copies follow `Queueing`."""
 
+import operator
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from xferkit.config.settings import DEFAULT_STAGING
 from xferkit.contracts import Reporting
-from xferkit.contracts.staging import Fence, Hashing, Queueing, Staging
+from xferkit.contracts.staging import Fence, Queueing, Staging
 from xferkit.errors import ConfigError, DeadlineExceeded, InputError
 from xferkit.registry import Registry
 from xferkit.runtime.future import Outcome
 from xferkit.runtime.loop import Loop, Pending
-from xferkit.staging.regions import Region, Slot, checksum
-from xferkit.staging.values import Piece, Value
+from xferkit.staging.fitted import FittedStaging
+from xferkit.staging.regions import Region
+from xferkit.staging.values import Piece, Pieces, Value
 
 
 class Stager:
@@ -24,9 +25,8 @@ class Stager:
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._lock = threading.Lock()  # Guards changes to the five below.
+        self._lock = threading.Lock()  # Guards changes to the four below.
         self._plugins: dict[str, Staging] = {}
-        self._hashing: dict[str, Hashing] = {}
         self._queueing: dict[str, Queueing] = {}
         self._reporting: dict[str, Reporting] = {}
         self._regions: list[Region] = []
@@ -60,21 +60,21 @@ class Stager:
 
     def queueing(self, device: torch.device) -> Queueing | None:
         """The device's plugin, if it runs copies with no thread of ours."""
-        self._plugin(device.type)
-        return self._queueing.get(device.type)
+        queueing = self._queueing_for(device)
+        return None if isinstance(queueing, FittedStaging) else queueing
 
     def prepare(self, values: Sequence[Value]) -> None:
         for device in {value.device for value in values}:
-            if queueing := self.queueing(device):
-                queueing.prepare([value for value in values if value.device == device])
+            self._queueing_for(device).prepare([one for one in values if one.device == device])
 
-    def gather(self, pieces: Sequence[Piece]) -> list[int]:
-        """Fills the slots, and gives their checksums."""
-        return self._by_device(pieces, self._gather)
+    def gather(self, pieces: Pieces | Sequence[Piece]) -> list[int]:
+        """Fills the slots, and gives their checksums. Waits for the copies."""
+        return self._run(pieces, None)
 
-    def scatter(self, pieces: Sequence[Piece], checksums: Sequence[int]) -> list[bool]:
-        """Fills the values from those slots that have their checksum, and says which did."""
-        return self._by_device(pieces, self._scatter, checksums)
+    def scatter(self, pieces: Pieces | Sequence[Piece], checksums: Sequence[int]) -> list[bool]:
+        """Fills the values from those slots that have their checksum, and says which did. Waits
+        for the copies."""
+        return list(map(operator.eq, self._run(pieces, checksums), checksums))
 
     def report(self, stats: dict[str, Any]) -> None:
         """Adds the plugins' own figures to a snapshot of the metrics."""
@@ -87,54 +87,30 @@ class Stager:
                 plugin.close()
             self._regions.clear()
 
-    def _gather(self, device_type: str, pieces: Sequence[Piece]) -> Sequence[int]:
-        plugin = self._plugin(device_type)
-        if hashing := self._hashing.get(device_type):
-            return hashing.gather_hashed(pieces)
-        checksums = []
-        # One by one on a CPU, so that each is hashed while it is still in the cache.
-        for batch in ([piece] for piece in pieces) if device_type == "cpu" else [pieces]:
-            near = [_within_reach(piece, fill=False) for piece in batch]
-            plugin.gather(near)
-            for piece, copy in zip(batch, near, strict=True):
-                checksums.append(_checksum(copy.slot))
-                if copy is not piece:
-                    piece.slot.tensor.copy_(copy.slot.tensor)
-        return checksums
-
-    def _scatter(
-        self, device_type: str, pieces: Sequence[Piece], checksums: Sequence[int]
-    ) -> Sequence[bool]:
-        plugin = self._plugin(device_type)
-        if hashing := self._hashing.get(device_type):
-            return hashing.scatter_checked(pieces, checksums)
-        sound: list[bool] = []
-        for batch in ([piece] for piece in pieces) if device_type == "cpu" else [pieces]:
-            good = []
-            for piece in (_within_reach(piece, fill=True) for piece in batch):
-                sound.append(_checksum(piece.slot) == checksums[len(sound)])
-                if sound[-1]:
-                    good.append(piece)
-            plugin.scatter(good)
-        return sound
-
-    def _by_device(
-        self, pieces: Sequence[Piece], run: Callable[..., Sequence[Any]], *columns: Sequence[Any]
-    ) -> list[Any]:
-        devices = [piece.value.device for piece in pieces]
+    def _run(self, pieces: Pieces | Sequence[Piece], expected: Sequence[int] | None) -> list[int]:
+        """Gathers, or with `expected` scatters. Gives the checksums that were found."""
+        groups: Iterable[tuple[Sequence[int], Pieces]]
+        if isinstance(pieces, Pieces) and len({value.device for value in pieces.values}) == 1:
+            groups = [(range(len(pieces)), pieces)]
+        else:
+            groups = Pieces.grouped(list(pieces))
+        found = [0] * len(pieces)
         # Engines make their caches in inference mode, and only that mode may write to those.
         with torch.inference_mode():
-            if devices and devices.count(devices[0]) == len(devices):
-                return list(run(devices[0].type, pieces, *columns))
-            groups = defaultdict(list)
-            for index, device in enumerate(devices):
-                groups[device].append(index)
-            results: list[Any] = [None] * len(pieces)
-            for device, indices in groups.items():
-                rows = ([column[i] for i in indices] for column in (pieces, *columns))
-                for index, result in zip(indices, run(device.type, *rows), strict=True):
-                    results[index] = result
-        return results
+            for places, group in groups:
+                queueing = self._queueing_for(group.values[0].device)
+                if expected is None:
+                    copy = queueing.plan_gather(group)
+                else:
+                    copy = queueing.plan_scatter(group, [expected[place] for place in places])
+                copy.run()
+                for place, checksum in zip(places, copy.checksums(), strict=True):
+                    found[place] = checksum
+        return found
+
+    def _queueing_for(self, device: torch.device) -> Queueing:
+        self._plugin(device.type)
+        return self._queueing[device.type]
 
     def _plugin(self, device_type: str) -> Staging:
         if device_type not in self._plugins:
@@ -159,10 +135,8 @@ class Stager:
             plugin.close()
             raise
         traits = self._registry.traits(name)
-        if traits.offers(plugin, Hashing):
-            self._hashing[plugin.device_type] = plugin
-        if traits.offers(plugin, Queueing):
-            self._queueing[plugin.device_type] = plugin
+        queues = traits.offers(plugin, Queueing)
+        self._queueing[plugin.device_type] = plugin if queues else FittedStaging(plugin)
         if traits.offers(plugin, Reporting):
             self._reporting[name] = plugin
         self._plugins[plugin.device_type] = plugin
@@ -185,16 +159,3 @@ def late_fence() -> DeadlineExceeded:
     return DeadlineExceeded(
         "the work queued on the caller's stream did not end in time. Raise timeout."
     )
-
-
-def _within_reach(piece: Piece, *, fill: bool) -> Piece:
-    """The piece itself, or for a CPU value and a slot on a GPU, a stand-in on the host."""
-    if piece.slot.region.on_host or piece.value.device.type != "cpu":
-        return piece
-    nbytes = piece.slot.nbytes
-    host = piece.slot.tensor.cpu() if fill else torch.empty(nbytes, dtype=torch.uint8)
-    return piece._replace(slot=Region(host).slot(0, nbytes))
-
-
-def _checksum(slot: Slot) -> int:
-    return checksum(slot.view if slot.region.on_host else slot.tensor.cpu().numpy().data)

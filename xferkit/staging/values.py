@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from xferkit.staging.regions import Region, Slot
 
 MAX_DIMENSIONS = 32
 MAX_VALUE_BYTES = 1 << 40
+_MAX_PIECES = 512  # In one copy.
 
 DTYPES: Mapping[str, torch.dtype] = {
     str(dtype).removeprefix("torch."): dtype
@@ -189,6 +191,19 @@ class Pieces:
     region: Region
     offsets: Sequence[int]
     sizes: Sequence[int]
+
+    @staticmethod
+    def grouped(pieces: Sequence[Piece]) -> Iterator[tuple[list[int], Pieces]]:
+        """Sorts any pieces into groups that one copy can take, each with its pieces' places."""
+        groups = defaultdict(list)
+        for place, (value, _, slot) in enumerate(pieces):
+            groups[value.device, slot.region].append(place)
+        for (_, region), group in groups.items():
+            for at in range(0, len(group), _MAX_PIECES):
+                places = group[at : at + _MAX_PIECES]
+                values, starts, slots = zip(*(pieces[place] for place in places), strict=True)
+                _, offsets, sizes = zip(*slots, strict=True)
+                yield places, Pieces(values, starts, region, offsets, sizes)
 
     def __len__(self) -> int:
         return len(self.values)

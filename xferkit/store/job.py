@@ -178,7 +178,7 @@ class Job(Generic[R]):
     ) -> T:
         def copy() -> T:
             with self.outcome.copying():
-                return stage(list(pieces), *more)
+                return stage(pieces, *more)
 
         await self.await_caller()
         return await self.loop.on_thread(threads, copy)

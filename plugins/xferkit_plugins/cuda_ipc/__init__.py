@@ -41,8 +41,8 @@ class _Descriptor(msgspec.Struct):
     process: str
     handle: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{128}\Z")]
     size: Annotated[int, msgspec.Meta(gt=0)]
-    # Names the file on which writers claim the memory. The first release has none.
-    export: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")] | None = None
+    # Names the file on which writers claim the memory.
+    export: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
 
 
 def check() -> None:
@@ -151,8 +151,7 @@ class CudaIpcTransport:
         index = self._index
         with contextlib.ExitStack() as stack:
             try:
-                if peer.export:
-                    stack.callback(Claim(peer.export).close)
+                stack.callback(Claim(peer.export).close)
                 address = gpu.open_handle(index, bytes.fromhex(peer.handle))
                 stack.callback(gpu.release, index, "cuIpcCloseMemHandle", address)
                 size = gpu.call(index, "cuMemGetAddressRange", address)

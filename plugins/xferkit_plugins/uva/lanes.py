@@ -57,7 +57,8 @@ class Receipt:
         self.events: dict[tuple[int, bool], Event] = {}
 
 
-Launch = Callable[[], tuple[Receipt, list[Event]]]
+# Takes whether a thread will wait for the copy.
+Launch = Callable[[bool], tuple[Receipt, list[Event]]]
 
 
 class Copy:
@@ -66,7 +67,7 @@ class Copy:
         self._events: list[Event] = []
 
     def start(self) -> None:
-        self._receipt, self._events = self._launch()
+        self._receipt, self._events = self._launch(False)
 
     def query(self) -> bool:
         with self._lanes.gpu:
@@ -74,7 +75,8 @@ class Copy:
                 self._events.pop()
         return not self._events
 
-    def wait(self) -> None:
+    def run(self) -> None:
+        self._receipt, self._events = self._launch(True)
         with self._lanes.gpu:
             while self._events:
                 self._events.pop().wait()
@@ -111,9 +113,7 @@ class Lanes:
             self._stripes(1024, None)
             self._finisher()
 
-    def plan(
-        self, pieces: Pieces, *, hashed: bool, expected: Sequence[int] | None, awaited: bool
-    ) -> Copy:
+    def plan(self, pieces: Pieces, *, hashed: bool, expected: Sequence[int] | None) -> Copy:
         """No piece may be empty. A scatter with `expected` writes only the pieces that have it."""
         plan = Plan(pieces, self.gpu.device, self._buffer_bytes)
         with self._lock:
@@ -123,13 +123,13 @@ class Lanes:
                 lane.reserve(*plan.room)
             buffers = [(lane.packed, lane.sums) for lane in lanes]
         table = plan.table(buffers, expected)
-        sleeps = awaited and not plan.in_place and sum(pieces.sizes) >= _WORTH_SLEEPING
+        is_long = not plan.in_place and sum(pieces.sizes) >= _WORTH_SLEEPING
 
-        def launch() -> tuple[Receipt, list[Event]]:
+        def launch(awaited: bool) -> tuple[Receipt, list[Event]]:
             with self._lock, self.gpu, self._drained_after_errors(lanes):
                 now = [(lane.packed, lane.sums) for lane in lanes]  # A buffer may have grown.
                 current = table if now == buffers else plan.table(now, expected)
-                return self._launch(plan, current, lanes, hashed=hashed, sleeps=sleeps)
+                return self._launch(plan, current, lanes, hashed=hashed, sleeps=awaited and is_long)
 
         return Copy(plan.order, self, launch)
 

@@ -1,7 +1,5 @@
 """The staging object: queues copies on a GPU's lanes, and hashes tiny pieces on the CPU."""
 
-import operator
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,7 +7,7 @@ import torch
 import xferkit
 from xferkit import Blocks, Fence, Piece, Pieces, Region, Slot
 from xferkit_plugins.uva.cuda import Gpu
-from xferkit_plugins.uva.lanes import MAX_PIECES, Copy, Lanes, lanes_of
+from xferkit_plugins.uva.lanes import Copy, Lanes, lanes_of
 from xferkit_plugins.uva.plan import layout_of
 from xferkit_plugins.uva.tables import SHORT
 
@@ -24,7 +22,6 @@ class _WithShortPieces:
         outward: bool,
         hashed: bool,
         expected: Sequence[int] | None,
-        awaited: bool,
     ) -> None:
         self._gpu, self._pieces = lanes.gpu, pieces
         self._found = [0] * len(pieces)
@@ -37,9 +34,10 @@ class _WithShortPieces:
         self._moved = [at for at, size in enumerate(pieces.sizes) if size and at not in wrong]
         self._copy: Copy | None = None
         if self._moved:
-            some = _pieces_at(list(pieces), self._moved)
+            every = list(pieces)
+            ((_, some),) = Pieces.grouped([every[place] for place in self._moved])
             sums = expected and [expected[place] for place in self._moved]
-            self._copy = lanes.plan(some, hashed=hashed, expected=sums, awaited=awaited)
+            self._copy = lanes.plan(some, hashed=hashed, expected=sums)
 
     def start(self) -> None:
         if self._copy:
@@ -48,9 +46,9 @@ class _WithShortPieces:
     def query(self) -> bool:
         return not self._copy or self._copy.query()
 
-    def wait(self) -> None:
+    def run(self) -> None:
         if self._copy:
-            self._copy.wait()
+            self._copy.run()
 
     def checksums(self) -> list[int]:
         if self._copy:
@@ -107,23 +105,16 @@ class UvaStaging:
                     lanes.compile(layout_of(value.cache if isinstance(value, Blocks) else value))
 
     def plan_gather(self, pieces: Pieces) -> xferkit.Copy:
-        return self._plan(pieces, outward=True, hashed=True, expected=None, awaited=False)
+        return self._plan(pieces, outward=True, hashed=True, expected=None)
 
     def plan_scatter(self, pieces: Pieces, checksums: Sequence[int]) -> xferkit.Copy:
-        return self._plan(pieces, outward=False, hashed=True, expected=checksums, awaited=False)
+        return self._plan(pieces, outward=False, hashed=True, expected=checksums)
 
     def gather(self, pieces: Sequence[Piece]) -> None:
-        self._move(pieces, outward=True, hashed=False, expected=None)
+        self._move(pieces, outward=True)
 
     def scatter(self, pieces: Sequence[Piece]) -> None:
-        self._move(pieces, outward=False, hashed=False, expected=None)
-
-    def gather_hashed(self, pieces: Sequence[Piece]) -> list[int]:
-        return self._move(pieces, outward=True, hashed=True, expected=None)
-
-    def scatter_checked(self, pieces: Sequence[Piece], checksums: Sequence[int]) -> list[bool]:
-        found = self._move(pieces, outward=False, hashed=True, expected=checksums)
-        return list(map(operator.eq, found, checksums))
+        self._move(pieces, outward=False)
 
     def stats(self) -> dict[str, int]:
         return {"pinned_bytes": sum(region.nbytes for region in list(self._pinned))}
@@ -148,44 +139,14 @@ class UvaStaging:
         outward: bool,
         hashed: bool,
         expected: Sequence[int] | None,
-        awaited: bool,
     ) -> Copy | _WithShortPieces:
         lanes = self._lanes_of(pieces.values[0].device, outward)
         if min(pieces.sizes) > SHORT:
-            return lanes.plan(pieces, hashed=hashed, expected=expected, awaited=awaited)
-        return _WithShortPieces(lanes, pieces, outward, hashed, expected, awaited)
+            return lanes.plan(pieces, hashed=hashed, expected=expected)
+        return _WithShortPieces(lanes, pieces, outward, hashed, expected)
 
-    def _move(
-        self, pieces: Sequence[Piece], outward: bool, hashed: bool, expected: Sequence[int] | None
-    ) -> list[int]:
-        """Queues all, and waits. Gives the checksums, if `hashed`."""
-        groups = defaultdict(list)
-        for place, (value, _, slot) in enumerate(pieces):
-            groups[value.device, slot.region].append(place)
-        found, queued = [0] * len(pieces), []
-        try:
-            for group in groups.values():
-                for at in range(0, len(group), MAX_PIECES):
-                    places = group[at : at + MAX_PIECES]
-                    some, sums = (
-                        _pieces_at(pieces, places),
-                        expected and [expected[p] for p in places],
-                    )
-                    copy = self._plan(
-                        some, outward=outward, hashed=hashed, expected=sums, awaited=True
-                    )
-                    copy.start()
-                    queued.append((places, copy))
-        finally:
-            for places, copy in queued:
-                copy.wait()
-                for place, checksum in zip(places, copy.checksums(), strict=True):
-                    found[place] = checksum
-        return found
-
-
-def _pieces_at(pieces: Sequence[Piece], places: Sequence[int]) -> Pieces:
-    """These all lie in one region."""
-    values, starts, slots = zip(*(pieces[place] for place in places), strict=True)
-    regions, offsets, sizes = zip(*slots, strict=True)
-    return Pieces(values, starts, regions[0], offsets, sizes)
+    def _move(self, pieces: Sequence[Piece], *, outward: bool) -> None:
+        for _, group in Pieces.grouped(pieces):
+            copy = self._plan(group, outward=outward, hashed=False, expected=None)
+            copy.run()
+            copy.checksums()  # This gives its receipt back.

@@ -16,6 +16,18 @@ from xferkit_plugins.uva.staging import UvaStaging
 BLOCKS = 6
 
 
+def gather_hashed(staging, pieces):
+    ((_, group),) = xferkit.Pieces.grouped(pieces)
+    (copy := staging.plan_gather(group)).run()
+    return list(copy.checksums())
+
+
+def scatter_checked(staging, pieces, checksums):
+    ((_, group),) = xferkit.Pieces.grouped(pieces)
+    (copy := staging.plan_scatter(group, checksums)).run()
+    return [found == expected for found, expected in zip(copy.checksums(), checksums, strict=True)]
+
+
 @pytest.fixture
 def staging(gpu):
     staging = UvaStaging(lambda _: gpu, streams=2, batch=32 << 10)
@@ -122,7 +134,7 @@ def test_blocks_of_any_layout_pack_hash_and_come_back(gpu, staging, region, layo
     expected = [packed(source.layers, ids)[start:stop] for ids, _, start, stop in spans]
 
     rows = list(zip(spans, slots, strict=True))
-    checksums = staging.gather_hashed([Piece(source.blocks(s[0]), s[2], slot) for s, slot in rows])
+    checksums = gather_hashed(staging, [Piece(source.blocks(s[0]), s[2], slot) for s, slot in rows])
     whole = bytearray([POISON]) * region.nbytes
     for slot, data in zip(slots, expected, strict=True):
         whole[slot.offset : slot.offset + slot.nbytes] = data
@@ -130,7 +142,7 @@ def test_blocks_of_any_layout_pack_hash_and_come_back(gpu, staging, region, layo
     assert checksums == list(map(xxhash.xxh3_64_intdigest, expected))
 
     back = [Piece(target.blocks(span[1]), span[2], slot) for span, slot in rows]
-    assert staging.scatter_checked(back, checksums) == [True] * 3
+    assert scatter_checked(staging, back, checksums) == [True] * 3
     assert packed(target.layers, [0, 3, 1, 4]) == packed(source.layers, [4, 1, 5, 2])
     for pages in target.pages:
         pages[[0, 3, 1, 4]] = POISON
@@ -143,7 +155,7 @@ def test_the_checksum_is_xxh3_at_every_boundary(gpu, staging, region, offset):
     values = [pattern((size,), torch.uint8, size, gpu.device) for size in sizes]
     settle(gpu)
     slots = slots_for(region, sizes, offset)
-    checksums = staging.gather_hashed([Piece(v, 0, s) for v, s in zip(values, slots, strict=True)])
+    checksums = gather_hashed(staging, [Piece(v, 0, s) for v, s in zip(values, slots, strict=True)])
     assert checksums == [xxhash.xxh3_64_intdigest(raw(value)) for value in values]
     assert [raw(slot.tensor) for slot in slots] == list(map(raw, values))
 
@@ -151,7 +163,7 @@ def test_the_checksum_is_xxh3_at_every_boundary(gpu, staging, region, offset):
 def test_a_piece_longer_than_a_batch_or_a_program_is_hashed_whole(gpu, staging, region):
     value = pattern((70, 512), device=gpu.device)
     settle(gpu)
-    checksums = staging.gather_hashed([Piece(value, 0, region.slot(0, value.nbytes))])
+    checksums = gather_hashed(staging, [Piece(value, 0, region.slot(0, value.nbytes))])
     assert checksums == [xxhash.xxh3_64_intdigest(raw(value))]
 
 
@@ -166,7 +178,7 @@ def test_a_damaged_slot_is_not_scattered_and_its_neighbours_are(gpu, staging, re
     slots[2].tensor[-1] ^= 0x80
     settle(gpu)
     pieces = [Piece(target, 0, slot) for target, slot in zip(targets, slots, strict=True)]
-    verdicts = staging.scatter_checked(pieces, [xferkit.checksum(raw(value)) for value in values])
+    verdicts = scatter_checked(staging, pieces, [xferkit.checksum(raw(value)) for value in values])
     assert verdicts == [False, True, False, True]
     for target, value, sound in zip(targets, values, verdicts, strict=True):
         assert raw(target) == (raw(value) if sound else bytes([POISON]) * size)
@@ -196,7 +208,7 @@ def test_more_batches_than_streams_all_land_in_order(gpu, staging, region):
     cache = PagedCache([pattern((20, 4096), device=gpu.device)])
     settle(gpu)
     slots = slots_for(region, [8192] * 20)[::-1]
-    checksums = staging.gather_hashed([Piece(cache.blocks([i]), 0, slots[i]) for i in range(20)])
+    checksums = gather_hashed(staging, [Piece(cache.blocks([i]), 0, slots[i]) for i in range(20)])
     assert [raw(slot.tensor) for slot in slots] == list(map(raw, cache.layers[0]))
     assert checksums == [xferkit.checksum(raw(page)) for page in cache.layers[0]]
 
