@@ -44,8 +44,7 @@ def driver(monkeypatch, tmp_path):
 def retire_pool(rx):
     """As after a write that may still land."""
     before = rx.stats()["retirements"]
-    with rx._transport().receiver:
-        rx._transport().receiver._table.arenas.current.tainted = True
+    rx._transport().receiver._table.arenas.current.tainted = True
     eventually(lambda: rx.stats()["retirements"] > before)
 
 

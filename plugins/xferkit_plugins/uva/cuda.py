@@ -162,7 +162,7 @@ class Gpu:
 
     def empty(self, nbytes: int, stream: int) -> torch.Tensor:
         # Memory freed on another stream may still be in use there.
-        with torch.cuda.stream(torch.cuda.ExternalStream(stream, self.device)):
+        with self, torch.cuda.stream(torch.cuda.ExternalStream(stream, self.device)):
             return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def pin(self, address: int, nbytes: int) -> bool:
@@ -194,7 +194,9 @@ class Gpu:
             self._slow.cuMemHostGetDevicePointer_v2(byref(seen_at), address, 0)
         interface = {"shape": array.shape, "typestr": "|u1", "data": (seen_at.value, False)}
         owner = SimpleNamespace(__cuda_array_interface__=interface | {"version": 2}, array=array)
-        return torch.from_numpy(array)[:nbytes], torch.as_tensor(owner, device=self.device)[:nbytes]
+        with self:
+            on_gpu = torch.as_tensor(owner, device=self.device)
+        return torch.from_numpy(array)[:nbytes], on_gpu[:nbytes]
 
     def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
         self._quick.cuMemcpyAsync(target, source, nbytes, stream)
