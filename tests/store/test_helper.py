@@ -97,3 +97,14 @@ def test_whatever_a_plugin_reports_reaches_its_owner(install):
     with xferkit.Connector(storage="odd", pool_size="8MiB") as connector:
         assert connector.locate(["a"]).result(30) == [None]
         assert tier(connector, "odd")["connected"] is True
+
+
+def test_a_helper_that_dies_between_calls_costs_no_miss_and_keeps_its_capacity(connect, root):
+    connector = connect("file", file={"path": root, "capacity": "4MiB"}, tier_rest=600)
+    small = {"small": VALUES["small"]}
+    connector.save(small).result()
+    (helper := helper_of(connector)).kill()
+    eventually(lambda: not psutil.pid_exists(helper.pid))
+    load = connector.load(small)
+    assert connector.save({"large": pattern([3 << 20])}).result() == {"large": False}
+    assert list(load.result()) == ["small"] and holds(connector, small)

@@ -323,7 +323,7 @@ def test_a_short_timeout_restarts_a_tier_for_a_stuck_read_only(connect, monkeypa
     monkeypatch.setattr("xferkit.store.tier._LEAST_PATIENCE_WITH_CHANGES", 1e6)
     connector, restarts = connect("far"), []
     (stuck,) = connector._store._tiers.all
-    stuck.timeout, stuck.backend.restart = 0.05, lambda: restarts.append(method)
+    stuck.timeout, stuck.backend.abort = 0.05, lambda: restarts.append(method)
     stuck._settings = attrs.evolve(stuck._settings, timeout=0.05)
     gate = far.stall(method)
     (connector.save(OLD) if method == "write" else connector.locate(["a"])).result()

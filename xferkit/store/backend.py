@@ -47,9 +47,15 @@ def not_open(tier: str, timeout: float) -> Unavailable:
 class Backend(Protocol):
     """A storage object, called without waiting. `stats` and `take_evicted` are for any thread."""
 
-    evicts: bool
-    # The most bytes that it holds, if that is known.
-    capacity: int | None
+    # It takes no more calls, and must be replaced.
+    ended: bool
+
+    @property
+    def evicts(self) -> bool: ...
+
+    @property
+    def capacity(self) -> int | None:
+        """The most bytes that it holds, if that is known."""
 
     @property
     def busy(self) -> bool:
@@ -58,7 +64,7 @@ class Backend(Protocol):
     def start(self, method: Method, *arguments: Any) -> Pending[Any]:
         """The result is set only when nothing can touch the call's slots any more."""
 
-    def restart(self) -> None:
+    def abort(self) -> None:
         """Ends calls that are stuck, if that can be done."""
 
     def take_evicted(self) -> Sequence[str]: ...
@@ -69,6 +75,8 @@ class Backend(Protocol):
 
 
 class InProcess(StoragePlugin):
+    ended = False
+
     def __init__(self, loop: Loop, name: str, registry: Registry) -> None:
         super().__init__(registry, name)
         self.lends = self.offers(Lending)
@@ -88,7 +96,7 @@ class InProcess(StoragePlugin):
                 return self._loop.spawn(self._when_unlocked(method, arguments))
         return self._on_thread(method, arguments)
 
-    def restart(self) -> None:
+    def abort(self) -> None:
         """A thread cannot be stopped."""
 
     def close(self) -> None:

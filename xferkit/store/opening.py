@@ -14,7 +14,7 @@ from xferkit.runtime.loop import Loop
 from xferkit.runtime.threads import Threads
 from xferkit.staging.regions import Region, aligned
 from xferkit.store.backend import Backend, InProcess
-from xferkit.store.helper.owner import Helper
+from xferkit.store.helper.owner import Launcher
 from xferkit.store.record import MAX_RECORD_BYTES
 from xferkit.store.reopening import Reopening
 from xferkit.store.room import shared_region
@@ -50,7 +50,7 @@ class Backends:
             if isinstance(backend, InProcess):
                 backend.register([self.pool] if name == settings.tiers[0] else self.regions)
             elif isinstance(backend, Reopening):
-                backend.keep_trying(self.regions)
+                backend.regions = self.regions
         self._open_in_helpers(away)
 
     def outdated(self) -> bool:
@@ -70,7 +70,7 @@ class Backends:
     def _open_here(self, name: str) -> None:
         backend: Backend
         if self._tiers[name].optional:
-            backend = late = Reopening(name, functools.partial(self._make, name))
+            backend = late = Reopening(self._loop, name, functools.partial(self._make, name))
             with contextlib.ExitStack() as on_error:
                 on_error.callback(late.close)
                 with self._unless_optional(name):
@@ -89,9 +89,10 @@ class Backends:
     def _open_in_helpers(self, names: list[str]) -> None:
         helpers = {}
         for name in names:
-            config = self._registry.tier_config(name)
-            self.by_name[name] = helpers[name] = Helper(self._loop, name, config, self.regions)
-            self._stack.callback(helpers[name].close)
+            launcher = Launcher(self._loop, name, self._registry.tier_config(name), self.regions)
+            helpers[name] = launcher.launch()
+            self.by_name[name] = Reopening(self._loop, name, launcher.launch, helpers[name])
+            self._stack.callback(self.by_name[name].close)
         for name, helper in helpers.items():
             with self._unless_optional(name):
                 optional = self._tiers[name].optional
@@ -99,7 +100,8 @@ class Backends:
 
     def _make(self, name: str) -> InProcess:
         backend = InProcess(self._loop, name, self._registry)
-        backend.lends &= not self._tiers[name].read_only  # Every save goes through the hub.
+        if self._tiers[name].read_only:
+            backend.lends = False  # It cannot be the hub, since every save goes through that.
         return backend
 
     def _allocate_pool(self, *, shared: bool) -> Region:

@@ -1,8 +1,8 @@
 """Opens a connector's tiers anew when one of them was removed under it.
 
 A removed tier fails every call, since no purge could reach it. But its memory is lent to the GPU
-and mapped by the helpers, so it cannot be swapped alone. A whole new `Tiers` takes the new jobs,
-and the old one is closed when its own have ended.
+and mapped by the helpers, so `Reopening` cannot swap it alone. A whole new `Tiers` takes the new
+jobs, and the old one is closed when its own have ended.
 
 The new tier may not fit until every process has let the old one go. So here each tier is optional,
 and when the first one opens late, all are opened once more to make it the hub.

@@ -180,7 +180,7 @@ class Tier:
 
         def still_stuck() -> None:
             if not call.done:
-                self.backend.restart()
+                self.backend.abort()
 
         rest.overdue += 1
         self._quarantined_bytes += nbytes

@@ -5,5 +5,5 @@ back. A helper has an interpreter to itself. It also keeps a native client that 
 with the GIL held, away from the engine.
 
 The helper maps its owner's pool and hub, so only names and offsets pass between the two. The kernel
-kills it when its owner ends. If it ends by itself, its calls fail and the next one starts another.
+kills it when its owner ends. If it ends by itself, its calls fail, and `Reopening` starts another.
 """

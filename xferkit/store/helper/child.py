@@ -28,7 +28,7 @@ from xferkit.store.helper.messages import (
 from xferkit.store.plugin import THREADS, StoragePlugin
 
 
-class _Helper(logging.Handler):
+class _Child(logging.Handler):
     """Serves calls, and hands this process's log to the owner."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -83,7 +83,7 @@ class _Helper(logging.Handler):
 
 def main(start: dict[str, Any]) -> None:
     _end_with_owner(start["lifeline"])
-    helper = _Helper(socket.socket(fileno=start["socket"]))
+    helper = _Child(socket.socket(fileno=start["socket"]))
     logging.basicConfig(handlers=[helper], level=logging.INFO, format="%(message)s")
     if helper.open(start):
         helper.serve()

@@ -1,4 +1,4 @@
-"""The owner's side of a helper: starts it, calls it, and replaces it."""
+"""The owner's side of a helper: starts it, calls it, and stops it."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -47,189 +47,192 @@ _libc.send.argtypes = _libc.recv.argtypes = (
     ctypes.c_size_t,
     ctypes.c_int,
 )
-_running: "weakref.WeakSet[_Process]" = weakref.WeakSet()
+_running: "weakref.WeakSet[Helper]" = weakref.WeakSet()
 
 
-class Helper:
-    """A `Backend`. Make it and close it on any thread but the loop's."""
+class Launcher:
+    """Starts a tier's helpers, one after another, and keeps what they have said of the tier."""
 
     def __init__(
         self, loop: Loop, tier: str, config: Mapping[str, Any], regions: Sequence[Region]
     ) -> None:
         """`config` is a whole config that has this tier."""
-        self.evicts = False
-        self.capacity: int | None = None
-        self._loop = loop
-        self._regions = list(regions)
+        self.loop, self.tier, self.regions = loop, tier, list(regions)
         places = [(one.file[0], one.nbytes, one.file[1]) for one in regions if one.file]
-        path = [os.path.abspath(folder) for folder in sys.path]
-        self._start: dict[str, Any] = {
-            "tier": tier,
-            "config": config,
-            "regions": places,
-            "path": path,
-        }
-        self._folder = os.getcwd()  # A relative path must mean the same to every helper.
+        # A relative path must mean the same to every helper.
+        self.folder, path = os.getcwd(), [os.path.abspath(folder) for folder in sys.path]
+        self.start = {"tier": tier, "config": config, "regions": places, "path": path}
+        self.descriptors = [place[0] for place in places]
+        self.opened = Opened()
+        self.stats: Mapping[str, str | int | float] = {}
+        self.evicted: deque[str] = deque(maxlen=_MAX_EVICTED)
+
+    def launch(self) -> "Helper":
+        return Helper(self)
+
+
+class Helper:
+    """A `Backend` in one child process. Make it and close it on any thread but the loop's.
+
+    It takes calls at once. They wait in its socket until the plugin is open.
+    """
+
+    def __init__(self, launcher: Launcher) -> None:
+        self.ended = False
+        self._launcher, self._loop, self._tier = launcher, launcher.loop, launcher.tier
         self._numbers = itertools.count()
-        self._evicted: deque[str] = deque(maxlen=_MAX_EVICTED)
-        self._stats: Mapping[str, str | int | float] = {}
+        self._calls: dict[int, Pending[Any]] = {}
         self._opened = threading.Event()
+        self._failure: Exception | None = None  # Why it did not open.
         self._closed = False
-        self._process = _Process(self._start, self._folder)
-        loop.post(lambda: self._listen(self._process))
+        self._unsent = b""
+        self._unpacker = Unpacker(msgspec.msgpack.Decoder(Opened | Reply | Logged))
+        self._buffer = ctypes.create_string_buffer(1 << 16)
+        self._spawn()
+        self._loop.post(self._listen)
+
+    @property
+    def evicts(self) -> bool:
+        return self._launcher.opened.evicts
+
+    @property
+    def capacity(self) -> int | None:
+        return self._launcher.opened.capacity
 
     def wait_until_open(self, timeout: float | None = None) -> None:
-        """If this raises, a later call starts another process, which tries again."""
         timeout = timeout or _OPEN_TIMEOUT
         if not self._opened.wait(timeout):
-            raise not_open(self._start["tier"], timeout)
-        if failure := self._process.failure:
-            raise failure
+            raise not_open(self._tier, timeout)
+        if self._failure:
+            raise self._failure
 
     def start(self, method: Method, *arguments: Any) -> Pending[Any]:
         call, result = Call(next(self._numbers), method, list(arguments[0])), Pending[Any]()
+        if self._closed or self.ended:
+            result.set(error=ConnectionError(str(self._failure or "its helper process has ended")))
+            return result
         if method in ("read", "write"):
             slots = arguments[1]
-            call.region = self._regions.index(slots[0].region)
+            call.region = self._launcher.regions.index(slots[0].region)
             call.offsets, call.sizes = (list(map(itemgetter(at), slots)) for at in (1, 2))
-        try:
-            if self._closed:
-                raise TransferError("it is closed")
-            if self._process.ended:
-                self._process = _Process(self._start, self._folder)
-                self._listen(self._process)
-        except (errors.XferkitError, OSError) as error:
-            result.set(error=error)
-            return result
-        self._process.calls[call.number] = result
-        if not self._process.send(pack(call)):
-            self._loop.until(self._process.flush)
+        self._calls[call.number] = result
+        # If the socket is full, an earlier call has seen to it that the loop goes on sending.
+        was_full, self._unsent = bool(self._unsent), self._unsent + pack(call)
+        if not (was_full or self._flush()):
+            self._loop.until(self._flush)
         return result
 
     @property
     def busy(self) -> bool:
-        return bool(self._process.calls) and self._process.child.poll() is None
+        return bool(self._calls) and self._child.poll() is None
 
-    def restart(self) -> None:
-        self._process.child.kill()
+    def abort(self) -> None:
+        self._child.kill()
 
     def take_evicted(self) -> list[str]:
-        return [self._evicted.popleft() for _ in range(len(self._evicted))]
+        evicted = self._launcher.evicted
+        return [evicted.popleft() for _ in range(len(evicted))]
 
     def stats(self) -> Mapping[str, str | int | float]:
-        return {**self._stats, "helper_pid": self._process.child.pid}
+        return {**self._launcher.stats, "helper_pid": self._child.pid}
 
     def close(self) -> None:
         self._closed = True
-        self._process.stop()
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
+        for _ in range(2):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._child.wait(_CLOSE_TIMEOUT)
+            self._child.kill()
+        self.drop_ends()
 
-    def _listen(self, process: "_Process") -> None:
-        def read() -> None:
-            if not process.receive(self._hear):
-                listening.close()
-                process.ended = True
-                if not self._closed:
-                    self._loop.spawn(self._reap(process))
+    def drop_ends(self) -> None:
+        self._connection.close()
+        self._lifeline.close()
 
-        listening = contextlib.ExitStack()
-        listening.enter_context(self._loop.reading(process.connection.fileno(), read))
-
-    def _hear(self, process: "_Process", message: Opened | Reply | Logged) -> None:
-        if isinstance(message, Logged):
-            if (logger := logging.getLogger(message.logger)).isEnabledFor(message.level):
-                logger.log(message.level, "%s", message.text)
-            return
-        self._stats = message.stats or self._stats
-        error = _exception(message.failure) if message.failure else None
-        if isinstance(message, Reply):
-            self._evicted.extend(message.evicted)
-            results = [TransferError(r) if type(r) is str else r for r in message.results or ()]
-            process.calls.pop(message.number).set(results, error)
-            return
-        process.failure = error
-        if not error:
-            self.evicts, self.capacity = message.evicts, message.capacity
-        self._opened.set()
-
-    async def _reap(self, process: "_Process") -> None:
-        """Its calls end only when it is gone, since until then it may touch their slots."""
-        process.child.kill()
-        await self._loop.until(lambda: process.child.poll() is not None)
-        ended = f"its helper process ended with status {process.child.returncode}"
-        if not self._opened.is_set():
-            process.failure = _cannot_start(self._start["tier"], ended)
-            self._opened.set()
-        for result in process.calls.values():
-            result.set(error=ConnectionError(str(process.failure or ended)))
-        process.drop_ends()
-
-
-class _Process:
-    def __init__(self, start: Mapping[str, Any], folder: str) -> None:
-        self.calls: dict[int, Pending[Any]] = {}
-        self.failure: Exception | None = None
-        self.ended = False
-        self._unsent = b""
-        self._unpacker = Unpacker(msgspec.msgpack.Decoder(Opened | Reply | Logged))
-        self._buffer = ctypes.create_string_buffer(1 << 16)
-        self.connection, theirs = socket.socketpair()
+    def _spawn(self) -> None:
+        launcher = self._launcher
+        self._connection, theirs = socket.socketpair()
         lifeline, own_end = os.pipe()
         self._lifeline = open(own_end, "wb", buffering=0)  # noqa: SIM115
         _running.add(self)
         ends = {"socket": theirs.fileno(), "lifeline": lifeline}
         try:
             # In a session of its own, so that a Ctrl-C at the terminal reaches the owner alone.
-            self.child = subprocess.Popen(
+            self._child = subprocess.Popen(
                 [sys.executable, "-P", "-c", _PROGRAM],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
-                cwd=folder,
-                pass_fds=[*ends.values(), *(place[0] for place in start["regions"])],
+                cwd=launcher.folder,
+                pass_fds=[*ends.values(), *launcher.descriptors],
                 start_new_session=True,
             )
-            assert self.child.stdin
-            with self.child.stdin as stdin:
-                stdin.write(json.dumps({**start, **ends}, default=os.fspath).encode())
+            assert self._child.stdin
+            with self._child.stdin as stdin:
+                stdin.write(json.dumps(launcher.start | ends, default=os.fspath).encode())
         except OSError as error:
             self.drop_ends()
-            raise _cannot_start(start["tier"], error) from None
+            raise _cannot_start(self._tier, error) from None
         finally:
             theirs.close()
             os.close(lifeline)
 
-    def send(self, data: bytes) -> bool:
-        """False if the socket is full, and this call has to see to it that `flush` is called."""
-        waiting, self._unsent = bool(self._unsent), self._unsent + data
-        return waiting or self.flush()
-
-    def flush(self) -> bool:
+    def _flush(self) -> bool:
+        """Gives whether all has been sent."""
         flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
-        sent = _libc.send(self.connection.fileno(), self._unsent, len(self._unsent), flags)
+        sent = _libc.send(self._connection.fileno(), self._unsent, len(self._unsent), flags)
         if sent < 0 and ctypes.get_errno() not in (errno.EAGAIN, errno.EINTR):
-            sent = len(self._unsent)  # The helper has ended, which `receive` will find.
+            sent = len(self._unsent)  # The helper has ended, which `_receive` will find.
         self._unsent = self._unsent[max(sent, 0) :]
         return not self._unsent
 
-    def receive(self, hear: Callable[["_Process", Any], None]) -> bool:
+    def _listen(self) -> None:
+        def read() -> None:
+            if not self._receive():
+                listening.close()
+                self.ended = True
+                if not self._closed:
+                    self._loop.spawn(self._reap())
+
+        listening = contextlib.ExitStack()
+        listening.enter_context(self._loop.reading(self._connection.fileno(), read))
+
+    def _receive(self) -> bool:
         """False once the helper has hung up."""
-        fd, buffer = self.connection.fileno(), self._buffer
+        fd, buffer = self._connection.fileno(), self._buffer
         while (count := _libc.recv(fd, buffer, len(buffer), socket.MSG_DONTWAIT)) > 0:
             for message in self._unpacker.feed(ctypes.string_at(buffer, count)):
-                hear(self, message)
+                self._hear(message)
         return count < 0 and ctypes.get_errno() in (errno.EAGAIN, errno.EINTR)
 
-    def stop(self) -> None:
-        with contextlib.suppress(OSError):
-            self.connection.shutdown(socket.SHUT_WR)
-        for _ in range(2):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.child.wait(_CLOSE_TIMEOUT)
-            self.child.kill()
-        self.drop_ends()
+    def _hear(self, message: Opened | Reply | Logged) -> None:
+        if isinstance(message, Logged):
+            if (logger := logging.getLogger(message.logger)).isEnabledFor(message.level):
+                logger.log(message.level, "%s", message.text)
+            return
+        self._launcher.stats = message.stats or self._launcher.stats
+        error = _exception(message.failure) if message.failure else None
+        if isinstance(message, Reply):
+            self._launcher.evicted.extend(message.evicted)
+            results = [TransferError(r) if type(r) is str else r for r in message.results or ()]
+            self._calls.pop(message.number).set(results, error)
+            return
+        self._failure = error
+        if not error:
+            self._launcher.opened = message
+        self._opened.set()
 
-    def drop_ends(self) -> None:
-        self.connection.close()
-        self._lifeline.close()
+    async def _reap(self) -> None:
+        """Its calls end only when it is gone, since until then it may touch their slots."""
+        self._child.kill()
+        await self._loop.until(lambda: self._child.poll() is not None)
+        ended = f"its helper process ended with status {self._child.returncode}"
+        if not self._opened.is_set():
+            self._failure = _cannot_start(self._tier, ended)
+            self._opened.set()
+        for result in self._calls.values():
+            result.set(error=ConnectionError(str(self._failure or ended)))
+        self.drop_ends()
 
 
 def _exception(failure: Failure) -> Exception:
@@ -246,8 +249,8 @@ def _cannot_start(tier: str, cause: object) -> Unavailable:
 
 def _leave_helpers_to_parent() -> None:
     """A forked child that kept the lifeline would keep a dead owner's helper alive."""
-    for process in list(_running):
-        process.drop_ends()
+    for helper in list(_running):
+        helper.drop_ends()
 
 
 os.register_at_fork(after_in_child=_leave_helpers_to_parent)
