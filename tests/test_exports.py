@@ -2,12 +2,11 @@ import subprocess
 import sys
 
 import xferkit
-from xferkit import _public
 
 
-def test_type_checkers_see_the_names_that_programs_get():
-    assert [name for name in dir(_public) if not name.startswith("_")] == xferkit.__all__
-    assert all(getattr(xferkit, name) is getattr(_public, name) for name in xferkit.__all__)
+def test_every_exported_name_loads():
+    assert "Connector" in xferkit.__all__ and not hasattr(xferkit, "Registry")
+    assert all(getattr(xferkit, name) for name in xferkit.__all__)
 
 
 def test_a_storage_plugin_opens_without_torch(tmp_path):

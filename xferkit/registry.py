@@ -69,7 +69,8 @@ class Registry:
                 raise ConfigError(
                     f'ttl is set, but storage "{name}" cannot expire records. Remove one of them.'
                 )
-        for name in self.unused():
+        if unused := self.unused():
+            name = unused[0]
             keys = " or ".join(self.keys(name))
             raise ConfigError(
                 f'the config has options for "{name}", but does not use that plugin. '
@@ -269,8 +270,8 @@ def _check_declarations(module: object) -> None:
         raise Unavailable(
             f"the types of its Options do not resolve: {error}", "Import them at module level."
         ) from error
-    for name in attrs.fields_dict(options).keys() - hints.keys():
-        raise Unavailable(f"its option {name} has no type", "Annotate it.")
+    if untyped := [name for name in attrs.fields_dict(options) if name not in hints]:
+        raise Unavailable(f"its option {untyped[0]} has no type", "Annotate it.")
 
 
 def _check(plugin: Plugin) -> None:

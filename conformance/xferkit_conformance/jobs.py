@@ -19,7 +19,7 @@ import xferkit
 from xferkit_conformance import process
 from xferkit_conformance.failures import Raised, Skip
 from xferkit_conformance.suites import RULES
-from xferkit_conformance.trial import Setup, Trial
+from xferkit_conformance.trial import Trial, TrialSetup
 
 _area = contextlib.ExitStack()
 
@@ -63,7 +63,7 @@ def leave_area() -> None:
     _area.close()
 
 
-def probe(setup: Setup) -> set[type]:
+def probe(setup: TrialSetup) -> set[type]:
     """The capabilities of the plugin's object. Skips if it cannot or must not run here."""
     trial = Trial(setup)
     try:
@@ -83,12 +83,12 @@ def probe(setup: Setup) -> set[type]:
     return {one for one in needed if one and trial.offers(opened, one)}
 
 
-def run_rule(name: str, setup: Setup) -> None:
+def run_rule(name: str, setup: TrialSetup) -> None:
     # Peers come from a copy of this process as it is now: with no plugin, thread or device in it.
     RULES[name].body(Trial(setup, process.fork_here()))
 
 
-def delete_records(setup: Setup) -> None:
+def delete_records(setup: TrialSetup) -> None:
     """Deletes the records of a rule, however it ended."""
     trial = Trial(attrs.evolve(setup, hooks=("storage",)))
     if (names := setup.folder / "names").exists():

@@ -107,5 +107,7 @@ def _children() -> int:
     count = 0
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, IndexError):
-            count += stat.read_bytes().rpartition(b") ")[2].split()[1] == b"%d" % os.getpid()
+            parent = int(stat.read_bytes().rpartition(b") ")[2].split()[1])
+            if parent == os.getpid():
+                count += 1
     return count

@@ -1,8 +1,8 @@
 """Processes that run functions on request.
 
-Every one descends by fork from a *template* that has imported torch, and that never runs a plugin
-or starts CUDA. So a new process costs milliseconds, and is as clean as a new interpreter. Requests
-are pickled, and travel only over socket pairs that these processes inherit.
+Every one descends by fork from a *template* that has imported torch and the core, and that never
+runs a plugin or starts CUDA. So a new process costs milliseconds, and is as clean as a new
+interpreter. Requests are pickled, and travel only over socket pairs that these processes inherit.
 """
 
 from __future__ import annotations
@@ -156,6 +156,8 @@ def abort(failure: Failure) -> NoReturn:
 def serve_as_template(fd: int) -> NoReturn:
     # Orphans come to this process, so `_reap` can wait for the last of a group.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    for name in xferkit.__all__:  # Or each of the rules' processes would import them anew.
+        getattr(xferkit, name)
     gc.freeze()
     cleanup.callback(lambda: [_reap(pid) for pid in list(_groups)])
     _serve(Connection(fd))

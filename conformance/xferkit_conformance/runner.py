@@ -108,8 +108,11 @@ class _Plan:
     ):
         rules(*hooks)
         name, own, problem = _describe(subject.plugin, sandbox)
-        for hook in set(hooks) - set(own):
-            raise xferkit.InputError(f'"{name}" has no {hook} hook. Choose from: {", ".join(own)}.')
+        for hook in hooks:
+            if hook not in own:
+                raise xferkit.InputError(
+                    f'"{name}" has no {hook} hook. Choose from: {", ".join(own)}.'
+                )
         hooks = hooks or own
         self.subject = attrs.evolve(subject, plugin=name)
         self.rules = choose(hooks, only)

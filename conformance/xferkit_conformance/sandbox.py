@@ -15,7 +15,7 @@ import attrs
 from xferkit_conformance import jobs
 from xferkit_conformance.failures import Failure
 from xferkit_conformance.process import NoAnswer, Process, template
-from xferkit_conformance.trial import SLOW_START, Setup, close_trial
+from xferkit_conformance.trial import SLOW_START, TrialSetup, close_trial
 
 _OUTPUT_BYTES = 2000
 _CLOSE_SECONDS = 3.0
@@ -46,12 +46,14 @@ class Sandbox:
         self._running: Process | None = None
 
     @contextlib.contextmanager
-    def setup(self, subject: Subject, hooks: tuple[str, ...], capacity: int) -> Iterator[Setup]:
+    def setup(
+        self, subject: Subject, hooks: tuple[str, ...], capacity: int
+    ) -> Iterator[TrialSetup]:
         self._log.write_bytes(b"")
         area = self.run_in_area_process(jobs.enter_area, subject.plugin, subject.options, capacity)
         try:
             with tempfile.TemporaryDirectory(dir=self._folder.name) as folder:
-                yield Setup(
+                yield TrialSetup(
                     subject.plugin,
                     hooks,
                     area,

@@ -42,7 +42,7 @@ KEYS = {
 
 
 @attrs.frozen
-class Setup:
+class TrialSetup:
     """All that a process needs to take part in one rule."""
 
     plugin: str
@@ -60,7 +60,7 @@ class Trial:
     # A process takes part in one trial only, which `close_trial` ends.
     current: ClassVar[Trial | None] = None
 
-    def __init__(self, setup: Setup, fork_server: process.Process | None = None) -> None:
+    def __init__(self, setup: TrialSetup, fork_server: process.Process | None = None) -> None:
         Trial.current = self
         self.setup = setup
         self.hook = setup.hooks[0]
@@ -70,7 +70,7 @@ class Trial:
         self.random = random.Random(setup.seed)
         self.watchdog = Watchdog(setup.timeout)
         self._fork_server = fork_server
-        self._peers: list[Peer] = []
+        self._peers: list[PeerProcess] = []
         self._opened: list[Watched] = []
 
     @functools.cached_property
@@ -112,12 +112,12 @@ class Trial:
         """Lets go of every object, for a rule that has closed them and wants to see them freed."""
         self._opened.clear()
 
-    def peer(self, make: Callable[..., object], *arguments: Any) -> Peer:
+    def peer(self, make: Callable[..., object], *arguments: Any) -> PeerProcess:
         """`make(trial, *arguments)` in a process of its own."""
         assert self._fork_server, "a peer has no peers"
         child = self._fork_server.fork()
         limit = (SLOW_START + 1) * self.timeout
-        self._peers.append(Peer(child, limit))
+        self._peers.append(PeerProcess(child, limit))
         child.call(limit, _start_peer, self.setup, make, arguments)
         return self._peers[-1]
 
@@ -156,7 +156,7 @@ class Trial:
                 one.close()
 
 
-class Peer:
+class PeerProcess:
     """An object in another process. Calling a method here calls it there."""
 
     def __init__(self, child: process.Process, limit: float) -> None:
@@ -236,7 +236,7 @@ def together(function: Callable[..., object], *columns: Sequence[Any]) -> None:
 _served: object
 
 
-def _start_peer(setup: Setup, make: Callable[..., object], arguments: Sequence[Any]) -> None:
+def _start_peer(setup: TrialSetup, make: Callable[..., object], arguments: Sequence[Any]) -> None:
     global _served
     _served = make(Trial(setup), *arguments)
 

@@ -9,6 +9,8 @@ EVICTING = ["storage.capacity", "storage.evicts-oldest", "storage.evictions-repo
 EVICTING += ["storage.bounded"]
 LENDING = ["storage.publish", "storage.borrow-pins", "storage.loans-return", "storage.immediate"]
 REVOKING = ["write.grants", "write.revoke", "write.revoke-mid-write"]
+# The connector's rules for these two would repeat those of `tcp` and `file`, which use them.
+ONLY = {"host": ["staging.*"], "zmq": ["reservation.*", "notify.*"]}
 HASHING = ["staging.checksums", "staging.checked"]
 
 
@@ -28,4 +30,4 @@ HASHING = ["staging.checksums", "staging.checked"]
     ],
 )
 def test_a_shipped_plugin_conforms(name, capabilities):
-    assert_conforms(conformance.run(name), capabilities)
+    assert_conforms(conformance.run(name, only=ONLY.get(name, ())), capabilities)

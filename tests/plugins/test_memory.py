@@ -312,7 +312,7 @@ def test_another_capacity_or_layout_is_refused_and_changes_nothing(open_tier):
 
 
 def test_the_65th_user_is_refused_until_one_leaves(open_tier):
-    tiers = [open_tier() for _ in range(index.SEATS + 1)]
+    tiers = [open_tier() for _ in range(index.MAX_BORROWERS + 1)]
     assert all(put(tier, 0) for tier in tiers[:-1])
     with pytest.raises(xferkit.TransferError, match="64 connectors"):
         put(tiers[-1], 1)

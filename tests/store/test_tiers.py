@@ -16,7 +16,7 @@ MANY = {"small": pattern([7]), "several parts": pattern([5 << 20], seed=3)}
 
 
 @contextlib.contextmanager
-def hurried(connector, name):
+def short_timeout(connector, name):
     """A short deadline for the tier that is meant to miss it, and for no other."""
     (slow,) = (one for one in connector._store._tiers.all if one.name == name)
     usual, slow.timeout = slow.timeout, 1
@@ -112,7 +112,7 @@ def test_a_slow_tier_is_a_miss_and_its_slots_wait_in_quarantine(connect):
     connector.save(OLD).result()
     gate = near.stall("read")
     into = {"a": poisoned([100])}
-    with hurried(connector, "near"):
+    with short_timeout(connector, "near"):
         assert list(connector.load(["a"], into).result()) == ["a"]
     assert same(into["a"], OLD["a"])
     assert connector.stats()["quarantined_bytes"] == 8192
@@ -132,7 +132,7 @@ def test_a_slow_tier_is_a_miss_and_its_slots_wait_in_quarantine(connect):
 def test_an_overdue_write_stores_its_own_bytes_whatever_is_saved_meanwhile(connect):
     connector = connect()
     gate = far.stall("write")
-    with hurried(connector, "far"):
+    with short_timeout(connector, "far"):
         assert connector.save(OLD).result() == {"a": True}
     connector.save(MANY).result()
     removing = far.stall("delete")
@@ -253,7 +253,7 @@ def test_a_late_copy_to_a_faster_tier_does_not_stay_either(connect, end):
     connector, other = connect(), connect()
     connect("far").save(OLD).result()
     gate = near.stall("write")
-    with hurried(connector, "near") if end == "timeout" else contextlib.nullcontext():
+    with short_timeout(connector, "near") if end == "timeout" else contextlib.nullcontext():
         load = connector.load(["a"])
         assert near.waiting.wait(30)
         assert load.result() if end == "timeout" else load.cancel()

@@ -37,19 +37,11 @@ def confine(registry: Registry, name: str, capacity: int) -> Iterator[Area]:
         else:
             changes = {
                 key: str(stack.enter_context(_directory(f"{name}.{key}", options.get(key), label)))
-                for key in directory_options(registry, name)
+                for key in with_role(plugin.Options, "directory")
             }
-        limits = dict.fromkeys(capacity_options(registry, name) if changes else (), capacity)
+        limits = dict.fromkeys(with_role(plugin.Options, "capacity") if changes else (), capacity)
         ports = dict.fromkeys(with_role(plugin.Options, "port"), 0)
         yield Area(options | ports | changes | limits, bool(changes), capacity if limits else None)
-
-
-def directory_options(registry: Registry, name: str) -> list[str]:
-    return with_role(registry.options_class(name), "directory")
-
-
-def capacity_options(registry: Registry, name: str) -> list[str]:
-    return with_role(registry.options_class(name), "capacity")
 
 
 def nearest_existing(path: Path) -> Path:

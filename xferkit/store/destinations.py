@@ -98,7 +98,8 @@ class Destinations:
                 self.values[owner] = torch.empty(kind.shape, dtype=kind.dtype, device="cpu")
             self.kinds[owner] = kind
             self._made.add(owner)
-            verdict.longer += [owner] * (kind.parts > 1)
+            if kind.parts > 1:
+                verdict.longer.append(owner)
         if kind.packed == self.kinds[owner].packed:
             save_id = header.save_id
             return kind.parts == 1 or self._save_ids.setdefault(owner, save_id) == save_id

@@ -65,5 +65,5 @@ class Sweeper:
                 return
             last = time.time() - self._ttl
             expired = [name for name, _, used_at in page if used_at is not None and used_at < last]
-            for error in filter(None, self._storage.delete(expired) if expired else ()):
-                raise error
+            if expired and (errors := list(filter(None, self._storage.delete(expired)))):
+                raise errors[0]

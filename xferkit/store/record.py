@@ -154,9 +154,10 @@ def read_header(record: bytes | memoryview, name: str, size: int) -> Header:
     return Header(kind, part, payload_checksum, save_id, key[:key_length])
 
 
-def read_tag(record: bytes, name: str) -> Tag | None:
+def read_key_and_tag(record: bytes, name: str) -> tuple[bytes, Tag | None]:
     """`record` need only be the header."""
-    return Tag.unpack(_fields(record, name)[-1])
+    *_, key_length, key, tag = _fields(record, name)
+    return key[:key_length], Tag.unpack(tag)
 
 
 def verify(record: bytes | memoryview, name: str) -> Header:

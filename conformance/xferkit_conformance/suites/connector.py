@@ -15,8 +15,8 @@ from xferkit_conformance.rule import rule
 from xferkit_conformance.suites import streams
 from xferkit_conformance.suites.common import GRACE, spare_port
 from xferkit_conformance.suites.connector_user import (
-    Item,
     PushUser,
+    SeededValue,
     StoreUser,
     device_of,
     new_items,
@@ -61,12 +61,12 @@ def store_model(trial: Trial) -> None:
     """Under random saves, loads and deletes, it acts as a dict."""
     users: list[Any] = [StoreUser(trial), trial.peer(StoreUser)]
     chance = trial.random
-    held: dict[str, Item | None] = dict.fromkeys(trial.keys(*"abcdef"))
+    held: dict[str, SeededValue | None] = dict.fromkeys(trial.keys(*"abcdef"))
     for step in range(60):
         user, keys = chance.choice(users), chance.sample(list(held), chance.randint(1, 3))
         action = chance.choice(["save", "save", "delete", "load", "load"])
         if action == "save":
-            fresh = {key: Item(chance.randint(0, 70 * KIB), trial.seed()) for key in keys}
+            fresh = {key: SeededValue(chance.randint(0, 70 * KIB), trial.seed()) for key in keys}
             user.save(fresh)
             held |= fresh
         elif action == "delete":
@@ -80,7 +80,7 @@ def store_model(trial: Trial) -> None:
 def store_crash(trial: Trial) -> None:
     """A value is one whole version or a miss, even after its saver is killed."""
     user, saver = StoreUser(trial), trial.peer(StoreUser)
-    (key,), versions = trial.keys("a"), [Item(5 * MIB, trial.seed()) for _ in range(2)]
+    (key,), versions = trial.keys("a"), [SeededValue(5 * MIB, trial.seed()) for _ in range(2)]
     saver.begin("rewrite_repeatedly", key, versions)
     trial.eventually(lambda: user.connector.contains([key])[0], "a peer's save never showed")
     for _ in range(3):
@@ -149,7 +149,7 @@ def push_crowd(trial: Trial) -> None:
     receiver, senders = PushUser(trial), [trial.peer(PushUser) for _ in range(2)]
     sizes = [trial.random.randint(1, 1 << trial.random.randint(4, 21)) for _ in range(40)]
     steps: list[Callable[[], None]] = []
-    everything: dict[str, Item] = {}
+    everything: dict[str, SeededValue] = {}
     for sender in senders:
         items = new_items(trial, sizes)
         steps.append(functools.partial(sender.push, items, receiver.address()))
@@ -175,7 +175,7 @@ def push_sender_stall(trial: Trial) -> None:
     """A sender that freezes and thaws damages nothing, and its memory comes back."""
     receiver, stalled = PushUser(trial, None, 0, 2 * trial.stall), trial.peer(PushUser)
     # The value is larger than the pool, so the sender is always in the middle of a push.
-    item = Item(12 * MIB, trial.seed())
+    item = SeededValue(12 * MIB, trial.seed())
     stalled.begin("flood", item, receiver.address())
     draining = background(receiver.drain, item)
     trial.eventually(
@@ -221,7 +221,7 @@ def _push_until_delivered(
 ) -> None:
     """A short timeout may fail a sound push on a busy host. `then` runs while the value is held."""
 
-    def through() -> dict[str, Item] | None:
+    def through() -> dict[str, SeededValue] | None:
         items = new_items(trial, [3 * MIB])
         return items if sender.attempt(items, receiver.address()) else None
 

@@ -18,17 +18,17 @@ from xferkit_conformance.trial import SLOW_START, Trial
 
 
 @attrs.frozen
-class Item:
+class SeededValue:
     """A value: the name of a layout or a number of bytes, and the seed of its contents."""
 
     kind: str | int
     seed: int
 
 
-def new_items(trial: Trial, kinds: Sequence[str | int]) -> dict[str, Item]:
+def new_items(trial: Trial, kinds: Sequence[str | int]) -> dict[str, SeededValue]:
     """A value of each kind, under a new key that also serves as the id of a push."""
     keys = trial.keys(*map(str, range(len(kinds))))
-    return {key: Item(kind, trial.seed()) for key, kind in zip(keys, kinds, strict=True)}
+    return {key: SeededValue(kind, trial.seed()) for key, kind in zip(keys, kinds, strict=True)}
 
 
 class _User:
@@ -37,12 +37,14 @@ class _User:
         self.device = device or device_of(trial)
         self.connector = trial.connector(**config)
 
-    def _blank(self, item: Item) -> Sample:
+    def _blank(self, item: SeededValue) -> Sample:
         if isinstance(item.kind, int):
             return flat(item.kind, self.device)
         return Sample.of(item.kind, LAYOUTS[item.kind], self.device)
 
-    def _samples(self, items: Mapping[str, Item], late: bool, poisoned: bool) -> dict[str, Sample]:
+    def _samples(
+        self, items: Mapping[str, SeededValue], late: bool, poisoned: bool
+    ) -> dict[str, Sample]:
         """`late` ones get their bytes, or their poison, from kernels that are still queued."""
         samples = {key: self._blank(item) for key, item in items.items()}
         for key, sample in samples.items():
@@ -51,10 +53,10 @@ class _User:
             _refill_late(list(samples.values()))
         return samples
 
-    def _sources(self, items: Mapping[str, Item], late: bool = False) -> dict[str, Value]:
+    def _sources(self, items: Mapping[str, SeededValue], late: bool = False) -> dict[str, Value]:
         return {key: one.value for key, one in self._samples(items, late, poisoned=False).items()}
 
-    def _packed(self, item: Item) -> bytes:
+    def _packed(self, item: SeededValue) -> bytes:
         return self._blank(item).fill(item.seed)
 
     def wait(self, future: Future[Any], what: str) -> Any:
@@ -70,7 +72,7 @@ class StoreUser(_User):
             config["helpers"] = False  # The tier is not under test, and a helper is slow to start.
         super().__init__(trial, device, **config)
 
-    def save(self, items: Mapping[str, Item], late: bool = False) -> None:
+    def save(self, items: Mapping[str, SeededValue], late: bool = False) -> None:
         saved = self.wait(self.connector.save(self._sources(items, late)), "a save")
         expect(all(saved.values()), f"a save stored {sum(saved.values())} of {len(items)} values")
 
@@ -80,7 +82,9 @@ class StoreUser(_User):
     def delete(self, keys: Sequence[str]) -> None:
         self.connector.delete(keys)
 
-    def expect(self, items: Mapping[str, Item | None], when: str, late: bool = False) -> None:
+    def expect(
+        self, items: Mapping[str, SeededValue | None], when: str, late: bool = False
+    ) -> None:
         """None stands for an absent key."""
         stored = {key: item for key, item in items.items() if item}
         into = self._samples(stored, late, poisoned=True)
@@ -94,13 +98,13 @@ class StoreUser(_User):
         there = self.connector.contains(list(items))
         expect(there == [key in into for key in items], f"{when}: contains() is unlike load()")
 
-    def expect_one_of(self, key: str, items: Sequence[Item], when: str) -> None:
+    def expect_one_of(self, key: str, items: Sequence[SeededValue], when: str) -> None:
         """It is a miss, or all of one of these."""
         for tensor in self.load([key]).values():
             whole = map(self._packed, items)
             expect(tensor.numpy().tobytes() in whole, f"a load gave a mixture of saves {when}")
 
-    def rewrite_repeatedly(self, key: str, items: Sequence[Item]) -> None:
+    def rewrite_repeatedly(self, key: str, items: Sequence[SeededValue]) -> None:
         for values in itertools.cycle([self._sources({key: item}) for item in items]):
             self.wait(self.connector.save(values), "a save")
 
@@ -118,25 +122,25 @@ class PushUser(_User):
     def address(self) -> str:
         return self.connector.address
 
-    def push(self, items: Mapping[str, Item], to: str, late: bool = False) -> None:
+    def push(self, items: Mapping[str, SeededValue], to: str, late: bool = False) -> None:
         values = self._sources(items, late)
         for future in [self.connector.push(id, value, to=to) for id, value in values.items()]:
             self.wait(future, "a push")
 
-    def attempt(self, items: Mapping[str, Item], to: str) -> bool:
+    def attempt(self, items: Mapping[str, SeededValue], to: str) -> bool:
         with contextlib.suppress(Raised):
             self.push(items, to)
             return True
         return False
 
-    def flood(self, item: Item, to: str) -> None:
+    def flood(self, item: SeededValue, to: str) -> None:
         """Pushes it again and again, each time under the next number, until a push fails."""
         (value,) = self._sources({"": item}).values()
         with contextlib.suppress(Raised):
             for number in itertools.count():
                 self.wait(self.connector.push(f"flood {number}", value, to=to), "a push")
 
-    def expect(self, items: Mapping[str, Item], when: str, late: bool = False) -> None:
+    def expect(self, items: Mapping[str, SeededValue], when: str, late: bool = False) -> None:
         into = self._samples(items, late, poisoned=True)
         limit = (SLOW_START - 1) * self._trial.timeout
         futures = {id: self.connector.receive(id, into[id].value, timeout=limit) for id in items}
@@ -144,7 +148,7 @@ class PushUser(_User):
             self.wait(future, "a receive")
             into[id].expect(self._packed(items[id]), f"received {when}")
 
-    def drain(self, item: Item) -> None:
+    def drain(self, item: SeededValue) -> None:
         """Receives a flood, until a push fails. Whatever is delivered must be right."""
         packed = self._packed(item)
         for number in itertools.count():

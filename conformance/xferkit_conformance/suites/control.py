@@ -13,10 +13,10 @@ from xferkit_conformance.failures import Failure, Raised, expect
 from xferkit_conformance.rule import rule
 from xferkit_conformance.suites.common import GRACE, HOST, expect_shape, hold_port, spare_port
 from xferkit_conformance.suites.control_ends import Caller, Listener
-from xferkit_conformance.trial import Peer, Trial, together
+from xferkit_conformance.trial import PeerProcess, Trial, together
 
 
-def _pair(trial: Trial, port: int = 0) -> tuple[Peer, Caller]:
+def _pair(trial: Trial, port: int = 0) -> tuple[PeerProcess, Caller]:
     listener = trial.peer(Listener, port)
     return listener, Caller(trial, listener.port())
 

@@ -18,21 +18,21 @@ from xferkit_conformance.suites.write_ends import (
     REGION,
     Invitation,
     Payload,
-    Target,
-    Writer,
+    TargetEnd,
+    WriterEnd,
     payloads,
 )
-from xferkit_conformance.trial import Peer, Trial, background, together
+from xferkit_conformance.trial import PeerProcess, Trial, background, together
 
 
-def _pair(trial: Trial) -> tuple[Peer, Writer]:
-    target = trial.peer(Target)
-    return target, Writer(trial, target.invite())
+def _pair(trial: Trial) -> tuple[PeerProcess, WriterEnd]:
+    target = trial.peer(TargetEnd)
+    return target, WriterEnd(trial, target.invite())
 
 
-def _flooded(trial: Trial, target: Target, payload: Payload, to: Invitation) -> Peer:
+def _flooded(trial: Trial, target: TargetEnd, payload: Payload, to: Invitation) -> PeerProcess:
     """A writer that is almost surely in the middle of a write."""
-    writer = trial.peer(Writer, to)
+    writer = trial.peer(WriterEnd, to)
     writer.begin("flood", payload)
     trial.eventually(
         lambda: data.fetch(target.region, payload.offset, 8) != poison(8), "a write never landed"
@@ -52,7 +52,7 @@ def _expect_refused(results: Sequence[object], refused: dict[int, str]) -> None:
 def opens(trial: Trial) -> None:
     """The object has all of its protocol, and of each capability that it declares."""
     expect_shape(trial, xferkit.Transport, xferkit.Revoking, xferkit.Sharing, xferkit.Multiplexing)
-    Target(trial, 4096)
+    TargetEnd(trial, 4096)
 
 
 @rule("write.exact-bytes")
@@ -148,9 +148,13 @@ def settled(trial: Trial) -> None:
 @rule("write.writers")
 def writers(trial: Trial) -> None:
     """A target serves several writers at once."""
-    target = Target(trial)
+    target = TargetEnd(trial)
     to, share = target.invite(), REGION // 4
-    ends = [Writer(trial, to, share), Writer(trial, to, share), trial.peer(Writer, to, share)]
+    ends = [
+        WriterEnd(trial, to, share),
+        WriterEnd(trial, to, share),
+        trial.peer(WriterEnd, to, share),
+    ]
     for _ in range(6):
         sizes = [trial.random.randint(1, share // 4) for _ in range(4)]
         batches = [payloads(trial, sizes, index * share) for index in range(len(ends))]
@@ -162,27 +166,27 @@ def writers(trial: Trial) -> None:
 @rule("write.bad-descriptor")
 def bad_descriptor(trial: Trial) -> None:
     """`connect` raises for garbage."""
-    to = Target(trial, 4096).invite()
+    to = TargetEnd(trial, 4096).invite()
     # The garbage is all zeros, because other bytes could spell the address of a real server.
     for size in (0, 1, len(to.descriptor), 64 * KIB):
-        writer = Writer(trial, None, 4096)
+        writer = WriterEnd(trial, None, 4096)
         try:
             writer.connect(Invitation(bytes(size), b""), trial.stall)
         except Raised:
             writer.close()
         else:
             raise Failure(f"connect() accepted a descriptor of {size} zero bytes")
-    Writer(trial, to, 4096).put(payloads(trial, [100]))
+    WriterEnd(trial, to, 4096).put(payloads(trial, [100]))
 
 
 @rule("write.deadline")
 def deadline(trial: Trial) -> None:
     """`connect` and `write` give up on a frozen target."""
-    target = trial.peer(Target)
+    target = trial.peer(TargetEnd)
     to, wanted = target.invite(), payloads(trial, [REGION])
 
-    def impatient() -> Writer | None:
-        writer = Writer(trial, None)
+    def impatient() -> WriterEnd | None:
+        writer = WriterEnd(trial, None)
         with contextlib.suppress(Raised):
             writer.connect(to, trial.stall)
             return writer
@@ -191,7 +195,7 @@ def deadline(trial: Trial) -> None:
 
     writer = trial.eventually(impatient, f"connect() fails with a timeout of {trial.stall:g} s")
     assert writer
-    newcomer = Writer(trial, None)
+    newcomer = WriterEnd(trial, None)
     target.freeze()
     connecting = background(trial.watch(newcomer).connect, to, trial.stall)
     succeeded = writer.attempt(wanted)
@@ -221,14 +225,14 @@ def target_death(trial: Trial) -> None:
 @rule("write.writer-death")
 def writer_death(trial: Trial) -> None:
     """A frozen or killed writer holds up no other."""
-    target = Target(trial)
+    target = TargetEnd(trial)
     to = target.invite()
     doomed, *wanted = payloads(trial, [6 * MIB, MIB, 100])
-    survivor, victim = Writer(trial, to), _flooded(trial, target, doomed, to)
+    survivor, victim = WriterEnd(trial, to), _flooded(trial, target, doomed, to)
     victim.freeze()
     survivor.put(wanted[:1])
     victim.kill()
-    Writer(trial, to).put(wanted[1:])
+    WriterEnd(trial, to).put(wanted[1:])
     target.expect(wanted, "after another writer froze and was killed", spare=doomed)
 
 
@@ -246,12 +250,12 @@ def after_close(trial: Trial) -> None:
 @rule("write.close")
 def close(trial: Trial) -> None:
     """`close` is prompt in any state, and may be called twice."""
-    target = Target(trial)
+    target = TargetEnd(trial)
     to, (payload,) = target.invite(), payloads(trial, [REGION])
     _flooded(trial, target, payload, to).freeze()
-    used = Writer(trial, to)
+    used = WriterEnd(trial, to)
     used.put([payload])
-    for end in (trial.open(), Writer(trial, None), used, target):
+    for end in (trial.open(), WriterEnd(trial, None), used, target):
         end.close()
         end.close()
 
@@ -259,25 +263,25 @@ def close(trial: Trial) -> None:
 @rule("write.no-leaks")
 def no_leaks(trial: Trial) -> None:
     """Descriptors, threads and memory do not grow with calls or objects."""
-    far, wanted = trial.peer(Target, MIB).invite(), payloads(trial, [512 * KIB, 100])
+    far, wanted = trial.peer(TargetEnd, MIB).invite(), payloads(trial, [512 * KIB, 100])
 
     def cycle() -> list[Any]:
-        target = Target(trial, MIB)
-        ends = [Writer(trial, to, MIB) for to in (far, target.invite())]
+        target = TargetEnd(trial, MIB)
+        ends = [WriterEnd(trial, to, MIB) for to in (far, target.invite())]
         for writer in ends:
             writer.put(wanted)
         return [*ends, target]
 
     leaks.expect_none_per_cycle(trial, cycle)
-    writer = Writer(trial, Target(trial, MIB).invite(), MIB)
+    writer = WriterEnd(trial, TargetEnd(trial, MIB).invite(), MIB)
     leaks.expect_none_per_call(trial, lambda: writer.put(wanted), 512 * KIB)
 
 
 @rule("write.grants", needs=xferkit.Revoking)
 def grants(trial: Trial) -> None:
     """An extent needs its slot's token, and must lie within that slot."""
-    target = Target(trial)
-    writer = Writer(trial, target.invite(whole=False))
+    target = TargetEnd(trial)
+    writer = WriterEnd(trial, target.invite(whole=False))
     mine, other, sound = target.grant(payloads(trial, [8192] * 3, 4096))
     assert mine.token
     wrong = {
@@ -295,8 +299,8 @@ def grants(trial: Trial) -> None:
 @rule("write.revoke", needs=xferkit.Revoking)
 def revoke(trial: Trial) -> None:
     """A revoked token is refused."""
-    target = Target(trial)
-    writer = Writer(trial, target.invite(whole=False))
+    target = TargetEnd(trial)
+    writer = WriterEnd(trial, target.invite(whole=False))
     ended, kept = target.grant(payloads(trial, [70000] * 2))
     writer.put([ended])
     target.transport.revoke([ended.token])
@@ -311,7 +315,7 @@ def revoke(trial: Trial) -> None:
 def revoke_mid_write(trial: Trial) -> None:
     """Once `revoke` returns nothing lands, even from a writer that thaws."""
     # A write is larger than a socket's buffers, so a frozen writer leaves it unfinished.
-    target = Target(trial)
+    target = TargetEnd(trial)
     for _ in range(5):
         (payload,) = target.grant(payloads(trial, [REGION]))
         writer = _flooded(trial, target, payload, target.invite(whole=False))

@@ -60,7 +60,7 @@ class _Endpoint:
         self.transport.close()
 
 
-class Target(_Endpoint):
+class TargetEnd(_Endpoint):
     def __init__(self, trial: Trial, nbytes: int = REGION) -> None:
         super().__init__(trial, nbytes)
         self._trial = trial
@@ -116,7 +116,7 @@ class Target(_Endpoint):
             gc.collect()
         self._bystanders = [Region(torch.empty(nbytes, dtype=torch.uint8, device=device))]
         _wipe(self._bystanders[0])
-        self._bystanders.append(Target(self._trial, nbytes).region)
+        self._bystanders.append(TargetEnd(self._trial, nbytes).region)
 
     def expect_bystanders_untouched(self) -> None:
         for region in self._bystanders:
@@ -124,7 +124,7 @@ class Target(_Endpoint):
             expect_bytes(found, poison(len(found)), "memory that was allocated after close()")
 
 
-class Writer(_Endpoint):
+class WriterEnd(_Endpoint):
     def __init__(self, trial: Trial, to: Invitation | None, nbytes: int = REGION) -> None:
         super().__init__(trial, nbytes)
         self._token = b""

@@ -1,9 +1,9 @@
 """Stores on 3FS through its I/O rings. Tested only against a stand-in, never on real 3FS.
 
 The 3FS daemon on each host moves bytes between files and shared memory that was registered with it.
-It takes requests through rings, and cannot cancel one. A `Session` holds all that ends with one run
-of the daemon. `Hf3fsStorage` puts a `RecordDirectory` on top, and makes a new session after a
-restart. `Hf3fsClient` is a separate tool for tensors at offsets of one file.
+It takes requests through rings, and cannot cancel one. A `MountSession` holds all that ends with
+one run of the daemon. `Hf3fsStorage` puts a `RecordDirectory` on top, and makes a new session after
+a restart. `Hf3fsClient` is a separate tool for tensors at offsets of one file.
 
 Some calls of the binding hold the GIL until the daemon answers, so the storage runs in a helper
 process. There the daemon knows only the helper's own buffer. It may go on writing after the helper

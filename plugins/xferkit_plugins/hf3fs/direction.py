@@ -12,7 +12,7 @@ import torch
 from xferkit import InputError, Unavailable
 from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import Mount, poll
-from xferkit_plugins.hf3fs.ring import Batch, Request, Ring
+from xferkit_plugins.hf3fs.ring import Ring, RingBatch, RingEntry
 
 _ALIGNMENT = 4096
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
@@ -66,7 +66,7 @@ class Direction:
         """Moves each `(position in the file, tensor)` through its page, and frees the pages."""
         pairs = [(page, tensor) for page, (_, tensor) in zip(pages, items, strict=True)]
         requests = [
-            Request(fd, at, page, tensor.nbytes)
+            RingEntry(fd, at, page, tensor.nbytes)
             for page, (at, tensor) in zip(pages, items, strict=True)
         ]
         held: dict[int, _Held] = {}
@@ -92,7 +92,7 @@ class Direction:
             # The memory is unmapped with its last user, which a call under way may still be.
             self._buffer, self._held = None, []
 
-    def _run(self, requests: list[Request], held: dict[int, _Held], deadline: float) -> list[int]:
+    def _run(self, requests: list[RingEntry], held: dict[int, _Held], deadline: float) -> list[int]:
         if (buffer := self._buffer) is None:
             return [-errno.ECANCELED] * len(requests)
         batch = self.ring.start(buffer, requests)
@@ -153,5 +153,5 @@ class Direction:
             self._free.append(held.page)
 
 
-def _settled(batch: Batch, index: int) -> Callable[[], bool]:
+def _settled(batch: RingBatch, index: int) -> Callable[[], bool]:
     return lambda: batch.results[index] is not None

@@ -19,18 +19,18 @@ _RETRIES = 3
 _FINAL = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG}
 
 
-class Request(NamedTuple):
+class RingEntry(NamedTuple):
     fd: int
     position: int  # In the file.
     offset: int  # In the buffer.
     nbytes: int
 
 
-class Batch:
+class RingBatch:
     """Each result is None while its request may touch the buffer or the file. Then it is a count of
     bytes, short only if the file has no more, or `-errno`."""
 
-    def __init__(self, buffer: Buffer, requests: Sequence[Request]) -> None:
+    def __init__(self, buffer: Buffer, requests: Sequence[RingEntry]) -> None:
         self.buffer = buffer
         self.requests = requests
         self.results: list[int | None] = [None] * len(requests)
@@ -49,7 +49,7 @@ class Batch:
 class _Step(NamedTuple):
     """What is left of a request."""
 
-    batch: Batch
+    batch: RingBatch
     number: int
     moved: int = 0
     failures: int = 0
@@ -87,8 +87,8 @@ class Ring:
     def load(self) -> int:
         return len(self._flying) + len(self._backlog)
 
-    def start(self, buffer: Buffer, requests: Sequence[Request]) -> Batch:
-        batch = Batch(buffer, requests)
+    def start(self, buffer: Buffer, requests: Sequence[RingEntry]) -> RingBatch:
+        batch = RingBatch(buffer, requests)
         with self._lock:
             if requests and not self._closed:
                 self.requests += len(requests)
@@ -101,7 +101,7 @@ class Ring:
 
     def check_memory(self, buffer: Buffer, fd: int) -> None:
         """The daemon only logs that it could not register memory with its NIC. A read shows it."""
-        batch = self.start(buffer, [Request(fd, 0, 0, 1)])
+        batch = self.start(buffer, [RingEntry(fd, 0, 0, 1)])
         batch.done.wait()
         self.requests -= 1
         if batch.results == [-errno.EACCES]:

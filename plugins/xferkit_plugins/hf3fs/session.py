@@ -15,12 +15,12 @@ from typing import NamedTuple, TypeVar
 from xferkit import Slot, Threads
 from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import DAEMON_ENDED, Mount
-from xferkit_plugins.hf3fs.ring import Request, Ring
+from xferkit_plugins.hf3fs.ring import Ring, RingEntry
 
 T = TypeVar("T")
 R = TypeVar("R")
 # The size of a file, None if there is none, or why it could not be moved.
-Outcome = int | Exception | None
+IoResult = int | Exception | None
 
 # Files go to a ring in groups. A group's bytes fit four of the core's largest records, and its
 # files are few, since each takes two descriptors.
@@ -32,7 +32,7 @@ _CACHED_OPEN = 1e-3
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
-class _File(NamedTuple):
+class _OpenFile(NamedTuple):
     fd: int
     # Only as much of the caller's slot as the file fills.
     slot: Slot
@@ -56,7 +56,7 @@ class _Way:
         return self.files.map(attempt, items, if_slower_than=_CACHED_OPEN if self.reading else 0)
 
 
-class Session:
+class MountSession:
     """Moves whole files to and from slots. Slots outside `pool` are copied through a buffer."""
 
     def __init__(
@@ -99,7 +99,7 @@ class Session:
             finally:
                 self.mount.close(fd, written=False)
 
-    def move(self, files: Sequence[tuple[str, Slot]], *, reading: bool) -> list[Outcome]:
+    def move(self, files: Sequence[tuple[str, Slot]], *, reading: bool) -> list[IoResult]:
         """Reads or creates each file."""
         way = self._reads if reading else self._writes
         groups: list[list[tuple[str, Slot]]] = []
@@ -126,14 +126,14 @@ class Session:
             for close in [*(ring.close for ring in way.rings), way.groups.close, way.files.close]:
                 close(max(deadline - time.monotonic(), 0))
 
-    def _move_group(self, way: _Way, group: list[tuple[str, Slot]]) -> list[Outcome]:
+    def _move_group(self, way: _Way, group: list[tuple[str, Slot]]) -> list[IoResult]:
         opened = way.each(self._open if way.reading else self._create, group)
-        files = [one for one in opened if isinstance(one, _File)]
+        files = [one for one in opened if isinstance(one, _OpenFile)]
         try:
             results = self._transfer(way, files) if files else []
         finally:
             errors = way.each(lambda f: self.mount.close(f.fd, written=not way.reading), files)
-        outcomes: list[Outcome] = []
+        outcomes: list[IoResult] = []
         for file, result, error in zip(files, results, errors, strict=True):
             if result < 0:
                 outcomes.append(OSError(-result, os.strerror(-result)))
@@ -143,9 +143,9 @@ class Session:
                 outcomes.append(OSError(errno.EIO, "3FS took only part of a record"))
             else:
                 outcomes.append(error or result)
-        return [outcomes.pop(0) if isinstance(one, _File) else one for one in opened]
+        return [outcomes.pop(0) if isinstance(one, _OpenFile) else one for one in opened]
 
-    def _open(self, file: tuple[str, Slot]) -> _File | int | None:
+    def _open(self, file: tuple[str, Slot]) -> _OpenFile | int | None:
         path, slot = file
         try:
             fd = os.open(path, _READ)
@@ -162,20 +162,20 @@ class Session:
             if not 0 < found.st_size <= slot.nbytes:
                 return found.st_size
             stack.pop_all()
-        return _File(self.mount.register(fd), slot.cut(0, found.st_size))
+        return _OpenFile(self.mount.register(fd), slot.cut(0, found.st_size))
 
-    def _create(self, file: tuple[str, Slot]) -> _File:
+    def _create(self, file: tuple[str, Slot]) -> _OpenFile:
         path, slot = file
         fd = self._create_draft(path)
-        return _File(self.mount.register(fd), slot)
+        return _OpenFile(self.mount.register(fd), slot)
 
     def _are_in_pool(self, slots: Sequence[Slot]) -> bool:
         return (pool := self.pool) is not None and all(slot.region is pool.region for slot in slots)
 
-    def _transfer(self, way: _Way, files: list[_File]) -> list[int]:
+    def _transfer(self, way: _Way, files: list[_OpenFile]) -> list[int]:
         pool, buffer = self.pool, self._buffer
         if pool and self._are_in_pool([slot for _, slot in files]):
-            return self._run(way, pool, [Request(fd, 0, s.offset, s.nbytes) for fd, s in files])
+            return self._run(way, pool, [RingEntry(fd, 0, s.offset, s.nbytes) for fd, s in files])
         if buffer is None or sum(slot.nbytes for _, slot in files) > _GROUP_BYTES:
             return [-errno.EFBIG if buffer else -errno.ECANCELED] * len(files)
         room, base = way.free_room.get(), buffer.region.address
@@ -187,7 +187,7 @@ class Session:
                 for (_, slot), at in places:
                     ctypes.memmove(base + at, slot.address, slot.nbytes)
             results = self._run(
-                way, buffer, [Request(fd, 0, at, s.nbytes) for (fd, s), at in places]
+                way, buffer, [RingEntry(fd, 0, at, s.nbytes) for (fd, s), at in places]
             )
             if way.reading:
                 for ((_, slot), at), result in zip(places, results, strict=True):
@@ -196,7 +196,7 @@ class Session:
         finally:
             way.free_room.put(room)
 
-    def _run(self, way: _Way, buffer: Buffer, requests: list[Request]) -> list[int]:
+    def _run(self, way: _Way, buffer: Buffer, requests: list[RingEntry]) -> list[int]:
         first = next(self._turn) % len(way.rings)
         ring = min(way.rings[first:] + way.rings[:first], key=lambda ring: ring.load)
         batch = ring.start(buffer, requests)

@@ -24,7 +24,7 @@ from xferkit import (
 )
 from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import DAEMON_ENDED, Mount, within
-from xferkit_plugins.hf3fs.session import Outcome, Session
+from xferkit_plugins.hf3fs.session import IoResult, MountSession
 
 log = logging.getLogger("xferkit.hf3fs")
 
@@ -81,8 +81,8 @@ class Hf3fsStorage:
         with self._daemon():
             return self._directory.contains(names)
 
-    def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Outcome]:
-        def read_files(files: Sequence[tuple[int, str]]) -> list[Outcome]:
+    def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[IoResult]:
+        def read_files(files: Sequence[tuple[int, str]]) -> list[IoResult]:
             return session.move([(path, slots[i]) for i, path in files], reading=True)
 
         with self._daemon() as session:
@@ -136,7 +136,7 @@ class Hf3fsStorage:
             within(1.5, "close", lambda: _close_both((self._session, self._directory)))
         self._session.close(max(deadline - time.monotonic(), 0))
 
-    def _open(self, read_only: bool) -> tuple[Session, RecordDirectory]:
+    def _open(self, read_only: bool) -> tuple[MountSession, RecordDirectory]:
         options = self._options
         mount = Mount(options.path, _FIX)  # First, so that no store is made anywhere else.
         directory = RecordDirectory(
@@ -148,9 +148,11 @@ class Hf3fsStorage:
             directory.close()
             raise
 
-    def _new_session(self, mount: Mount, directory: RecordDirectory) -> Session:
+    def _new_session(self, mount: Mount, directory: RecordDirectory) -> MountSession:
         options = self._options
-        session = Session(mount, directory.create, options.rings, options.entries, options.threads)
+        session = MountSession(
+            mount, directory.create, options.rings, options.entries, options.threads
+        )
         try:
             session.check_memory(_marker(directory))
         except BaseException:
@@ -159,7 +161,7 @@ class Hf3fsStorage:
         return session
 
     @contextlib.contextmanager
-    def _daemon(self) -> Iterator[Session]:
+    def _daemon(self) -> Iterator[MountSession]:
         """Gives a session with the daemon that runs now, or raises `ConnectionError`."""
         if self._closed:
             raise TransferError("it is closed")
@@ -194,6 +196,6 @@ def _marker(directory: RecordDirectory) -> str:
     return str(directory.root / "xferkit-store.json")
 
 
-def _close_both(opened: tuple[Session, RecordDirectory]) -> None:
+def _close_both(opened: tuple[MountSession, RecordDirectory]) -> None:
     for part in opened:
         part.close()

@@ -33,12 +33,12 @@ import numpy.typing as npt
 from xferkit import UseHistory
 
 PAGE = 4096
-SEATS = 64
+MAX_BORROWERS = 64
 NAME = np.dtype("S32")
 
 # The words of `state`. The log's entries are those after `LOG_START`, up to `LOG_END`.
-BUSY, SEATED, LOG_START, LOG_END, RECORDS, USED_PAGES, CURSOR, NO_HOLE_OF = range(8)
-# The history's identity, and for which of its standards the log has been sifted how far.
+BUSY, BORROWERS, LOG_START, LOG_END, RECORDS, USED_PAGES, CURSOR, NO_HOLE_OF = range(8)
+# The history's identity, its `uses_to_end_probation` at the last sifting, and where that stopped.
 HISTORY, SIFTED_FOR, SIFTED = range(8, 11)
 # How many names have ever been put into the ring of changes.
 CHANGES = 11
@@ -122,13 +122,13 @@ class Index:
     def names(self, pages: Pages) -> list[str]:
         return self._names[pages].tobytes().hex(" ", NAME.itemsize).split()
 
-    def claim(self, sizes: Sequence[int], seat_bit: int, evicted: Note) -> Pages:
-        """New extents on loan to that seat, made by eviction if need be. 0 where there is none."""
+    def claim(self, sizes: Sequence[int], borrower_bit: int, evicted: Note) -> Pages:
+        """New extents on loan to that borrower, by eviction if need be. 0 where there is none."""
         claimed, wanted = np.zeros(len(sizes), np.intp), np.array(sizes)
         for size in dict.fromkeys(sizes):
             places = np.flatnonzero(wanted == size)
             while len(places) and len(pages := self._room(-(-size // PAGE), len(places), evicted)):
-                self.loans[pages] = seat_bit
+                self.loans[pages] = borrower_bit
                 self.size[pages] = size
                 claimed[places[: len(pages)]], places = pages, places[len(pages) :]
         return claimed
@@ -168,14 +168,14 @@ class Index:
             self._unlink(pages)
             self._free_unused(pages)
 
-    def end_loans(self, pages: Pages, seat_bits: int) -> None:
-        self.loans[pages] &= ~np.uint64(seat_bits)
+    def end_loans(self, pages: Pages, borrower_bits: int) -> None:
+        self.loans[pages] &= ~np.uint64(borrower_bits)
         self._free_unused(pages)
 
-    def unseat(self, seat_bits: int) -> None:
-        """Ends every loan to these seats."""
-        self.end_loans(np.flatnonzero(self.loans), seat_bits)
-        self.state[SEATED] &= ~seat_bits
+    def drop_borrowers(self, borrower_bits: int) -> None:
+        """Ends every loan to these borrowers, and frees their numbers."""
+        self.end_loans(np.flatnonzero(self.loans), borrower_bits)
+        self.state[BORROWERS] &= ~borrower_bits
 
     def rebuild(self) -> None:
         size, stamp, loans = self.size, self.stamp, self.loans
@@ -248,9 +248,9 @@ class Index:
 
     def _sift(self, last: int) -> Pages:
         """The next records on probation, among the log's entries up to `last`."""
-        state = self.state
-        if state[SIFTED_FOR] != self.history.standard or state[SIFTED] > state[LOG_END]:
-            state[SIFTED_FOR], state[SIFTED] = self.history.standard, 0
+        state, uses = self.state, self.history.uses_to_end_probation
+        if state[SIFTED_FOR] != uses or state[SIFTED] > state[LOG_END]:
+            state[SIFTED_FOR], state[SIFTED] = uses, 0
         for _ in range(_MOST_WINDOWS):
             if (after := max(state[SIFTED], state[LOG_START])) >= last:
                 break
@@ -361,9 +361,11 @@ class Index:
                 length = self._free(page)
                 freed += length
                 start, end = self._hole_around(page, length, 2 * count)
-                if 0 < self.state[NO_HOLE_OF] <= end - start - count * (end - start >= count):
+                fits = end - start >= count
+                left_over = end - start - count if fits else end - start
+                if 0 < self.state[NO_HOLE_OF] <= left_over:
                     self.state[NO_HOLE_OF] = 0
-                if end - start >= count:
+                if fits:
                     return start
                 # Old records that are small and far apart would all go before a hole formed. So
                 # past a few times the need, this hole is widened at the cost of its neighbours.

@@ -1,6 +1,8 @@
-"""The shared file: how it is made and placed, and the locks on it. See docs/memory.md.
+"""The shared file: how it is made and placed, and the locks on it. See docs/formats.md.
 
-Every lock belongs to an open file, so the kernel drops them when a process dies.
+An `flock` on the file guards the index. A lock on byte n shows that borrower number n is alive, and
+all who have the file open share a lock on byte 64. Every lock belongs to an open file, so the
+kernel drops them when a process dies.
 """
 
 import contextlib
@@ -29,7 +31,7 @@ from xferkit import (
     backoff,
 )
 from xferkit_plugins.memory import limits
-from xferkit_plugins.memory.index import SEATS
+from xferkit_plugins.memory.index import MAX_BORROWERS
 
 VERSION = 1
 MAX_NODES = 1024
@@ -39,8 +41,8 @@ HEADER = struct.Struct("<8sQQ")
 
 _MAGIC = b"XFERMEM\0"
 _FLOCK = struct.Struct("hhqqi4x")
-# Whoever has the file open shares a lock on this byte. Those before it are the seats'.
-_IN_USE = SEATS
+# Whoever has the file open shares a lock on this byte. Each borrower locks one before it.
+_IN_USE = MAX_BORROWERS
 _CREATION_TIMEOUT = 300.0
 _MBIND = {"x86_64": 237, "aarch64": 235}
 _PREFER_NODE = 1
@@ -119,19 +121,21 @@ class Segment:
         return False
 
     def fileno(self) -> int:
-        """A helper process that maps this keeps the seat for as long as it may touch a loan."""
+        """A helper process that maps this keeps our loans alive while it may touch them."""
         return self._fd
 
     def unlock(self) -> None:
         _libc.flock(self._fd, fcntl.LOCK_UN)
 
-    def take_seat(self, seat: int) -> bool:
+    def take_number(self, number: int) -> bool:
         """Shows this object as alive under that number until it is closed, if nobody else is."""
-        return _lock_bytes(self._fd, fcntl.F_WRLCK, seat, 1)
+        return _lock_bytes(self._fd, fcntl.F_WRLCK, number, 1)
 
-    def seat_is_empty(self, seat: int) -> bool:
+    def number_is_free(self, number: int) -> bool:
         """Whether no other object has it."""
-        found = fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, seat, 1, 0))
+        found = fcntl.fcntl(
+            self._fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, number, 1, 0)
+        )
         return bool(_FLOCK.unpack(found)[0] == fcntl.F_UNLCK)
 
     def close(self) -> None:

@@ -13,13 +13,13 @@ import numpy as np
 
 from xferkit import DeadlineExceeded, Entry, InputError, Region, Slot, TransferError, UseHistory
 from xferkit_plugins.memory.index import (
+    BORROWERS,
     BUSY,
     CHANGES,
+    MAX_BORROWERS,
     NAME,
     PAGE,
     RECORDS,
-    SEATED,
-    SEATS,
     USED_PAGES,
     Index,
     Names,
@@ -31,15 +31,16 @@ _LOCK_TIMEOUT = 5.0
 # Readers need no lock, so they do not wait long for one whose holder may be stopped.
 _READERS_PATIENCE = 0.05
 _SPIN = 200e-6
-_ROLL_CALL_EVERY = 0.2
+# How often a claim looks for borrowers that have died.
+_LOOK_FOR_DEAD_EVERY = 0.2
 # A listing looks through this many pages at once, and gives this many records.
 _STRETCH, _LISTED = 4096, 480
 _MAX_EVICTED_BYTES = NAME.itemsize << 16
 
 
 class MemoryStorage:
-    """To hold loans, an object takes one of the segment's seats. A loan is that seat's bit on an
-    extent, and counts only while the seat's owner lives."""
+    """To hold loans, an object takes one of the segment's 64 borrower numbers. A loan is that
+    number's bit on an extent, and counts only while the object's process lives."""
 
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
@@ -50,11 +51,11 @@ class MemoryStorage:
         self._ttl, self._ttl_since = 0.0, math.nan
         self._lock = threading.Lock()  # Guards the segment's lock, and all that follows.
         self._holder: int | None = None  # The thread whose `try_lock` has both locks.
-        self._seat_bit = 0
+        self._own_bit = 0
         self._loans = np.zeros(self._index.pages + 1, np.int64)  # This object's, on each extent.
         self._noting = threading.Lock()  # Guards the two below, and is never held for long.
         self._evicted, self._evictions = bytearray(), 0
-        self._next_roll_call = 0.0
+        self._next_look_for_dead = 0.0
         self._closing = threading.Lock()  # Guards changes to the two below.
         self._copies = 0
         self._closed = False
@@ -171,11 +172,11 @@ class MemoryStorage:
         if min(sizes, default=1) < 1:
             raise InputError("a record holds 1 byte at least")
         with self._locked() as index:
-            bit = self._seat()
-            if time.monotonic() >= self._next_roll_call:
-                self._unseat_dead()
+            bit = self._borrower_bit()
+            if time.monotonic() >= self._next_look_for_dead:
+                self._drop_dead_borrowers()
             pages = index.claim(sizes, bit, self._note_evicted)
-            if np.count_nonzero(pages) < len(pages) and self._unseat_dead():
+            if np.count_nonzero(pages) < len(pages) and self._drop_dead_borrowers():
                 again = np.array(sizes)[pages == 0].tolist()
                 pages[pages == 0] = index.claim(again, bit, self._note_evicted)
             return self._lend(pages)
@@ -203,7 +204,7 @@ class MemoryStorage:
         yield self._entries(found)
 
     def read_starts(self, names: Sequence[str], nbytes: int) -> list[bytes | None]:
-        """Under the lock, so that it needs no seat, and so only a few at a time."""
+        """Under the lock, so that it needs no loan, and so only a few at a time."""
         starts: list[bytes | None] = []
         for at in range(0, len(names), 64):
             digests = _digests(names[at : at + 64])
@@ -283,7 +284,7 @@ class MemoryStorage:
     def _borrow(self, names: Sequence[str], timeout: float) -> list[Slot | None]:
         digests = _digests(names)
         with self._locked(timeout) as index:
-            bit = np.uint64(self._seat())
+            bit = np.uint64(self._borrower_bit())
             pages = self._unexpired(index.find(digests))
             index.loans[pages[pages > 0]] |= bit
             return self._lend(pages)
@@ -308,7 +309,7 @@ class MemoryStorage:
 
     @contextlib.contextmanager
     def _copying(self) -> Iterator[None]:
-        """Keeps the seat through a `close`, or a copy could land in someone else's record."""
+        """Keeps the loans through a `close`, or a copy could land in someone else's record."""
         with self._closing:
             self._copies += 1
         try:
@@ -368,7 +369,7 @@ class MemoryStorage:
         np.subtract.at(self._loans, pages, 1)
         ended = pages[self._loans[pages] <= 0]
         self._loans[ended] = 0
-        self._index.end_loans(ended, self._seat_bit)
+        self._index.end_loans(ended, self._own_bit)
 
     def _note_evicted(self, names: Names) -> None:
         with self._noting:
@@ -376,27 +377,29 @@ class MemoryStorage:
             self._evicted += names.tobytes()
             del self._evicted[:-_MAX_EVICTED_BYTES]
 
-    def _seat(self) -> int:
-        if not self._seat_bit:
-            self._unseat_dead()
-            seat = next(filter(self._segment.take_seat, range(SEATS)), None)
-            if seat is None:
+    def _borrower_bit(self) -> int:
+        """This object's bit in a loan. The first call takes a free borrower number."""
+        if not self._own_bit:
+            self._drop_dead_borrowers()
+            number = next(filter(self._segment.take_number, range(MAX_BORROWERS)), None)
+            if number is None:
                 raise TransferError(
-                    f"{SEATS} connectors move data through {self._segment.path} already, which is "
-                    "the limit. Close one, or set another memory.name."
+                    f"{MAX_BORROWERS} connectors move data through {self._segment.path} already, "
+                    "which is the limit. Close one, or set another memory.name."
                 )
-            if self._index.state[SEATED] >> seat & 1:
-                self._index.unseat(1 << seat)
-            self._seat_bit = 1 << seat
-            self._index.state[SEATED] |= self._seat_bit
-        return self._seat_bit
+            if self._index.state[BORROWERS] >> number & 1:
+                self._index.drop_borrowers(1 << number)
+            self._own_bit = 1 << number
+            self._index.state[BORROWERS] |= self._own_bit
+        return self._own_bit
 
-    def _unseat_dead(self) -> bool:
-        self._next_roll_call = time.monotonic() + _ROLL_CALL_EVERY
-        others = self._index.state[SEATED] & ~self._seat_bit
-        seats = [seat for seat in range(others.bit_length()) if others >> seat & 1]
-        if dead := sum(1 << seat for seat in seats if self._segment.seat_is_empty(seat)):
-            self._index.unseat(dead)
+    def _drop_dead_borrowers(self) -> bool:
+        """Ends the loans of those that have died. Gives whether there were any."""
+        self._next_look_for_dead = time.monotonic() + _LOOK_FOR_DEAD_EVERY
+        others = self._index.state[BORROWERS] & ~self._own_bit
+        numbers = [number for number in range(others.bit_length()) if others >> number & 1]
+        if dead := sum(1 << number for number in numbers if self._segment.number_is_free(number)):
+            self._index.drop_borrowers(dead)
         return bool(dead)
 
 

@@ -72,7 +72,7 @@ def queue_of(prefix: str, key: str) -> str:
     return f"{prefix}{{{key}}}:queue"
 
 
-class Changes:
+class RedisChanges:
     """`send` takes one round trip, and gives a reply or an exception for each command. Its second
     argument has a record's key for each, which says where the command goes."""
 

@@ -15,7 +15,7 @@ import redis
 
 from xferkit import Entry, Slot, Threads, TransferError
 from xferkit_plugins.redis import direct, listing
-from xferkit_plugins.redis.changes import Changes
+from xferkit_plugins.redis.changes import RedisChanges
 from xferkit_plugins.redis.direct import Command
 from xferkit_plugins.redis.options import Options
 from xferkit_plugins.redis.server import ERRORS, Server
@@ -30,7 +30,7 @@ _NOT_NOW = (
     redis.TimeoutError,
     redis.exceptions.ClusterError,
 )
-# How a server says that it will not run the scripts of `Changes`.
+# How a server says that it will not run the scripts of `RedisChanges`.
 _NO_SCRIPTS = re.compile(r"permission|can't run this command|unknown command|same slot", re.I)
 
 
@@ -41,10 +41,10 @@ class RedisStorage:
         # Enough for several calls at once, so that none waits for another's round trip.
         self._threads = Threads("redis", 16 * options.connections)
         self._closed, self._read_only = False, read_only
-        self._changes: Changes | None = None
+        self._changes: RedisChanges | None = None
         # A proxy may spread the keys of one script over several servers.
         if not server.is_proxy:
-            self._changes = Changes(self._send_directly, options.prefix, server.in_cluster)
+            self._changes = RedisChanges(self._send_directly, options.prefix, server.in_cluster)
         elif not read_only:
             self._warn_of_late_commands("it is a proxy")
         # The command that reads, and what follows the key in it.

@@ -33,7 +33,7 @@ def is_tombstone(content: bytes | memoryview) -> bool:
     return len(content) == TOMBSTONE_BYTES and content[: len(_TOMBSTONE)] == _TOMBSTONE
 
 
-class Changes:
+class S3Changes:
     def __init__(self, store: S3Store, timeout: float) -> None:
         self._store, self._timeout = store, timeout
         self._has_conditions = True

@@ -13,7 +13,7 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from xferkit import Entry, Slot, Threads, TransferError, Unavailable
-from xferkit_plugins.s3.changes import LONGEST_DELAY, TOMBSTONE_BYTES, Changes, is_tombstone
+from xferkit_plugins.s3.changes import LONGEST_DELAY, TOMBSTONE_BYTES, S3Changes, is_tombstone
 from xferkit_plugins.s3.client import ERRORS, Problem, connect, endpoint_of
 from xferkit_plugins.s3.options import Options
 
@@ -45,7 +45,7 @@ class S3Storage:
         self._lookups = Threads("s3-lookup", options.connections)
         self._reads = Threads("s3-read", options.connections)
         self._writes = Threads("s3-write", max(options.connections // 4, 1))
-        self._changes = Changes(self._store, options.timeout)
+        self._changes = S3Changes(self._store, options.timeout)
         self._closed = False
         self._ttl = math.inf
 

@@ -36,7 +36,7 @@ _POISON = -0x5A5A5A5A5A5A5A5B
 _PATIENCE = 60
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "xferkit._public"])
+_context.set_forkserver_preload([__name__, "xferkit.connector"])
 
 
 def content(key, version):

@@ -35,7 +35,7 @@ class EvictionOrder:
     def learn(self, seen: Iterable[Record], *, whole_store: bool) -> None:
         records = {record.name: record for record in seen}
         on_probation = [False] * len(records)
-        if selective := bool(self._history.standard):
+        if selective := bool(self._history.uses_to_end_probation):
             on_probation = self._history.on_probation(bytes.fromhex("".join(records)))
 
         def merged(earlier: list[Record], chosen: Iterable[bool]) -> list[Record]:

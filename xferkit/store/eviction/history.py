@@ -51,8 +51,8 @@ class UseHistory:
         return self._file.inode if self._file else 0
 
     @property
-    def standard(self) -> int:
-        """How many uses end probation, or 0 while the tier is plain LRU."""
+    def uses_to_end_probation(self) -> int:
+        """It is 0 while the tier is plain LRU."""
         return file.header[_RANK] + 1 if (file := self._file) and file.header[_RANK] else 0
 
     @property
@@ -87,7 +87,7 @@ class UseHistory:
         """Keeps records off probation while they may still wait for a slower tier. One that was
         here before gets another use, and the others stay unknown until their save has ended."""
         _check_whole(digests)
-        if (file := self._file) and self.standard:
+        if (file := self._file) and self.uses_to_end_probation:
             with self._noting:
                 file.append(digests, may_be_new=False)
 

@@ -16,8 +16,8 @@ from xferkit.registry import Registry
 from xferkit.runtime.threads import Threads
 from xferkit.staging.regions import Region
 from xferkit.store.helper.messages import (
-    Call,
-    Failure,
+    HelperCall,
+    HelperError,
     Logged,
     Opened,
     Reply,
@@ -48,7 +48,10 @@ class _Child(logging.Handler):
         return True
 
     def serve(self) -> None:
-        threads, unpacker = Threads("helper", THREADS), Unpacker(msgspec.msgpack.Decoder(Call))
+        threads, unpacker = (
+            Threads("helper", THREADS),
+            Unpacker(msgspec.msgpack.Decoder(HelperCall)),
+        )
         with contextlib.suppress(ConnectionError):
             while data := self._connection.recv(1 << 18):
                 for call in unpacker.feed(data):
@@ -58,7 +61,7 @@ class _Child(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._send(Logged(record.name, record.levelno, printable(self.format(record))))
 
-    def _answer(self, call: Call) -> None:
+    def _answer(self, call: HelperCall) -> None:
         arguments: list[Any] = [call.names]
         try:
             if call.region >= 0:
@@ -99,10 +102,10 @@ def _end_with_owner(lifeline: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
-def _failure(error: Exception) -> Failure:
+def _failure(error: Exception) -> HelperError:
     if isinstance(error, Unavailable):
-        return Failure("Unavailable", [printable(error.reason), printable(error.fix)])
+        return HelperError("Unavailable", [printable(error.reason), printable(error.fix)])
     for kind in (ConfigError, DeadlineExceeded, ConnectionError):
         if isinstance(error, kind):
-            return Failure(kind.__name__, [printable(error)])
-    return Failure("TransferError", [printable(f"{type(error).__name__}: {error}")])
+            return HelperError(kind.__name__, [printable(error)])
+    return HelperError("TransferError", [printable(f"{type(error).__name__}: {error}")])

@@ -8,7 +8,7 @@ import msgspec
 M = TypeVar("M")
 
 
-class Call(msgspec.Struct, array_like=True):
+class HelperCall(msgspec.Struct, array_like=True):
     number: int
     method: str
     names: list[str]
@@ -18,7 +18,7 @@ class Call(msgspec.Struct, array_like=True):
     sizes: list[int] = []
 
 
-class Failure(msgspec.Struct, array_like=True):
+class HelperError(msgspec.Struct, array_like=True):
     """An exception. `kind` names one of xferkit's, or is "ConnectionError"."""
 
     kind: str
@@ -27,7 +27,7 @@ class Failure(msgspec.Struct, array_like=True):
 
 # What a plugin gives is not checked for its type here, so that every message can be decoded.
 class Opened(msgspec.Struct, array_like=True, tag=True):
-    failure: Failure | None = None
+    failure: HelperError | None = None
     evicts: bool = False
     capacity: Any = None
     stats: dict[str, Any] = {}
@@ -37,7 +37,7 @@ class Reply(msgspec.Struct, array_like=True, tag=True):
     number: int
     # A text stands for an exception that was returned for that record.
     results: list[Any] | None
-    failure: Failure | None
+    failure: HelperError | None
     evicted: list[Any]
     stats: dict[str, Any]
 

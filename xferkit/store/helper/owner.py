@@ -24,7 +24,15 @@ from xferkit.errors import TransferError, Unavailable
 from xferkit.runtime.loop import Loop, Pending
 from xferkit.staging.regions import Region
 from xferkit.store.backend import Method, not_open
-from xferkit.store.helper.messages import Call, Failure, Logged, Opened, Reply, Unpacker, pack
+from xferkit.store.helper.messages import (
+    HelperCall,
+    HelperError,
+    Logged,
+    Opened,
+    Reply,
+    Unpacker,
+    pack,
+)
 
 # The options come on standard input, since they may hold a password.
 _PROGRAM = """
@@ -107,7 +115,7 @@ class Helper:
             raise self._failure
 
     def start(self, method: Method, *arguments: Any) -> Pending[Any]:
-        call, result = Call(next(self._numbers), method, list(arguments[0])), Pending[Any]()
+        call, result = HelperCall(next(self._numbers), method, list(arguments[0])), Pending[Any]()
         if self._closed or self.ended:
             result.set(error=ConnectionError(str(self._failure or "its helper process has ended")))
             return result
@@ -235,7 +243,7 @@ class Helper:
         self.drop_ends()
 
 
-def _exception(failure: Failure) -> Exception:
+def _exception(failure: HelperError) -> Exception:
     kind = ConnectionError if failure.kind == "ConnectionError" else getattr(errors, failure.kind)
     return kind(*failure.texts)
 
