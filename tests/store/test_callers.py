@@ -55,6 +55,8 @@ def test_in_a_forked_child_each_call_ends_or_is_refused(connector):
     assert_unharmed(connector)
 
 
+# Python only prints a KeyboardInterrupt that lands in the callback of a weak reference.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.timeout(120, method="thread")  # The other method needs SIGALRM.
 def test_ctrl_c_at_any_moment_wedges_nothing_and_loses_no_memory(connector):
     values, chance = dict.fromkeys("xy", torch.ones(9)), random.Random(0)
