@@ -25,8 +25,8 @@ def owners(storage: Any, page: Sequence[Entry]) -> Iterator[tuple[Entry, Tag | U
             yield entry, Unknown.UNREADABLE, b""
         elif start is not None:
             try:
-                *_, key_length, key, tag = record._fields(start, entry[0])
+                key, tag = record.read_key_and_tag(start, entry[0])
             except record.BadRecord:
                 yield entry, Unknown.UNREADABLE, b""
             else:
-                yield entry, Tag.unpack(tag) or Unknown.UNTAGGED, key[:key_length]
+                yield entry, tag or Unknown.UNTAGGED, key
