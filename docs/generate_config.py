@@ -29,28 +29,23 @@ storage:
 memory: {capacity: "${KV_MEMORY}"}
 ```
 
-- The key `config` names a file, and keys beside it take precedence over that file's.
-- A file's first line tells its language, whatever its name. It may be UTF-8, UTF-16 or UTF-32, with
-  any line endings.
+- The key `config` names a file, and keys beside it override the file's. Its first line tells its
+  language. It may be UTF-8, UTF-16 or UTF-32, with any line endings.
 - Sizes are bytes, or text: `"200GiB"` is binary and `"1.5 GB"` decimal. Times are seconds, or
   text such as `"90s"`, `"12h"` and `"7d"`.
 - Keys, plugin names and units may have any letter case, and `-` is `_`.
-- An unknown key is an error, and so are options for a plugin that the config does not use.
-- A file that sets nothing is an error. So is one that leaves `storage`, a tier's section, or a tier's
-  `path`, `directory` or `endpoint` empty. Remove a key to get its default.
-- A path is never a URL, and may start with `~`. Unless it exists, it is refused if it has blank space
-  or quotes around it, an unknown `~user`, a `$NAME`, or what a template leaves, such as `<no value>`.
+- Unknown keys, options of an unused plugin, and a file that sets nothing are errors. So is an empty
+  `storage`, tier's section, `path`, `directory` or `endpoint`. Remove a key to get its default.
+- A path is never a URL, and may start with `~`. Unless it exists, it is refused if it has blank
+  space or quotes around it, an unknown `~user`, a `$NAME`, or a template's leftovers.
+- `${NAME}` in any value reads the environment, less a final newline. Quote it in YAML's `{...}` and
+  `[...]`. An unset variable is an error, and so is an empty one within a text that is no secret.
+- `$${` gives a literal `${`. `$(NAME)` is refused, and so is a `$NAME` that is set or is a whole
+  part of a path or an address.
 
-| To | Write | Notes |
-|---|---|---|
-| Read the environment | `${NAME}` in any text | It can give a number or a size too. An unset variable is an error, and so is an empty one inside a longer text that is no secret. A final newline is dropped. In YAML's `{...}` and `[...]` it needs quotes. |
-| Keep `${` as it is | `$${` | `$(NAME)` is refused with a hint, and so is a `$NAME` that is set or that is a whole part of a path or an address. A path that exists under that name is taken as it is. |
-| Keep the secret out of the config | `secret_file`, or `secret: ${NAME}` | The file is read as a connector starts, less the blank space around its text. |
-| Use one plugin for several tiers | A table in `storage` with a `name` | Options under the plugin's own name are the defaults of all its tiers. |
-
-`xferkit.Config(**keywords)` reads a config without opening anything. An engine's adapter derives each
-process's connector from it: see `help(xferkit.Config)`.\
-"""  # noqa: E501
+`xferkit.Config(**keywords)` reads a config without opening anything, and derives one for each
+process of an engine: see `help(xferkit.Config)`.\
+"""
 
 
 def table(title: str, options: type) -> Iterator[str]:

@@ -19,7 +19,7 @@ from xferkit import (
 from xferkit.config import files, options, yaml_text
 from xferkit.config.units import show_size
 from xferkit.contracts.push import MAX_MESSAGE_BYTES
-from xferkit.push.driver import greeting, listener
+from xferkit.push.driver import listener
 from xferkit.push.protocol import messages, receiver_table, states, wire
 from xferkit.staging import values
 from xferkit.store import record
@@ -35,7 +35,7 @@ SIZES = [
     ("Payload", record.PART_BYTES),
     ("A control message", MAX_MESSAGE_BYTES),
     ("A fragment", messages.MAX_FRAGMENT_BYTES),
-    ("A card", greeting.MAX_CARD_BYTES),
+    ("A card", messages.MAX_CARD_BYTES),
     ("Unfinished messages", hub.MAX_KEPT_BYTES),
 ]
 COUNTS = [

@@ -27,7 +27,7 @@ class TierSettings:
     name: str = option("", help="Its name in logs, metrics and commands. The plugin's if unset.")
     options: Mapping[str, Any] = option(
         attrs.Factory(dict),
-        help="Its own options, which lie over those under the plugin's name.",
+        help="Its own options, which override those under the plugin's name.",
         secret=True,
     )
     read_only: bool = option(False, help="It is loaded from, and never changed.")
@@ -85,7 +85,9 @@ class Settings:
         0, help="The port to take notices on, for a firewall. 0 picks one.", role="port"
     )
     secret: str | None = option(None, help="Authenticates peers.", secret=True)
-    secret_file: Path | None = option(None, help="A file that holds the secret, in its place.")
+    secret_file: Path | None = option(
+        None, help="A file with the secret. It is read at the start, less surrounding space."
+    )
     insecure: bool = option(
         False,
         help="Allows ports beyond loopback that ask for no secret: a `listen` without one, "
