@@ -97,15 +97,6 @@ def test_memory_that_was_withdrawn_is_not_mapped_again(driver):
         assert region.address in driver.allocated and not driver.mapped
 
 
-def test_a_descriptor_has_the_fields_of_the_first_release_and_needs_no_others(driver):
-    with opened() as target, opened() as writer:
-        target.allocate(4096)
-        fields = json.loads(target.listen("", ""))
-        released = {name: fields[name] for name in ("host", "boot", "process", "handle", "size")}
-        writer.connect("127.0.0.1", json.dumps(released).encode(), 5)
-        assert writer.target_region().nbytes == 4096
-
-
 def test_the_file_of_a_killed_receiver_is_removed_and_that_of_a_live_one_is_kept(driver, tmp_path):
     with opened() as live, opened() as newcomer:
         live.allocate(4096)

@@ -132,6 +132,7 @@ class Loop:
         self._ready: deque[Callable[[], object]] = deque()
         self._polled: dict[Pending[bool], Callable[[], object]] = {}
         self._deadlines: dict[Pending[bool], float] = {}
+        self._first_deadline = math.inf  # None of them passes before this.
         self._readers: dict[int, Callable[[], None]] = {}
         # For each caller that waits: whether it has what it waits for, and when it gives up.
         self._attendants: list[tuple[Callable[[], bool], float]] = []
@@ -315,7 +316,8 @@ class Loop:
 
     def _expire(self, waiting: Pending[bool], timeout: float) -> None:
         if not waiting.done and timeout < math.inf:
-            self._deadlines[waiting] = time.monotonic() + timeout
+            self._deadlines[waiting] = deadline = time.monotonic() + timeout
+            self._first_deadline = min(self._first_deadline, deadline)
             waiting.then(lambda: self._deadlines.pop(waiting))
 
     def _step(self, coroutine: Coroutine[Any, Any, Any], result: Pending[Any]) -> None:
@@ -361,7 +363,7 @@ class Loop:
         if self._closes_when_idle and not (self._tasks or self._ready or self._inbox):
             self._stop()
         else:
-            self._set_timer(min([self._next_poll(), *self._deadlines.values()]))
+            self._set_timer(min(self._next_poll(), self._first_deadline))
 
     def _run_steps(self, end: float) -> None:
         try:
@@ -401,9 +403,10 @@ class Loop:
                     met.set(True)
             except Exception as error:
                 met.set(error=error)
-        now = time.monotonic()
-        for waiting in [one for one, deadline in self._deadlines.items() if deadline <= now]:
-            waiting.set(False)
+        if (now := time.monotonic()) >= self._first_deadline:
+            for waiting in [one for one, deadline in self._deadlines.items() if deadline <= now]:
+                waiting.set(False)
+            self._first_deadline = min(self._deadlines.values(), default=math.inf)
 
     def _set_timer(self, due: float) -> None:
         """Moving the timer wakes nobody, so a caller that keeps polling keeps our thread asleep."""
