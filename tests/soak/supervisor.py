@@ -37,7 +37,7 @@ _SLACK = {
 }
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.soak.worker", "xferkit._public"])
+_context.set_forkserver_preload(["tests.soak.worker", "xferkit.connector"])
 
 
 class Child:

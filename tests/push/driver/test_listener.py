@@ -25,20 +25,20 @@ from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.wire import Session, Type, Wire
 from xferkit.registry import Registry
 from xferkit.runtime.address import Address
-from xferkit_plugins.zmq import hub
 
 SECRET = "correct horse battery staple"
 VALUE = pattern((2048,))
 
 
 class Caller:
-    """Speaks the protocol by hand."""
+    """Speaks the protocol by hand. Its plugins have the listener's secret, to reach the core."""
 
     def __init__(self, stack, rx, secret):
         self.wire = Wire(secret)
         self.replies = queue.SimpleQueue()
         where, terms = Address.parse(rx.address), rx._transport().receiver.gate.terms
-        plugins = [open_plugin(key, "zmq") for key in ("reservation", "notify")]
+        registry = Registry({"secret": rx._transport()._settings.secret})
+        plugins = [registry.open(key, "zmq") for key in ("reservation", "notify")]
         for plugin in plugins:
             stack.callback(plugin.close)
         self.requests = plugins[0].connect(*where, self.replies.put)
@@ -124,8 +124,8 @@ def test_a_peer_without_the_secret_cannot_reserve_or_notify_even_in_a_session_it
 
 
 def test_the_secret_is_never_sent_logged_or_shown(connect, monkeypatch, caplog):
-    sent, send = [], hub.Link.send
-    monkeypatch.setattr(hub.Link, "send", lambda *a: sent.append(a[1]) or send(*a))
+    sent, unpack = [], Wire.unpack
+    monkeypatch.setattr(Wire, "unpack", lambda *a: sent.append(a[1]) or unpack(*a))
     caplog.set_level(logging.DEBUG)
     rx, tx = connect(listen="127.0.0.1:0", secret=SECRET), connect(secret=SECRET)
     assert_serves(tx, rx)
@@ -229,7 +229,7 @@ def test_a_reply_past_a_limit_is_dropped(reply):
     assert wire.unpack(wire.pack(Type.REPLIES, 0, 1, m.Replies([reply], {}))) is None
 
 
-def test_a_card_goes_only_to_those_who_have_the_secret(connect):
+def test_a_card_goes_only_to_those_who_have_the_secret(connect, call):
     rx = connect(listen="127.0.0.1:0", secret=SECRET)
     for card in ("text", bytes((64 << 10) + 1)):
         with pytest.raises(InputError, match="a card must be bytes"):
@@ -238,6 +238,9 @@ def test_a_card_goes_only_to_those_who_have_the_secret(connect):
     assert connect(secret=SECRET).greet(rx.address, timeout=PATIENCE) == b"a model"
     with pytest.raises(TransferError, match=r"has another secret.*Set the same secret"):
         connect(secret="a guess").greet(rx.address, timeout=PATIENCE)
+    stranger = call(rx, "a guess")
+    stranger.requests.send(stranger.wire.pack(Type.HELLO, 0, 1))
+    assert stranger.hear().type == Type.REJECT
     eventually(lambda: rx.stats()["bad_messages"])
 
 
