@@ -24,7 +24,7 @@ from xferkit.push.protocol import messages, receiver_table, states, wire
 from xferkit.staging import values
 from xferkit.store import record
 from xferkit_plugins import shm, tcp
-from xferkit_plugins.zmq import hub
+from xferkit_plugins.zmq import ends, sockets
 
 SIZES = [
     ("A file", files.MAX_FILE_BYTES),
@@ -36,7 +36,7 @@ SIZES = [
     ("A control message", MAX_MESSAGE_BYTES),
     ("A fragment", messages.MAX_FRAGMENT_BYTES),
     ("A card", messages.MAX_CARD_BYTES),
-    ("Unfinished messages", hub.MAX_KEPT_BYTES),
+    ("A step of ZeroMQ", sockets.PART_BYTES),
 ]
 COUNTS = [
     ("Keys and values", yaml_text.MAX_VALUES),
@@ -48,7 +48,9 @@ COUNTS = [
     ("Reordering", wire._REORDERING),
     ("Open transfers", receiver_table.MAX_INCOMING),
     ("Senders known", listener._MAX_SESSIONS),
-    ("Connections to", hub.MAX_CONNECTIONS),
+    ("Peers connected to", ends.MAX_CONNECTIONS),
+    ("Unfinished handshakes", ends.MAX_STRANGERS),
+    ("The time for a handshake", ends.HANDSHAKE_SECONDS),
     ("Connections that", tcp.MAX_STRANGERS),
     ("Connections that", shm.MAX_STRANGERS),
     ("The time to show", tcp.KEY_SECONDS),

@@ -1,49 +1,52 @@
-"""Carries reservations and notices over TCP, in ZeroMQ's wire protocol.
+"""Carries reservations and notices over ZeroMQ: a listener is a ROUTER, and a channel a DEALER.
 
-It does not use libzmq, which keeps every part of a message until the last has come, and has no
-limit on their number or on its connections. Anyone who reached a port could fill the host's memory.
+With a secret, connections are encrypted, and a stranger gets no further than the handshake.
+Without one, whoever reaches a port is a peer, and libzmq does not bound what a peer makes it keep.
 """
 
-from collections.abc import Callable
-
 import xferkit
-from xferkit_plugins.zmq.hub import Hub
+from xferkit_plugins.zmq.curve import Keys
+from xferkit_plugins.zmq.ends import Channel, Listener, OnRequest, Send
+from xferkit_plugins.zmq.sockets import Reader
 
 CONTRACT = 2
 TRAITS = xferkit.Traits()
 
-Send = Callable[[bytes], None]
-
 
 class ZmqReservation:
-    def __init__(self) -> None:
-        self._hub = Hub()
-        self.close = self._hub.close
+    def __init__(self, secret: str | None) -> None:
+        self._keys = Keys(secret) if secret else None
+        self._reader = Reader()
 
-    def listen(self, host: str, port: int, on_request: Callable[[bytes, Send], None]) -> int:
-        return self._hub.listen(b"ROUTER", host, port, on_request)
+    def listen(self, host: str, port: int, on_request: OnRequest) -> int:
+        return Listener(self._reader, self._keys, host, port, on_request).port
 
     def connect(self, host: str, port: int, on_reply: Send) -> xferkit.Channel:
-        return self._hub.connect(b"DEALER", host, port, lambda message, _: on_reply(message))
+        return Channel(self._reader, self._keys, host, port, on_reply)
+
+    def close(self) -> None:
+        self._reader.close()
 
 
 class ZmqNotify:
-    def __init__(self) -> None:
-        self._hub = Hub()
-        self.close = self._hub.close
+    def __init__(self, secret: str | None) -> None:
+        self._requests = ZmqReservation(secret)
 
     def listen(self, host: str, port: int, on_notice: Send) -> int:
-        return self._hub.listen(b"PULL", host, port, lambda message, _: on_notice(message))
+        return self._requests.listen(host, port, lambda notice, _: on_notice(notice))
 
     def connect(self, host: str, port: int) -> xferkit.Channel:
-        return self._hub.connect(b"PUSH", host, port, lambda *_: None)
+        return self._requests.connect(host, port, lambda _: None)
+
+    def close(self) -> None:
+        self._requests.close()
 
 
 @xferkit.hookimpl
-def xferkit_reservation() -> ZmqReservation:
-    return ZmqReservation()
+def xferkit_reservation(secret: str | None) -> ZmqReservation:
+    return ZmqReservation(secret)
 
 
 @xferkit.hookimpl
-def xferkit_notify() -> ZmqNotify:
-    return ZmqNotify()
+def xferkit_notify(secret: str | None) -> ZmqNotify:
+    return ZmqNotify(secret)
