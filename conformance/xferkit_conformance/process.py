@@ -156,7 +156,7 @@ def abort(failure: Failure) -> NoReturn:
 def serve_as_template(fd: int) -> NoReturn:
     # Orphans come to this process, so `_reap` can wait for the last of a group.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    for name in xferkit.__all__:  # Or each of the rules' processes would import them anew.
+    for name in dir(xferkit):  # Or each of the rules' processes would import them anew.
         getattr(xferkit, name)
     gc.freeze()
     cleanup.callback(lambda: [_reap(pid) for pid in list(_groups)])

@@ -204,7 +204,7 @@ class MemoryStorage:
         yield self._entries(found)
 
     def read_starts(self, names: Sequence[str], nbytes: int) -> list[bytes | None]:
-        """Under the lock, so that it needs no loan, and so only a few at a time."""
+        """It copies under the lock and takes no loan, so it does only a few records at a time."""
         starts: list[bytes | None] = []
         for at in range(0, len(names), 64):
             digests = _digests(names[at : at + 64])
@@ -247,7 +247,7 @@ class MemoryStorage:
         return stored
 
     def _publish(self, names: Sequence[str], slots: Sequence[Slot], mark: int | None) -> list[bool]:
-        """With a mark, they are copies."""
+        """With a `mark` they are copies from a slower tier, and late ones are refused."""
         digests, pages = _digests(names), _pages(slots)
         with self._locked() as index:
             claimed = pages[(self._loans[pages] > 0) & (index.stamp[pages] == 0)]

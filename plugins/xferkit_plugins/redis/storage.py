@@ -58,7 +58,7 @@ class RedisStorage:
             )
 
     def expire_after(self, seconds: float) -> None:
-        """The server does it. A load renews the record, unless this tier may change nothing."""
+        """The server expires the records. A load renews one, unless this tier is read-only."""
         self._ttl_ms = str(math.ceil(seconds * 1000))
         if not self._read_only:
             self._get, self._get_ending = "GETEX", ["PX", self._ttl_ms]

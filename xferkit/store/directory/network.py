@@ -66,7 +66,7 @@ class WriterLedger(Ledger):
         return sum(self.idle_for(owner) < _ACTIVE_FOR for owner in alive)
 
     def needs_count(self, account: Account) -> bool:
-        """The nearer the store is to its capacity, the sooner."""
+        """A count is due sooner when the store is near its capacity."""
         latest, capacity = self._latest_count(account), self._capacity.nbytes
         due_after = max(capacity * _SHARE_PER_COUNT, capacity - self.stored(account))
         return not latest.serial or abs(self.churn(account) - latest.churn) > due_after
@@ -88,7 +88,8 @@ class WriterLedger(Ledger):
 
     def close(self) -> None:
         if self._account.churn or self._account.count.serial:
-            self._account.retires_after = -ABANDONED_AFTER  # At once, even by a clock that is late.
+            # Another writer may inherit it at once, even one whose clock is behind.
+            self._account.retires_after = -ABANDONED_AFTER
             attempt(self._save)
 
     def _note_own_is_absent(self) -> None:
@@ -117,8 +118,8 @@ class WriterLedger(Ledger):
 
 
 class SiblingDrafts(Drafts):
-    """A draft lies in the folder of its record. The kernel lets creates in one folder take turns,
-    and so all renames between folders, however many threads make them.
+    """A draft lies in the folder of its record. The kernel runs creates in one folder one at a
+    time, and also all renames between folders, so a folder for drafts would hold up every thread.
 
     Nothing shows that a writer has died, so a survey removes drafts by their age.
     """
@@ -130,7 +131,7 @@ class SiblingDrafts(Drafts):
     def open(self, account: Account) -> None:
         self._folders = set(listing(self._root / "records", FOLDER))
         if not self._folders:
-            # These take turns too, which is better paid now than by the first saves.
+            # Folders are made one at a time, which would slow the first saves.
             self._make_folders([f"{number:02x}" for number in range(256)])
 
     def is_open(self) -> bool:

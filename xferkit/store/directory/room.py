@@ -80,7 +80,7 @@ class DiskSpace:
                     f"{limit.nbytes} bytes, or evicting is slow. Raise the capacity."
                 )
             self._list_more(recount=recount, regardless=reaped)
-            counted |= recount
+            counted = counted or recount
             deadline = min(deadline, time.monotonic() + _ROOM_WAIT)
             time.sleep(PAUSE)
 
