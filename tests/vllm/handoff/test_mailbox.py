@@ -9,11 +9,11 @@ import torch
 
 from tests.support import eventually
 from xferkit import Connector
+from xferkit.prefix.shards import Topology
 from xferkit.vllm.encoder.greeting import Card
 from xferkit.vllm.handoff import mailbox, messages
 from xferkit.vllm.handoff.contacts import Contacts
 from xferkit.vllm.handoff.messages import Accept, BlockRequest, Decline, Hello, Refuse
-from xferkit.vllm.kv.shards import Topology
 from xferkit.vllm.setup import Setup
 
 pytestmark = pytest.mark.vllm

@@ -111,8 +111,8 @@ def shared_prompt(number):
 
 @pytest.fixture(autouse=True)
 def short_spans(monkeypatch):
-    monkeypatch.setattr("xferkit.vllm.kv.spans.SINGLE_TOKENS", 4 * BLOCK)
-    monkeypatch.setattr("xferkit.vllm.kv.spans.SPAN_TOKENS", 4 * BLOCK)
+    monkeypatch.setattr("xferkit.prefix.spans.SINGLE_TOKENS", 4 * BLOCK)
+    monkeypatch.setattr("xferkit.prefix.spans.SPAN_TOKENS", 4 * BLOCK)
 
 
 @pytest.mark.parametrize("other", ["full", "window", "state", "draft"])

@@ -16,8 +16,9 @@ from tests.vllm.engines import BLOCK, continuation, run
 from tests.vllm.kv.stores import TOKENS, loaded, records
 from tests.vllm.servers import prompt
 from xferkit import ConfigError
+from xferkit.prefix.keys import Prefixes
 from xferkit.vllm.identity import Adapters
-from xferkit.vllm.kv.keys import Prefixes
+from xferkit.vllm.kv.request import prompt_of
 
 pytestmark = pytest.mark.vllm
 
@@ -148,7 +149,7 @@ def test_a_key_covers_images_embeddings_and_the_adapter_from_where_they_begin():
         request = Request(
             "r", TOKENS, SamplingParams(), None, mm_features=features, prompt_embeds=embeds
         )
-        prefixes = Prefixes(request, "model", adapter, BLOCK, media=[image])
+        prefixes = Prefixes(prompt_of(request, adapter, [image]), "model", BLOCK)
         return [prefixes.digest(blocks * BLOCK) for blocks in (1, 2, 3)]
 
     def alike(a, b):

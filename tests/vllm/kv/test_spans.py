@@ -8,7 +8,7 @@ from tests.vllm.engines import BLOCK, continuation, run
 from tests.vllm.kv.stores import answered, damage, loaded, records, skipped
 from tests.vllm.servers import prompt
 from xferkit import Connector
-from xferkit.vllm.kv import spans
+from xferkit.prefix import spans
 from xferkit.vllm.kv.lookups import Lookups
 
 pytestmark = pytest.mark.vllm

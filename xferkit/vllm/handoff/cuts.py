@@ -7,8 +7,8 @@ group and route. Prefill makes a cut for each of its steps, and the last is at t
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xferkit.vllm.kv.engine import Engine
-from xferkit.vllm.kv.groups import GroupKind
+from xferkit.prefix.geometry import Geometry
+from xferkit.prefix.groups import GroupKind
 
 # The cuts before the last are multiples of this, so that short steps do not make tiny pushes.
 GRAIN = 256
@@ -20,11 +20,11 @@ class BlockRun(NamedTuple):
     blocks: range
 
 
-def between(engine: Engine, local: int, tokens: int, start: int, stop: int) -> list[BlockRun]:
+def between(geometry: Geometry, local: int, tokens: int, start: int, stop: int) -> list[BlockRun]:
     """Of what takes a request from `local` to `tokens`, the part between two cuts."""
     chunks = []
-    for number, group in enumerate(engine.groups):
-        needed = engine.needed(number, local, tokens)
+    for number, group in enumerate(geometry.groups):
+        needed = geometry.needed(number, local, tokens)
         end = needed.stop if stop == tokens else min(needed.stop, stop // group.block_size)
         if group.kind is GroupKind.RING:  # Every step writes to its one block.
             chunks += [BlockRun(number, needed)] if stop == tokens else []
@@ -33,11 +33,11 @@ def between(engine: Engine, local: int, tokens: int, start: int, stop: int) -> l
     return chunks
 
 
-def fixed(engine: Engine, local: int, tokens: int) -> list[BlockRun]:
+def fixed(geometry: Geometry, local: int, tokens: int) -> list[BlockRun]:
     """The pushes of the first release, which knows no cuts: one for each 256 tokens."""
     chunks = []
-    for number, blocks in between(engine, local, tokens, 0, tokens):
-        size = max(GRAIN // engine.groups[number].block_size, 1)
+    for number, blocks in between(geometry, local, tokens, 0, tokens):
+        size = max(GRAIN // geometry.groups[number].block_size, 1)
         for at in range(blocks.start // size * size, blocks.stop, size):
             chunks.append(
                 BlockRun(number, range(max(at, blocks.start), min(at + size, blocks.stop)))

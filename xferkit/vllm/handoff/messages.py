@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from xferkit.vllm.kv.shards import Topology
+from xferkit.prefix.shards import Topology
 
 # A decode instance takes pushes that are cut where `Accept` says, and sliced by layer. A prefill
 # instance hears `Renew`.

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from xferkit import Blocks, Connector, InputError, Operation
+from xferkit.prefix import shards
+from xferkit.prefix.shards import Route, Topology
 from xferkit.vllm.handoff.recent import Recent
-from xferkit.vllm.kv import shards
 from xferkit.vllm.kv.commands import BlockRange, Commands, Receive, Send
 from xferkit.vllm.kv.layout import Layout
-from xferkit.vllm.kv.shards import Route, Topology
 
 # Both sides must slice alike, so these two are part of the wire.
 SLICE_BYTES = 128 << 20

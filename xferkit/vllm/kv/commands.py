@@ -1,7 +1,8 @@
 """What the scheduler half and the worker half of one instance tell each other, through vLLM."""
 
+import socket
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -11,9 +12,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from xferkit import Tag
+from xferkit.prefix.shards import Topology
+from xferkit.prefix.spans import Run
 from xferkit.vllm.identity import Adapter
-from xferkit.vllm.kv.shards import Topology
-from xferkit.vllm.kv.spans import Run
 from xferkit.vllm.revisions import Revision, Step
 
 
@@ -30,6 +31,11 @@ class RankInfo(KVConnectorHandshakeMetadata):
     # A random name for the rank, and the weights that it started with.
     name: str
     revision: Revision
+
+
+def host_name(vllm_config: Any) -> str:
+    """Containers on one machine may share its name, and not its tiers."""
+    return f"{socket.gethostname()}/{vllm_config.parallel_config.node_rank}"
 
 
 class Values(NamedTuple):

@@ -4,20 +4,19 @@ import contextlib
 import copy
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from xferkit import ConfigError
+from xferkit.prefix import spans
+from xferkit.prefix.geometry import Geometry
+from xferkit.prefix.groups import Group
+from xferkit.prefix.shards import Topology
 from xferkit.vllm import identity, internals
-from xferkit.vllm.kv import spans
-from xferkit.vllm.kv.commands import Commands, RankInfo, Report, Values
-from xferkit.vllm.kv.groups import Group, GroupKind, has_state
-from xferkit.vllm.kv.keys import Prefixes
+from xferkit.vllm.kv.commands import Commands, RankInfo, Report, Values, host_name
 from xferkit.vllm.kv.request import RequestState
-from xferkit.vllm.kv.shards import Topology, host_name, record_suffixes
 
 
 @attrs.define
@@ -31,8 +30,8 @@ class _Job:
     failed: bool = False
 
 
-class Engine:
-    """Used on the step thread. A search also calls the methods that only calculate."""
+class Engine(Geometry):
+    """Used on the step thread, but for the methods of `Geometry`."""
 
     def __init__(
         self,
@@ -43,38 +42,23 @@ class Engine:
         model: Mapping[str, str],
         tiers: Sequence[str],
     ) -> None:
-        self.groups = groups
-        self.tiers = tiers
-        self.manager = manager
-        self.topology = _topology(vllm_config.parallel_config, infos)
+        coordinator, partial = manager.coordinator, manager.coordinator.enable_partial_hash_hits
+        super().__init__(
+            groups,
+            _topology(vllm_config.parallel_config, infos),
+            [max(sizes) for sizes in zip(*(info.block_bytes for info in infos), strict=True)],
+            lambda group, n: coordinator.single_type_managers[group].get_num_skipped_tokens(n),
+            lookahead=vllm_config.num_hash_lookahead_tokens,
+            chunk_alignment=internals.prefill_alignment(manager.kv_cache_config),
+            match_tokens=manager.block_pool.hash_block_size if partial else None,
+        )
+        self.tiers, self.manager = tiers, manager
         pages = sorted({pair for info in infos for pair in info.descriptions.items()})
         members = [sorted({n for i in infos for n in i.layers[g]}) for g in range(len(groups))]
         self.identity = {**model, "KV layout": identity.digest([pages, members])}
         self._vllm_config, self._model, self._epoch = vllm_config, model, ""
         self.tag_of_salt = functools.lru_cache(1024)(functools.partial(identity.tag, vllm_config))
         self.rename_weights(())
-        largest = map(max, zip(*(info.block_bytes for info in infos), strict=True))
-        self.uses_spans = [
-            spans.span_width(group) > 1 and nbytes <= spans.MAX_SMALL_BLOCK_BYTES
-            for group, nbytes in zip(groups, largest, strict=True)
-        ]
-        self.has_state = has_state(groups)
-        self.lookahead = vllm_config.num_hash_lookahead_tokens
-        # No load covers a prompt's last token, which is computed for its logits, or any token whose
-        # draft KV depends on the answer.
-        self.always_computed = max(self.lookahead, 1)
-        self._chunk_alignment = internals.prefill_alignment(manager.kv_cache_config)
-        if self._chunk_alignment > 1:
-            self.always_computed = 2  # One token alone would go through a decode's kernels.
-        self.stored_groups = tuple(one for one, group in enumerate(groups) if group.stored)
-        self.full_groups = [one for one in self.stored_groups if groups[one].kind is GroupKind.FULL]
-        self.sparse_groups = [one for one in self.stored_groups if one not in self.full_groups]
-        self.step_tokens = math.gcd(*(groups[one].block_size for one in self.stored_groups))
-        # A hit ends at a multiple of the first, or with --prefix-match-unit of the second.
-        self.hit_tokens = self.match_tokens = math.lcm(*(group.block_size for group in groups))
-        if manager.coordinator.enable_partial_hash_hits:
-            self.match_tokens = manager.block_pool.hash_block_size
-        self.shardings = [self.topology.shardings(one) for one in range(len(groups))]
         self.commands = Commands()
         self.locate_ranks(infos)
         self._jobs: dict[int, _Job] = {}
@@ -100,7 +84,7 @@ class Engine:
         """Their places change when the engine is restored from a process checkpoint."""
         self.addresses = [info.address for info in infos]
         hosts, here = tuple(info.host for info in infos), host_name(self._vllm_config)
-        self._near_ranks = tuple(rank for rank, host in enumerate(hosts) if host == here)
+        self.near_ranks = tuple(rank for rank, host in enumerate(hosts) if host == here)
         self.commands.topology, self.commands.hosts = self.topology, hosts
 
     def rename_weights(self, revisions: Sequence[str]) -> None:
@@ -113,51 +97,15 @@ class Engine:
         """Leaves all that is stored behind."""
         self._epoch = f"{name}-"
 
-    def keys(self, run: spans.Run, prefixes: Prefixes, label: str) -> list[str]:
-        return spans.keys_of(run, self.groups[run.group], prefixes, label)
-
-    def suffixes(self, group: int, shards: int) -> tuple[str, ...]:
-        """The records of a value that a lookup asks for: those of this host's ranks. Another host
-        answers for its own when it loads them, and the request computes what it lacks."""
-        return record_suffixes(self.topology, group, shards, self._near_ranks)
-
     def values(self, state: RequestState, run: spans.Run, blocks: Sequence[Any]) -> Values:
         assert state.prefixes
-        keys = self.keys(run, state.prefixes, self.key_label)
+        keys = spans.keys_of(run, self.groups[run.group], state.prefixes, self.key_label)
         return Values(run, keys, [block.block_id for block in blocks])
-
-    def slowest(self, tiers: Iterable[str | None]) -> str:
-        return max(filter(None, tiers), key=self.tiers.index)
-
-    def hit_within(self, tokens: int) -> int:
-        """The most tokens, up to so many, at which a hit can end."""
-        return tokens - tokens % self.match_tokens
-
-    def longest_hit(self, state: RequestState) -> int:
-        most = state.request.num_tokens - self.always_computed
-        return self.hit_within(min(most, state.local + state.max_loaded))
-
-    def needed(self, group: int, local: int, tokens: int) -> range:
-        """The blocks that take a request from `local` computed tokens to `tokens`."""
-        own = self.groups[group]
-        if own.kind is GroupKind.RING:
-            return range(1)
-        manager = self.manager.coordinator.single_type_managers[group]
-        start = max(manager.get_num_skipped_tokens(tokens), local if own.stored else 0)
-        return range(start // own.block_size, -(-tokens // own.block_size))
-
-    def handed_tokens(self, request: Any) -> int:
-        """How much of its prompt goes from prefill to decode."""
-        tokens = max(request.num_prompt_tokens - self.always_computed, 0)
-        return int(tokens - tokens % self._chunk_alignment)
 
     def stop_prefill_at(self, request: Any, tokens: int) -> None:
         """State cannot be wound back, so prefill must not see the tokens that decode runs."""
-        after, words = (
-            request.all_token_ids[tokens],
-            self._vllm_config.model_config.get_vocab_size(),
-        )
-        if self.lookahead and after < words:
+        after = request.all_token_ids[tokens]
+        if self.lookahead and after < self._vllm_config.model_config.get_vocab_size():
             # The drafter reads the sampled token in its place, so that must be the same one.
             request.sampling_params = copy.copy(request.sampling_params)
             request.sampling_params.allowed_token_ids = [after]

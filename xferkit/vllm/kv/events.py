@@ -8,9 +8,9 @@ from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 from xferkit import Connector
+from xferkit.prefix.shards import record_suffixes
 from xferkit.vllm.kv.commands import Values
 from xferkit.vllm.kv.engine import Engine
-from xferkit.vllm.kv.shards import record_suffixes
 
 MEDIUM = "STORAGE"
 # A record that has been forgotten here is announced as removed, so no router keeps a stale entry.

@@ -1,20 +1,12 @@
 """vLLM's KV groups, and the set-ups that are refused."""
 
-import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
 from xferkit import ConfigError
-
-
-class GroupKind(enum.Enum):
-    FULL = "full attention"
-    WINDOW = "windowed attention"
-    STATE = "recurrent state"
-    RING = "circular buffer"
-
+from xferkit.prefix.groups import Group, GroupKind, has_state
 
 # Exact names: a subclass has rules of its own.
 _KINDS = {
@@ -27,17 +19,14 @@ _KINDS = {
 
 
 @attrs.frozen
-class Group:
-    kind: GroupKind
-    # The tokens of a block, over all the ranks that share them out under context parallelism.
-    block_size: int
+class EngineGroup(Group):
+    # vLLM's spec of each layer.
     specs: Mapping[str, Any]
+    # How many ranks share out a block's tokens under context parallelism.
     context_shards: int
-    # If not, vLLM rebuilds it after a hit, or has no need of it there. Only a hand-off moves it.
-    stored: bool
 
 
-def read_groups(vllm_config: Any, kv_cache_config: Any, settings: Any) -> list[Group]:
+def read_groups(vllm_config: Any, kv_cache_config: Any, settings: Any) -> list[EngineGroup]:
     """Raises for a set-up that the connector cannot serve."""
     refuse_settings(vllm_config, settings)
     groups, dcp = [], vllm_config.parallel_config.decode_context_parallel_size
@@ -47,7 +36,7 @@ def read_groups(vllm_config: Any, kv_cache_config: Any, settings: Any) -> list[G
             raise _refusal(f"a KV cache of the kind {manager}", "this model")
         shards = dcp if dcp > 1 and group.dcp_sharded else 1
         size, specs = group.block_size * shards, group.kv_cache_specs
-        groups.append(Group(_KINDS[manager], size, specs, shards, group.prefix_cacheable))
+        groups.append(EngineGroup(_KINDS[manager], size, group.prefix_cacheable, specs, shards))
     if not any(group.stored for group in groups):
         raise _refusal("a model with no KV cache that outlasts a request", "this model")
     if has_state(groups):
@@ -98,10 +87,6 @@ def refuse_state(vllm_config: Any, settings: Any, *, recurrent: bool) -> None:
     if settings.transport and vllm_config.num_hash_lookahead_tokens > 1:
         what = "this model's state from prefill to decode under MTP with several modules"
         raise _refusal(what, "a transport or with num_speculative_tokens=1")
-
-
-def has_state(groups: Iterable[Group]) -> bool:
-    return any(group.kind is GroupKind.STATE or not group.stored for group in groups)
 
 
 def no_prefixes(why: str) -> ConfigError:

@@ -12,11 +12,12 @@ import torch
 from vllm import envs
 
 from xferkit import Blocks, ConfigError, PagedCache
+from xferkit.prefix.groups import GroupKind
+from xferkit.prefix.shards import Heads
+from xferkit.prefix.spans import span_width
 from xferkit.vllm import internals
 from xferkit.vllm.identity import draft_model
-from xferkit.vllm.kv.groups import Group, GroupKind, no_prefixes
-from xferkit.vllm.kv.shards import Heads
-from xferkit.vllm.kv.spans import span_width
+from xferkit.vllm.kv.groups import EngineGroup, no_prefixes
 
 # Back ends whose two head slots are a K and a V plane, each [token, head, channel]. Others with
 # two slots shuffle their planes.
@@ -43,7 +44,7 @@ class Layout:
     def __init__(
         self,
         vllm_config: Any,
-        groups: Sequence[Group],
+        groups: Sequence[EngineGroup],
         kv_caches: Mapping[str, torch.Tensor],
         layout_name: str | None,
         position: int,
@@ -153,14 +154,14 @@ class Layout:
         return PagedCache(pages), None
 
 
-def _state_layout(group: Group) -> list[str]:
+def _state_layout(group: EngineGroup) -> list[str]:
     """vLLM can transpose a convolution's state at equal size. The usual order adds nothing, so that
     keys stay what they were before this was part of them."""
     layout = envs.VLLM_SSM_CONV_STATE_LAYOUT
     return [layout] if group.kind is GroupKind.STATE and layout not in (None, "SD") else []
 
 
-def _token_layout(vllm_config: Any, group: Group) -> list[int]:
+def _token_layout(vllm_config: Any, group: EngineGroup) -> list[int]:
     """Which of a block's tokens a rank holds. All of them adds nothing."""
     if group.context_shards == 1:
         return []
@@ -173,7 +174,7 @@ def _refuse_non_causal(name: str, module: object) -> None:
         raise no_prefixes(f"{name} attends to later tokens too")
 
 
-def _own_layers(group: Group, kv_caches: Mapping[str, torch.Tensor]) -> tuple[str, ...]:
+def _own_layers(group: EngineGroup, kv_caches: Mapping[str, torch.Tensor]) -> tuple[str, ...]:
     """In model order, less those that only borrow another layer's cache."""
 
     def order(name: str) -> list[object]:
@@ -237,7 +238,7 @@ def _total_heads(spec: Any, view: torch.Tensor | None, tp: int, model: int | Non
     return distinct if tp % distinct == 0 else tp
 
 
-def _uniform_heads(vllm_config: Any, groups: Sequence[Group]) -> int | None:
+def _uniform_heads(vllm_config: Any, groups: Sequence[EngineGroup]) -> int | None:
     """The model's count of KV heads, if nothing suggests that it differs between layers."""
     models = list(filter(None, [vllm_config.model_config, draft_model(vllm_config)]))
     total = models[0].get_total_num_kv_heads()

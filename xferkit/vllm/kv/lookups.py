@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from xferkit import Connector, Operation, Threads
-from xferkit.vllm.kv.search import Search
+from xferkit.prefix.search import Search
 
 log = logging.getLogger("xferkit")
 

@@ -3,17 +3,16 @@
 import enum
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
+from xferkit.prefix.keys import Medium, Prefixes, Prompt
+from xferkit.prefix.search import Hit
+from xferkit.prefix.spans import Run
 from xferkit.vllm import limits
 from xferkit.vllm.identity import Adapter
-from xferkit.vllm.kv.keys import Prefixes
-from xferkit.vllm.kv.spans import Run
-
-if TYPE_CHECKING:
-    from xferkit.vllm.kv.lookups import Lookup
+from xferkit.vllm.kv.lookups import Lookup
 
 # The KV group, the block and the number of tokens of a snapshot of recurrent state.
 Snapshot = tuple[int, int, int]
@@ -34,31 +33,6 @@ _MOVES = {
 }
 
 
-@attrs.frozen
-class Hit:
-    """The longest stored prefix, and the values that were found on the way to it."""
-
-    tokens: int = 0
-    runs: tuple[Run, ...] = ()
-    # Each token from which on the prefix lies in another tier, with that tier.
-    tiers: tuple[tuple[int, str], ...] = ()
-    # The slowest tier that it needs, if that is a slow one, and how many tokens lie there.
-    slow_tier: str | None = None
-    slow_tokens: int = 0
-    # How far full attention alone is stored.
-    shared: int = 0
-
-    def tokens_by_tier(self, local: int) -> dict[str, int]:
-        """Where its tokens lie, but for the first `local`, which vLLM's own cache has."""
-        counts: dict[str, int] = {}
-        stop = self.tokens
-        for first, tier in reversed(self.tiers):
-            if (start := max(first, local)) < stop:
-                counts[tier] = counts.get(tier, 0) + stop - start
-                stop = start
-        return counts
-
-
 @attrs.define(eq=False)
 class RequestState:
     request: Any
@@ -71,7 +45,7 @@ class RequestState:
     # None until they have been made, and for a request whose inputs cannot be named.
     prefixes: Prefixes | None = None
     adapter: Adapter | None = None
-    lookup: "Lookup | None" = None
+    lookup: Lookup | None = None
     hit: Hit = Hit()
     # What its lookup found, also if that was not loaded.
     found: Hit = Hit()
@@ -131,3 +105,12 @@ class RequestState:
         self.lookup, self.hit = None, Hit()
         self.next_unsaved, self.save_at, self.saved, self.saves_since_touch = [], 0, [], 0
         self.taken_over_tokens, self.taken_over = 0, []
+
+
+def prompt_of(request: Any, adapter: str | None, media_digests: Sequence[str]) -> Prompt:
+    media = [
+        Medium(feature.mm_position.offset, feature.mm_position.length, digest)
+        for feature, digest in zip(request.mm_features, media_digests, strict=True)
+    ]
+    embeddings, is_token = request.prompt_embeds, request.prompt_is_token_ids or ()
+    return Prompt(request.all_token_ids, request.cache_salt, adapter, media, embeddings, is_token)

@@ -16,12 +16,12 @@ from typing import Any
 
 import attrs
 
+from xferkit.prefix.groups import GroupKind
+from xferkit.prefix.spans import Run, consecutive, ending_at, lay_out, span_width, split_spans
 from xferkit.vllm.kv.commands import Prefix, Save, Touch
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
-from xferkit.vllm.kv.groups import GroupKind
 from xferkit.vllm.kv.request import Phase, RequestState, Snapshot
-from xferkit.vllm.kv.spans import Run, consecutive, ending_at, lay_out, span_width, split_spans
 
 # Seconds between two offers of blocks that were loaded.
 _REFILL_EVERY = 1.0

@@ -11,21 +11,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from xferkit import Connector, Metrics
+from xferkit.prefix.groups import Group, GroupKind
+from xferkit.prefix.keys import Prefixes
+from xferkit.prefix.search import Hit, Search
 from xferkit.vllm import identity, internals
 from xferkit.vllm.handoff import Handoff
 from xferkit.vllm.kv.commands import Commands, Expect, GiveUp, RankInfo, Report
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
-from xferkit.vllm.kv.groups import Group, GroupKind, has_several_schedulers
-from xferkit.vllm.kv.keys import Prefixes
+from xferkit.vllm.kv.groups import has_several_schedulers
 from xferkit.vllm.kv.loads import Loads
 from xferkit.vllm.kv.lockstep import Lockstep
 from xferkit.vllm.kv.lookups import Lookups
 from xferkit.vllm.kv.pace import Pace
-from xferkit.vllm.kv.request import Hit, Phase, RequestState, Snapshot
+from xferkit.vllm.kv.request import Phase, RequestState, Snapshot, prompt_of
 from xferkit.vllm.kv.revisions import KVRevisions
 from xferkit.vllm.kv.saves import Saves
-from xferkit.vllm.kv.search import Search
 from xferkit.vllm.kv.speeds import Speeds
 from xferkit.vllm.media import Media
 from xferkit.vllm.metrics import Deltas, TokenCounts, log_tiers
@@ -301,7 +302,7 @@ class Scheduler:
 
     def _state_of(self, request: Any) -> RequestState:
         if (state := self._states.get(request.request_id)) is None:
-            handed = self._engine.handed_tokens(request)
+            handed = self._engine.handed_tokens(request.num_prompt_tokens)
             state = self._states[request.request_id] = RequestState(request, handed)
             if self._handoff:
                 self._handoff.add(state)
@@ -328,10 +329,8 @@ class Scheduler:
                 return True
             state.adapter, content = adapter, adapter.content
         engine = self._engine
-        effects = [name.effect for name in media]
-        state.prefixes = Prefixes(
-            request, engine.root, content, engine.step_tokens, engine.lookahead, effects
-        )
+        prompt = prompt_of(request, content, [name.effect for name in media])
+        state.prefixes = Prefixes(prompt, engine.root, engine.step_tokens, engine.lookahead)
         for feature, name in zip(request.mm_features, media, strict=True):
             if name.content is None:  # Its KV may be handed over, but never stored.
                 before = max(feature.mm_position.offset - engine.lookahead, 0)
@@ -375,10 +374,15 @@ class Scheduler:
             return True
         if self._handoff and self._handoff.consumer.expects(state):
             return True
-        if self._engine.longest_hit(state) <= state.local:
+        engine = self._engine
+        most = min(request.num_tokens - engine.always_computed, state.local + state.max_loaded)
+        if engine.hit_within(most) <= state.local:
             return True
         if state.lookup is None or state.local < state.lookup.local:
-            search = Search(self._engine, state, lookups.first_round)
+            wanted = range(state.local, engine.hit_within(most))
+            search = Search(
+                engine, state.prefixes, engine.key_label, engine.tiers, wanted, lookups.first_round
+            )
             state.lookup, state.hit = lookups.start(search, state.local), Hit()
         lookup = state.lookup
         if not lookup.ended:

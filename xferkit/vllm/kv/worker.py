@@ -16,8 +16,11 @@ import attrs
 import torch
 
 from xferkit import Blocks, Operation, Tag, backoff
+from xferkit.prefix import shards
+from xferkit.prefix.groups import GroupKind
+from xferkit.prefix.shards import Heads, Topology
 from xferkit.vllm.handoff.rank import RankHandoff
-from xferkit.vllm.kv import revisions, shards
+from xferkit.vllm.kv import revisions
 from xferkit.vllm.kv.commands import (
     Commands,
     Expect,
@@ -30,10 +33,10 @@ from xferkit.vllm.kv.commands import (
     Save,
     Send,
     Values,
+    host_name,
 )
-from xferkit.vllm.kv.groups import Group, GroupKind
+from xferkit.vllm.kv.groups import EngineGroup
 from xferkit.vllm.kv.layout import Layout
-from xferkit.vllm.kv.shards import Heads, Topology
 from xferkit.vllm.metrics import Deltas
 from xferkit.vllm.revisions import Revision
 from xferkit.vllm.setup import Setup
@@ -93,7 +96,7 @@ class Worker:
         vllm_config: Any,
         kv_cache_config: Any,
         setup: Setup,
-        groups: Sequence[Group],
+        groups: Sequence[EngineGroup],
         rank: int,
     ) -> None:
         self._vllm_config = vllm_config
@@ -164,7 +167,7 @@ class Worker:
             layout.descriptions,
             layout.block_bytes,
             self._connector.address if self._receives else None,
-            shards.host_name(self._vllm_config),
+            host_name(self._vllm_config),
             self._name,
             self._first_revision,
         )
@@ -398,7 +401,9 @@ def receives_pushes(kv_transfer_config: Any, setup: Setup) -> bool:
     return bool(setup.settings.transport and kv_transfer_config.is_kv_consumer)
 
 
-def _blocks_come_idle(vllm_config: Any, kv_cache_config: Any, groups: Sequence[Group]) -> bool:
+def _blocks_come_idle(
+    vllm_config: Any, kv_cache_config: Any, groups: Sequence[EngineGroup]
+) -> bool:
     """Whether no step in flight can still touch the blocks that vLLM allocates for a load.
 
     For a consumer, vLLM frees a block only after the last step that used it has ended. That leaves

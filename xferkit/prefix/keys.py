@@ -1,7 +1,7 @@
 """Digests of a request's prefixes, the same in every process.
 
-vLLM's own block hashes will not do: they leave out an adapter's content, they take a client's word
-for what an image is, and their root may be random in each process.
+An engine's own block hashes will not do. vLLM's leave out an adapter's content, they take a
+client's word for what an image is, and their root may be random in each process.
 """
 
 import json
@@ -9,31 +9,43 @@ import struct
 import threading
 from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any
+from typing import NamedTuple
 
 import torch
+
+
+class Medium(NamedTuple):
+    """An image, a video or a sound: the tokens that stand for it, and a digest of it."""
+
+    offset: int
+    length: int
+    digest: str
+
+
+class Prompt(NamedTuple):
+    """All of a request that its KV depends on."""
+
+    # It may grow by the tokens of the answer.
+    tokens: Sequence[int]
+    salt: str | None = None
+    # A digest of its LoRA adapter's content.
+    adapter: str | None = None
+    media: Sequence[Medium] = ()
+    # Embeddings that were given in place of tokens, and which positions are tokens all the same.
+    embeddings: torch.Tensor | None = None
+    is_token: Sequence[bool] = ()
 
 
 class Prefixes:
     """A chain of SHA-256 digests, with a link for each `step` tokens."""
 
-    def __init__(
-        self,
-        request: Any,
-        root: str,
-        adapter: str | None,
-        step: int,
-        lookahead: int = 0,
-        media: Sequence[str] = (),
-    ) -> None:
-        """A drafter's KV for a token depends on the `lookahead` tokens after it too. `media` has a
-        digest for each of the request's images, videos and sounds."""
-        self._request = request
-        places = (feature.mm_position for feature in request.mm_features)
-        self._media = list(zip(places, media, strict=True))
+    def __init__(self, prompt: Prompt, root: str, step: int, lookahead: int = 0) -> None:
+        """`root` names the model. A drafter's KV for a token depends on the `lookahead` tokens
+        after it too."""
+        self.prompt = prompt
         self._step, self._lookahead = step, lookahead
         self._lock = threading.Lock()  # Guards additions to the chain.
-        seed = json.dumps([root, adapter, request.cache_salt or None])
+        seed = json.dumps([root, prompt.adapter, prompt.salt or None])
         self._chain = [sha256(seed.encode()).digest()]
 
     @property
@@ -70,9 +82,9 @@ class Prefixes:
         with self._lock:
             start, stop = self.hashed_tokens, tokens - tokens % self._step
             data, size = self._token_bytes(start, max(start, stop)), 8 * self._step
-            request, chain, last = self._request, self._chain, self._chain[-1]
+            chain, last = self._chain, self._chain[-1]
             count = self._step.to_bytes(8, "little")
-            only_text = not self._media and request.prompt_embeds is None
+            only_text = not self.prompt.media and self.prompt.embeddings is None
             for at in range(0, len(data), size):
                 if only_text:  # The same as `_link`, at half its cost.
                     last = sha256(last + count + data[at : at + size]).digest()
@@ -81,17 +93,17 @@ class Prefixes:
                 chain.append(last)
 
     def _token_bytes(self, start: int, stop: int) -> bytes:
-        return struct.pack(f"<{stop - start}q", *self._request.all_token_ids[start:stop])
+        return struct.pack(f"<{stop - start}q", *self.prompt.tokens[start:stop])
 
     def _link(self, before: bytes, ids: bytes, start: int) -> bytes:
-        request, stop = self._request, start + len(ids) // 8
+        prompt, stop = self.prompt, start + len(ids) // 8
         state = sha256(before + (stop - start).to_bytes(8, "little") + ids)
-        for place, digest in self._media:
-            if place.offset < stop and start < place.offset + place.length:
-                state.update(json.dumps([place.offset, place.length, digest]).encode())
-        if request.prompt_embeds is not None and start < len(request.prompt_embeds):
-            rows = request.prompt_embeds[start:stop].cpu().contiguous()
-            is_token = (request.prompt_is_token_ids or [])[start:stop]
+        for offset, length, digest in prompt.media:
+            if offset < stop and start < offset + length:
+                state.update(json.dumps([offset, length, digest]).encode())
+        if prompt.embeddings is not None and start < len(prompt.embeddings):
+            rows = prompt.embeddings[start:stop].cpu().contiguous()
+            is_token = prompt.is_token[start:stop]
             state.update(json.dumps([str(rows.dtype), rows.shape, list(is_token)]).encode())
             state.update(rows.view(torch.uint8).numpy().data)
         return state.digest()

@@ -15,9 +15,11 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from xferkit.vllm.kv.engine import Engine
-from xferkit.vllm.kv.request import Hit, RequestState
-from xferkit.vllm.kv.spans import Run, ending_at, first_span, lay_out, span_width
+import attrs
+
+from xferkit.prefix.geometry import Geometry
+from xferkit.prefix.keys import Prefixes
+from xferkit.prefix.spans import Run, ending_at, first_span, keys_of, lay_out, span_width
 
 T = TypeVar("T")
 Tiers = Sequence[str | None]
@@ -40,20 +42,54 @@ class Round(NamedTuple):
     fallbacks: Sequence[str] = ()
 
 
+@attrs.frozen
+class Hit:
+    """The longest stored prefix, and the values that were found on the way to it."""
+
+    tokens: int = 0
+    runs: tuple[Run, ...] = ()
+    # Each token from which on the prefix lies in another tier, with that tier.
+    tiers: tuple[tuple[int, str], ...] = ()
+    # The slowest tier that it needs, if that is a slow one, and how many tokens lie there.
+    slow_tier: str | None = None
+    slow_tokens: int = 0
+    # How far full attention alone is stored.
+    shared: int = 0
+
+    def tokens_by_tier(self, local: int) -> dict[str, int]:
+        """Where its tokens lie, but for the first `local`, which the engine's own cache has."""
+        counts: dict[str, int] = {}
+        stop = self.tokens
+        for first, tier in reversed(self.tiers):
+            if (start := max(first, local)) < stop:
+                counts[tier] = counts.get(tier, 0) + stop - start
+                stop = start
+        return counts
+
+
 class _Found(NamedTuple):
     shards: int
     tier: str
 
 
 class Search:
-    def __init__(self, engine: Engine, state: RequestState, first_round: int) -> None:
-        """Most searches miss at once, so the `first_round` asks for only that many values."""
-        assert state.prefixes
-        self._engine, self._prefixes = engine, state.prefixes
-        self._local, self._first_round = state.local, first_round
-        self._label = engine.key_label
-        self._named_tokens = state.request.num_tokens - engine.lookahead
-        self.longest = self._limit = engine.longest_hit(state)
+    def __init__(
+        self,
+        geometry: Geometry,
+        prefixes: Prefixes,
+        label: str,
+        tiers: Sequence[str],
+        wanted: range,
+        first_round: int,
+    ) -> None:
+        """`label` starts every key, and `tiers` go from the fastest to the slowest. The `wanted`
+        tokens reach from the end of what the engine has to the end of the longest possible hit.
+        Most searches miss at once, so the `first_round` asks for only that many values."""
+        self._geometry, self._prefixes, self._label = geometry, prefixes, label
+        self._tier_order, self._first_round = tiers, first_round
+        self._named_tokens = len(prefixes.prompt.tokens) - geometry.lookahead
+        self._local = wanted.start
+        self.longest = self._limit = wanted.stop
         # How far full attention alone is stored: in all its groups, and in each.
         self._shared = 0
         self._whole: dict[int, int] = {}
@@ -72,34 +108,36 @@ class Search:
         return sum(run.values for run in self._runs)
 
     def run(self) -> Rounds[None]:
-        engine, reach = self._engine, self.longest
-        for number in engine.full_groups:
-            size = engine.groups[number].block_size
+        geometry, reach = self._geometry, self.longest
+        for number in geometry.full_groups:
+            size = geometry.groups[number].block_size
             self._whole[number] = whole = (yield from self._follow(number)) * size
             self._shared = reach = min(reach, whole)
-            self._limit = min(self._limit, engine.hit_within(whole + size - 1))
-        if not engine.sparse_groups:
+            self._limit = min(self._limit, geometry.hit_within(whole + size - 1))
+        if not geometry.sparse_groups:
             return
         # A slow tier may be declined, and the hit then ends before it.
         firsts = {tier: first for first, tier in reversed(self._tiers)}
         for limit in sorted({self._limit, *firsts.values()}, reverse=True):
             if limit <= self._limit:
                 yield from self._find_end(limit)
-        if self._ends and not engine.full_groups:
+        if self._ends and not geometry.full_groups:
             found = filter(None, map(self._pieces.get, self._pieces_for(self._ends[0])))
-            self._tiers = [(0, engine.slowest([engine.tiers[0], *(one.tier for one in found)]))]
+            slowest = self._slowest([self._tier_order[0], *(one.tier for one in found)])
+            self._tiers = [(0, slowest)]
 
     def hit(self, slow_tiers: Sequence[str], worth_loading: Callable[[str, int], bool]) -> Hit:
         """The result of `run`. It ends before any of the slow tiers that is not worth loading."""
-        engine, limit, tiers = self._engine, self._limit, tuple(self._tiers)
+        geometry, limit, tiers = self._geometry, self._limit, tuple(self._tiers)
         held = Hit(limit, (), tiers).tokens_by_tier(self._local)
         for tier in filter(held.__contains__, slow_tiers):
             if not worth_loading(tier, held[tier]):
                 limit = min(limit, next(first for first, name in tiers if name == tier))
-        end, runs = max(engine.hit_within(limit), self._local), list(self._runs)
-        if engine.sparse_groups:
+        end, runs = max(geometry.hit_within(limit), self._local), list(self._runs)
+        if geometry.sparse_groups:
             end = max((one for one in self._ends if one <= limit), default=self._local)
-            runs += self._runs_for(end) if end > self._local else ()
+            if end > self._local:
+                runs += self._runs_for(end)
         held = Hit(end, (), tiers).tokens_by_tier(self._local)
         slowest = next(filter(held.__contains__, reversed(slow_tiers)), None)
         return Hit(end, tuple(runs), tiers, slowest, held[slowest] if slowest else 0, self._shared)
@@ -110,10 +148,10 @@ class Search:
         It expects the blocks to be stored as this instance would store them. Where they are not, it
         goes on in whichever other form has the next block.
         """
-        engine, size = self._engine, self._engine.groups[number].block_size
+        geometry, size = self._geometry, self._geometry.groups[number].block_size
         position, stop = self._local // size, self._limit // size
-        own = (engine.topology.shards(number), engine.uses_spans[number])
-        forms = list(itertools.product(engine.shardings[number], (own[1], not own[1])))
+        own = (geometry.topology.shards(number), geometry.uses_spans[number])
+        forms = list(itertools.product(geometry.shardings[number], (own[1], not own[1])))
         form, count, tried, uncertain = own, self._first_round, {own}, True
         while position < stop:
             runs = self._plan(number, form, position, stop, count)
@@ -126,7 +164,7 @@ class Search:
             found, present = yield from self._ask(runs, list(others))
             if found == runs:
                 position, uncertain = runs[-1].stop, False
-                count = min(count * _GROWTH, max(_MAX_KEYS // engine.topology.ranks, 1))
+                count = min(count * _GROWTH, max(_MAX_KEYS // geometry.topology.ranks, 1))
             elif found or not uncertain:
                 position = found[-1].stop if found else position
                 count, tried, uncertain = 1, {form}, True
@@ -142,7 +180,7 @@ class Search:
         self, number: int, form: tuple[int, bool], position: int, stop: int, count: int
     ) -> list[Run]:
         """Up to `count` values from the one that holds block `position`, if stored in this form."""
-        group, (shards, spans) = self._engine.groups[number], form
+        group, (shards, spans) = self._geometry.groups[number], form
         runs = [Run(number, shards, 1, position, stop)]
         if spans:
             known, width = self._named_tokens // group.block_size, span_width(group)
@@ -158,7 +196,7 @@ class Search:
     def _ask(self, runs: list[Run], others: list[Run]) -> Rounds[tuple[list[Run], list[Run]]]:
         """Gives the runs up to their first missing value, and those of the `others` that have a
         first record."""
-        size = self._engine.groups[runs[0].group].block_size
+        size = self._geometry.groups[runs[0].group].block_size
         yield from self._hash(max(run.stop for run in (*runs, *others)) * size)
         keys: list[str] = []
         for run in runs:
@@ -222,8 +260,8 @@ class Search:
         Windows and states are stored at few places. So past the first try, it asks for just one
         piece of each possible end, and for the others only where that one is there.
         """
-        engine = self._engine
-        ends = range(engine.hit_within(limit), self._local, -engine.match_tokens)
+        geometry = self._geometry
+        ends = range(geometry.hit_within(limit), self._local, -geometry.match_tokens)
         if ends:
             yield from self._hash(ends[0])
         count = 1
@@ -246,29 +284,32 @@ class Search:
 
     def _mark_of(self, end: int) -> _Piece | None:
         """The last piece that a hit of `end` tokens needs. A chunk that ends there needs none."""
-        engine = self._engine
-        needy = (one for one in engine.sparse_groups if engine.needed(one, self._local, end))
+        geometry = self._geometry
+        needy = (one for one in geometry.sparse_groups if geometry.needed(one, self._local, end))
         return next(((number, end) for number in needy), None)
 
     def _pieces_for(self, end: int) -> list[_Piece]:
         """All that a hit of `end` tokens needs beside whole blocks of full attention."""
-        engine = self._engine
-        pieces = [(one, end) for one in engine.full_groups if end > self._whole[one]]
-        for number in engine.sparse_groups:
-            size, blocks = engine.groups[number].block_size, engine.needed(number, self._local, end)
+        geometry = self._geometry
+        pieces = [(one, end) for one in geometry.full_groups if end > self._whole[one]]
+        for number in geometry.sparse_groups:
+            size, blocks = (
+                geometry.groups[number].block_size,
+                geometry.needed(number, self._local, end),
+            )
             pieces += [(number, min((index + 1) * size, end)) for index in blocks]
         return pieces
 
     def _learn(self, pieces: Iterable[_Piece]) -> Rounds[None]:
         """Looks for pieces as this instance would store them, and then as any other would."""
-        engine, missing = self._engine, [one for one in pieces if one not in self._pieces]
+        geometry, missing = self._geometry, [one for one in pieces if one not in self._pieces]
         keys = {piece: self._label + self._prefixes.name(piece[1]) for piece in missing}
         self._pieces.update(dict.fromkeys(missing))
         for forms in (slice(1), slice(1, None)):
             asked = [
-                (piece, shards, engine.suffixes(piece[0], shards))
+                (piece, shards, geometry.suffixes(piece[0], shards))
                 for piece in missing
-                for shards in engine.shardings[piece[0]][forms]
+                for shards in geometry.shardings[piece[0]][forms]
             ]
             if not asked:
                 return
@@ -277,7 +318,7 @@ class Search:
             for piece, shards, suffixes in asked:
                 own_tiers = list(itertools.islice(tiers, len(suffixes)))
                 if None not in own_tiers and not self._pieces[piece]:
-                    self._pieces[piece] = _Found(shards, engine.slowest(own_tiers))
+                    self._pieces[piece] = _Found(shards, self._slowest(own_tiers))
             missing = [piece for piece in missing if not self._pieces[piece]]
 
     def _runs_for(self, end: int) -> list[Run]:
@@ -285,7 +326,7 @@ class Search:
         for number, tokens in self._pieces_for(end):
             found = self._pieces[number, tokens]
             assert found
-            run = ending_at(tokens, number, self._engine.groups[number], found.shards)
+            run = ending_at(tokens, number, self._geometry.groups[number], found.shards)
             if runs and not run.tail and runs[-1][:2] == run[:2] and runs[-1].stop == run.start:
                 run = run._replace(start=runs.pop().start)
             runs.append(run)
@@ -293,27 +334,30 @@ class Search:
 
     def _hash(self, tokens: int) -> Rounds[None]:
         """In short turns, each followed by an empty round."""
-        prefixes, step = self._prefixes, _BLOCKS_AT_ONCE * self._engine.step_tokens
+        prefixes, step = self._prefixes, _BLOCKS_AT_ONCE * self._geometry.step_tokens
         while prefixes.hashed_tokens + step < tokens:
             prefixes.extend(prefixes.hashed_tokens + step)
             yield Round()
 
+    def _slowest(self, tiers: Iterable[str | None]) -> str:
+        return max(filter(None, tiers), key=self._tier_order.index)
+
     def _suffixes(self, run: Run) -> tuple[str, ...]:
-        return self._engine.suffixes(run.group, run.shards)
+        return self._geometry.suffixes(run.group, run.shards)
 
     def _keys(self, run: Run) -> list[str]:
         suffixes = self._suffixes(run)
-        keys = self._engine.keys(run, self._prefixes, self._label)
+        keys = keys_of(run, self._geometry.groups[run.group], self._prefixes, self._label)
         return [key + suffix for key in keys for suffix in suffixes]
 
     def _note(self, run: Run, tiers: Tiers) -> None:
         """The first group stands for all. A value lies in the slowest tier of its records."""
-        engine, each = self._engine, len(tiers) // run.values
+        geometry, each = self._geometry, len(tiers) // run.values
         self._runs.append(run)
         if run.group != self._runs[0].group:
             return
-        size = engine.groups[run.group].block_size
+        size = geometry.groups[run.group].block_size
         for value in range(1 if len(set(tiers)) == 1 else run.values):
-            tier = engine.slowest(tiers[value * each : (value + 1) * each])
+            tier = self._slowest(tiers[value * each : (value + 1) * each])
             if not self._tiers or self._tiers[-1][1] != tier:
                 self._tiers.append(((run.start + value * run.width) * size, tier))

@@ -4,31 +4,12 @@ import random
 
 import pytest
 
-from tests.vllm.engines import BLOCK
-from tests.vllm.kv.stores import loaded
-from tests.vllm.servers import prompt
-from xferkit.vllm.kv.search import Search
-from xferkit.vllm.kv.spans import Run, lay_out
-
-pytestmark = pytest.mark.vllm
+from tests.prefix.caches import BLOCK, geometry
+from xferkit.prefix.keys import Prefixes, Prompt
+from xferkit.prefix.search import Search
+from xferkit.prefix.spans import Run, keys_of, lay_out
 
 BLOCKS = 190
-
-
-@pytest.fixture
-def searched(start, memory, monkeypatch):
-    """The connector's view of a real engine, and of a request that has not ended."""
-    seen, make = [], Search.__init__
-
-    def note(search, engine, state, first_round):
-        seen.append((engine, state, state.prefixes))
-        make(search, engine, state, first_round)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Search, "__init__", note)
-        loaded(start(memory, tp=2), prompt(BLOCKS * BLOCK + 1))
-    engine, state, state.prefixes = seen[0]
-    return engine, state
 
 
 def some_values(group, chance):
@@ -44,21 +25,21 @@ def some_values(group, chance):
     return [value for value in values if chance.random() > 0.005]
 
 
-def test_it_finds_the_longest_prefix_that_is_stored_in_any_form(searched):
-    engine, state = searched
+def test_it_finds_the_longest_prefix_that_is_stored_in_any_form():
+    cache, prefixes = geometry(tp=2), Prefixes(Prompt(range(BLOCKS * BLOCK + 1)), "model", BLOCK)
 
-    def keys_of(run):
-        keys = engine.keys(run, state.prefixes, engine.key_label)
-        return {key + suffix for key in keys for suffix in engine.suffixes(0, run.shards)}
+    def records(run):
+        keys = keys_of(run, cache.groups[0], prefixes, "kv/")
+        return {key + suffix for key in keys for suffix in cache.suffixes(0, run.shards)}
 
     for seed in range(200):
         chance = random.Random(seed)
-        values = some_values(engine.groups[0], chance) + some_values(engine.groups[0], chance)
-        stored = dict.fromkeys(set().union(*map(keys_of, values)), "memory")
+        values = some_values(cache.groups[0], chance) + some_values(cache.groups[0], chance)
+        stored = dict.fromkeys(set().union(*map(records, values)), "memory")
         covered = {block for value in values for block in range(value.start, value.stop)}
         first = chance.choice([0, chance.randrange(BLOCKS)])
-        state.local = first * BLOCK
-        search = Search(engine, state, chance.choice([16, 128, 512]))
+        wanted = range(first * BLOCK, BLOCKS * BLOCK)
+        search = Search(cache, prefixes, "kv/", ["memory"], wanted, chance.choice([16, 128, 512]))
         rounds, tiers = search.run(), None
         with pytest.raises(StopIteration):
             for _ in range(1000):
@@ -68,5 +49,5 @@ def test_it_finds_the_longest_prefix_that_is_stored_in_any_form(searched):
         hit = search.hit((), None)
         end = min(set(range(first, BLOCKS + 1)) - covered)
         assert hit.tokens == end * BLOCK, seed
-        assert all(keys_of(run) <= stored.keys() for run in hit.runs), seed
+        assert all(records(run) <= stored.keys() for run in hit.runs), seed
         assert {*range(first, end)} <= {b for run in hit.runs for b in range(run.start, run.stop)}

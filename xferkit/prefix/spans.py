@@ -13,8 +13,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from xferkit.vllm.kv.groups import Group, GroupKind
-from xferkit.vllm.kv.keys import Prefixes
+from xferkit.prefix.groups import Group, GroupKind
+from xferkit.prefix.keys import Prefixes
 
 SPAN_TOKENS = 256
 SINGLE_TOKENS = 1024

@@ -2,9 +2,8 @@
 
 import functools
 import hashlib
-import socket
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -56,11 +55,6 @@ class Route(NamedTuple):
     target: int
     layers: tuple[str, ...]
     heads: Heads
-
-
-def host_name(vllm_config: Any) -> str:
-    """Containers on one machine may share its name, and not its tiers."""
-    return f"{socket.gethostname()}/{vllm_config.parallel_config.node_rank}"
 
 
 def _cut(total: int, shards: int) -> list[Heads]:
