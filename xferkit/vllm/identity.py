@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import vllm
 
-from xferkit import ConfigError, Tag, Threads
+from xferkit import Tag, Threads
 from xferkit.vllm.hashes import digest as digest
 from xferkit.vllm.hashes import hash_files, signature
 from xferkit.vllm.weight_files import SUFFIXES, WeightFiles
@@ -124,14 +124,6 @@ def tag(vllm_config: Any, salt: str | None = None) -> Tag:
 def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     """The parts of two identities that differ, as text. Empty if none does."""
     return ", ".join(name for name in ours if ours[name] != theirs.get(name))
-
-
-def refuse_if_different(peer: str, ours: Mapping[str, str], theirs: Mapping[str, str]) -> None:
-    if different := difference(ours, theirs):
-        raise ConfigError(
-            f"peer {peer!r} differs from this instance in: {different}. Run both with the same "
-            "model and settings, or take it out of peers."
-        )
 
 
 class Adapter(NamedTuple):

@@ -5,11 +5,9 @@ import http.client
 import itertools
 import json
 import random
-import subprocess
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -33,7 +31,6 @@ pytestmark = [
     pytest.mark.usefixtures("private_network"),
 ]
 
-FIRST_RELEASE = "5d8411c"
 LONG_ANSWER = 40
 
 
@@ -146,34 +143,6 @@ def test_each_of_four_servers_is_killed_under_load_and_returns_at_a_new_address(
             pod.server.forget()  # It succeeds only when every block has come back.
         for prefill, decode in itertools.product(prefills, decodes):
             assert hands_off(prefill.server, decode.server, PROMPTS[-5], expected[-5])
-
-
-def test_the_first_release_pairs_with_this_one_in_both_roles(serve, tmp_path, model):
-    root, released = Path(__file__).parents[3], tmp_path / "released"
-    released.mkdir()
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=root)
-    subprocess.run(["tar", "-x"], input=archive, cwd=released, check=True)
-    # Python puts the working directory first, and that has the present release.
-    old_code = {"PYTHONPATH": f"{released}:{released}/plugins", "PYTHONSAFEPATH": "1"}
-    port = free_port(6)
-    addresses = old_at, new_at, other_at = [f"127.0.0.1:{port + 2 * n}" for n in range(3)]
-
-    def start(listen, env=None, **more):
-        config = kv_config(
-            transport="tcp", listen=listen, peers=addresses, pool_size="64MiB", **more
-        )
-        prefix = ["env"] if env else []  # Other code needs an interpreter of its own.
-        return serve(model, config, "--max-num-batched-tokens=512", env=env, prefix=prefix)
-
-    old, new = start(old_at, old_code), start(new_at)
-    expected = [new.ready().tokens(tokens, NEW_TOKENS) for tokens in PROMPTS]
-    for pair in ((old.ready(), new), (new, old)):
-        with front(Proxy, tmp_path, *pair) as proxy:
-            check_handoffs(proxy, *pair, expected)
-            check_handoffs(proxy, *pair, expected)  # Now both halves start at once.
-    assert any((released / "xferkit/vllm/kv/handoff").glob("__pycache__/producer*"))
-    new.kill()
-    assert f"peer '{old_at}' differs" in start(other_at, weights_id="other").refusal()
 
 
 class Router(Process):

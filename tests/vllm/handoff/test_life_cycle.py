@@ -15,7 +15,7 @@ from tests.vllm.handoff.test_schedulers import (
     where,
 )
 from tests.vllm.servers import free_port, prompt
-from xferkit.vllm.handoff import messages, rank
+from xferkit.vllm.kv import pushes
 
 pytestmark = pytest.mark.vllm
 
@@ -58,7 +58,7 @@ def test_decode_waits_for_a_prefill_whose_queue_outlasts_the_lease(start):
 def test_two_full_instances_that_got_their_requests_in_another_order_do_not_deadlock(
     start, monkeypatch
 ):
-    monkeypatch.setattr("xferkit.vllm.handoff.producer._STALL_SECONDS", 0.1)
+    monkeypatch.setattr("xferkit.prefix.handoff.prefill_table._STALL_SECONDS", 0.1)
     producer, consumer = (start(pushing(handoff_timeout=600), blocks=20) for _ in "pd")
     address, prompts = where(producer, consumer), {"a": prompt(200, 1), "b": prompt(200, 2)}
     for name in "ba":
@@ -121,20 +121,19 @@ def test_several_sequences_share_one_transfer_id(start, at_once):
 
 
 @pytest.mark.parametrize(
-    ("features", "slice_bytes", "pushes"),
-    [(messages.FEATURES, rank.SLICE_BYTES, 1), (messages.FEATURES, 1, 2), ((), 1, 4)],
-    ids=["one for a step", "one for each layer", "for the first release, one for 256 tokens"],
+    ("slice_bytes", "count"),
+    [(pushes.SLICE_BYTES, 1), (1, 2)],
+    ids=["one for a step", "one for each layer"],
 )
-def test_both_sides_agree_on_the_pushes(start, monkeypatch, features, slice_bytes, pushes):
-    monkeypatch.setattr(rank, "SLICE_BYTES", slice_bytes)
-    monkeypatch.setattr(messages, "FEATURES", features)
+def test_both_sides_agree_on_the_pushes(start, monkeypatch, slice_bytes, count):
+    monkeypatch.setattr(pushes, "SLICE_BYTES", slice_bytes)
     producer, consumer = start(pushing(), batch=1024), start(pushing())
     params = prefill(producer, prompt(1000))
     answer = consumer.add(prompt(1000), 1, params)
     run(producer, consumer)
     assert was_handed_off(answer, prompt(1000))
     [worker] = consumer.core.model_executor.ranks
-    assert worker.connector._half._connector.stats()["receipts"] == pushes
+    assert worker.connector._half._connector.stats()["receipts"] == count
 
 
 def test_decode_computes_soon_when_prefill_restarts_in_the_middle(start):
@@ -160,7 +159,7 @@ def test_a_request_in_decodes_queue_does_not_wait_for_a_prefill_that_was_lost(st
     taken = pool.get_new_blocks(pool.get_num_free_blocks())
     producer.add(TOKENS, 1, OFFER | {"transfer_id": "t"})
     answer = consumer.add(TOKENS, 1, address | {"transfer_id": "t"})
-    claims = consumer.scheduler.connector._half._handoff.consumer._claims
+    claims = consumer.scheduler.connector._half._handoff.decode.table.claims
     run(producer, consumer, until=lambda: all(claim.boot for claim in claims.values()))
     producer.close()
     if restarts:
@@ -176,7 +175,7 @@ def test_decode_computes_soon_when_prefill_restarts_before_it_has_answered(start
     config = pushing(listen=f"127.0.0.1:{free_port(2)}")
     producer, consumer = start(config), start(pushing(handoff_timeout=600))
     answer = consumer.add(TOKENS, 1, where(producer, consumer) | {"transfer_id": "t"})
-    unanswered = producer.scheduler.connector._half._handoff._producer._early
+    unanswered = producer.scheduler.connector._half._handoff.prefill._table._early
     run(consumer, until=lambda: "t" in unanswered)
     producer.close()
     # Its successor gets the request's other half, and would hold those blocks for ever.

@@ -39,7 +39,7 @@ def where(producer, consumer):
 
 
 def has_been_asked(producer):
-    offers = producer.scheduler.connector._half._handoff._producer._offers
+    offers = producer.scheduler.connector._half._handoff.prefill._table.offers
     return any(offer.asked for offer in offers)
 
 

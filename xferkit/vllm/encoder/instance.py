@@ -1,9 +1,18 @@
 """What both halves know of their instance: its config, its role and its ports."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
 
 from xferkit import Address, ConfigError, Connector
+from xferkit.vllm.peers import Card, Peers
 from xferkit.vllm.setup import Setup
+
+
+class EncoderCard(Card, frozen=True):
+    ranks: Annotated[int, msgspec.Meta(ge=1, le=1024)]
+    pool_size: int
 
 
 class Instance:
@@ -42,11 +51,10 @@ class Instance:
             ports = self.setup.config.ports(self._first_port + 1 + rank)
         return self.setup.open(**ports, hold_timeout=self.hold_timeout)
 
-    def open_for_greetings(self) -> Connector:
-        """It moves no tensors, so it has `tcp`, which needs no GPU, and the smallest pool."""
-        ports = {"listen": self.address if self.receives else None, "notify_port": 0}
-        unused = {"storage": (), "staging": (), "pool_size": 1}
-        return self.setup.open(transport="tcp", tcp={"port": 0}, **ports, **unused)
+    def open_peers(self, model: Mapping[str, str]) -> Peers[EncoderCard]:
+        identity = {**model, "transport": self.settings.transport or ""}
+        card = EncoderCard(identity, self.ranks, self.settings.pool_size)
+        return Peers(self.setup, self._first_port if self.receives else None, card)
 
     def _refuse_unworkable(self) -> None:
         model, parallel = self.vllm_config.model_config, self.vllm_config.parallel_config

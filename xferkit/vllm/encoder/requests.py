@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from xferkit.vllm.encoder.commands import Output
-from xferkit.vllm.encoder.greeting import Card
+from xferkit.vllm.encoder.instance import EncoderCard
 from xferkit.vllm.encoder.params import Params
 from xferkit.vllm.identity import Adapter
 from xferkit.vllm.media import Name
@@ -47,7 +47,7 @@ class RequestState:
     # None if no adapter reaches the encoder. The result is None if its content cannot be known.
     adapter: Future[Adapter | None] | None = None
     adapter_deadline: float = 0.0
-    consumer: Future[Card] | None = None
+    consumer: Future[EncoderCard] | None = None
     items: dict[str, Item] = attrs.Factory(dict)
     # How many of its features `items` covers. It may stream in more.
     listed: int = 0

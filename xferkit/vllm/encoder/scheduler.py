@@ -34,7 +34,6 @@ from xferkit.vllm.encoder.commands import (
     Withdraw,
 )
 from xferkit.vllm.encoder.fetches import Fetches
-from xferkit.vllm.encoder.greeting import Greeter
 from xferkit.vllm.encoder.holder import REMEMBERED_TRANSFERS
 from xferkit.vllm.encoder.instance import Instance
 from xferkit.vllm.encoder.keys import Keys
@@ -61,11 +60,10 @@ class Scheduler:
             self._adapters = stack.enter_context(contextlib.closing(Adapters()))
             self._media = stack.enter_context(contextlib.closing(Media(vllm_config, "encoder")))
             if settings.transport:
-                connector = stack.enter_context(instance.open_for_greetings())
-                self._greeter = Greeter(connector, instance, self._keys.model)
-                stack.callback(self._greeter.close)
+                self._peers = instance.open_peers(self._keys.model)
+                stack.callback(self._peers.close)
                 if instance.produces:
-                    self._greeter.check_peers()
+                    self._peers.check_at_start_up()
             self.close = stack.pop_all().close
         self.deltas = Deltas("scheduler", self._metrics.snapshot)
         # How many rows vLLM's own cache has for an item. vLLM sets this before the first request.
@@ -216,7 +214,7 @@ class Scheduler:
                     state.adapter = self._adapters.read(request.lora_request)
                     state.adapter_deadline = time.monotonic() + self._instance.settings.timeout
                 if state.params.consumer:
-                    state.consumer = self._greeter.find(str(state.params.consumer))
+                    state.consumer = self._peers.find(str(state.params.consumer)).card
                     # vLLM encodes no item that a cached prefix covers, and so would push none.
                     request.prefix_cache_hit_limit = 0
                 self._media.start(request)
@@ -256,7 +254,9 @@ class Scheduler:
                     item.saved_as = None
             item.index, item.end = index, feature.mm_position.offset + feature.mm_position.length
         if state.consumer:
-            self._plan_pushes(state, state.consumer.result().pool_size)
+            card = state.consumer.result()
+            self._peers.refuse_if_different(str(state.params.consumer), card)
+            self._plan_pushes(state, card.pool_size)
         state.listed = len(names)
         return True
 

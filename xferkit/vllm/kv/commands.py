@@ -38,6 +38,11 @@ def host_name(vllm_config: Any) -> str:
     return f"{socket.gethostname()}/{vllm_config.parallel_config.node_rank}"
 
 
+def first_port_offset(parallel: Any) -> int:
+    """Each data-parallel engine has a port for its scheduler, and then one for each rank."""
+    return int(parallel.data_parallel_index * (parallel.world_size + 1))
+
+
 class Values(NamedTuple):
     """A run's key for each value, and its block ids. Each rank adds its own suffix to the keys."""
 
@@ -91,8 +96,6 @@ class Send:
     ranges: Sequence[BlockRange]
     target: Topology
     addresses: Sequence[str]
-    # Whether the other instance knows pushes that are sliced by layer.
-    sliced: bool
 
 
 @attrs.frozen
@@ -118,7 +121,6 @@ class Receive:
     nonce: str
     ranges: Sequence[BlockRange]
     source: Topology
-    sliced: bool
     # Whether these are the last of the request's blocks.
     is_last: bool
 

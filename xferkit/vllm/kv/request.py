@@ -86,6 +86,22 @@ class RequestState:
         """What prefill and decode both know its prompt by."""
         return self.prefixes.digest(self.handed_tokens) if self.prefixes else None
 
+    @property
+    def awaits_digest(self) -> bool:
+        return self.phase is Phase.NEW and not self.prefixes
+
+    @property
+    def prompt_tokens(self) -> int:
+        return int(self.request.num_prompt_tokens)
+
+    @property
+    def is_queued(self) -> bool:
+        return self.request.status.name in ("WAITING", "PREEMPTED")
+
+    @property
+    def has_finished(self) -> bool:
+        return self.phase is Phase.FINISHED
+
     def move(self, phase: Phase) -> None:
         if phase not in _MOVES[self.phase]:
             raise RuntimeError(f"a request cannot go from {self.phase.value} to {phase.value}")

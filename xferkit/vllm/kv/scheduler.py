@@ -15,11 +15,11 @@ from xferkit.prefix.groups import Group, GroupKind
 from xferkit.prefix.keys import Prefixes
 from xferkit.prefix.search import Hit, Search
 from xferkit.vllm import identity, internals
-from xferkit.vllm.handoff import Handoff
 from xferkit.vllm.kv.commands import Commands, Expect, GiveUp, RankInfo, Report
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.groups import has_several_schedulers
+from xferkit.vllm.kv.handoff import Handoff
 from xferkit.vllm.kv.loads import Loads
 from xferkit.vllm.kv.lockstep import Lockstep
 from xferkit.vllm.kv.lookups import Lookups
@@ -127,9 +127,9 @@ class Scheduler:
             if self._engine.sparse_groups:
                 state.keep_pieces_at(state.found.tokens)
             return 0
-        if not named or (self._handoff and self._handoff.consumer.holds_back(state)):
+        if not named or (self._handoff and self._handoff.decode.holds_back(state)):
             return None
-        if self._handoff and (remote := self._handoff.consumer.offered_tokens(state)):
+        if self._handoff and (remote := self._handoff.decode.table.offered_tokens(state)):
             state.from_prefill = True
             return 0 if request.skip_reading_external_kv else max(remote - local, 0)
         if not self._all_looked_up(state):
@@ -160,11 +160,11 @@ class Scheduler:
         inbound, name = self._engine.commands.inbound, request.request_id
         if self._lockstep and external:
             self._lockstep.load_began(name)
-        if self._handoff and self._handoff.consumer.ask(state, external):
+        if self._handoff and self._handoff.decode.ask(state, external):
             return
         if self._handoff and state.rejection and external:
             log.warning("failing request %r: %s", name, state.rejection)
-            self._handoff.consumer.reject(state)
+            self._handoff.decode.reject(state)
             inbound += [Expect(name), GiveUp(name, fatal=True)]
         elif external and not (from_store and self._loads.start(state)):
             inbound += [Expect(name), GiveUp(name)]
@@ -372,7 +372,7 @@ class Scheduler:
         # It may need something of every position, such as the prompt's logprobs.
         if not (lookups and state.prefixes) or request.skip_reading_external_kv:
             return True
-        if self._handoff and self._handoff.consumer.expects(state):
+        if self._handoff and self._handoff.decode.expects(state):
             return True
         engine = self._engine
         most = min(request.num_tokens - engine.always_computed, state.local + state.max_loaded)
@@ -399,7 +399,7 @@ class Scheduler:
         """vLLM refuses a reset while any block is held, and an engine that runs in its caller's
         process takes no step in which jobs could end."""
         if self._handoff and self._core.is_pausing:
-            self._handoff.withdraw_offers()
+            self._handoff.prefill.withdraw_finished()
         with self._engine.without_held_blocks():
             succeeded = reset()
         if succeeded:
@@ -417,6 +417,8 @@ class Scheduler:
 
     def _weights_changed(self, revisions: Sequence[str]) -> None:
         self._engine.rename_weights(revisions)
+        if self._handoff:
+            self._handoff.mailbox.update_card()
         self._rename_all()
 
     def _rename_all(self) -> None:
@@ -431,7 +433,7 @@ class Scheduler:
     def _load_ended(self, state: RequestState) -> None:
         self._pace.load_ended()
         if self._handoff:
-            self._handoff.consumer.finish(state, delivered=state.sound is None)
+            self._handoff.decode.finish(state, delivered=state.sound is None)
         if state.sound is not None:
             return self._recompute(state, state.sound)
         state.move(Phase.ACTIVE)

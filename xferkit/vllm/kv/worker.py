@@ -19,7 +19,6 @@ from xferkit import Blocks, Operation, Tag, backoff
 from xferkit.prefix import shards
 from xferkit.prefix.groups import GroupKind
 from xferkit.prefix.shards import Heads, Topology
-from xferkit.vllm.handoff.rank import RankHandoff
 from xferkit.vllm.kv import revisions
 from xferkit.vllm.kv.commands import (
     Commands,
@@ -33,10 +32,12 @@ from xferkit.vllm.kv.commands import (
     Save,
     Send,
     Values,
+    first_port_offset,
     host_name,
 )
 from xferkit.vllm.kv.groups import EngineGroup
 from xferkit.vllm.kv.layout import Layout
+from xferkit.vllm.kv.pushes import RankHandoff
 from xferkit.vllm.metrics import Deltas
 from xferkit.vllm.revisions import Revision
 from xferkit.vllm.setup import Setup
@@ -104,10 +105,8 @@ class Worker:
         self._settings = setup.settings
         self._groups = groups
         self._rank = rank
-        parallel = vllm_config.parallel_config
         self._setup, self._receives = setup, receives_pushes(vllm_config.kv_transfer_config, setup)
-        # Each data-parallel engine has a port for its scheduler, and then one for each rank.
-        offset = parallel.data_parallel_index * (parallel.world_size + 1) + 1 + rank
+        offset = first_port_offset(vllm_config.parallel_config) + 1 + rank
         self._ports = setup.config.ports(offset) if self._receives else {"listen": None}
         self._connector = setup.open(**self._ports)
         self._handoff: RankHandoff | None = None

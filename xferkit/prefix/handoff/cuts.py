@@ -22,27 +22,16 @@ class BlockRun(NamedTuple):
 
 def between(geometry: Geometry, local: int, tokens: int, start: int, stop: int) -> list[BlockRun]:
     """Of what takes a request from `local` to `tokens`, the part between two cuts."""
-    chunks = []
+    runs = []
     for number, group in enumerate(geometry.groups):
         needed = geometry.needed(number, local, tokens)
         end = needed.stop if stop == tokens else min(needed.stop, stop // group.block_size)
         if group.kind is GroupKind.RING:  # Every step writes to its one block.
-            chunks += [BlockRun(number, needed)] if stop == tokens else []
+            if stop == tokens:
+                runs.append(BlockRun(number, needed))
         elif blocks := range(max(needed.start, start // group.block_size), end):
-            chunks.append(BlockRun(number, blocks))
-    return chunks
-
-
-def fixed(geometry: Geometry, local: int, tokens: int) -> list[BlockRun]:
-    """The pushes of the first release, which knows no cuts: one for each 256 tokens."""
-    chunks = []
-    for number, blocks in between(geometry, local, tokens, 0, tokens):
-        size = max(GRAIN // geometry.groups[number].block_size, 1)
-        for at in range(blocks.start // size * size, blocks.stop, size):
-            chunks.append(
-                BlockRun(number, range(max(at, blocks.start), min(at + size, blocks.stop)))
-            )
-    return chunks
+            runs.append(BlockRun(number, blocks))
+    return runs
 
 
 def are_sound(cuts: Sequence[int], tokens: int) -> bool:

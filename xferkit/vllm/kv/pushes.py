@@ -13,8 +13,8 @@ import torch
 
 from xferkit import Blocks, Connector, InputError, Operation
 from xferkit.prefix import shards
+from xferkit.prefix.handoff.recent import Recent
 from xferkit.prefix.shards import Route, Topology
-from xferkit.vllm.handoff.recent import Recent
 from xferkit.vllm.kv.commands import BlockRange, Commands, Receive, Send
 from xferkit.vllm.kv.layout import Layout
 
@@ -106,11 +106,11 @@ class RankHandoff:
         id = f"{command.nonce}/{blocks.group}/{blocks.start}/{route.source}/{route.target}"
         whole = self._layout.blocks(route.layers, route.heads, blocks.ids)
         count = min(whole.nbytes // SLICE_BYTES, MAX_SLICES, len(route.layers))
-        if count < 2 or not command.sliced:
+        if count < 2:
             yield id, route.layers, whole
             return
         # A power of two, so that there are few different slices: the layout keeps a view of each.
-        count = 1 << count.bit_length() - 1
+        count = 2 ** (count.bit_length() - 1)
         edges = (len(route.layers) * number // count for number in range(count + 1))
         for start, stop in itertools.pairwise(edges):
             layers = route.layers[start:stop]

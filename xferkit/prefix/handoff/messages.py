@@ -1,7 +1,7 @@
 """What the schedulers of two instances tell each other.
 
-A message may grow by a field with a default, which earlier releases skip. A new message, or a new
-meaning, is a *feature*, and is used only with an instance that has named it.
+A message may grow by a field with a default, which earlier releases skip. Any other change needs a
+new version of the wire, on which a peer of the old one is refused.
 """
 
 from typing import Annotated
@@ -10,10 +10,6 @@ import msgspec
 
 from xferkit.prefix.shards import Topology
 
-# A decode instance takes pushes that are cut where `Accept` says, and sliced by layer. A prefill
-# instance hears `Renew`.
-CUTS, LEASES = "cuts", "leases"
-FEATURES = (CUTS, LEASES)
 # In place of a digest that the decode instance could not work out.
 ANY_PROMPT = ""
 # The reason that either side gives when `fits` is false.
@@ -26,28 +22,13 @@ class _Message(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     pass
 
 
-class Hello(_Message, frozen=True):
-    """A greeting, or with `reply_to` None its answer."""
-
-    identity: dict[str, str]
-    address: str
-    reply_to: str | None
-    # The address that the greeting was sent to.
-    to: str | None = None
-    features: tuple[str, ...] = ()
-    # How long it keeps an offer that nobody renews.
-    lease: Annotated[float, msgspec.Meta(gt=0)] | None = None
-    # Where the other data-parallel engines of its instance listen, on its own host.
-    sibling_ports: tuple[Port, ...] = ()
-
-
 class Sibling(_Message, frozen=True):
     """From a data-parallel engine to the first one of its instance."""
 
     port: Port
 
 
-class BlockRequest(_Message, frozen=True, tag="Want"):
+class BlockRequest(_Message, frozen=True):
     """The decode instance has made room for a prompt's blocks, and asks for them."""
 
     transfer_id: str
@@ -61,7 +42,6 @@ class BlockRequest(_Message, frozen=True, tag="Want"):
     local_tokens: int
     topology: Topology
     addresses: list[str]
-    features: tuple[str, ...] = ()
 
 
 class Decline(_Message, frozen=True):
@@ -75,10 +55,10 @@ class Decline(_Message, frozen=True):
 class Accept(_Message, frozen=True):
     nonce: str
     topology: Topology
-    # All cuts so far. With None, the pushes are those of the first release.
-    cuts: tuple[int, ...] | None = None
+    # All cuts so far.
+    cuts: tuple[int, ...]
     # Random for each start of the prefill instance.
-    boot: str | None = None
+    boot: str
 
 
 class Refuse(_Message, frozen=True):
@@ -91,10 +71,11 @@ class Refuse(_Message, frozen=True):
 class Renew(_Message, frozen=True):
     """The decode instance still has requests for these transfers."""
 
+    # The address by which it knows the prefill instance. The answer repeats it.
     to: str
     reply_to: str
     transfer_ids: list[str]
-    # Those of its `BlockRequest`s that have arrived, and have had no answer yet.
+    # Those of its `BlockRequest`s that have had no answer yet.
     nonces: tuple[str, ...] = ()
 
 
@@ -103,12 +84,14 @@ class Renewed(_Message, frozen=True):
 
     to: str
     boot: str
+    # How many seconds it keeps an offer that nobody renews.
+    lease: Annotated[float, msgspec.Meta(gt=0)]
     transfer_ids: list[str]
     # The nonces that it has never heard of, because it has restarted since they arrived.
     lost_nonces: tuple[str, ...] = ()
 
 
-Message = Hello | Sibling | BlockRequest | Decline | Accept | Refuse | Renew | Renewed
+Message = Sibling | BlockRequest | Decline | Accept | Refuse | Renew | Renewed
 
 encode = msgspec.msgpack.encode
 decode = msgspec.msgpack.Decoder(Message).decode

@@ -1,0 +1,131 @@
+"""Drives the `DecodeTable`, on the step thread: has the ranks receive a prompt, or give it up."""
+
+import logging
+import time
+import uuid
+
+from xferkit import Metrics
+from xferkit.prefix.handoff.decode_table import (
+    Claim,
+    ClaimState,
+    DecodeTable,
+    PrefillLost,
+    ReceiveBlocks,
+)
+from xferkit.vllm.internals import KVCore
+from xferkit.vllm.kv.commands import BlockRange, Expect, GiveUp, Receive
+from xferkit.vllm.kv.engine import Engine
+from xferkit.vllm.kv.mailbox import Mailbox
+from xferkit.vllm.kv.params import Params
+from xferkit.vllm.kv.request import RequestState
+
+log = logging.getLogger("xferkit")
+
+
+class Decode:
+    def __init__(
+        self, timeout: float, engine: Engine, core: KVCore, mailbox: Mailbox, metrics: Metrics
+    ) -> None:
+        self._engine, self._core, self._mailbox, self._metrics = engine, core, mailbox, metrics
+        caching = engine.manager.enable_caching
+        self.table: DecodeTable[RequestState] = DecodeTable(
+            engine, engine.identity, mailbox.address, timeout, caches_prefixes=caching
+        )
+        # A claim enters the table only when it is known that this instance may contact its peer.
+        self._unchecked: dict[RequestState, Claim[RequestState]] = {}
+
+    def add(self, state: RequestState, params: Params) -> None:
+        assert params.transfer_id
+        now, prefilled = time.monotonic(), params.remote_engine_id is not None
+        if not state.request.abort_immediately:
+            self._unchecked[state] = Claim(state, params.peer, params.transfer_id, prefilled, now)
+            self._check(state)
+        elif self._mailbox.allows(params.peer, now):
+            self.table.decline_all(params.peer, params.transfer_id)
+            self._carry_out()
+
+    def expects(self, state: RequestState) -> bool:
+        return state in self._unchecked or state in self.table.claims
+
+    def holds_back(self, state: RequestState) -> bool:
+        """Whether it must wait before it can be told how many of its tokens will come."""
+        return state in self._unchecked or self.table.waits_for_sibling(state)
+
+    def ask(self, state: RequestState, external: int) -> bool:
+        """Asks for the blocks if vLLM has just made room for them, and else lets them go."""
+        if not external or state.local + external != self.table.offered_tokens(state):
+            self.finish(state)
+            return False
+        nonce, addresses = uuid.uuid4().hex, [one or "" for one in self._engine.addresses]
+        self.table.ask(state, nonce, addresses, time.monotonic())
+        self._engine.commands.inbound.append(Expect(state.request.request_id, nonce))
+        self._carry_out()
+        return True
+
+    def step(self) -> None:
+        for state in list(self._unchecked):
+            self._check(state)
+        mailbox, now = self._mailbox, time.monotonic()
+        for _ in range(len(mailbox.answers)):
+            self.table.on_answer(mailbox.answers.popleft(), now)
+        for _ in range(len(mailbox.undelivered)):
+            self.table.on_undelivered(*mailbox.undelivered.popleft())
+        self.table.on_step(now)
+        self._carry_out()
+
+    def finish(self, state: RequestState, *, delivered: bool = False) -> None:
+        if state in self._unchecked:
+            self._check(state)
+            self._unchecked.pop(state, None)
+        self.table.finish(state, delivered=delivered)
+        self._carry_out()
+
+    def reject(self, state: RequestState) -> None:
+        assert state.rejection
+        self._metrics.count(rejections=1)
+        self._core.explain_failure(state.request.request_id, state.rejection)
+
+    def _check(self, state: RequestState) -> None:
+        claim = self._unchecked[state]
+        if (allowed := self._mailbox.allows(claim.peer, claim.added_at)) is None:
+            return
+        del self._unchecked[state]
+        if allowed:
+            self.table.add(claim)
+        else:
+            state.rejection = f"kv_transfer_params: {claim.peer!r} is not listed under peers"
+
+    def _carry_out(self) -> None:
+        self._mailbox.send_all(self.table.outbox)
+        orders, self.table.orders = self.table.orders, []
+        for order in orders:
+            if isinstance(order, ReceiveBlocks):
+                self._receive(order)
+            else:
+                self._give_up(order)
+
+    def _receive(self, order: ReceiveBlocks[RequestState]) -> None:
+        claim, request = order.claim, order.claim.request.request
+        assert claim.source
+        table = self._engine.table(request)
+        ranges = [
+            BlockRange(group, run.start, [table[group][index].block_id for index in run])
+            for group, run in order.runs
+        ]
+        receive = Receive(request.request_id, claim.nonce, ranges, claim.source, order.is_last)
+        self._engine.commands.inbound.append(receive)
+
+    def _give_up(self, loss: PrefillLost[RequestState]) -> None:
+        state, reason = loss.claim.request, loss.reason[:300]
+        name = state.request.request_id
+        outcome = "failing it" if loss.fatal else "computing its prompt here"
+        log.warning("no prefill for request %r, so %s: %r", name, outcome, reason)
+        if loss.expired:
+            self._metrics.count(expiries=1)
+        if loss.fatal:
+            state.rejection = f"kv_transfer_params: {reason}"
+            self.reject(state)
+        if loss.claim.state is ClaimState.GIVEN_UP:
+            self._engine.commands.inbound.append(GiveUp(name, loss.fatal))
+        else:  # A load is counted as a recompute when it has ended, but this request has none.
+            self._metrics.count(recomputes=1)
