@@ -56,7 +56,7 @@ class Pair:
         for message in _take(self.decode.outbox, "p:1"):
             if isinstance(message, messages.BlockRequest):
                 self.prefill.on_block_request(message, None, self.now)
-            elif isinstance(message, messages.Renew):
+            elif isinstance(message, messages.RenewClaims):
                 self.prefill.on_renew(message, self.now)
             else:
                 self.prefill.on_decline(message, self.now)

@@ -2,6 +2,7 @@
 
 All of it follows from two plain values: a `Prompt`, and the `Geometry` of a KV cache.
 
+    geometry.py  the KV groups, the ranks, and which blocks a prefix needs
     keys.py      a chain of digests over the prompt, which names each of its prefixes
     spans.py     which blocks are stored together as one value, and that value's key
     shards.py    which rank holds which layers and heads, and the suffix of its records' keys

@@ -327,7 +327,8 @@ class Search:
             found = self._pieces[number, tokens]
             assert found
             run = ending_at(tokens, number, self._geometry.groups[number], found.shards)
-            if runs and not run.tail and runs[-1][:2] == run[:2] and runs[-1].stop == run.start:
+            is_alike = runs and (runs[-1].group, runs[-1].shards) == (run.group, run.shards)
+            if is_alike and not run.tail and runs[-1].stop == run.start:
                 run = run._replace(start=runs.pop().start)
             runs.append(run)
         return runs

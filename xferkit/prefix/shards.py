@@ -50,7 +50,7 @@ class Topology(msgspec.Struct, frozen=True, cache_hash=True):
         return [own, *(n for n in range(1, total + 1) if total % n == 0 and n != own)]
 
 
-class Route(NamedTuple):
+class RankRoute(NamedTuple):
     source: int
     target: int
     layers: tuple[str, ...]
@@ -91,7 +91,7 @@ def record_suffixes(
 
 
 @functools.lru_cache(maxsize=256)
-def routes(source: Topology, target: Topology, group: int) -> tuple[Route, ...]:
+def routes(source: Topology, target: Topology, group: int) -> tuple[RankRoute, ...]:
     """Gives each target rank each of its heads of each of its layers exactly once."""
     found, replicas = [], source.tp // source.shards(group)
     for rank in range(target.ranks):
@@ -102,5 +102,5 @@ def routes(source: Topology, target: Topology, group: int) -> tuple[Route, ...]:
                 if layers and (heads := _overlap(held, target.heads_of(rank, group))):
                     # Replicas share the work.
                     sender = number * source.tp + shard * replicas + rank % replicas
-                    found.append(Route(sender, rank, layers, heads))
+                    found.append(RankRoute(sender, rank, layers, heads))
     return tuple(found)

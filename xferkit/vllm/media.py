@@ -49,7 +49,7 @@ class Name:
 
 
 @attrs.define
-class _Item:
+class _NamedFeature:
     feature: Any
     given: str
     name: Future[Name]
@@ -60,7 +60,7 @@ class _Item:
 @attrs.define
 class _Naming:
     # By the `id` of their features.
-    items: dict[int, _Item] = attrs.Factory(dict)
+    items: dict[int, _NamedFeature] = attrs.Factory(dict)
     # The halves that have not held the request back since one of its identifiers changed.
     untold: set[str] = attrs.Factory(set)
 
@@ -156,13 +156,13 @@ class Media:
             return True
         return not (request.skip_reading_external_kv or request.resumable)
 
-    def _items(self, request: Any) -> list[_Item]:
+    def _items(self, request: Any) -> list[_NamedFeature]:
         known = _namings.setdefault(request, _Naming()).items
         for feature in request.mm_features:
             if id(feature) not in known:
                 sizes, params = self._size_fields(feature.modality), request.ec_transfer_params
                 name = self._threads.submit(self._name, feature, sizes, params)
-                known[id(feature)] = _Item(feature, feature.identifier, name)
+                known[id(feature)] = _NamedFeature(feature, feature.identifier, name)
         return [known[id(feature)] for feature in request.mm_features]
 
     def _size_fields(self, modality: str) -> Set[str]:
@@ -202,7 +202,7 @@ class Media:
         return digest
 
 
-def _settle(item: _Item) -> None:
+def _settle(item: _NamedFeature) -> None:
     """Gives the item another identifier, unless its own belongs to its content."""
     identifier = item.feature.identifier
     owner = sha256(_SECRET + item.name.result().effect.encode()).digest()[:16]

@@ -73,7 +73,8 @@ class TokenCounts:
 class Deltas:
     """Reads one process's stats, at most once a second unless something has happened."""
 
-    def __init__(self, process: str, *sources: Callable[[], Mapping[str, Any]]) -> None:
+    def __init__(self, process: str, *sources: Callable[[], Mapping[str, Any] | None]) -> None:
+        """A source gives None while it has no connector."""
         self._process = process
         self._sources = sources
         self._last: dict[str, float] = {}
@@ -87,8 +88,7 @@ class Deltas:
             return {}
         self._due = time.monotonic() + _INTERVAL
         now: dict[str, float] = {}
-        for source in self._sources:
-            stats = source()
+        for stats in filter(None, (source() for source in self._sources)):
             for plugin, table in [(WHOLE, stats), *stats["plugins"].items()]:
                 for key, value in self._flatten(plugin, table):
                     now[key] = now.get(key, 0) + value

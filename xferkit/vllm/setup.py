@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from xferkit import Config, Connector, installed_plugins
+from xferkit import Config, Connector, Messenger, installed_plugins
 
 
 class Setup:
@@ -17,8 +17,12 @@ class Setup:
         self.config.validate()
         self.settings = self.config.settings
 
-    def open(self, **changes: Any) -> Connector:
-        return Connector(**self.config.narrow(**changes))
+    def open(self, port_offset: int | None = None, **changes: Any) -> Connector:
+        """It listens so far above the configured ports. With None, it does not listen."""
+        return Connector(**self._narrow(port_offset, changes))
+
+    def open_messenger(self, port_offset: int | None) -> Messenger:
+        return Messenger(**self._narrow(port_offset, {}))
 
     def open_index(self) -> Connector:
         """For a scheduler: it looks keys up, moves no bytes, and must not start CUDA."""
@@ -31,3 +35,7 @@ class Setup:
 
     def allows(self, address: str, *, any_port: bool = False) -> bool:
         return self.settings.peer_list.allows(address, any_port=any_port)
+
+    def _narrow(self, port_offset: int | None, changes: Mapping[str, Any]) -> Config:
+        ports = {"listen": None} if port_offset is None else self.config.ports(port_offset)
+        return self.config.narrow(**{**ports, **changes})

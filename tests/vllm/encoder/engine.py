@@ -221,7 +221,8 @@ class Engine:
             worker.reset()
 
     def stat(self, name, rank=0):
-        return self.workers[rank]._half._stats().get(name, 0)
+        connector = self.workers[rank]._half._connector
+        return connector.stats().get(name, 0) if connector else 0
 
     def holds_nothing(self):
         return not any(

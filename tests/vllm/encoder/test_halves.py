@@ -312,7 +312,7 @@ def test_a_consumer_that_cannot_take_a_push_fails_the_request(start, caplog, con
 
 
 def test_a_producer_does_not_start_beside_a_consumer_of_another_model(start, monkeypatch):
-    monkeypatch.setattr("xferkit.vllm.peers._START_UP_SECONDS", 30)
+    monkeypatch.setattr("xferkit.vllm.contacts._START_UP_SECONDS", 30)
     with pytest.raises(ConfigError, match="differs from this instance in: weights"):
         Pair(start, weights_id="another")
 

@@ -28,7 +28,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROXY = "examples/disaggregated/disaggregated_encoder/disagg_epd_proxy.py"
 COLOURS = ("red", "blue")
-# As docs/encoder.md lists them.
+# As docs/contributing.md lists them.
 UNDRIVEN = {"register_caches", "requires_encoder_cache_readmission"}
 
 

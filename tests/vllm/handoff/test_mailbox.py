@@ -10,10 +10,10 @@ import pytest
 from tests.support import eventually
 from xferkit import Messenger, TransferError
 from xferkit.prefix.handoff import messages
-from xferkit.prefix.handoff.messages import Decline, Refuse, Renew
+from xferkit.prefix.handoff.messages import Decline, Refuse, RenewClaims
+from xferkit.vllm.contacts import Contacts
 from xferkit.vllm.encoder.instance import EncoderCard
 from xferkit.vllm.kv import mailbox
-from xferkit.vllm.peers import Peers
 from xferkit.vllm.setup import Setup
 
 pytestmark = pytest.mark.vllm
@@ -47,9 +47,11 @@ def test_the_card_follows_the_weights(ends):
 
 def test_the_encoder_connector_does_not_take_a_kv_connector_for_its_peer(ends):
     card = EncoderCard(ends.identity, 1, 4096)
-    with contextlib.closing(Peers(Setup(SETUP), None, card)) as peers:
-        with pytest.raises(TransferError, match="not a vLLM instance with this connector"):
-            peers.find(ends.box.address).card.result()
+    with (
+        contextlib.closing(Contacts(Setup(SETUP), None, card)) as contacts,
+        pytest.raises(TransferError, match="not a vLLM instance with this connector"),
+    ):
+        contacts.find(ends.box.address).card.result()
 
 
 def test_what_is_no_message_is_dropped(ends):
@@ -59,7 +61,7 @@ def test_what_is_no_message_is_dropped(ends):
 
 
 def test_a_message_that_wants_its_answer_at_an_unlisted_address_is_ignored(ends, caplog):
-    post(ends, Renew(ends.box.address, "127.0.0.2:1", ["t"]))
+    post(ends, RenewClaims(ends.box.address, "127.0.0.2:1", ["t"]))
     post(ends, Decline("t", "d", None))
     assert eventually(lambda: ends.heard) == [Decline("t", "d", None)]
     assert "not listed under peers" in caplog.text

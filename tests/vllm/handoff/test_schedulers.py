@@ -101,7 +101,10 @@ def test_fixed_ports_leave_one_for_each_rank(start):
     answer = consumer.add(TOKENS, 1, prefill(producer))
     run(producer, consumer)
     assert answer.computed == 1
-    for taken in range(port, port + 9):
+    # The scheduler takes no pushes, so it leaves the first notify port and tcp port alone.
+    for free in (port + 3, port + 6):
+        socket.create_server(("127.0.0.1", free)).close()
+    for taken in (port + offset for offset in (0, 1, 2, 4, 5, 7, 8)):
         with pytest.raises(OSError, match="in use"):
             socket.create_server(("127.0.0.1", taken))
 
@@ -167,7 +170,8 @@ def test_no_request_makes_an_instance_contact_an_unlisted_address(start):
             bystander.accept()
 
 
-def test_a_peer_with_another_model_is_refused_at_start_up(start):
+def test_a_peer_with_another_model_is_refused_at_start_up(start, monkeypatch):
+    monkeypatch.setattr("xferkit.vllm.contacts._START_UP_SECONDS", 30)
     address = f"127.0.0.1:{free_port(2)}"
     start(pushing(listen=address))
     start(pushing(peers=[address]))

@@ -5,11 +5,11 @@ Theory of operation
 
 The decode instance asks, and the prefill instance pushes.
 
-    decode                                      prefill
-    has the request   -- Renew, while it waits -> keeps the prompt's blocks
-    allocates blocks  -- BlockRequest ---------> checks the model and the prompt
-    posts receives    <-- Accept, or Refuse ----  once for each step that computes more
-                      <== runs of blocks =======  from rank to rank
+    decode                                   prefill
+    has the request   -- RenewClaims ------> keeps the prompt's blocks
+    allocates blocks  -- BlockRequest -----> checks the model and the prompt
+    posts receives    <- Accept, or Refuse - once for each step that computes more
+                      <= runs of blocks ==== from rank to rank
 
 The two requests may run at once, or prefill may have finished long before. A decode instance that
 will not take the blocks says `Decline`, and blocks that nobody renews expire.

@@ -12,9 +12,16 @@ import attrs
 from xferkit.prefix.geometry import Geometry
 from xferkit.prefix.handoff import cuts, messages
 from xferkit.prefix.handoff.cuts import BlockRun
-from xferkit.prefix.handoff.messages import Accept, BlockRequest, Decline, Refuse, Renew, Renewed
-from xferkit.prefix.handoff.recent import Recent
+from xferkit.prefix.handoff.messages import (
+    Accept,
+    BlockRequest,
+    ClaimsRenewed,
+    Decline,
+    Refuse,
+    RenewClaims,
+)
 from xferkit.prefix.handoff.requests import R
+from xferkit.prefix.recent import Recent
 from xferkit.prefix.shards import Topology
 
 _SECONDS_BETWEEN_REVIEWS = 0.05
@@ -174,9 +181,9 @@ class DecodeTable(Generic[R]):
                 (claim.peer, Decline(claim.transfer_id, digest, claim.nonce or None))
             )
 
-    def on_answer(self, answer: Accept | Refuse | Renewed, now: float) -> None:
+    def on_answer(self, answer: Accept | Refuse | ClaimsRenewed, now: float) -> None:
         match answer:
-            case Renewed():
+            case ClaimsRenewed():
                 self._on_renewed(answer, now)
             case Refuse(nonce, reason, fatal) if nonce in self._waiting:
                 self._lose(PrefillLost(self._waiting[nonce], reason, fatal))
@@ -234,11 +241,11 @@ class DecodeTable(Generic[R]):
             some = claims[at : at + _MAX_IDS_IN_A_MESSAGE]
             ids = list({claim.transfer_id for claim in some})
             nonces = tuple(claim.nonce for claim in some if claim.state is ClaimState.ASKED)
-            self.outbox.append((peer, Renew(peer, self._address, ids, nonces)))
+            self.outbox.append((peer, RenewClaims(peer, self._address, ids, nonces)))
         for claim in claims:
             claim.renewed_at = now
 
-    def _on_renewed(self, message: Renewed, now: float) -> None:
+    def _on_renewed(self, message: ClaimsRenewed, now: float) -> None:
         self._leases[message.to] = message.lease
         offered, lost = set(message.transfer_ids), set(message.lost_nonces)
         for claim in list(self.claims.values()):

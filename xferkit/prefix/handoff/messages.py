@@ -68,7 +68,7 @@ class Refuse(_Message, frozen=True):
     fatal: bool = False
 
 
-class Renew(_Message, frozen=True):
+class RenewClaims(_Message, frozen=True):
     """The decode instance still has requests for these transfers."""
 
     # The address by which it knows the prefill instance. The answer repeats it.
@@ -79,7 +79,7 @@ class Renew(_Message, frozen=True):
     nonces: tuple[str, ...] = ()
 
 
-class Renewed(_Message, frozen=True):
+class ClaimsRenewed(_Message, frozen=True):
     """Names those of them that the prefill instance computes or holds."""
 
     to: str
@@ -91,7 +91,7 @@ class Renewed(_Message, frozen=True):
     lost_nonces: tuple[str, ...] = ()
 
 
-Message = Sibling | BlockRequest | Decline | Accept | Refuse | Renew | Renewed
+Message = Sibling | BlockRequest | Decline | Accept | Refuse | RenewClaims | ClaimsRenewed
 
 encode = msgspec.msgpack.encode
 decode = msgspec.msgpack.Decoder(Message).decode

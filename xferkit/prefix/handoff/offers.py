@@ -10,8 +10,8 @@ import attrs
 from xferkit import InputError
 from xferkit.prefix.handoff.cuts import BlockRun
 from xferkit.prefix.handoff.messages import BlockRequest
-from xferkit.prefix.handoff.recent import Recent
 from xferkit.prefix.handoff.requests import R
+from xferkit.prefix.recent import Recent
 
 
 class OfferState(enum.Enum):

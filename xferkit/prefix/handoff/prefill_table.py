@@ -6,10 +6,17 @@ from typing import Generic, NamedTuple
 from xferkit.prefix.geometry import Geometry
 from xferkit.prefix.handoff import cuts, messages
 from xferkit.prefix.handoff.cuts import BlockRun
-from xferkit.prefix.handoff.messages import Accept, BlockRequest, Decline, Refuse, Renew, Renewed
+from xferkit.prefix.handoff.messages import (
+    Accept,
+    BlockRequest,
+    ClaimsRenewed,
+    Decline,
+    Refuse,
+    RenewClaims,
+)
 from xferkit.prefix.handoff.offers import Offer, Offers, OfferState
-from xferkit.prefix.handoff.recent import Recent
 from xferkit.prefix.handoff.requests import R
+from xferkit.prefix.recent import Recent
 
 _MAX_EARLY_FOR_AN_ID = 1024
 # The sequences of one request reach an engine within this time of each other.
@@ -88,7 +95,7 @@ class PrefillTable(Generic[R]):
             early[:] = [one for one in early if one.message.nonce != decline.nonce]
         self._hear(decline, now)
 
-    def on_renew(self, renew: Renew, now: float) -> None:
+    def on_renew(self, renew: RenewClaims, now: float) -> None:
         for transfer_id in renew.transfer_ids:
             for offer in self.offers.of(transfer_id):
                 offer.deadline = max(offer.deadline, now + self._lease)
@@ -97,7 +104,7 @@ class PrefillTable(Generic[R]):
         stepping = now - self._stepped_at < self._lease
         offered = [one for one in renew.transfer_ids if stepping and self.offers.of(one)]
         lost = tuple(nonce for nonce in renew.nonces if nonce not in self._heard_nonces)
-        answer = Renewed(renew.to, self._boot, self._lease, offered, lost)
+        answer = ClaimsRenewed(renew.to, self._boot, self._lease, offered, lost)
         self.outbox.append((renew.reply_to, answer))
 
     def on_step(

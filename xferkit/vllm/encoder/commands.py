@@ -90,7 +90,7 @@ Command = Fetch | Install | Release | Publish | Withdraw
 
 
 @attrs.define
-class Commands(Step, ECConnectorMetadata):
+class EncoderCommands(Step, ECConnectorMetadata):
     commands: list[Command] = attrs.Factory(list)
 
 
@@ -102,11 +102,11 @@ class FetchResult(enum.Enum):
 
 
 @attrs.frozen
-class Report(ECConnectorWorkerMetadata):
+class EncoderReport(ECConnectorWorkerMetadata):
     """A fetch appears once for each rank on which it has ended. With none, it says "busy"."""
 
     fetched: list[tuple[int, FetchResult]]
     revisions: list[tuple[int, Revision]]
 
-    def aggregate(self, other: "Report") -> "Report":
-        return Report(self.fetched + other.fetched, self.revisions + other.revisions)
+    def aggregate(self, other: "EncoderReport") -> "EncoderReport":
+        return EncoderReport(self.fetched + other.fetched, self.revisions + other.revisions)

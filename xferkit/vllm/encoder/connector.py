@@ -13,10 +13,10 @@ from vllm.distributed.ec_transfer.ec_connector.metrics import (
 
 from xferkit import ConfigError, InputError
 from xferkit.vllm import internals
-from xferkit.vllm.encoder.commands import Commands, Report
-from xferkit.vllm.encoder.instance import Instance
-from xferkit.vllm.encoder.scheduler import Scheduler
-from xferkit.vllm.encoder.worker import Cache, Worker
+from xferkit.vllm.encoder.commands import EncoderCommands, EncoderReport
+from xferkit.vllm.encoder.instance import EncoderInstance
+from xferkit.vllm.encoder.scheduler import EncoderScheduler
+from xferkit.vllm.encoder.worker import Cache, EncoderWorker
 from xferkit.vllm.metrics import Exporter, Stats
 
 
@@ -36,11 +36,11 @@ class XferkitECConnector(ECConnectorBase):
     def __init__(self, vllm_config: Any, role: ECConnectorRole) -> None:
         internals.check_version()
         super().__init__(vllm_config, role)
-        self._half: Scheduler | Worker
+        self._half: EncoderScheduler | EncoderWorker
         if role == ECConnectorRole.SCHEDULER:
-            self._half = Scheduler(Instance(vllm_config))
+            self._half = EncoderScheduler(EncoderInstance(vllm_config))
         elif role == ECConnectorRole.WORKER:
-            self._half = Worker(Instance(vllm_config), _rank())
+            self._half = EncoderWorker(EncoderInstance(vllm_config), _rank())
         else:
             raise ConfigError(
                 f"XferkitECConnector does not know the role {role!r}. "
@@ -70,8 +70,8 @@ class XferkitECConnector(ECConnectorBase):
     # The worker half.
 
     @property
-    def _worker(self) -> Worker:
-        if not isinstance(self._half, Worker):
+    def _worker(self) -> EncoderWorker:
+        if not isinstance(self._half, EncoderWorker):
             raise InputError("that is a worker's callback, and this connector is a scheduler's")
         return self._half
 
@@ -94,14 +94,14 @@ class XferkitECConnector(ECConnectorBase):
         """No request is kept for a transfer: that has its own reference to the tensor."""
         return None, None
 
-    def build_connector_worker_meta(self) -> Report | None:
+    def build_connector_worker_meta(self) -> EncoderReport | None:
         return self._worker.report()
 
     # The scheduler half.
 
     @property
-    def _scheduler(self) -> Scheduler:
-        if not isinstance(self._half, Scheduler):
+    def _scheduler(self) -> EncoderScheduler:
+        if not isinstance(self._half, EncoderScheduler):
             raise InputError("that is a scheduler's callback, and this connector is a worker's")
         return self._half
 
@@ -126,7 +126,7 @@ class XferkitECConnector(ECConnectorBase):
     def update_state_after_free(self, request: Any, index: int) -> None:
         self._scheduler.freed(request, index)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Commands:
+    def build_connector_meta(self, scheduler_output: Any) -> EncoderCommands:
         return self._scheduler.build(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:

@@ -8,23 +8,23 @@ from collections.abc import Callable, Iterable, Sequence
 import attrs
 
 from xferkit.vllm.encoder.commands import Command, Fetch, FetchResult, Release
-from xferkit.vllm.encoder.instance import Instance
-from xferkit.vllm.encoder.requests import Item, ItemStatus, RequestState
+from xferkit.vllm.encoder.instance import EncoderInstance
+from xferkit.vllm.encoder.requests import EncoderRequest, Item, ItemStatus
 
 # A promised item that takes longer has not come yet, so it takes up no memory.
 _LATE_SECONDS = 1.0
 
 
 @attrs.define
-class _Job:
-    state: RequestState
+class _RunningFetch:
+    state: EncoderRequest
     item: Item
     unheard: int
     started_at: float
 
 
 class Fetches:
-    def __init__(self, instance: Instance, send: Callable[[Command], None]) -> None:
+    def __init__(self, instance: EncoderInstance, send: Callable[[Command], None]) -> None:
         settings, model = instance.settings, instance.vllm_config.model_config
         self._send = send
         self._ranks = instance.ranks
@@ -32,7 +32,7 @@ class Fetches:
         # Ranks end their own fetches. This is for one that is never heard from.
         self._patience = settings.handoff_timeout + 2 * settings.timeout
         self._numbers = itertools.count()
-        self._jobs: dict[int, _Job] = {}
+        self._jobs: dict[int, _RunningFetch] = {}
         self._users: Counter[str] = Counter()
         self._rows = 0
         self._most_rows = settings.pool_size // (model.get_hidden_size() * model.dtype.itemsize)
@@ -56,11 +56,12 @@ class Fetches:
         rows = self._rows - sum(output.rows for output in late if output)
         return rows <= 0 or rows + more <= self._most_rows
 
-    def start(self, state: RequestState, item: Item) -> None:
+    def start(self, state: EncoderRequest, item: Item) -> None:
         assert item.output
         item.status, item.job = ItemStatus.FETCHING, next(self._numbers)
-        self._jobs[item.job] = _Job(state, item, self._ranks, time.monotonic())
-        self._rows += 0 if item.output.identifier in self._users else item.output.rows
+        self._jobs[item.job] = _RunningFetch(state, item, self._ranks, time.monotonic())
+        if item.output.identifier not in self._users:
+            self._rows += item.output.rows
         self._users[item.output.identifier] += 1
         self._send(Fetch(item.job, item.output, item.loaded_from, item.transfers, item.promised))
 
@@ -79,9 +80,9 @@ class Fetches:
 
     def absorb(
         self, fetched: Sequence[tuple[int, FetchResult]]
-    ) -> list[tuple[RequestState, Item, FetchResult]]:
+    ) -> list[tuple[EncoderRequest, Item, FetchResult]]:
         """Gives the items that cannot be had."""
-        lost: list[tuple[RequestState, Item, FetchResult]] = []
+        lost: list[tuple[EncoderRequest, Item, FetchResult]] = []
         overdue = self._older_than(self._patience)
         for number, outcome in [*fetched, *((number, FetchResult.MISSING) for number in overdue)]:
             if (job := self._jobs.get(number)) is None:

@@ -11,11 +11,11 @@ from concurrent.futures import Future
 
 import attrs
 import torch
-from vllm.utils.cache import LRUCache
 
 from xferkit import Connector, Threads, TransferError
+from xferkit.prefix.recent import Recent
 from xferkit.vllm.encoder.commands import Fetch, FetchResult, Output, Release
-from xferkit.vllm.encoder.instance import Instance
+from xferkit.vllm.encoder.instance import EncoderInstance
 from xferkit.vllm.encoder.publisher import Label
 
 log = logging.getLogger("xferkit")
@@ -26,7 +26,7 @@ _LONGEST_PAUSE = 0.25  # The most seconds between looks for a record that is sti
 
 
 @attrs.define
-class _Entry:
+class _Holding:
     """All that is here of one output."""
 
     push: str | None = None
@@ -40,7 +40,7 @@ class _Entry:
 
 
 @attrs.define
-class _Search:
+class _Attempt:
     fetch: Fetch
     started_at: float
     # When to ask the store next. None if that is of no more use.
@@ -51,24 +51,26 @@ class _Search:
 class Holder:
     """Used on the step thread, but for `_arrived`. Every method only enqueues or polls."""
 
-    def __init__(self, connector: Connector, instance: Instance, device: torch.device) -> None:
+    def __init__(
+        self, connector: Connector, instance: EncoderInstance, device: torch.device
+    ) -> None:
         self._connector = connector
         self._settings, self._hold_timeout = instance.settings, instance.hold_timeout
         self._device = device
         self._readers = Threads("encoder", _THREADS)
-        self._searches: dict[int, _Search] = {}
+        self._attempts: dict[int, _Attempt] = {}
         self._lock = threading.Lock()  # Guards the four below. The connector is called without.
-        self._entries: dict[str, _Entry] = {}
-        self._entry_of_job: dict[int, _Entry] = {}
+        self._entries: dict[str, _Holding] = {}
+        self._entry_of_job: dict[int, _Holding] = {}
         # The label that each transfer brought, and the transfers whose requests ended before them.
-        self._pushed = LRUCache(REMEMBERED_TRANSFERS)
-        self._claimed = LRUCache(REMEMBERED_TRANSFERS)
+        self._pushed: Recent[str, Label] = Recent(REMEMBERED_TRANSFERS)
+        self._claimed: Recent[tuple[str | None, str], bool] = Recent(REMEMBERED_TRANSFERS)
         if instance.receives:
             connector.watch_arrivals(self._arrived)
 
     def fetch(self, command: Fetch) -> None:
         now = time.monotonic()
-        self._searches[command.job] = _Search(command, now, now if command.record else None)
+        self._attempts[command.job] = _Attempt(command, now, now if command.record else None)
         with self._lock:
             self._join(command.job, command.output.key or f"job {command.job}")
 
@@ -84,7 +86,7 @@ class Holder:
         output = command.output
         with self._lock:
             if command.job is not None:
-                self._searches.pop(command.job, None)
+                self._attempts.pop(command.job, None)
                 self._leave(command.job)
             for transfer in command.transfers:
                 if (label := self._pushed.get(transfer)) is None:
@@ -97,10 +99,10 @@ class Holder:
         """The fetches that have ended. `cache` is vLLM's."""
         now, ended = time.monotonic(), []
         with self._lock:
-            for job, search in list(self._searches.items()):
-                if outcome := self._advance(search, cache, now):
+            for job, attempt in list(self._attempts.items()):
+                if outcome := self._advance(attempt, cache, now):
                     ended.append((job, outcome))
-                    del self._searches[job]
+                    del self._attempts[job]
             spare = self._sweep(now)
         for id in spare:
             self._connector.discard(id)
@@ -112,9 +114,9 @@ class Holder:
             self._entries.clear()
             self._entry_of_job.clear()
 
-    def _join(self, job: int, key: str) -> _Entry:
+    def _join(self, job: int, key: str) -> _Holding:
         self._leave(job)
-        entry = self._entry_of_job[job] = self._entries.setdefault(key, _Entry())
+        entry = self._entry_of_job[job] = self._entries.setdefault(key, _Holding())
         entry.jobs.add(job)
         return entry
 
@@ -126,7 +128,7 @@ class Holder:
         transfer, alias, key = label = Label.read(id)
         with self._lock:
             self._pushed[transfer] = label
-            entry = self._entries.setdefault(key, _Entry())
+            entry = self._entries.setdefault(key, _Holding())
             claims = [self._claimed.pop((name, transfer), False) for name in (key, alias)]
             if not any(claims):
                 entry.unclaimed[transfer] = time.monotonic() + self._hold_timeout
@@ -137,17 +139,17 @@ class Holder:
             self._connector.discard(spare)
 
     def _advance(
-        self, search: _Search, cache: Mapping[str, torch.Tensor], now: float
+        self, attempt: _Attempt, cache: Mapping[str, torch.Tensor], now: float
     ) -> FetchResult | None:
-        output, transfers = search.fetch.output, search.fetch.transfers
+        output, transfers = attempt.fetch.output, attempt.fetch.transfers
         pushed = [self._pushed[transfer] for transfer in transfers if transfer in self._pushed]
         meant = [label for label in pushed if _is_meant_for(output, label)]
-        entry = self._entry_of_job[search.fetch.job]
+        entry = self._entry_of_job[attempt.fetch.job]
         # An output of unknown content is whatever its transfer brings. What vLLM's cache has under
         # its identifier may be something else, and must not pass for that content.
         adopts = output.key is None and bool(meant)
         if adopts:
-            entry = self._join(search.fetch.job, meant[0].key)
+            entry = self._join(attempt.fetch.job, meant[0].key)
         _settle(entry, output)
         if entry.own is None and entry.borrowed is None and not adopts:
             cached = cache.get(output.identifier)
@@ -161,17 +163,17 @@ class Holder:
             return None
         if pushed and not meant:
             return FetchResult.FOREIGN
-        if search.look and search.look.exception():
-            search.look_at = None
-        may_come = search.look_at is not None or (transfers and self._settings.transport)
-        waited = now - search.started_at
+        if attempt.look and attempt.look.exception():
+            attempt.look_at = None
+        may_come = attempt.look_at is not None or (transfers and self._settings.transport)
+        waited = now - attempt.started_at
         # A push that has come and is not here has expired, or was made from other content.
-        waits = search.fetch.promised and may_come and not pushed
+        waits = attempt.fetch.promised and may_come and not pushed
         waits = waits and waited < self._settings.handoff_timeout
-        record = search.fetch.record
-        if record and search.look_at is not None and (now >= search.look_at or not waits):
-            search.look_at = now + min(waited / 4, _LONGEST_PAUSE) if waits else None
-            search.look = entry.reading = self._readers.submit(self._load, record, waits)
+        record = attempt.fetch.record
+        if record and attempt.look_at is not None and (now >= attempt.look_at or not waits):
+            attempt.look_at = now + min(waited / 4, _LONGEST_PAUSE) if waits else None
+            attempt.look = entry.reading = self._readers.submit(self._load, record, waits)
             return None
         return None if waits else FetchResult.MISSING
 
@@ -185,7 +187,8 @@ class Holder:
                 entry.borrowed = None
                 size = 0 if entry.own is None else entry.own.nbytes
                 unwanted = not entry.unclaimed or size > room
-                room -= 0 if unwanted else size
+                if not unwanted:
+                    room -= size
             if entry.push and (unwanted or entry.own is not None):
                 spare.append(entry.push)
                 entry.push = None
@@ -220,7 +223,7 @@ def _is_meant_for(output: Output, label: Label) -> bool:
     return label.key == output.key or label.alias == output.alias
 
 
-def _settle(entry: _Entry, output: Output) -> None:
+def _settle(entry: _Holding, output: Output) -> None:
     if entry.reading and entry.reading.done():
         reading, entry.reading = entry.reading, None
         if error := reading.exception():

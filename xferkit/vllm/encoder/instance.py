@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from xferkit import Address, ConfigError, Connector
-from xferkit.vllm.peers import Card, Peers
+from xferkit.vllm.contacts import Card, Contacts
 from xferkit.vllm.setup import Setup
 
 
@@ -15,7 +15,7 @@ class EncoderCard(Card, frozen=True):
     pool_size: int
 
 
-class Instance:
+class EncoderInstance:
     def __init__(self, vllm_config: Any) -> None:
         self.vllm_config = vllm_config
         transfer, parallel = vllm_config.ec_transfer_config, vllm_config.parallel_config
@@ -46,15 +46,13 @@ class Instance:
 
     def open(self, rank: int | None) -> Connector:
         """A connector that receives that rank's pushes, or none."""
-        ports: dict[str, Any] = {"listen": None}
-        if self.receives and rank is not None:
-            ports = self.setup.config.ports(self._first_port + 1 + rank)
-        return self.setup.open(**ports, hold_timeout=self.hold_timeout)
+        offset = self._first_port + 1 + rank if self.receives and rank is not None else None
+        return self.setup.open(offset, hold_timeout=self.hold_timeout)
 
-    def open_peers(self, model: Mapping[str, str]) -> Peers[EncoderCard]:
+    def open_contacts(self, model: Mapping[str, str]) -> Contacts[EncoderCard]:
         identity = {**model, "transport": self.settings.transport or ""}
         card = EncoderCard(identity, self.ranks, self.settings.pool_size)
-        return Peers(self.setup, self._first_port if self.receives else None, card)
+        return Contacts(self.setup, self._first_port if self.receives else None, card)
 
     def _refuse_unworkable(self) -> None:
         model, parallel = self.vllm_config.model_config, self.vllm_config.parallel_config

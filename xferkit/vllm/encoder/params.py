@@ -12,22 +12,21 @@ import attrs
 import msgspec
 
 from xferkit import Address, InputError
-from xferkit.vllm.encoder.instance import Instance
+from xferkit.vllm.client_params import Text, convert
+from xferkit.vllm.encoder.instance import EncoderInstance
 from xferkit.vllm.media import Name
 
 MAX_ITEMS = 4096
 
-Text = Annotated[str, msgspec.Meta(min_length=1, max_length=256, pattern=r"^[!-~]+\Z")]
 
-
-class _Entry(msgspec.Struct):
+class _ListedItem(msgspec.Struct):
     transfer_id: Text
     mm_hash: str | None = None
 
 
 class _Fields(msgspec.Struct):
     consumer_zmq: Text | None = None
-    ec_items: Annotated[list[_Entry], msgspec.Meta(max_length=MAX_ITEMS)] | None = None
+    ec_items: Annotated[list[_ListedItem], msgspec.Meta(max_length=MAX_ITEMS)] | None = None
 
 
 class _Answer(msgspec.Struct):
@@ -48,7 +47,7 @@ class Promise:
 
 
 @attrs.frozen
-class Params:
+class EncoderParams:
     # Where to push to.
     consumer: Address | None = None
     # By the hash under which the producer knows each item.
@@ -62,23 +61,20 @@ class Params:
         return next((one for one in self.promises.values() if one.content == name.content), own)
 
 
-def parse(given: object, identifiers: Sequence[str], instance: Instance) -> Params:
+def parse(given: object, identifiers: Sequence[str], instance: EncoderInstance) -> EncoderParams:
     """`identifiers` are those of the request's items, in order, repeats included."""
     if given is None:
-        return Params()
-    try:
-        fields = msgspec.convert(given, _Fields)
-        assert isinstance(given, Mapping)
-        if len(given) > MAX_ITEMS:
-            raise InputError(f"they have more than {MAX_ITEMS} entries")
-        known = set(identifiers)
-        answers = {
-            name: msgspec.convert(value, _Answer)
-            for name, value in given.items()
-            if name in known or (isinstance(value, Mapping) and "content" in value)
-        }
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise InputError(f"{error}"[:200]) from None
+        return EncoderParams()
+    fields = convert(given, _Fields)
+    assert isinstance(given, Mapping)
+    if len(given) > MAX_ITEMS:
+        raise InputError(f"they have more than {MAX_ITEMS} entries")
+    known = set(identifiers)
+    answers = {
+        name: convert(value, _Answer)
+        for name, value in given.items()
+        if name in known or (isinstance(value, Mapping) and "content" in value)
+    }
     if fields.ec_items and not (fields.consumer_zmq or instance.consumes):
         raise InputError("ec_items is given to a producer with no consumer_zmq to push them to")
     promises = _match(fields.ec_items or [], identifiers, known | answers.keys())
@@ -94,12 +90,12 @@ def parse(given: object, identifiers: Sequence[str], instance: Instance) -> Para
     consumer = _consumer(fields.consumer_zmq, instance) if fields.consumer_zmq else None
     if not (consumer or instance.consumes):
         # A producer must not wait for the items that it is meant to encode.
-        return Params()
-    return Params(consumer, promises)
+        return EncoderParams()
+    return EncoderParams(consumer, promises)
 
 
 def _match(
-    entries: Sequence[_Entry], identifiers: Sequence[str], known: set[str]
+    entries: Sequence[_ListedItem], identifiers: Sequence[str], known: set[str]
 ) -> dict[str, Promise]:
     """By hash, or else by position. vLLM's proxy can list an item by a hash that only the producer
     knows, so such an entry is passed over, unless all are like that."""
@@ -114,7 +110,7 @@ def _match(
     return promises
 
 
-def _consumer(text: str, instance: Instance) -> Address:
+def _consumer(text: str, instance: EncoderInstance) -> Address:
     if not (instance.produces and instance.settings.transport):
         raise InputError("consumer_zmq needs an instance that produces, and has a transport")
     where = Address.parse(text.removeprefix("tcp://"))

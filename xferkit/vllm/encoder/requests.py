@@ -8,7 +8,7 @@ import attrs
 
 from xferkit.vllm.encoder.commands import Output
 from xferkit.vllm.encoder.instance import EncoderCard
-from xferkit.vllm.encoder.params import Params
+from xferkit.vllm.encoder.params import EncoderParams
 from xferkit.vllm.identity import Adapter
 from xferkit.vllm.media import Name
 
@@ -41,9 +41,9 @@ class Item:
 
 
 @attrs.define(eq=False)
-class RequestState:
+class EncoderRequest:
     request: Any
-    params: Params = attrs.Factory(Params)
+    params: EncoderParams = attrs.Factory(EncoderParams)
     # None if no adapter reaches the encoder. The result is None if its content cannot be known.
     adapter: Future[Adapter | None] | None = None
     adapter_deadline: float = 0.0

@@ -16,28 +16,28 @@ from typing import Any
 import msgspec
 import torch
 from vllm.distributed.ec_transfer.ec_connector.utils import collect_ec_item_metadata
-from vllm.utils.cache import LRUCache
 from vllm.v1.request import RequestStatus
 
 from xferkit import Address, InputError, Metrics, XferkitError
-from xferkit.vllm import identity, internals, limits
+from xferkit.prefix.recent import Recent
+from xferkit.vllm import client_params, identity, internals
 from xferkit.vllm.encoder import params
 from xferkit.vllm.encoder.commands import (
     Command,
-    Commands,
+    EncoderCommands,
+    EncoderReport,
     FetchResult,
     Install,
     Output,
     Publish,
     Push,
-    Report,
     Withdraw,
 )
 from xferkit.vllm.encoder.fetches import Fetches
 from xferkit.vllm.encoder.holder import REMEMBERED_TRANSFERS
-from xferkit.vllm.encoder.instance import Instance
+from xferkit.vllm.encoder.instance import EncoderInstance
 from xferkit.vllm.encoder.keys import Keys
-from xferkit.vllm.encoder.requests import Item, ItemStatus, RequestState
+from xferkit.vllm.encoder.requests import EncoderRequest, Item, ItemStatus
 from xferkit.vllm.identity import Adapter, Adapters
 from xferkit.vllm.media import Media, Name
 from xferkit.vllm.metrics import Deltas
@@ -46,10 +46,10 @@ from xferkit.vllm.revisions import Revisions
 log = logging.getLogger("xferkit")
 
 
-class Scheduler:
+class EncoderScheduler:
     """Used on the step thread."""
 
-    def __init__(self, instance: Instance) -> None:
+    def __init__(self, instance: EncoderInstance) -> None:
         self._instance = instance
         settings, vllm_config = instance.settings, instance.vllm_config
         self._metrics = Metrics()
@@ -60,10 +60,10 @@ class Scheduler:
             self._adapters = stack.enter_context(contextlib.closing(Adapters()))
             self._media = stack.enter_context(contextlib.closing(Media(vllm_config, "encoder")))
             if settings.transport:
-                self._peers = instance.open_peers(self._keys.model)
-                stack.callback(self._peers.close)
+                self._contacts = instance.open_contacts(self._keys.model)
+                stack.callback(self._contacts.close)
                 if instance.produces:
-                    self._peers.check_at_start_up()
+                    self._contacts.check_at_start_up()
             self.close = stack.pop_all().close
         self.deltas = Deltas("scheduler", self._metrics.snapshot)
         # How many rows vLLM's own cache has for an item. vLLM sets this before the first request.
@@ -73,12 +73,13 @@ class Scheduler:
         ranks = vllm_config.parallel_config.tensor_parallel_size
         named = self._keys.model["weights"] != identity.RESIDENT
         self._revisions = Revisions(core, [None] * ranks, self._rename_all, can_name_weights=named)
-        self._requests: dict[str, RequestState] = {}
-        self._current: RequestState | None = None
+        self._requests: dict[str, EncoderRequest] = {}
+        self._current: EncoderRequest | None = None
         # Requests that ended before their items were listed. They have pushes to give up.
-        self._abandoned: list[RequestState] = []
+        self._abandoned: list[EncoderRequest] = []
         self._allocated: list[tuple[Any, int, Install]] = []
-        self._transfers = LRUCache(REMEMBERED_TRANSFERS)  # The key that each was used for.
+        # The key that each transfer id was used for.
+        self._transfers: Recent[str, str] = Recent(REMEMBERED_TRANSFERS)
         self._failed: set[str] = set()
         # A worker's report asks for one more step, so that what is under way gets counted.
         self._busy = False
@@ -130,7 +131,7 @@ class Scheduler:
         if (item := self._item(request, index)) and item.end <= position.offset + position.length:
             self._fetches.release(item)
 
-    def build(self, scheduler_output: Any) -> Commands:
+    def build(self, scheduler_output: Any) -> EncoderCommands:
         self._current = None
         # Installs go before releases. A preemption may have undone an allocation.
         self._commands[:0] = [
@@ -145,12 +146,12 @@ class Scheduler:
         self._absorb([])
         self._abandoned = [state for state in self._abandoned if not self._let_go(state)]
         computes = bool(scheduler_output.total_num_scheduled_tokens)
-        commands = Commands(self._commands, computes=computes)
+        commands = EncoderCommands(self._commands, computes=computes)
         self._commands = []
         self._revisions.describe(commands)
         return commands
 
-    def hear(self, report: Report | None) -> None:
+    def hear(self, report: EncoderReport | None) -> None:
         if report:
             self._busy = True
             self._revisions.hear(report.revisions)
@@ -178,7 +179,7 @@ class Scheduler:
             return None
         return self._answer(state) or None
 
-    def _answer(self, state: RequestState) -> dict[str, Any]:
+    def _answer(self, state: EncoderRequest) -> dict[str, Any]:
         """It has each item under the identifier that it came with."""
         features = [one for one in state.request.mm_features if one.identifier in state.items]
         features = [
@@ -193,7 +194,7 @@ class Scheduler:
                 entry["transfer_id"] = state.pushes[identifier]
         return answer
 
-    def _let_go(self, state: RequestState) -> bool:
+    def _let_go(self, state: EncoderRequest) -> bool:
         """Releases what an ended request holds, and its pushes. False if they are not known yet."""
         has_pushes = self._instance.receives and state.params.promises and not state.consumer
         unlisted = has_pushes and not (state.listed or state.failed)
@@ -204,9 +205,9 @@ class Scheduler:
             self._fetches.release(item)
         return True
 
-    def _state_of(self, request: Any) -> RequestState:
+    def _state_of(self, request: Any) -> EncoderRequest:
         if (state := self._requests.get(request.request_id)) is None:
-            state = self._requests[request.request_id] = RequestState(request)
+            state = self._requests[request.request_id] = EncoderRequest(request)
             try:
                 identifiers = self._media.given_identifiers(request)
                 state.params = params.parse(request.ec_transfer_params, identifiers, self._instance)
@@ -214,7 +215,7 @@ class Scheduler:
                     state.adapter = self._adapters.read(request.lora_request)
                     state.adapter_deadline = time.monotonic() + self._instance.settings.timeout
                 if state.params.consumer:
-                    state.consumer = self._peers.find(str(state.params.consumer)).card
+                    state.consumer = self._contacts.find(str(state.params.consumer)).card
                     # vLLM encodes no item that a cached prefix covers, and so would push none.
                     request.prefix_cache_hit_limit = 0
                 self._media.start(request)
@@ -226,7 +227,7 @@ class Scheduler:
         state = self._requests.get(request.request_id)
         return state.items.get(request.mm_features[index].identifier) if state else None
 
-    def _prepare(self, state: RequestState) -> bool:
+    def _prepare(self, state: EncoderRequest) -> bool:
         """Lists the request's items, once the weights, its media, its adapter and its consumer
         are known."""
         if not self._revisions.check():
@@ -245,7 +246,7 @@ class Scheduler:
         adapter = (
             state.adapter.result() if state.adapter and not state.adapter.exception() else None
         )
-        most_saved = limits.max_saved(state.request)
+        most_saved = client_params.max_saved(state.request)
         for index, feature in enumerate(state.request.mm_features):
             if (item := state.items.get(feature.identifier)) is None:
                 item = self._new_item(state, index, names[index], adapter)
@@ -255,13 +256,13 @@ class Scheduler:
             item.index, item.end = index, feature.mm_position.offset + feature.mm_position.length
         if state.consumer:
             card = state.consumer.result()
-            self._peers.refuse_if_different(str(state.params.consumer), card)
+            self._contacts.refuse_if_different(str(state.params.consumer), card)
             self._plan_pushes(state, card.pool_size)
         state.listed = len(names)
         return True
 
     def _new_item(
-        self, state: RequestState, index: int, name: Name, adapter: Adapter | None
+        self, state: EncoderRequest, index: int, name: Name, adapter: Adapter | None
     ) -> Item:
         feature, keys = state.request.mm_features[index], self._keys
         place = feature.mm_position
@@ -294,7 +295,7 @@ class Scheduler:
                 self._send(Withdraw(state.request.request_id))
             state.listed, state.published = 0, set()
 
-    def _plan_pushes(self, state: RequestState, pool_size: int) -> None:
+    def _plan_pushes(self, state: EncoderRequest, pool_size: int) -> None:
         for identifier, item in state.items.items():
             if item.output is None:
                 raise InputError("its adapter's files have changed, or cannot be read")
@@ -312,12 +313,12 @@ class Scheduler:
                 raise InputError(f"transfer_id {transfer!r} belongs to another request")
             self._transfers[transfer] = item.output.key
 
-    def _expect(self, state: RequestState, item: Item) -> tuple[int | None, torch.dtype]:
+    def _expect(self, state: EncoderRequest, item: Item) -> tuple[int | None, torch.dtype]:
         config = self._instance.vllm_config
         widths = config.ec_transfer_config.mm_encoder_output_widths
         return widths.get(state.request.mm_features[item.index].modality), config.model_config.dtype
 
-    def _obtain(self, state: RequestState, items: Sequence[Item]) -> bool:
+    def _obtain(self, state: EncoderRequest, items: Sequence[Item]) -> bool:
         wanted = []
         for item in items:
             if item.status is not ItemStatus.IDLE:
@@ -335,7 +336,7 @@ class Scheduler:
                 self._fetches.start(state, item)
         return not (state.failed or wanted or any(i.status is ItemStatus.FETCHING for i in items))
 
-    def _publish(self, state: RequestState) -> None:
+    def _publish(self, state: EncoderRequest) -> None:
         if len(state.published) == len(state.items):
             return
         for identifier, item in state.items.items():
@@ -357,7 +358,7 @@ class Scheduler:
         for state, item, outcome in self._fetches.absorb(fetched):
             self._give_up(state, item, outcome)
 
-    def _give_up(self, state: RequestState, item: Item, outcome: FetchResult) -> None:
+    def _give_up(self, state: EncoderRequest, item: Item, outcome: FetchResult) -> None:
         name = repr(item.name.given[:80])
         if outcome is FetchResult.FOREIGN:
             problem = f"the transfer_id for {name} came with another item, or another model's"
@@ -370,7 +371,7 @@ class Scheduler:
         self._fetches.release(item)
         item.status = ItemStatus.MISSING
 
-    def _fail(self, state: RequestState, reason: str, **counts: int) -> None:
+    def _fail(self, state: EncoderRequest, reason: str, **counts: int) -> None:
         if not state.failed:
             log.warning("request %r fails: %s", state.request.request_id[:80], reason)
             state.failed = True

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from xferkit.vllm.encoder.commands import Commands, Fetch, Output
+from xferkit.vllm.encoder.commands import EncoderCommands, Fetch, Output
 from xferkit.vllm.revisions import Revision
 from xferkit.vllm.weights import Weights, checksum
 
@@ -19,14 +19,15 @@ class EncoderWeights(Weights):
         self._cache_is_mixed = False
 
     def begin_step(
-        self, commands: Commands, cache: Mapping[str, Any]
+        self, commands: EncoderCommands, cache: Mapping[str, Any]
     ) -> list[tuple[int, Revision]]:
         """Gives what to report."""
         fetches = any(isinstance(command, Fetch) for command in commands.commands)
         if not (commands.computes or commands.check_weights or fetches):
             return []
         report = self.check(commands)
-        self._cache_is_mixed |= self.revision() != self._cached and bool(cache)
+        if cache and self.revision() != self._cached:
+            self._cache_is_mixed = True
         self._cached = self.revision()
         return report
 

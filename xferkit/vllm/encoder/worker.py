@@ -2,24 +2,23 @@
 
 import functools
 from collections.abc import MutableMapping
-from typing import Any
 
 import torch
 
 from xferkit import Connector
 from xferkit.vllm import identity
 from xferkit.vllm.encoder.commands import (
-    Commands,
+    EncoderCommands,
+    EncoderReport,
     Fetch,
     FetchResult,
     Install,
     Publish,
     Release,
-    Report,
     Withdraw,
 )
 from xferkit.vllm.encoder.holder import Holder
-from xferkit.vllm.encoder.instance import Instance
+from xferkit.vllm.encoder.instance import EncoderInstance
 from xferkit.vllm.encoder.publisher import Publisher
 from xferkit.vllm.encoder.weights import EncoderWeights
 from xferkit.vllm.metrics import Deltas, log_tiers
@@ -27,8 +26,8 @@ from xferkit.vllm.metrics import Deltas, log_tiers
 Cache = MutableMapping[str, torch.Tensor]
 
 
-class Worker:
-    def __init__(self, instance: Instance, rank: int | None) -> None:
+class EncoderWorker:
+    def __init__(self, instance: EncoderInstance, rank: int | None) -> None:
         """`rank` is None on a later pipeline stage, which has no encoder."""
         self._instance = instance
         self._rank = rank
@@ -36,11 +35,13 @@ class Worker:
         self._holder: Holder | None = None
         self._publisher: Publisher | None = None
         self._weights: EncoderWeights | None = None
-        self._report = Report([], [])
+        self._report = EncoderReport([], [])
         self._cache: Cache = {}
-        self._last: Commands | None = None
+        self._last: EncoderCommands | None = None
         self._busy = False
-        self.deltas = Deltas(f"{rank}", self._stats)
+        self.deltas = Deltas(
+            f"{rank}", lambda: self._connector.stats() if self._connector else None
+        )
 
     def start(self) -> None:
         """Opens pools and ports, so that a plugin that cannot run stops the start."""
@@ -64,7 +65,7 @@ class Worker:
             tag_of_salt = functools.partial(identity.tag, instance.vllm_config)
             self._publisher = Publisher(connector, tag_of_salt)
 
-    def carry_out(self, commands: Commands, cache: Cache) -> None:
+    def carry_out(self, commands: EncoderCommands, cache: Cache) -> None:
         """An instance with both roles comes here twice a step."""
         self._cache = cache
         self.start()
@@ -102,8 +103,8 @@ class Worker:
         if self._weights:
             self._weights.cache_was_reset()
 
-    def report(self) -> Report | None:
-        report, self._report, self._last = self._report, Report([], []), None
+    def report(self) -> EncoderReport | None:
+        report, self._report, self._last = self._report, EncoderReport([], []), None
         report.fetched.extend(self._holder.poll(self._cache) if self._holder else [])
         was_busy, self._busy = self._busy, bool(self._publisher and self._publisher.poll())
         # vLLM has taken this step's stats already, so it is kept going for one more.
@@ -118,6 +119,3 @@ class Worker:
         if self._holder:
             self._holder.close()
         self._rank = self._weights = self._holder = self._publisher = None
-
-    def _stats(self) -> dict[str, Any]:
-        return self._connector.stats() if self._connector else {"plugins": {}}

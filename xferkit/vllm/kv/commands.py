@@ -77,20 +77,20 @@ class BlockRange(NamedTuple):
 
 
 @attrs.frozen
-class Save:
+class SaveCommand:
     job: int
     prefixes: Sequence[Prefix]
     overwrite: bool
 
 
 @attrs.frozen
-class Touch:
+class TouchCommand:
     job: int
     prefixes: Sequence[Prefix]
 
 
 @attrs.frozen
-class Send:
+class SendCommand:
     job: int
     nonce: str
     ranges: Sequence[BlockRange]
@@ -99,7 +99,7 @@ class Send:
 
 
 @attrs.frozen
-class Load:
+class LoadCommand:
     request: str
     values: Sequence[Values]
     adapter: Adapter | None
@@ -108,15 +108,15 @@ class Load:
 
 
 @attrs.frozen
-class Expect:
-    """Starts a load that a `Receive` will fill or a `GiveUp` will end."""
+class ExpectCommand:
+    """Starts a load that a `ReceiveCommand` will fill or a `GiveUpCommand` will end."""
 
     request: str
     nonce: str | None = None
 
 
 @attrs.frozen
-class Receive:
+class ReceiveCommand:
     request: str
     nonce: str
     ranges: Sequence[BlockRange]
@@ -126,15 +126,15 @@ class Receive:
 
 
 @attrs.frozen
-class GiveUp:
+class GiveUpCommand:
     """Gives up a load, if it still runs. With `fatal`, vLLM is told that the request failed."""
 
     request: str
     fatal: bool = False
 
 
-Inbound = Load | Expect | Receive | GiveUp
-Outbound = Save | Touch | Send
+Inbound = LoadCommand | ExpectCommand | ReceiveCommand | GiveUpCommand
+Outbound = SaveCommand | TouchCommand | SendCommand
 
 
 @attrs.define

@@ -47,7 +47,7 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
         is_worker = torch.cuda.is_initialized() and model_parallel_is_initialized()
         if is_worker and not cls._early_staging:
             setup = Setup(kv_transfer_config.kv_connector_extra_config)
-            cls._early_staging = setup.open(storage=(), transport=None, listen=None)
+            cls._early_staging = setup.open(storage=(), transport=None)
             cls._early_staging.prepare([torch.empty(0, device="cuda")])
             if receives_pushes(kv_transfer_config, setup):
                 cls._early_pool = setup.open(storage=(), staging=(), **setup.config.ports(None))

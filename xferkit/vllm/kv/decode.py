@@ -13,7 +13,7 @@ from xferkit.prefix.handoff.decode_table import (
     ReceiveBlocks,
 )
 from xferkit.vllm.internals import KVCore
-from xferkit.vllm.kv.commands import BlockRange, Expect, GiveUp, Receive
+from xferkit.vllm.kv.commands import BlockRange, ExpectCommand, GiveUpCommand, ReceiveCommand
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.mailbox import Mailbox
 from xferkit.vllm.kv.params import Params
@@ -58,7 +58,7 @@ class Decode:
             return False
         nonce, addresses = uuid.uuid4().hex, [one or "" for one in self._engine.addresses]
         self.table.ask(state, nonce, addresses, time.monotonic())
-        self._engine.commands.inbound.append(Expect(state.request.request_id, nonce))
+        self._engine.commands.inbound.append(ExpectCommand(state.request.request_id, nonce))
         self._carry_out()
         return True
 
@@ -112,7 +112,9 @@ class Decode:
             BlockRange(group, run.start, [table[group][index].block_id for index in run])
             for group, run in order.runs
         ]
-        receive = Receive(request.request_id, claim.nonce, ranges, claim.source, order.is_last)
+        receive = ReceiveCommand(
+            request.request_id, claim.nonce, ranges, claim.source, order.is_last
+        )
         self._engine.commands.inbound.append(receive)
 
     def _give_up(self, loss: PrefillLost[RequestState]) -> None:
@@ -126,6 +128,6 @@ class Decode:
             state.rejection = f"kv_transfer_params: {reason}"
             self.reject(state)
         if loss.claim.state is ClaimState.GIVEN_UP:
-            self._engine.commands.inbound.append(GiveUp(name, loss.fatal))
+            self._engine.commands.inbound.append(GiveUpCommand(name, loss.fatal))
         else:  # A load is counted as a recompute when it has ended, but this request has none.
             self._metrics.count(recomputes=1)

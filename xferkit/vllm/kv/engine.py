@@ -20,7 +20,7 @@ from xferkit.vllm.kv.request import RequestState
 
 
 @attrs.define
-class _Job:
+class _RanksJob:
     blocks: list[Any]
     # How many of them are not known to be stored, and so may be held for long.
     new_blocks: int
@@ -61,7 +61,7 @@ class Engine(Geometry):
         self.rename_weights(())
         self.commands = Commands()
         self.locate_ranks(infos)
-        self._jobs: dict[int, _Job] = {}
+        self._jobs: dict[int, _RanksJob] = {}
         self._numbers = itertools.count()
         # How many blocks jobs hold, and how many of those are new.
         self.held = self.held_new = 0
@@ -144,7 +144,7 @@ class Engine(Geometry):
         self.hold(blocks)
         job, ranks = next(self._numbers), self.topology.ranks
         new = len(blocks) if new_blocks is None else new_blocks
-        self._jobs[job] = _Job(blocks, new, on_done, ranks, ranks)
+        self._jobs[job] = _RanksJob(blocks, new, on_done, ranks, ranks)
         self.held += len(blocks)
         self.held_new += new
         return job
@@ -181,7 +181,7 @@ class Engine(Geometry):
                 del self._jobs[number]
                 job.on_done(not job.failed)
 
-    def _let_go(self, job: _Job) -> None:
+    def _let_go(self, job: _RanksJob) -> None:
         self.release(job.blocks)
         self.held -= len(job.blocks)
         self.held_new -= job.new_blocks

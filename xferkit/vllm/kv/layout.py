@@ -111,8 +111,9 @@ class Layout:
             if layers:
                 first = self._first_head[layers[0]]
                 heads = (first, first + self._views[layers[0]].shape[1])
-                for spans in {False, span_width(group) > 1}:
-                    samples.append(self._cache(layers, heads, spans=spans)[0].blocks([0]))
+                samples.append(self.blocks(layers, heads, [0]))
+                if span_width(group) > 1:
+                    samples.append(self._cache(layers, heads, spans=True)[0].blocks([0]))
         return samples
 
     def _cache(
@@ -162,7 +163,7 @@ def _state_layout(group: EngineGroup) -> list[str]:
 
 
 def _token_layout(vllm_config: Any, group: EngineGroup) -> list[int]:
-    """Which of a block's tokens a rank holds. All of them adds nothing."""
+    """Which of a block's tokens a rank holds. Keys say nothing of it if the rank holds all."""
     if group.context_shards == 1:
         return []
     return [group.context_shards, vllm_config.parallel_config.cp_kv_cache_interleave_size]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from xferkit.vllm.kv.commands import Load
+from xferkit.vllm.kv.commands import LoadCommand
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.request import RequestState
 
@@ -47,7 +47,9 @@ class Loads:
         prefix = self._next_prefix(state)
         self._running[name] = (prefix, spare)
         self._bringers[prefix] = state
-        engine.commands.inbound.append(Load(name, values, state.adapter, timed=bool(hit.slow_tier)))
+        engine.commands.inbound.append(
+            LoadCommand(name, values, state.adapter, timed=bool(hit.slow_tier))
+        )
         return True
 
     def ended(self, name: str) -> None:

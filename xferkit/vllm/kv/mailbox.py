@@ -1,5 +1,6 @@
 """The hand-off's messages between schedulers, and which instances they may go to."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -12,22 +13,22 @@ from typing import Any
 
 import msgspec
 
-from xferkit import Address, XferkitError
+from xferkit import Address, InputError, XferkitError
 from xferkit.prefix.handoff import messages
 from xferkit.prefix.handoff.messages import (
     Accept,
     BlockRequest,
+    ClaimsRenewed,
     Decline,
     Message,
     Port,
     Refuse,
-    Renew,
-    Renewed,
+    RenewClaims,
     Sibling,
 )
-from xferkit.prefix.handoff.recent import Recent
+from xferkit.prefix.recent import Recent
+from xferkit.vllm.contacts import Card, Contacts
 from xferkit.vllm.kv.commands import first_port_offset
-from xferkit.vllm.peers import Card, Peers
 from xferkit.vllm.setup import Setup
 
 log = logging.getLogger("xferkit")
@@ -60,25 +61,25 @@ class Mailbox:
         self._sibling_ports: Recent[int, None] = Recent()
         # For the step thread to take: answers to the decode side, and for each message that did
         # not arrive its address, the reason, and when it was sent.
-        self.answers: deque[Accept | Refuse | Renewed] = deque(maxlen=MAX_UNREAD)
+        self.answers: deque[Accept | Refuse | ClaimsRenewed] = deque(maxlen=MAX_UNREAD)
         self.undelivered: deque[tuple[str, str, float]] = deque(maxlen=MAX_UNREAD)
-        self._peers = Peers(setup, self._offset, HandoffCard(dict(identity), ()))
-        self.address, self.close = self._peers.messenger.address, self._peers.close
+        self._contacts = Contacts(setup, self._offset, HandoffCard(dict(identity), ()))
+        self.address, self.close = self._contacts.messenger.address, self._contacts.close
 
     @property
     def has_sibling_engines(self) -> bool:
         return bool(self._offset or self._sibling_ports)
 
-    def start(self, hear: Callable[[BlockRequest | Decline | Renew], None]) -> None:
+    def start(self, hear: Callable[[BlockRequest | Decline | RenewClaims], None]) -> None:
         """An engine that is idle, or in a long step, reads nothing. So `hear` gets each message for
         the prefill side at once, on the messenger's thread."""
-        self._peers.messenger.watch(functools.partial(self._deliver, hear))
+        self._contacts.messenger.watch(functools.partial(self._deliver, hear))
         self.tell_first_engine()
-        self._peers.check_at_start_up()
+        self._contacts.check_at_start_up()
 
     def update_card(self) -> None:
         with self._lock:
-            self._peers.introduce(HandoffCard(dict(self._identity), tuple(self._sibling_ports)))
+            self._contacts.introduce(HandoffCard(dict(self._identity), tuple(self._sibling_ports)))
 
     def send_all(self, outbox: list[tuple[str, Message]]) -> None:
         """Empties a table's outbox."""
@@ -93,7 +94,7 @@ class Mailbox:
             return True
         if not where or not (first := self._setup.settings.peer_list.listed_below(where)):
             return False
-        card, began = self._peers.find(str(first))
+        card, began = self._contacts.find(str(first))
         if card.done() and not card.exception():
             if where.port in card.result().sibling_ports:
                 self._vouched_for[where] = None
@@ -118,21 +119,24 @@ class Mailbox:
                 self.undelivered.append((to, str(error), sent_at))
 
         try:
-            self._peers.messenger.send(to, messages.encode(message)).add_done_callback(ended)
+            self._contacts.messenger.send(to, messages.encode(message)).add_done_callback(ended)
         except XferkitError as error:  # It is too large, or the mailbox has been closed.
             self.undelivered.append((to, str(error), sent_at))
 
-    def _deliver(self, hear: Callable[[BlockRequest | Decline | Renew], None], data: bytes) -> None:
+    def _deliver(
+        self, hear: Callable[[BlockRequest | Decline | RenewClaims], None], data: bytes
+    ) -> None:
         try:
             message = messages.decode(data)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             return log.warning("ignoring what is no message of an XferkitConnector: %.200r", error)
-        if isinstance(message, Accept | Refuse | Renewed):
+        if isinstance(message, Accept | Refuse | ClaimsRenewed):
             self.answers.append(message)
         elif isinstance(message, Sibling):
             with self._lock:
                 self._sibling_ports[message.port] = None
-            self.update_card()
+            with contextlib.suppress(InputError):  # The mailbox is closing.
+                self.update_card()
         elif isinstance(message, Decline) or self._may_answer(message.reply_to):
             hear(message)
 

@@ -5,9 +5,8 @@ from typing import Annotated, Any
 import msgspec
 
 from xferkit import Address, InputError
+from xferkit.vllm.client_params import Text, convert
 from xferkit.vllm.setup import Setup
-
-Text = Annotated[str, msgspec.Meta(min_length=1, max_length=256, pattern=r"^[!-~]+\Z")]
 
 
 class Params(msgspec.Struct, frozen=True):
@@ -27,10 +26,7 @@ class Params(msgspec.Struct, frozen=True):
 
 
 def parse(given: object, transfer_config: Any, setup: Setup) -> Params:
-    try:
-        params = msgspec.convert({} if given is None else given, Params)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise InputError(f"{error}"[:200]) from None
+    params = convert({} if given is None else given, Params)
     if params.do_remote_decode and params.do_remote_prefill:
         raise InputError("set do_remote_decode or do_remote_prefill, not both")
     if params.do_remote_decode and not transfer_config.is_kv_producer:

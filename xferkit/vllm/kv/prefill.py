@@ -14,11 +14,11 @@ from typing import Any
 from xferkit import Address, Metrics
 from xferkit.prefix.handoff import messages
 from xferkit.prefix.handoff.cuts import BlockRun
-from xferkit.prefix.handoff.messages import BlockRequest, Decline, Renew
+from xferkit.prefix.handoff.messages import BlockRequest, Decline, RenewClaims
 from xferkit.prefix.handoff.offers import Offer, OfferState
 from xferkit.prefix.handoff.prefill_table import FreeBlocks, HoldBlocks, PrefillTable, PushBlocks
 from xferkit.vllm.identity import difference
-from xferkit.vllm.kv.commands import BlockRange, Send
+from xferkit.vllm.kv.commands import BlockRange, SendCommand
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.mailbox import Mailbox
 from xferkit.vllm.kv.request import RequestState
@@ -65,7 +65,7 @@ class Prefill:
         if self._engine.has_state and state.handed_tokens:
             self._engine.stop_prefill_at(state.request, state.handed_tokens)
 
-    def hear(self, message: BlockRequest | Decline | Renew) -> None:
+    def hear(self, message: BlockRequest | Decline | RenewClaims) -> None:
         """Runs off the step thread."""
         problem = self._problem(message) if isinstance(message, BlockRequest) else None
         with self._lock:
@@ -73,7 +73,7 @@ class Prefill:
             table.has_sibling_engines = self._mailbox.has_sibling_engines
             if isinstance(message, BlockRequest):
                 table.on_block_request(message, problem, now)
-            elif isinstance(message, Renew):
+            elif isinstance(message, RenewClaims):
                 table.on_renew(message, now)
             else:
                 table.on_decline(message, now)
@@ -90,8 +90,9 @@ class Prefill:
                 commands.cancelled_jobs += self._jobs.get(self._declined_nonces.pop(), ())
             for state, computed in progress if self._offers else ():
                 offer = self._offers.get(state)
-                is_open = offer and offer.state is not OfferState.ENDED
-                if offer and is_open and computed - offer.computed >= _TOKENS_WORTH_MARKS:
+                if offer is None or offer.state is OfferState.ENDED:
+                    continue
+                if computed - offer.computed >= _TOKENS_WORTH_MARKS:
                     commands.marks_layers = True
             self._table.on_step(progress, has_queued_claims, time.monotonic())
             self._carry_out()
@@ -174,5 +175,5 @@ class Prefill:
         job = self._engine.start_job([blocks[g, i] for g, run in runs for i in run], ended)
         self._jobs.setdefault(asked.nonce, set()).add(job)
         ranges = [BlockRange(g, run.start, [blocks[g, i].block_id for i in run]) for g, run in runs]
-        send = Send(job, asked.nonce, ranges, asked.topology, asked.addresses)
+        send = SendCommand(job, asked.nonce, ranges, asked.topology, asked.addresses)
         self._engine.commands.outbound.append(send)

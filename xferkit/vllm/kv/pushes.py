@@ -13,9 +13,9 @@ import torch
 
 from xferkit import Blocks, Connector, InputError, Operation
 from xferkit.prefix import shards
-from xferkit.prefix.handoff.recent import Recent
-from xferkit.prefix.shards import Route, Topology
-from xferkit.vllm.kv.commands import BlockRange, Commands, Receive, Send
+from xferkit.prefix.recent import Recent
+from xferkit.prefix.shards import RankRoute, Topology
+from xferkit.vllm.kv.commands import BlockRange, Commands, ReceiveCommand, SendCommand
 from xferkit.vllm.kv.layout import Layout
 
 # Both sides must slice alike, so these two are part of the wire.
@@ -72,7 +72,7 @@ class RankHandoff:
         if role.is_kv_consumer:
             connector.watch_arrivals(self._drop_if_given_up)
 
-    def send(self, command: Send, own: Topology) -> list[Operation[Any]]:
+    def send(self, command: SendCommand, own: Topology) -> list[Operation[Any]]:
         futures = []
         for blocks in command.ranges:
             for route in shards.routes(own, command.target, blocks.group):
@@ -84,7 +84,7 @@ class RankHandoff:
                         futures.append(self._connector.push(id, value, to=to))
         return futures
 
-    def receive(self, command: Receive, own: Topology) -> list[Operation[Any]]:
+    def receive(self, command: ReceiveCommand, own: Topology) -> list[Operation[Any]]:
         return [
             self._connector.receive(id, into=value, timeout=self._timeout)
             for blocks in command.ranges
@@ -100,7 +100,7 @@ class RankHandoff:
             self._drop_if_given_up(id)
 
     def _slices(
-        self, command: Send | Receive, blocks: BlockRange, route: Route
+        self, command: SendCommand | ReceiveCommand, blocks: BlockRange, route: RankRoute
     ) -> Iterator[tuple[str, tuple[str, ...], Blocks]]:
         """The id, the layers and the value of each push."""
         id = f"{command.nonce}/{blocks.group}/{blocks.start}/{route.source}/{route.target}"

@@ -10,7 +10,7 @@ import attrs
 from xferkit.prefix.keys import Medium, Prefixes, Prompt
 from xferkit.prefix.search import Hit
 from xferkit.prefix.spans import Run
-from xferkit.vllm import limits
+from xferkit.vllm import client_params
 from xferkit.vllm.identity import Adapter
 from xferkit.vllm.kv.lookups import Lookup
 
@@ -78,8 +78,8 @@ class RequestState:
     saves_since_touch: int = 0
 
     def __attrs_post_init__(self) -> None:
-        self.max_loaded = limits.max_loaded(self.request)
-        self.max_saved = limits.max_saved(self.request)
+        self.max_loaded = client_params.max_loaded(self.request)
+        self.max_saved = client_params.max_saved(self.request)
 
     @property
     def handed_digest(self) -> str | None:

@@ -18,7 +18,7 @@ import attrs
 
 from xferkit.prefix.groups import GroupKind
 from xferkit.prefix.spans import Run, consecutive, ending_at, lay_out, span_width, split_spans
-from xferkit.vllm.kv.commands import Prefix, Save, Touch
+from xferkit.vllm.kv.commands import Prefix, SaveCommand, TouchCommand
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.request import Phase, RequestState, Snapshot
@@ -76,16 +76,17 @@ class Saves:
         snapshots: Mapping[str, Sequence[Snapshot]],
     ) -> None:
         """`progress` has the tokens that each request will have computed after this step."""
-        engine, batches = self._engine, {False: _Batch(False), True: _Batch(True)}
-        room = self._room()
+        engine, room = self._engine, self._room()
+        adding, replacing = _Batch(overwrite=False), _Batch(overwrite=True)
         for state, computed in progress:
             own = snapshots.get(state.request.request_id, ()) if snapshots else ()
             if (computed < state.save_at and not own) or not (state.prefixes and state.may_save):
                 continue
-            has_room = room > len(batches[False].blocks) + len(batches[True].blocks)
+            has_room = room > len(adding.blocks) + len(replacing.blocks)
             if has_room and (placed := self._new_blocks(state, computed, own)):
-                batches[state.load_failed].add(state, placed)
-        for batch in batches.values():
+                batch = replacing if state.load_failed else adding
+                batch.add(state, placed)
+        for batch in (adding, replacing):
             if batch.requests:
                 batch.job = engine.start_job(batch.blocks, functools.partial(self._saved, batch))
                 self._send(batch)
@@ -95,7 +96,9 @@ class Saves:
             prefixes = [
                 self._prefix(one, [(run, ()) for run in one.saved]) for one in self._untouched
             ]
-            engine.commands.outbound.append(Touch(engine.start_job([], lambda _: None), prefixes))
+            engine.commands.outbound.append(
+                TouchCommand(engine.start_job([], lambda _: None), prefixes)
+            )
             self._untouched = []
 
     def finish(self, state: RequestState) -> None:
@@ -110,13 +113,15 @@ class Saves:
             new = self._last_blocks(state) if self._room() > 0 else []
             placed = self._place(state.taken_over, table) + new
         if placed:
-            batch = _Batch(state.load_failed)
+            batch = _Batch(overwrite=state.load_failed)
             batch.add(state, placed)
             done = functools.partial(self._saved, batch)
             batch.job = engine.start_job(batch.blocks, done, sum(len(blocks) for _, blocks in new))
             self._offers.append(batch)
         elif state.taken_over_tokens:
-            state.saves_since_touch += 1  # Its load has marked its head, but before its tail.
+            # Its load marked the head of its prefix as used before the tail was saved. So the load
+            # counts as a save, after which the head must be marked again.
+            state.saves_since_touch += 1
         self._touch(state)
 
     def withdraw_offers(self) -> None:
@@ -125,7 +130,7 @@ class Saves:
             self._engine.drop_job(self._offers.pop().job)
 
     def _room(self) -> int:
-        """For more new blocks in saves. Slow storage must not starve the engine of blocks."""
+        """How many more new blocks saves may hold. Slow storage must not starve the engine."""
         return int(self._engine.manager.block_pool.num_gpu_blocks) // 2 - self._engine.held_new
 
     def _touch(self, state: RequestState) -> None:
@@ -226,7 +231,7 @@ class Saves:
         return snapshots
 
     def _windows_at(self, end: int, table: Sequence[Sequence[Any]]) -> list[Run]:
-        """Nothing if any window has moved on since."""
+        """The blocks of each window that a hit of `end` tokens needs, or none if any is gone."""
         windows = {number: self._engine.needed(number, 0, end) for number in self._windows}
         if any(table[number][index].is_null for number, own in windows.items() for index in own):
             return []
@@ -265,7 +270,8 @@ class Saves:
         if self._windows and not state.load_failed:
             windows = self._windows_at(engine.hit_within(tokens), engine.table(state.request))
             state.saved += windows
-            state.taken_over += windows if refills or not state.hit.tokens else ()
+            if refills or not state.hit.tokens:
+                state.taken_over += windows
 
     def _follow_found_forms(self, state: RequestState, number: int, known: int) -> None:
         """What a lookup found past the `known` blocks is computed, and saved in the form that it
@@ -323,7 +329,9 @@ class Saves:
 
     def _send(self, batch: _Batch) -> None:
         batch.prefixes = [self._prefix(*pair) for pair in batch.requests]
-        self._engine.commands.outbound.append(Save(batch.job, batch.prefixes, batch.overwrite))
+        self._engine.commands.outbound.append(
+            SaveCommand(batch.job, batch.prefixes, batch.overwrite)
+        )
 
     def _saved(self, batch: _Batch, succeeded: bool) -> None:
         step = self._engine.step_tokens

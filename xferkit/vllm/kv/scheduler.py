@@ -15,7 +15,7 @@ from xferkit.prefix.groups import Group, GroupKind
 from xferkit.prefix.keys import Prefixes
 from xferkit.prefix.search import Hit, Search
 from xferkit.vllm import identity, internals
-from xferkit.vllm.kv.commands import Commands, Expect, GiveUp, RankInfo, Report
+from xferkit.vllm.kv.commands import Commands, ExpectCommand, GiveUpCommand, RankInfo, Report
 from xferkit.vllm.kv.engine import Engine
 from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.groups import has_several_schedulers
@@ -70,7 +70,11 @@ class Scheduler:
         self._handoff: Handoff | None = None
         self._connections: contextlib.ExitStack | None = None
         self._index: Connector | None = None
-        self.deltas = Deltas("scheduler", self._metrics.snapshot, self._index_stats)
+        self.deltas = Deltas(
+            "scheduler",
+            self._metrics.snapshot,
+            lambda: self._index.stats() if self._index else None,
+        )
         self._connect()
         core.around_cache_resets(self._around_cache_reset)
 
@@ -165,9 +169,9 @@ class Scheduler:
         if self._handoff and state.rejection and external:
             log.warning("failing request %r: %s", name, state.rejection)
             self._handoff.decode.reject(state)
-            inbound += [Expect(name), GiveUp(name, fatal=True)]
+            inbound += [ExpectCommand(name), GiveUpCommand(name, fatal=True)]
         elif external and not (from_store and self._loads.start(state)):
-            inbound += [Expect(name), GiveUp(name)]
+            inbound += [ExpectCommand(name), GiveUpCommand(name)]
 
     def loaded_groups(self, request: Any) -> tuple[int, ...]:
         if self._state_of(request).from_prefill:
@@ -196,7 +200,8 @@ class Scheduler:
                 prompt_tokens += scheduled
             if request.mm_features and not state.prefixes:
                 self._overlook_media(request)
-            # Another connector loads in this very step. If that fails, it is known too late.
+            # Another connector loads for it in this very step. Whether that load failed is known
+            # only after a save would have begun.
             if state.asked_in_step == self._step and (
                 request.num_computed_tokens >= state.local + self._engine.hit_tokens
             ):
@@ -261,7 +266,7 @@ class Scheduler:
         state = self._state_of(request)
         del self._states[request.request_id]
         if state.phase is Phase.LOADING:
-            self._engine.commands.inbound.append(GiveUp(request.request_id))
+            self._engine.commands.inbound.append(GiveUpCommand(request.request_id))
         state.move(Phase.FINISHED)
         self._saves.finish(state)
         return self._handoff.finish(state) if self._handoff else None
@@ -296,9 +301,6 @@ class Scheduler:
                 self._handoff = Handoff(self._vllm_config, setup, *parts)
                 stack.callback(self._handoff.close)
             self._connections = stack.pop_all()
-
-    def _index_stats(self) -> dict[str, Any]:
-        return self._index.stats() if self._index else {"plugins": {}}
 
     def _state_of(self, request: Any) -> RequestState:
         if (state := self._states.get(request.request_id)) is None:
@@ -376,10 +378,10 @@ class Scheduler:
             return True
         engine = self._engine
         most = min(request.num_tokens - engine.always_computed, state.local + state.max_loaded)
-        if engine.hit_within(most) <= state.local:
+        wanted = range(state.local, engine.hit_within(most))
+        if not wanted:
             return True
         if state.lookup is None or state.local < state.lookup.local:
-            wanted = range(state.local, engine.hit_within(most))
             search = Search(
                 engine, state.prefixes, engine.key_label, engine.tiers, wanted, lookups.first_round
             )
@@ -390,9 +392,10 @@ class Scheduler:
         if lookup.complete and not lookup.used:
             lookup.used = True
             state.hit = lookup.search.hit(self._declinable_tiers, self._speeds.worth_loading)
-            declined = state.hit.tokens < lookup.search.hit((), self._speeds.worth_loading).tokens
-            missed = not declined and state.hit.tokens < lookup.search.longest
-            self._metrics.count(misses=missed, declined_loads=declined)
+            if state.hit.tokens < lookup.search.hit((), self._speeds.worth_loading).tokens:
+                self._metrics.count(declined_loads=1)
+            elif state.hit.tokens < lookup.search.longest:
+                self._metrics.count(misses=1)
         return True
 
     def _around_cache_reset(self, reset: Callable[[], bool]) -> bool:
@@ -450,11 +453,11 @@ class Scheduler:
         state.forget_blocks()
         # If vLLM's policy is to compute a request that was meant to fail, it must not fail again.
         rejected, state.rejection = state.rejection, None
-        self._metrics.count(recomputes=not rejected)
         if [group.kind for group in engine.groups] == [GroupKind.FULL] and sound > state.local:
             # The next attempt finds these in vLLM's own cache.
             engine.manager.cache_blocks(request, sound)
         else:
             sound = state.local
-        self._metrics.count(lost_tokens=0 if rejected else request.num_computed_tokens - sound)
+        if not rejected:
+            self._metrics.count(recomputes=1, lost_tokens=request.num_computed_tokens - sound)
         engine.discard(request, sound)

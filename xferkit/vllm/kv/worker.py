@@ -22,15 +22,15 @@ from xferkit.prefix.shards import Heads, Topology
 from xferkit.vllm.kv import revisions
 from xferkit.vllm.kv.commands import (
     Commands,
-    Expect,
-    GiveUp,
-    Load,
+    ExpectCommand,
+    GiveUpCommand,
+    LoadCommand,
     Outbound,
     Prefix,
     RankInfo,
     Report,
-    Save,
-    Send,
+    SaveCommand,
+    SendCommand,
     Values,
     first_port_offset,
     host_name,
@@ -78,7 +78,7 @@ class _Inbound:
     rows: Sequence[Row] = ()
     # How long it took: 0 if it is not timed, and None until a timed one has ended.
     seconds: float | None = 0.0
-    given_up: GiveUp | None = None
+    given_up: GiveUpCommand | None = None
     # For a hand-off: what names its pushes, and whether the other instance will announce more.
     nonce: str | None = None
     expects_more: bool = False
@@ -107,8 +107,8 @@ class Worker:
         self._rank = rank
         self._setup, self._receives = setup, receives_pushes(vllm_config.kv_transfer_config, setup)
         offset = first_port_offset(vllm_config.parallel_config) + 1 + rank
-        self._ports = setup.config.ports(offset) if self._receives else {"listen": None}
-        self._connector = setup.open(**self._ports)
+        self._port_offset = offset if self._receives else None
+        self._connector = setup.open(self._port_offset)
         self._handoff: RankHandoff | None = None
         self.deltas = Deltas(f"{rank}", lambda: self._connector.stats())
         events = vllm_config.kv_events_config
@@ -140,7 +140,7 @@ class Worker:
 
     def reconnect(self) -> None:
         """Undoes `close`, after a process checkpoint."""
-        self._connector = self._setup.open(**self._ports)
+        self._connector = self._setup.open(self._port_offset)
         self._prepare()
 
     def _prepare(self) -> None:
@@ -187,19 +187,19 @@ class Worker:
             if outbound := self._outbound.get(job):
                 _abandon(outbound.futures)
         for command in commands.inbound:
-            if isinstance(command, Load):
+            if isinstance(command, LoadCommand):
                 self._inbound[command.request] = self._load(command)
-            elif isinstance(command, Expect):
+            elif isinstance(command, ExpectCommand):
                 expected = _Inbound([], nonce=command.nonce, expects_more=True)
                 self._inbound[command.request] = expected
             elif inbound := self._inbound.get(command.request):
-                if isinstance(command, GiveUp):
+                if isinstance(command, GiveUpCommand):
                     inbound.given_up = inbound.given_up or command
                 elif self._weights.fit and self._handoff:
                     inbound.futures += self._handoff.receive(command, self._topology)
                     inbound.expects_more = not command.is_last
                 else:
-                    inbound.given_up = GiveUp(command.request)
+                    inbound.given_up = GiveUpCommand(command.request)
 
     def layer_computed(self, name: str) -> None:
         if self._handoff and self._handoff.marks:
@@ -299,9 +299,9 @@ class Worker:
             report.done.append(job)
             del self._outbound[job]
 
-    def _load(self, command: Load) -> _Inbound:
+    def _load(self, command: LoadCommand) -> _Inbound:
         if not (self._weights.fit and self._weights.runs_adapter(command.adapter)):
-            return _Inbound([], given_up=GiveUp(command.request))
+            return _Inbound([], given_up=GiveUpCommand(command.request))
         *rest, last = command.values
         stages = [command.values]
         count, is_idle = last.run.values, not (self._inbound or self._computed)
@@ -337,12 +337,12 @@ class Worker:
     def _start_outbound(self, command: Outbound) -> _Outbound:
         if not self._weights.fit:
             return _Outbound([], refused=True)
-        if isinstance(command, Send):
+        if isinstance(command, SendCommand):
             assert self._handoff
             return _Outbound(self._handoff.send(command, self._topology))
         prefixes = [one for one in command.prefixes if self._weights.runs_adapter(one.adapter)]
         refused = len(prefixes) < len(command.prefixes)
-        if isinstance(command, Save):
+        if isinstance(command, SaveCommand):
             return _Outbound(self._save(prefixes, command.overwrite), refused)
         return _Outbound([self._connector.touch(self._sizes(prefixes))], refused)
 

@@ -6,13 +6,16 @@ from typing import TypeVar
 K = TypeVar("K")
 V = TypeVar("V")
 
-MAX_REMEMBERED = 4096
-
 
 class Recent(OrderedDict[K, V]):
-    """Keeps the keys that were added last."""
+    """Keeps the keys that were set last."""
+
+    def __init__(self, capacity: int = 4096) -> None:
+        super().__init__()
+        self._capacity = capacity
 
     def __setitem__(self, key: K, value: V) -> None:
         super().__setitem__(key, value)
-        if len(self) > MAX_REMEMBERED:
+        self.move_to_end(key)
+        if len(self) > self._capacity:
             self.popitem(last=False)

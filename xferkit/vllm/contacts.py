@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from xferkit import ConfigError, DeadlineExceeded, Messenger, Threads, TransferError
-from xferkit.prefix.handoff.recent import Recent
+from xferkit import ConfigError, DeadlineExceeded, Threads, TransferError
+from xferkit.prefix.recent import Recent
 from xferkit.vllm.identity import difference
 from xferkit.vllm.setup import Setup
 
@@ -38,18 +38,18 @@ class Greeting(NamedTuple, Generic[C]):
     began: float
 
 
-class Peers(Generic[C]):
+class Contacts(Generic[C]):
     """`find` is for the step thread, and never waits."""
 
     def __init__(self, setup: Setup, port_offset: int | None, card: C) -> None:
-        """It listens so far above the configured ports. With None, it does not listen."""
-        self._settings = setup.settings
-        ports = {"listen": None} if port_offset is None else setup.config.ports(port_offset)
-        self.messenger = Messenger(**setup.config.narrow(**ports))
+        """`port_offset` is that of `Setup.open`."""
+        self._settings, self.messenger = setup.settings, setup.open_messenger(port_offset)
         self._threads = Threads("greet", _THREADS)
         self._asked: dict[str, Greeting[C]] = {}
         self._known: Recent[str, Greeting[C]] = Recent()
-        self.introduce(card)
+        self.card = card
+        if port_offset is not None:
+            self.introduce(card)
 
     def introduce(self, card: C) -> None:
         self.card = card

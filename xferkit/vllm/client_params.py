@@ -1,11 +1,25 @@
-"""What a client allows the store to do for one request, in its `kv_transfer_params`."""
+"""What both connectors read from a request's transfer parameters. Nothing in them is trusted."""
 
 import logging
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from xferkit import InputError
 
 log = logging.getLogger("xferkit")
+
+T = TypeVar("T")
+Text = Annotated[str, msgspec.Meta(min_length=1, max_length=256, pattern=r"^[!-~]+\Z")]
+
+
+def convert(given: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(given, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InputError(f"{error}"[:200]) from None
 
 
 def max_loaded(request: Any) -> int:
