@@ -187,14 +187,14 @@ class Connector:
     def stats(self) -> dict[str, Any]:
         """Counters, gauges and histograms, with each plugin's own under "plugins"."""
         self._check_process()
-        if self._pushes and self._close.alive:
-            self._pushes.tally()
+        pushes = self._pushes if self._close.alive else None
+        figures = pushes.tally() if pushes else []
         stats = self._metrics.snapshot()
         self._stager.report(stats)
         if self._store and self._close.alive:
             self._store.report(stats)
-        if self._pushes and self._close.alive:
-            self._pushes.report(stats)
+        if pushes:
+            pushes.report(stats, figures)
         return stats
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from xferkit.contracts import Reporting
 from xferkit.errors import ConfigError, InputError
-from xferkit.push.driver.base import Parts
+from xferkit.push.driver.base import Figures, Parts
 from xferkit.push.driver.dialer import Control, canonical_address
 from xferkit.push.driver.endpoint import Endpoint
 from xferkit.push.driver.receiver import Receiver
@@ -92,12 +92,21 @@ class Pushes:
     def discard(self, id: object) -> bool:
         return self.receiver.discard(_id(id))
 
-    def tally(self) -> None:
-        """Brings the metrics up to date."""
-        for driver in filter(None, (self._sender, self._receiver)):
-            driver.tally()
+    def tally(self) -> list[Figures]:
+        """Brings the metrics up to date, and gives what `report` needs."""
 
-    def report(self, stats: dict[str, Any]) -> None:
+        def read() -> list[Figures]:
+            drivers = [driver for driver in (self._sender, self._receiver) if driver]
+            for driver in drivers:
+                driver.flush()
+                driver.tally()
+            return [driver.stats() for driver in drivers]
+
+        with contextlib.suppress(InputError):  # Another thread has just closed the connector.
+            return self.control.loop.call(read)
+        return []
+
+    def report(self, stats: dict[str, Any], figures: list[Figures]) -> None:
         """Adds the gauges to a snapshot of the metrics."""
         parts, settings = self._parts, self._settings
         own = stats["plugins"].setdefault(settings.transport, {})
@@ -106,7 +115,7 @@ class Pushes:
             (settings.notify, parts.notify),
             (settings.transport, self._idle.transport),
         ]
-        for gauges, transports in (one.stats() for one in (self._sender, self._receiver) if one):
+        for gauges, transports in figures:
             for name, value in gauges.items():
                 stats[name] = stats.get(name, 0) + value
                 own[name] = own.get(name, 0) + value

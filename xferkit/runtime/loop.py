@@ -137,6 +137,7 @@ class Loop:
         # For each caller that waits: whether it has what it waits for, and when it gives up.
         self._attendants: list[tuple[Callable[[], bool], float]] = []
         self._attended_at = self._poll_began_at = 0.0
+        self._turned_by: int | None = None  # The thread that is running steps.
         self._tasks = 0
         self._urgent = 0
         self._closed = self._closes_when_idle = False
@@ -165,6 +166,9 @@ class Loop:
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Waits for a function to run on the loop, and gives its result."""
+        if self._turned_by == threading.get_ident():
+            # Callbacks run on the loop only when an exiting interpreter refuses new threads.
+            raise InputError("a callback cannot wait for its connector while Python is exiting")
         results: list[T] = []
         errors: list[BaseException] = []
         ended = _held_lock()
@@ -350,14 +354,11 @@ class Loop:
             return
         end = time.monotonic() + limit
         while True:
-            try:
-                self._gather_events()
-                if not self._ready:
-                    break
-                self.progressed_at = time.monotonic()
-                self._run_steps(end)
-            except Exception:
-                log.exception("a fault in xferkit")
+            _run_guarded(self._gather_events)
+            if not self._ready:
+                break
+            self.progressed_at = time.monotonic()
+            self._run_steps(end)
             if time.monotonic() >= end:
                 break
         if self._closes_when_idle and not (self._tasks or self._ready or self._inbox):
@@ -366,12 +367,12 @@ class Loop:
             self._set_timer(min(self._next_poll(), self._first_deadline))
 
     def _run_steps(self, end: float) -> None:
-        try:
-            while self._ready and time.monotonic() < end:
-                self._ready.popleft()()
-        finally:
-            for function in self.after_steps:
-                function()
+        self._turned_by = threading.get_ident()
+        while self._ready and time.monotonic() < end:
+            _run_guarded(self._ready.popleft())
+        for function in self.after_steps:
+            _run_guarded(function)
+        self._turned_by = None
 
     def _next_poll(self) -> float:
         """When the loop's own thread should next look for work. Pauses grow with the wait."""
@@ -437,6 +438,13 @@ class Loop:
                 self._epoll.close()
                 os.close(self._timer)
                 os.close(self._bell)
+
+
+def _run_guarded(function: Callable[[], object]) -> None:
+    try:
+        function()
+    except Exception:
+        log.exception("a fault in xferkit")
 
 
 def _held_lock() -> threading.Lock:

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard, TypeVar
 import attrs
 import torch
 
-from xferkit.contracts.push import Notify
+from xferkit.contracts.push import Notify, Transport
 from xferkit.contracts.staging import Fence
 from xferkit.errors import InputError, TransferError
 from xferkit.push.driver.call import Call
@@ -27,6 +27,9 @@ log = logging.getLogger("xferkit.push")
 
 # Up to this size, copying or checking a value costs less than waking a thread to do it.
 INLINE_BYTES = 64 << 10
+
+# A driver's gauges, and its objects of the transport plugin.
+Figures = tuple[dict[str, int], list[Transport]]
 
 
 @attrs.frozen
@@ -57,7 +60,7 @@ class Parts:
 
 
 class Driver:
-    """Only the loop changes the table. Whenever it has run some steps, it calls `_flush`. Other
+    """Only the loop changes the table. Whenever it has run some steps, it calls `flush`. Other
     threads come in through `_call` and `_post`."""
 
     def __init__(self, parts: Parts) -> None:
@@ -72,12 +75,21 @@ class Driver:
 
     def tally(self) -> None:
         """Hands the figures to the metrics, which is too slow to do for each small push."""
-        self._call(self._tally)
+        for plugin in (None, self._settings.transport):
+            self.parts.metrics.count(plugin, **self.counts)
+            for name, seconds in self._durations:
+                self.parts.metrics.observe(name, seconds, plugin)
+        self.counts.clear()
+        self._durations.clear()
+
+    def stats(self) -> Figures:
+        """Called on the loop, as `tally` and `flush` are."""
+        raise NotImplementedError
 
     def tick_soon(self) -> None:
         self._alarm.set()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         """Acts on what has piled up in the table."""
         raise NotImplementedError
 
@@ -86,19 +98,19 @@ class Driver:
         raise NotImplementedError
 
     def _start(self, _: float) -> None:
-        self._loop.after_steps.append(self._flush)
+        self._loop.after_steps.append(self.flush)
         self._loop.spawn(self._keep_time())
 
-    def _stop(self, now: float) -> None:
+    def _stop(self) -> None:
         self._stopped = True
         self.tick_soon()
-        self._tally(now)
+        self.tally()
 
     def _call(self, function: Callable[..., R], *arguments: Any) -> R:
         """Waits for `function(*arguments, now)` to run on the loop, and gives its result."""
 
         def run() -> R:
-            self._flush()
+            self.flush()
             return function(*arguments, time.monotonic())
 
         return self._loop.call(run)
@@ -130,16 +142,8 @@ class Driver:
             try:
                 pause = self._tick(now)
                 if len(self._durations) > 64:
-                    self._tally(now)
+                    self.tally()
             except Exception:
                 log.exception("a fault in xferkit; deadlines are still kept")
             self._next_tick = now + pause
             await self._loop.within(pause, self._alarm)
-
-    def _tally(self, _: float) -> None:
-        for plugin in (None, self._settings.transport):
-            self.parts.metrics.count(plugin, **self.counts)
-            for name, seconds in self._durations:
-                self.parts.metrics.observe(name, seconds, plugin)
-        self.counts.clear()
-        self._durations.clear()

@@ -11,10 +11,9 @@ from concurrent.futures import CancelledError
 
 import torch
 
-from xferkit.contracts.push import Transport
 from xferkit.contracts.staging import Fence
 from xferkit.errors import InputError
-from xferkit.push.driver.base import Driver, Parts, log
+from xferkit.push.driver.base import Driver, Figures, Parts, log
 from xferkit.push.driver.call import Call, wait_for
 from xferkit.push.driver.checker import Checker
 from xferkit.push.driver.endpoint import open_arena
@@ -109,14 +108,11 @@ class Receiver(Driver):
 
         self._call(add)
 
-    def stats(self) -> tuple[dict[str, int], list[Transport]]:
-        def read(_: float) -> tuple[dict[str, int], list[Transport]]:
-            table = self._table
-            gauges = {"held_values": len(table.held), "pending_receives": len(table.receives)}
-            transports = [arena.endpoint.transport for arena in table.arenas.open.values()]
-            return gauges | table.arenas.stats(), transports
-
-        return self._call(read)
+    def stats(self) -> Figures:
+        table = self._table
+        gauges = {"held_values": len(table.held), "pending_receives": len(table.receives)}
+        transports = [arena.endpoint.transport for arena in table.arenas.open.values()]
+        return gauges | table.arenas.stats(), transports
 
     def close(self) -> None:
         deadline = time.monotonic() + self._settings.timeout
@@ -171,9 +167,9 @@ class Receiver(Driver):
         self._table.drop_all(now)
         return [receive.call for receive in receives]
 
-    def _take_arenas(self, now: float) -> contextlib.ExitStack:
+    def _take_arenas(self, _: float) -> contextlib.ExitStack:
         """Gives what closes every arena, which may take too long to do on the loop."""
-        self._stop(now)
+        self._stop()
         stack = contextlib.ExitStack()
         for arena in self._table.arenas.take_all():
             doubt = not arena.revoking and bool(arena.tainted or arena.in_use)
@@ -211,7 +207,7 @@ class Receiver(Driver):
         self._checking -= 1
         self._table.on_check(check, sound, time.monotonic())
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         table = self._table
         if table.checks.first:
             self._start_checks()

@@ -10,10 +10,9 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 
-from xferkit.contracts.push import Transport
 from xferkit.contracts.staging import Fence
 from xferkit.errors import InputError
-from xferkit.push.driver.base import Driver, Parts
+from xferkit.push.driver.base import Driver, Figures, Parts
 from xferkit.push.driver.call import Call, wait_for
 from xferkit.push.driver.peer import Peer
 from xferkit.push.driver.writer import Writer
@@ -104,13 +103,10 @@ class Sender(Driver):
             transfer.call.future.cancel()  # This waits for the copies that are under way.
         return [transfer.id for transfer in transfers]
 
-    def stats(self) -> tuple[dict[str, int], list[Transport]]:
-        def read(_: float) -> tuple[dict[str, int], list[Transport]]:
-            gauges = {"pending_pushes": len(self._table.live), "peers": len(self._peers)}
-            endpoints = [writer.endpoint for writer in self._unreleased]
-            return gauges, [endpoint.transport for endpoint in endpoints if endpoint]
-
-        return self._call(read)
+    def stats(self) -> Figures:
+        gauges = {"pending_pushes": len(self._table.live), "peers": len(self._peers)}
+        endpoints = [writer.endpoint for writer in self._unreleased]
+        return gauges, [endpoint.transport for endpoint in endpoints if endpoint]
 
     def drain(self) -> None:
         """Waits up to `timeout` for the pushes that have their values."""
@@ -192,7 +188,7 @@ class Sender(Driver):
             self._table.cancel(transfer, now)
         return transfers
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         table = self._table
         while table.with_work:
             state, _ = table.with_work.popitem()
@@ -231,8 +227,8 @@ class Sender(Driver):
         self._unreleased = [one for one in self._unreleased if not one.released.is_set()]
         return pause
 
-    def _forget_all(self, now: float) -> None:
+    def _forget_all(self, _: float) -> None:
         for peer in list(self._peers.values()):
             self.forget(peer)
         self._table.tombstones.clear()
-        self._stop(now)
+        self._stop()
