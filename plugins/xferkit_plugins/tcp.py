@@ -54,7 +54,7 @@ class Options:
             raise xferkit.ConfigError(f"tcp.streams must be from 1 to 16, not {self.streams}.")
 
 
-class _Target:
+class _TcpTarget:
     """A thread accepts connections, and each connection has a thread that fills slots."""
 
     def __init__(self, region: Region, host: str, port: int) -> None:
@@ -168,7 +168,7 @@ class TcpTransport:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._region: Region | None = None
-        self._target: _Target | None = None
+        self._target: _TcpTarget | None = None
         self._dial: Callable[[], socket.socket]
         # Connections that no write is using. A write that finds none makes another.
         self._idle: deque[socket.socket] = deque()
@@ -179,7 +179,7 @@ class TcpTransport:
 
     def listen(self, host: str, advertised: str) -> bytes:
         assert self._region
-        self._target = _Target(self._region, host, self._options.port)
+        self._target = _TcpTarget(self._region, host, self._options.port)
         return _DESCRIPTOR.pack(self._target.port, self._target.key)
 
     def grant(self, slots: Sequence[Slot]) -> Sequence[bytes]:

@@ -15,7 +15,7 @@ from xferkit import ConfigError, DeadlineExceeded, InputError, TransferError
 from xferkit.push import messenger
 from xferkit.push.driver.listener import Gate
 from xferkit.push.messenger import Messenger
-from xferkit.push.protocol.messages import MAX_NOTE_BYTES
+from xferkit.push.protocol.messages import MAX_SMALL_MESSAGE_BYTES
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def listening(start, listen="127.0.0.1:0", **config):
 
 def test_messages_arrive_once_and_in_order_even_before_anyone_watches(start):
     rx, tx, heard = start(listen="127.0.0.1:0", secret="s"), start(secret="s"), []
-    messages = [b"", bytes(MAX_NOTE_BYTES), *(b"%d" % number for number in range(100))]
+    messages = [b"", bytes(MAX_SMALL_MESSAGE_BYTES), *(b"%d" % number for number in range(100))]
     for future in [tx.send(rx.address, message) for message in messages]:
         assert future.result(PATIENCE) is None
     rx.watch(heard.append)
@@ -133,7 +133,7 @@ def test_an_empty_reply_is_a_refusal(start, tx, monkeypatch):
 
 def test_bad_input_is_refused(start, unused_address):
     tx = start()
-    for message in ("text", bytes(MAX_NOTE_BYTES + 1)):
+    for message in ("text", bytes(MAX_SMALL_MESSAGE_BYTES + 1)):
         with pytest.raises(InputError, match="a message must be bytes"):
             tx.send(unused_address, message)
     with pytest.raises(InputError, match="address"):

@@ -55,12 +55,12 @@ class Messenger:
         # A config that listens must name a transport. This one is never opened.
         registry = Registry({"transport": "tcp", **merge_file(config)})
         self._pid = os.getpid()
-        self._outboxes: dict[str, _Outbox] = {}  # Only the loop changes it.
-        self._inbox: _Inbox | None = None
+        self._outboxes: dict[str, _MessageOutbox] = {}  # Only the loop changes it.
+        self._inbox: _MessageInbox | None = None
         with contextlib.ExitStack() as stack:
             self._control = stack.enter_context(contextlib.closing(Control(registry)))
             if registry.settings.listen is not None:
-                self._inbox = stack.enter_context(contextlib.closing(_Inbox(self._control)))
+                self._inbox = stack.enter_context(contextlib.closing(_MessageInbox(self._control)))
             stack.callback(_close_outboxes, self._control, self._outboxes)
             self._stack = stack.pop_all()
         # The garbage collector may run on the loop, which closing has to wait for.
@@ -88,8 +88,10 @@ class Messenger:
         that has failed or was cancelled may still arrive.
         """
         self._check_open()
-        if not isinstance(message, bytes) or len(message) > m.MAX_NOTE_BYTES:
-            raise InputError(f"a message must be bytes, and up to {m.MAX_NOTE_BYTES} of them")
+        if not isinstance(message, bytes) or len(message) > m.MAX_SMALL_MESSAGE_BYTES:
+            raise InputError(
+                f"a message must be bytes, and up to {m.MAX_SMALL_MESSAGE_BYTES} of them"
+            )
         address, control, outboxes = canonical_address(to), self._control, self._outboxes
         future: Operation[None] = Operation(lambda: control.loop.post(cancel))
         outcome = Outcome(future)
@@ -101,7 +103,9 @@ class Messenger:
             if outbox := outboxes.get(address):
                 outbox.add(message, outcome)
             else:
-                control.loop.spawn(_Outbox(control, address).serve(outboxes, message, outcome))
+                control.loop.spawn(
+                    _MessageOutbox(control, address).serve(outboxes, message, outcome)
+                )
 
         control.loop.call(add)
         return future
@@ -122,7 +126,7 @@ class Messenger:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _listening(self) -> "_Inbox":
+    def _listening(self) -> "_MessageInbox":
         self._check_open()
         if self._inbox is None:
             raise ConfigError('this messenger does not listen. Set listen, such as "127.0.0.1:0".')
@@ -133,7 +137,7 @@ class Messenger:
             raise InputError("this messenger is closed, or was forked. Make a new one.")
 
 
-class _Outbox(Dialer):
+class _MessageOutbox(Dialer):
     """The messages for one peer that have no receipt yet."""
 
     def __init__(self, control: Control, address: str) -> None:
@@ -145,7 +149,9 @@ class _Outbox(Dialer):
         self._progressed_at = 0.0
         self._ended: Pending[None] = Pending()
 
-    async def serve(self, outboxes: dict[str, "_Outbox"], first: bytes, outcome: Outcome) -> None:
+    async def serve(
+        self, outboxes: dict[str, "_MessageOutbox"], first: bytes, outcome: Outcome
+    ) -> None:
         """Is listed in `outboxes` until it fails, or has been idle for the timeout."""
         control, address = self._control, str(self._where)
         timeout = control.settings.timeout
@@ -181,8 +187,10 @@ class _Outbox(Dialer):
             raise Incompatible("is a connector. Send messages to the address of a messenger.")
         self._send_again(now)
 
-    def _on_answer(self, answer: m.Replies | m.Receipt, now: float) -> None:
-        while isinstance(answer, m.Receipt) and self.waiting and self._oldest < answer.expected:
+    def _on_answer(self, answer: m.Replies | m.MessageReceipt, now: float) -> None:
+        while (
+            isinstance(answer, m.MessageReceipt) and self.waiting and self._oldest < answer.expected
+        ):
             self.waiting.popleft()[1].decide()
             self._oldest += 1
             self._sent = max(self._sent - 1, 0)
@@ -198,12 +206,12 @@ class _Outbox(Dialer):
 
     def _send_more(self, now: float) -> None:
         for message, _ in islice(self.waiting, self._sent, _WINDOW):
-            note = m.Note(self._series, self._oldest + self._sent, self._oldest, message)
-            self._ask(Type.NOTE, note, now)
+            note = m.SmallMessage(self._series, self._oldest + self._sent, self._oldest, message)
+            self._ask(Type.MESSAGE, note, now)
             self._sent += 1
 
 
-class _Inbox:
+class _MessageInbox:
     """A messenger's port, and the messages that its watchers have not been given yet."""
 
     def __init__(self, control: Control) -> None:
@@ -232,16 +240,20 @@ class _Inbox:
             self._control.loop.post(lambda: self._admit(frame, reply))
 
     def _admit(self, frame: Frame, reply: Send) -> None:
-        if self._closed or not self.gate.admit(frame, Type.NOTE, reply) or frame.type != Type.NOTE:
+        if (
+            self._closed
+            or not self.gate.admit(frame, Type.MESSAGE, reply)
+            or frame.type != Type.MESSAGE
+        ):
             return
-        note: m.Note = frame.body
+        note: m.SmallMessage = frame.body
         expected = max(self._expected.pop(note.series, 0), note.oldest)
         if note.number == expected and len(self._unread) < _MAX_UNREAD:
             expected += 1
             self._unread.append(note.data)
             self._announcer.submit(self._announce)
         self._expected.add(note.series, expected)
-        self.gate.send(frame.session, Type.RECEIPT, m.Receipt(expected))
+        self.gate.send(frame.session, Type.RECEIPT, m.MessageReceipt(expected))
 
     def _announce(self) -> None:
         while self._unread and self._watchers:
@@ -253,13 +265,17 @@ class _Inbox:
                     log.exception("a watcher of messages raised")
 
 
-def _close_outboxes(control: Control, outboxes: dict[str, _Outbox]) -> None:
+def _close_outboxes(control: Control, outboxes: dict[str, _MessageOutbox]) -> None:
+    def cancel_all() -> None:
+        for outbox in [*outboxes.values()]:
+            outbox.end(CancelledError())
+
     try:
         for _ in backoff(_CLOSING_SECONDS):
             if not any(outbox.waiting for outbox in [*outboxes.values()]):
                 break
     finally:
-        control.loop.call(lambda: [one.end(CancelledError()) for one in [*outboxes.values()]])
+        control.loop.call(cancel_all)
 
 
 def _close_aside(stack: contextlib.ExitStack, owner: int) -> None:

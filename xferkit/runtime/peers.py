@@ -27,7 +27,7 @@ _FORMS = (
 
 
 @attrs.frozen
-class Entry:
+class PeerRule:
     # A single numeric address is a network too.
     hosts: Network | str
     ports: range | None
@@ -80,7 +80,7 @@ class Peers:
         return Address(address.host, nearest) if nearest else None
 
 
-def _parse(text: str) -> Entry:
+def _parse(text: str) -> PeerRule:
     def refuse(problem: str, fix: str = _FORMS) -> ConfigError:
         return ConfigError(f"peers: {text!r:.80} {problem}. {fix}")
 
@@ -95,12 +95,12 @@ def _parse(text: str) -> Entry:
         if int(given.ip) != int(given.network.network_address):
             fix = f'Write "{given.network}" for the network, or "{given.ip}" for that host.'
             raise refuse("is a host's address with a network's length", fix)
-        return Entry(given.network, ports)
+        return PeerRule(given.network, ports)
     if not _NAME.fullmatch(hosts):
         raise refuse("is no host, network or pattern")
     if "*" in hosts and not re.search("[a-z]", hosts, re.I):
         raise refuse("is a pattern without a name", 'For numbers, write a network: "10.0.0.0/8".')
-    return Entry(hosts.lower(), ports)
+    return PeerRule(hosts.lower(), ports)
 
 
 def _as_interface(text: str) -> ipaddress.IPv4Interface | ipaddress.IPv6Interface | None:

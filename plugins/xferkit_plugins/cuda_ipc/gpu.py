@@ -17,7 +17,7 @@ _LAZY_ENABLE_PEER_ACCESS = 1
 _HANDLE_BYTES = 64
 
 
-class _Owner:
+class _MemoryOwner:
     """What a tensor over memory that torch did not allocate keeps alive."""
 
     def __init__(self, address: int, nbytes: int) -> None:
@@ -60,7 +60,7 @@ def open_handle(index: int, data: bytes) -> int:
 
 def wrap(index: int, address: int, nbytes: int, on_unused: Callable[[], None]) -> Region:
     """`on_unused` is called when the region, and every slot and tensor of it, is gone."""
-    owner, pid = _Owner(address, nbytes), os.getpid()
+    owner, pid = _MemoryOwner(address, nbytes), os.getpid()
 
     def finalize() -> None:
         if os.getpid() == pid:  # A forked child must leave its parent's memory alone.

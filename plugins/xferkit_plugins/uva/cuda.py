@@ -147,11 +147,11 @@ class Gpu:
                 self._streams[name] = stream.value or 0
             return self._streams[name]
 
-    def fence(self) -> "Fence":
+    def fence(self) -> "GpuFence":
         with self:
             event = self.event()
             event.mark(self.current_stream())
-        return Fence(self, event)
+        return GpuFence(self, event)
 
     def event(self, *, sleeps: bool = False) -> "Event":
         """Waiting for one that `sleeps` takes no CPU time, but wakes later."""
@@ -304,7 +304,8 @@ class Event:
     def __init__(self, quick: Any, slow: Any, sleeps: bool) -> None:
         self._quick, self._slow = quick, slow
         self._handle = c_void_p()
-        quick.cuEventCreate(byref(self._handle), _BLOCKING_EVENT * sleeps | _UNTIMED_EVENT)
+        flags = _UNTIMED_EVENT | (_BLOCKING_EVENT if sleeps else 0)
+        quick.cuEventCreate(byref(self._handle), flags)
         weakref.finalize(self, _destroy, quick.cuEventDestroy_v2, self._handle).atexit = False
 
     def record(self, stream: int) -> None:
@@ -322,7 +323,7 @@ class Event:
         self._slow.cuEventSynchronize(self._handle)
 
 
-class Fence:
+class GpuFence:
     """An event that any thread may poll. A new thread's device is GPU 0, and polling one of
     torch's events from there can make a context on that GPU."""
 

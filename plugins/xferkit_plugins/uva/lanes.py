@@ -61,7 +61,7 @@ class Receipt:
 Launch = Callable[[bool], tuple[Receipt, list[Event]]]
 
 
-class Copy:
+class LaneCopy:
     def __init__(self, order: list[int], lanes: "Lanes", launch: Launch) -> None:
         self._order, self._lanes, self._launch = order, lanes, launch
         self._events: list[Event] = []
@@ -113,7 +113,7 @@ class Lanes:
             self._stripes(1024, None)
             self._finisher()
 
-    def plan(self, pieces: Pieces, *, hashed: bool, expected: Sequence[int] | None) -> Copy:
+    def plan(self, pieces: Pieces, *, hashed: bool, expected: Sequence[int] | None) -> LaneCopy:
         """No piece may be empty. A scatter with `expected` writes only the pieces that have it."""
         plan = Plan(pieces, self.gpu.device, self._buffer_bytes)
         with self._lock:
@@ -131,7 +131,7 @@ class Lanes:
                 current = table if now == buffers else plan.table(now, expected)
                 return self._launch(plan, current, lanes, hashed=hashed, sleeps=awaited and is_long)
 
-        return Copy(plan.order, self, launch)
+        return LaneCopy(plan.order, self, launch)
 
     def _launch(
         self, plan: Plan, table: bytes, lanes: Sequence[_Lane], *, hashed: bool, sleeps: bool

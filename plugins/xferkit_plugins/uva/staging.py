@@ -7,7 +7,7 @@ import torch
 import xferkit
 from xferkit import Blocks, Fence, Piece, Pieces, Region, Slot
 from xferkit_plugins.uva.cuda import Gpu
-from xferkit_plugins.uva.lanes import Copy, Lanes, lanes_of
+from xferkit_plugins.uva.lanes import LaneCopy, Lanes, lanes_of
 from xferkit_plugins.uva.plan import layout_of
 from xferkit_plugins.uva.tables import SHORT
 
@@ -32,7 +32,7 @@ class _WithShortPieces:
             self._hash(short)
             wrong = {place for place in short if self._found[place] != expected[place]}
         self._moved = [at for at, size in enumerate(pieces.sizes) if size and at not in wrong]
-        self._copy: Copy | None = None
+        self._copy: LaneCopy | None = None
         if self._moved:
             every = list(pieces)
             ((_, some),) = Pieces.grouped([every[place] for place in self._moved])
@@ -139,7 +139,7 @@ class UvaStaging:
         outward: bool,
         hashed: bool,
         expected: Sequence[int] | None,
-    ) -> Copy | _WithShortPieces:
+    ) -> LaneCopy | _WithShortPieces:
         lanes = self._lanes_of(pieces.values[0].device, outward)
         if min(pieces.sizes) > SHORT:
             return lanes.plan(pieces, hashed=hashed, expected=expected)

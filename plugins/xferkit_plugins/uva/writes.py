@@ -115,7 +115,7 @@ class StagedWriteTensor:
         self._code = _TYPECODES.get(dtype, "B")
         self._packers = _PACKERS[self._code]
         self._quick_type = list if dtype in _TYPECODES else None
-        self._writer = _Writer(gpu, self.max_concurrency)
+        self._writer = _WriteLauncher(gpu, self.max_concurrency)
         self._writer.prepare(dtype.itemsize)
         self.clear_staged_writes()
 
@@ -202,7 +202,7 @@ class FusedStagedWriter:
     ) -> None:
         gpu = find_gpu(device)
         self.device = gpu.device if gpu else torch.device("cpu")
-        self._writer = _Writer(gpu, concurrency_of(max_concurrency), 32 * max_writes)
+        self._writer = _WriteLauncher(gpu, concurrency_of(max_concurrency), 32 * max_writes)
 
     def apply(
         self,
@@ -226,7 +226,7 @@ class FusedStagedWriter:
             tensor.clear_staged_writes()
 
 
-class _Writer:
+class _WriteLauncher:
     """Packs writes and their data into pinned memory, and launches the kernel on it.
 
     A slot serves launch after launch until it is full, so few of them pay for a fence.

@@ -159,7 +159,7 @@ class World:
         for table in self.senders:
             for transfer in table.decided:
                 self.ends[transfer] += 1
-                if transfer.state is outgoing.State.DONE:
+                if transfer.state is outgoing.TransferState.DONE:
                     assert all((transfer.call, to) in self.checked for to in transfer.to)
             table.decided.clear()
         for table in self.receivers.values():
@@ -357,7 +357,7 @@ class World:
                 sound = False
             elif job.receive and not self.ends[job.receive]:
                 job.receive.call[number] = label
-        live = push.state in (incoming.State.GRANTED, incoming.State.HELD)
+        live = push.state in (incoming.IncomingState.GRANTED, incoming.IncomingState.HELD)
         assert sound or self.damaged or not live, "the protocol itself spoilt a fragment"
         table.on_check(job, sound, self.now)
         if sound and isinstance(push.final_reply, m.Delivered):

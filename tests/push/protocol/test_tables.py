@@ -10,7 +10,7 @@ from xferkit import DeadlineExceeded, Region
 from xferkit.push.protocol import incoming, outgoing, states
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.grants import Arena, Arenas
-from xferkit.push.protocol.outgoing import State, Transfer, WriteResult
+from xferkit.push.protocol.outgoing import Transfer, TransferState, WriteResult
 from xferkit.push.protocol.receiver_table import ReceiverTable
 from xferkit.push.protocol.sender_table import SenderTable
 from xferkit.runtime.pool import Pool
@@ -35,7 +35,13 @@ def test_in_any_world_no_slot_has_two_owners_and_every_transfer_ends_once(monkey
             error.add_note(f"Repeat it with explore({seed}).")
             raise
     assert taken == {(table, *row) for table in TABLES for row in table._next}
-    assert min(endings[state] for state in (State.DONE, State.CANCELLED, State.FAILED)) > 50
+    assert (
+        min(
+            endings[state]
+            for state in (TransferState.DONE, TransferState.CANCELLED, TransferState.FAILED)
+        )
+        > 50
+    )
 
 
 def test_those_worlds_catch_a_receiver_that_frees_a_slot_at_its_deadline(monkeypatch):
@@ -54,7 +60,10 @@ def explore(seed, steps=1500):
     receives = [receive for table, receive in world.receives if table in world.receivers.values()]
     assert all(world.ends[one] == 1 for one in (*ours, *receives))
     assert max(world.ends.values()) == 1
-    assert all(one.state in (State.DONE, State.CANCELLED, State.FAILED) for one in ours)
+    assert all(
+        one.state in (TransferState.DONE, TransferState.CANCELLED, TransferState.FAILED)
+        for one in ours
+    )
     for table in world.receivers.values():
         assert table.arenas.take(8 * PAGE), "the pool's whole capacity did not come back"
     return Counter(one.state for one in ours)
@@ -76,14 +85,14 @@ def test_lost_repeated_and_reordered_messages_alone_fail_nothing(seed):
     world.steps = dict.fromkeys((*useful, world.start_check, world.finish_check), 20)
     world.steps |= {world.lose: 1, world.repeat: 1, world.wait: 1}
     world.run(20_000)
-    assert [one.state for one in world.transfers] == [State.DONE] * 3
+    assert [one.state for one in world.transfers] == [TransferState.DONE] * 3
     assert not theirs.receives
 
 
 def test_an_illegal_transition_raises():
     with pytest.raises(states.IllegalTransition, match='"start" cannot happen in DONE'):
-        outgoing.TRANSFER.after(State.DONE, "start")
-    for state in (State.DONE, State.CANCELLED, State.FAILED):
+        outgoing.TRANSFER.after(TransferState.DONE, "start")
+    for state in (TransferState.DONE, TransferState.CANCELLED, TransferState.FAILED):
         for event in {event for _, event in outgoing.TRANSFER._next}:
             with pytest.raises(states.IllegalTransition):
                 outgoing.TRANSFER.after(state, event)
@@ -117,9 +126,9 @@ class Sending:
 def test_writing_starts_when_both_the_grant_and_the_source_have_come(order):
     sending = Sending("a")
     getattr(sending, order[0])()
-    assert (sending.transfers[0].state, sending.take()) == (State.WAITING_INPUTS, [])
+    assert (sending.transfers[0].state, sending.take()) == (TransferState.WAITING_INPUTS, [])
     getattr(sending, order[1])()
-    assert (sending.transfers[0].state, len(sending.take())) == (State.WRITING, 1)
+    assert (sending.transfers[0].state, len(sending.take())) == (TransferState.WRITING, 1)
 
 
 def test_ready_transfers_to_one_consumer_go_as_one_batch():
@@ -140,11 +149,11 @@ def test_a_cancel_mid_write_is_pending_until_the_write_ends_and_the_receiver_hea
     sending.grant()
     (fragment,), (transfer,), (peer,) = sending.take(), sending.transfers, sending.peers
     sending.table.cancel(transfer, 0)
-    assert (transfer.state, peer.notices) == (State.CANCEL_PENDING, [])
+    assert (transfer.state, peer.notices) == (TransferState.CANCEL_PENDING, [])
     sending.table.on_write(fragment, WriteResult(error="broken", doubt=True), 0)
     assert peer.notices == [m.Abandoned(0, doubt=True)]
     sending.table.on_reply(peer, m.Released(0), 0)
-    assert (transfer.state, sending.table.decided) == (State.CANCELLED, [transfer])
+    assert (transfer.state, sending.table.decided) == (TransferState.CANCELLED, [transfer])
 
 
 def test_tombstones_are_bounded_and_never_scanned(monkeypatch):
@@ -232,7 +241,7 @@ def test_a_second_sender_waits_for_as_long_as_the_pushes_ahead_of_it_move():
         traffic.wait()
         traffic.drop_one()
     assert traffic.world.now > 5 * TIMEOUT
-    assert {transfer.state for transfer in transfers} == {State.DONE}
+    assert {transfer.state for transfer in transfers} == {TransferState.DONE}
 
 
 def test_a_receive_waits_for_as_long_as_the_pushes_ahead_of_its_own_move():
@@ -258,7 +267,7 @@ def test_later_pushes_that_overtake_one_do_not_put_off_its_deadline():
     for number in range(8):
         receive = incoming.Receive(str(number), KIND, TIMEOUT, traffic.world.now, {})
         traffic.receiver.receive(receive, traffic.world.now)
-        assert traffic.push(0, str(number)).state is State.DONE
+        assert traffic.push(0, str(number)).state is TransferState.DONE
         traffic.wait()
     assert "had no room" in str(too_large.error)
 

@@ -45,10 +45,14 @@ class Control:
 
     def greet(self, address: object, timeout: object) -> bytes:
         greeting = _Greeting(self, canonical_address(address))
-        asking = functools.partial(greeting.ask, self.checked_timeout(timeout))
+        seconds = self.checked_timeout(timeout)
         outcome = Outcome(future := Operation[bytes]())
-        task = self.loop.call(lambda: self.loop.spawn(asking()))
-        self.loop.call(task.then, lambda: outcome.decide(task.value, task.error))
+
+        def begin() -> None:
+            task = self.loop.spawn(greeting.ask(seconds))
+            task.then(lambda: outcome.decide(task.value, task.error))
+
+        self.loop.call(begin)
         return future.result()
 
     def checked_timeout(self, timeout: object) -> float:
@@ -109,7 +113,7 @@ class Dialer:
         """A session has begun. Raising `Incompatible` ends it."""
         raise NotImplementedError
 
-    def _on_answer(self, answer: m.Replies | m.Receipt, now: float) -> None:
+    def _on_answer(self, answer: m.Replies | m.MessageReceipt, now: float) -> None:
         """The listener has answered what `_ask` sent."""
 
     def _on_failure(self, problem: str, now: float) -> None:

@@ -68,7 +68,7 @@ def bind(listen: Callable[..., int], key: str, at: Address, callback: Callable[.
 
 
 @attrs.define
-class _Caller:
+class _Visitor:
     session: Session
     reply: Send
 
@@ -82,8 +82,8 @@ class Gate:
         self._wire = wire
         # A HELLO can be replayed, so sessions that have sent nothing else are kept apart. A flood
         # of them cannot push out a real sender's.
-        self._unproven: OrderedDict[int, _Caller] = OrderedDict()
-        self._proven: OrderedDict[int, _Caller] = OrderedDict()
+        self._unproven: OrderedDict[int, _Visitor] = OrderedDict()
+        self._proven: OrderedDict[int, _Visitor] = OrderedDict()
 
     def introduce(self, card: object) -> None:
         if not isinstance(card, bytes) or len(card) > m.MAX_CARD_BYTES:
@@ -109,7 +109,7 @@ class Gate:
         caller.reply = reply or caller.reply
         return True
 
-    def send(self, session: int, type: Type, body: m.Replies | m.Receipt) -> None:
+    def send(self, session: int, type: Type, body: m.Replies | m.MessageReceipt) -> None:
         if caller := self._proven.get(session):
             caller.reply(caller.session.pack(type, body))
 
@@ -119,11 +119,11 @@ class Gate:
             return
         session = Session(self._wire, secrets.randbits(64))
         welcome = m.Welcome(self._card, self.terms)
-        _keep(self._unproven, _Caller(session, reply))
+        _keep(self._unproven, _Visitor(session, reply))
         reply(self._wire.pack(Type.WELCOME, session.id, frame.number, welcome))
 
 
-def _keep(callers: OrderedDict[int, _Caller], caller: _Caller) -> None:
+def _keep(callers: OrderedDict[int, _Visitor], caller: _Visitor) -> None:
     callers[caller.session.id] = caller
     callers.move_to_end(caller.session.id)
     if len(callers) > _MAX_SESSIONS:

@@ -17,7 +17,7 @@ from xferkit.push.protocol.wire import Type, batches
 _IDLE_TIMEOUTS = 10
 
 
-class Owner(Protocol):
+class PeerOwner(Protocol):
     """What a peer needs of its sender."""
 
     def new_writer(self, peer: PeerState, pool: int, host: str, descriptor: bytes) -> Writer: ...
@@ -29,7 +29,12 @@ class Owner(Protocol):
 
 class Peer(Dialer):
     def __init__(
-        self, control: Control, notify: Notify, table: SenderTable, state: PeerState, owner: Owner
+        self,
+        control: Control,
+        notify: Notify,
+        table: SenderTable,
+        state: PeerState,
+        owner: PeerOwner,
     ) -> None:
         super().__init__(control, state.address)
         self.state = state
@@ -141,7 +146,7 @@ class Peer(Dialer):
         self._table.on_welcome(self.state, terms.boot, terms.lease, now, terms.takes_enclosures)
         self._owner.tick_soon()  # Its leases may be shorter than any so far.
 
-    def _on_answer(self, answer: m.Replies | m.Receipt, now: float) -> None:
+    def _on_answer(self, answer: m.Replies | m.MessageReceipt, now: float) -> None:
         if isinstance(answer, m.Replies):
             for reply in answer.replies:
                 if self._prepare_for(reply, answer.descriptors, now):

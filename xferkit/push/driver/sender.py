@@ -17,7 +17,7 @@ from xferkit.push.driver.call import Call, wait_for
 from xferkit.push.driver.peer import Peer
 from xferkit.push.driver.writer import Writer
 from xferkit.push.protocol import messages as m
-from xferkit.push.protocol.outgoing import LIVE, PeerState, State, Transfer
+from xferkit.push.protocol.outgoing import LIVE, PeerState, Transfer, TransferState
 from xferkit.push.protocol.sender_table import SenderTable
 from xferkit.runtime.backoff import backoff
 from xferkit.runtime.future import Operation
@@ -199,7 +199,7 @@ class Sender(Driver):
                 self._add_peer(state)
         for transfer in table.decided:
             error = None
-            if transfer.state is State.DONE:
+            if transfer.state is TransferState.DONE:
                 self.counts["pushes"] += 1
                 self.counts["bytes_pushed"] += transfer.nbytes * len(transfer.to)
                 self._time_call("push_seconds", transfer.call)

@@ -13,7 +13,7 @@ from xferkit.push.protocol.states import Transitions
 from xferkit.staging.regions import Slot
 
 
-class State(enum.IntEnum):
+class IncomingState(enum.IntEnum):
     QUEUED = enum.auto()
     GRANTED = enum.auto()
     HELD = enum.auto()
@@ -22,12 +22,16 @@ class State(enum.IntEnum):
 
 
 INCOMING = Transitions(
-    ([State.QUEUED], "grant", State.GRANTED),
-    ([State.GRANTED], "checked", State.HELD),
-    ([State.HELD], "collect", State.ENDED),
-    ([State.QUEUED, State.GRANTED, State.HELD], "drop", State.ENDED),
-    ([State.GRANTED], "drop mid-write", State.QUARANTINED),
-    ([State.QUARANTINED], "clear", State.ENDED),
+    ([IncomingState.QUEUED], "grant", IncomingState.GRANTED),
+    ([IncomingState.GRANTED], "checked", IncomingState.HELD),
+    ([IncomingState.HELD], "collect", IncomingState.ENDED),
+    (
+        [IncomingState.QUEUED, IncomingState.GRANTED, IncomingState.HELD],
+        "drop",
+        IncomingState.ENDED,
+    ),
+    ([IncomingState.GRANTED], "drop mid-write", IncomingState.QUARANTINED),
+    ([IncomingState.QUARANTINED], "clear", IncomingState.ENDED),
 )
 
 
@@ -87,7 +91,7 @@ class Incoming:
     told_progress: int = 0
     # Whether its value came with its reservation. Its sender must then never hear of the grant.
     enclosed: bool = False
-    state: State = State.QUEUED
+    state: IncomingState = IncomingState.QUEUED
     grant: Grant | None = None
     window: int = 0
     receive: Receive | None = None

@@ -25,8 +25,8 @@ MAX_POOLS = 4
 MAX_ENCLOSED_BYTES = 16 << 10
 MAX_SERIALS = 8192
 MAX_CARD_BYTES = 64 << 10
-# What is left of a frame after its header, its tag and a note's numbers.
-MAX_NOTE_BYTES = MAX_MESSAGE_BYTES - 128
+# What is left of a frame after its header, its tag and a message's numbers.
+MAX_SMALL_MESSAGE_BYTES = MAX_MESSAGE_BYTES - 128
 
 Count = Annotated[int, Meta(ge=0)]
 Name = Annotated[str, Meta(max_length=100)]
@@ -80,7 +80,7 @@ class Welcome(Struct, array_like=True, frozen=True):
     terms: Terms | None  # A messenger has none.
 
 
-class Note(Struct, array_like=True, frozen=True):
+class SmallMessage(Struct, array_like=True, frozen=True):
     """A messenger's message. Those of one random `series` are numbered from 0, and `oldest` is the
     first that has no receipt yet."""
 
@@ -90,8 +90,8 @@ class Note(Struct, array_like=True, frozen=True):
     data: bytes
 
 
-class Receipt(Struct, array_like=True, frozen=True):
-    expected: Count  # All notes with a lower number have arrived.
+class MessageReceipt(Struct, array_like=True, frozen=True):
+    expected: Count  # All messages with a lower number have arrived.
 
 
 class _About(Struct, array_like=True, frozen=True, tag=True, gc=False):

@@ -15,7 +15,7 @@ from xferkit.push.protocol.states import Transitions
 from xferkit.staging.regions import aligned
 
 
-class State(enum.IntEnum):
+class TransferState(enum.IntEnum):
     WAITING_INPUTS = enum.auto()
     WRITING = enum.auto()
     NOTIFYING = enum.auto()
@@ -35,14 +35,14 @@ class Stage(enum.IntEnum):
     ENDED = enum.auto()
 
 
-LIVE = (State.WAITING_INPUTS, State.WRITING, State.NOTIFYING)
+LIVE = (TransferState.WAITING_INPUTS, TransferState.WRITING, TransferState.NOTIFYING)
 TRANSFER = Transitions(
-    ([State.WAITING_INPUTS], "start", State.WRITING),
-    ([State.WRITING], "written", State.NOTIFYING),
-    ([State.WAITING_INPUTS, State.NOTIFYING], "delivered", State.DONE),
-    (LIVE, "fail", State.FAILED),
-    (LIVE, "cancel", State.CANCEL_PENDING),
-    ([State.CANCEL_PENDING], "released", State.CANCELLED),
+    ([TransferState.WAITING_INPUTS], "start", TransferState.WRITING),
+    ([TransferState.WRITING], "written", TransferState.NOTIFYING),
+    ([TransferState.WAITING_INPUTS, TransferState.NOTIFYING], "delivered", TransferState.DONE),
+    (LIVE, "fail", TransferState.FAILED),
+    (LIVE, "cancel", TransferState.CANCEL_PENDING),
+    ([TransferState.CANCEL_PENDING], "released", TransferState.CANCELLED),
 )
 DELIVERY = Transitions(
     ([Stage.ASKING], "grant", Stage.GRANTED),
@@ -61,7 +61,7 @@ class Transfer:
     request: str | None = None
     probe: bool = False
     call: Any = None  # The driver's record of the call.
-    state: State = State.WAITING_INPUTS
+    state: TransferState = TransferState.WAITING_INPUTS
     deliveries: Sequence[Delivery] = ()
     # Whether the value has been given, and whether the caller's stream has filled it since.
     supplied: bool = False
@@ -99,7 +99,7 @@ class Delivery:
 
     @property
     def can_write(self) -> bool:
-        if self.transfer.state is not State.WRITING or self.grant is None:
+        if self.transfer.state is not TransferState.WRITING or self.grant is None:
             return False
         return self.taken < min(self.fragments, self.grant.checked + self.grant.window)
 

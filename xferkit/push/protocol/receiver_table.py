@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from xferkit.errors import DeadlineExceeded, InputError, TransferError
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.grants import Arenas
-from xferkit.push.protocol.incoming import INCOMING, Check, Incoming, Receive, State
+from xferkit.push.protocol.incoming import INCOMING, Check, Incoming, IncomingState, Receive
 from xferkit.push.protocol.queues import CheckQueue, RoomQueue
 from xferkit.push.protocol.states import Tombstones
 
@@ -44,11 +44,13 @@ class ReceiverTable:
         serial = message.serial
         if push := self.incoming.get(serial):
             push.session = session
-            if push.state in (State.QUEUED, State.GRANTED):
+            if push.state in (IncomingState.QUEUED, IncomingState.GRANTED):
                 push.deadline = now + self._lease
-        if push and push.state is State.GRANTED and isinstance(message, m.Written):
+        if push and push.state is IncomingState.GRANTED and isinstance(message, m.Written):
             self._on_written(push, message, now)
-            if push.state is State.GRANTED:  # Nearly every message ends here, and frees no room.
+            if (
+                push.state is IncomingState.GRANTED
+            ):  # Nearly every message ends here, and frees no room.
                 return
         elif isinstance(message, m.Cancel | m.Abandoned):
             self._on_called_off(session, message, now)
@@ -82,7 +84,7 @@ class ReceiverTable:
         if push is None or push.receive is not receive:
             return
         push.receive = None
-        if push.state is State.QUEUED:
+        if push.state is IncomingState.QUEUED:
             self._waiting.add(push, next(self._order))
         elif push.is_streamed:
             self._drop(push, "the receive that it was streamed into has ended.", now)
@@ -115,7 +117,7 @@ class ReceiverTable:
         self.arenas.let_go(push.grant)
         if isinstance(sound, Exception) and check.receive:
             self.withdraw(check.receive, sound, now)
-        if push.state not in (State.GRANTED, State.HELD):
+        if push.state not in (IncomingState.GRANTED, IncomingState.HELD):
             pass
         elif sound is True:
             self._on_sound(check, now)
@@ -145,12 +147,14 @@ class ReceiverTable:
 
     def _expire_pushes(self, now: float) -> None:
         for push in [one for one in self.incoming.values() if now >= one.deadline]:
-            if push.state is State.HELD and push.receive:
+            if push.state is IncomingState.HELD and push.receive:
                 continue
-            if push.state is not State.QUARANTINED:
+            if push.state is not IncomingState.QUARANTINED:
                 self.counts["expiries"] += 1
                 self._drop(push, _EXPIRED, now)
-            if push.state is State.QUARANTINED:  # Its sender will not say how the write ended.
+            if (
+                push.state is IncomingState.QUARANTINED
+            ):  # Its sender will not say how the write ended.
                 self._end(push, "clear", doubt=True)
         soonest_new = now + min(self._lease, self._hold)
         self._first_deadline = min([soonest_new, *(one.deadline for one in self.incoming.values())])
@@ -158,7 +162,7 @@ class ReceiverTable:
     def _why_late(self, receive: Receive) -> str:
         if (push := self._by_id.get(receive.id)) is None:
             return "nothing was pushed under that id. Check the id, or raise timeout."
-        if push.state is State.QUEUED:
+        if push.state is IncomingState.QUEUED:
             return "the pool had no room. Receive what it holds, or raise pool_size."
         return "it was reserved, but its bytes did not come. Check the sender."
 
@@ -192,7 +196,7 @@ class ReceiverTable:
             if receive := self.receives.get(id):
                 self._match(push, receive, now)
             self.admit()
-            if push.state is State.QUEUED:
+            if push.state is IncomingState.QUEUED:
                 self._reply(push)
 
     def _keep_enclosed(self, push: Incoming, request: m.Enclosed, now: float) -> bool:
@@ -216,7 +220,10 @@ class ReceiverTable:
 
     def _on_still_waiting(self, session: int, message: m.StillWaiting, now: float) -> None:
         deadline, advanced = now + self._lease, []
-        for serials, state in ((message.queued, State.QUEUED), (message.granted, State.GRANTED)):
+        for serials, state in (
+            (message.queued, IncomingState.QUEUED),
+            (message.granted, IncomingState.GRANTED),
+        ):
             for serial in serials:
                 push = self.incoming.get(serial)
                 if push is None:
@@ -244,10 +251,10 @@ class ReceiverTable:
         if (push := self.incoming.get(serial)) is None:
             if serial not in self.tombstones:  # The message may have overtaken its reservation.
                 self.tombstones.add(serial, m.Refused(serial, _CALLED_OFF))
-        elif push.state is not State.QUARANTINED:
+        elif push.state is not IncomingState.QUARANTINED:
             self._drop(push, _CALLED_OFF, now)
         if isinstance(message, m.Abandoned):
-            if push and push.state is State.QUARANTINED:
+            if push and push.state is IncomingState.QUARANTINED:
                 self._end(push, "clear", doubt=message.doubt)
             self.replies[session].append(m.Released(serial))
 
@@ -264,7 +271,7 @@ class ReceiverTable:
                 receive.copied.add(*check.numbers)
             else:  # The receive came while these were being checked.
                 self.checks.add(push, check.numbers)
-        if push.state is State.GRANTED and push.checked.low == push.fragments:
+        if push.state is IncomingState.GRANTED and push.checked.low == push.fragments:
             self._hold_checked(push, now)
         if push.checked.low > checked_before:
             self._reply(push)
@@ -272,7 +279,7 @@ class ReceiverTable:
             self._decide(receive, None)
             self._free_id(push)
             self._end(push, "collect")
-        elif push.probe and push.state is State.HELD:
+        elif push.probe and push.state is IncomingState.HELD:
             self._drop(push, "it was a probe.", now)
 
     def _hold_checked(self, push: Incoming, now: float) -> None:
@@ -299,7 +306,7 @@ class ReceiverTable:
             )
         else:
             push.receive, receive.progressed_at = receive, now
-            if push.state is State.QUEUED:
+            if push.state is IncomingState.QUEUED:
                 self._waiting.add(push, next(self._order))
             else:
                 self.checks.add(push, push.checked.members())

@@ -16,8 +16,8 @@ from xferkit.push.protocol.outgoing import (
     Fragment,
     PeerState,
     Stage,
-    State,
     Transfer,
+    TransferState,
     WriteResult,
 )
 from xferkit.push.protocol.states import Tombstones
@@ -66,7 +66,7 @@ class SenderTable:
 
     def supply(self, transfer: Transfer, now: float) -> bool:
         """Notes that the transfer has been given a value. False if it needs none."""
-        if transfer.state is not State.WAITING_INPUTS or transfer.supplied:
+        if transfer.state is not TransferState.WAITING_INPUTS or transfer.supplied:
             return False
         transfer.supplied = True
         for delivery in transfer.deliveries:
@@ -130,14 +130,15 @@ class SenderTable:
                 delivery.progressed_at = now
             delivery.queued = reply
             # A receiver that queues a push for any other reason has dropped the enclosed value.
-            delivery.enclosed &= reply.awaits is m.Wait.ID
+            if reply.awaits is not m.Wait.ID:
+                delivery.enclosed = False
             self._try_start(delivery.transfer, now)
 
     def on_write(self, fragment: Fragment, result: WriteResult, now: float) -> None:
         delivery = fragment.delivery
         peer, transfer = delivery.peer, delivery.transfer
         delivery.writing -= 1
-        delivery.doubt |= result.doubt
+        delivery.doubt = delivery.doubt or result.doubt
         if delivery.stage is not Stage.GRANTED:
             if delivery.stage is Stage.ABANDONING and not delivery.writing:
                 self._send_state(delivery, now)
@@ -174,7 +175,7 @@ class SenderTable:
         oldest_progress, oldest_sent = now, math.inf
         queued: list[int] = []
         granted: list[int] = []
-        asking, has_grant, unstarted = Stage.ASKING, Stage.GRANTED, State.WAITING_INPUTS
+        asking, has_grant, unstarted = Stage.ASKING, Stage.GRANTED, TransferState.WAITING_INPUTS
         for delivery in list(peer.deliveries.values()):
             stage, transfer, waiting = delivery.stage, delivery.transfer, None
             if stage is asking:
@@ -255,7 +256,7 @@ class SenderTable:
             self.fail_deliveries([delivery], "forgot its grant. Push again under a new id.", now)
             return
         elif grant.checked <= delivery.grant.checked:
-            if transfer.state is State.WAITING_INPUTS:
+            if transfer.state is TransferState.WAITING_INPUTS:
                 delivery.progressed_at = now
             return
         delivery.unchecked = {n: one for n, one in delivery.unchecked.items() if n >= grant.checked}
@@ -277,7 +278,7 @@ class SenderTable:
     def _try_start(self, transfer: Transfer, now: float) -> None:
         """Starts once no receiver can refuse. If it waited for room at all of them, two transfers
         could each hold the room that the other needs."""
-        if transfer.state is not State.WAITING_INPUTS or not transfer.source_ready:
+        if transfer.state is not TransferState.WAITING_INPUTS or not transfer.source_ready:
             return
         if all(delivery.grant or delivery.waits_for_room for delivery in transfer.deliveries):
             transfer.state = TRANSFER.after(transfer.state, "start")
@@ -315,7 +316,7 @@ class SenderTable:
         del delivery.peer.deliveries[delivery.serial]
         if all(one.stage is Stage.ENDED for one in transfer.deliveries):
             transfer.deliveries = ()
-            if transfer.state is State.CANCEL_PENDING:
+            if transfer.state is TransferState.CANCEL_PENDING:
                 transfer.state = TRANSFER.after(transfer.state, "released")
 
     def _send_state(self, delivery: Delivery, now: float) -> None:

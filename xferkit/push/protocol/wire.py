@@ -42,7 +42,7 @@ class Type(enum.IntEnum):
     REQUESTS = 4
     NOTICES = 5
     REPLIES = 6
-    NOTE = 7
+    MESSAGE = 7
     RECEIPT = 8
 
 
@@ -51,8 +51,8 @@ _DECODERS: dict[int, msgspec.msgpack.Decoder[Any]] = {
     Type.REQUESTS: msgspec.msgpack.Decoder(messages.Requests),
     Type.NOTICES: msgspec.msgpack.Decoder(messages.Notices),
     Type.REPLIES: msgspec.msgpack.Decoder(messages.Replies),
-    Type.NOTE: msgspec.msgpack.Decoder(messages.Note),
-    Type.RECEIPT: msgspec.msgpack.Decoder(messages.Receipt),
+    Type.MESSAGE: msgspec.msgpack.Decoder(messages.SmallMessage),
+    Type.RECEIPT: msgspec.msgpack.Decoder(messages.MessageReceipt),
 }
 
 
