@@ -195,3 +195,14 @@ def test_a_layer_is_announced_before_the_last_copy_has_been_started(connect, mon
     monkeypatch.setattr(Copy, "start", slow_start)
     connector.load(value, value, on_layer=lambda _: started.append(len(device.started))).result()
     assert len(started) == 7 and started[0] < len(device.started)
+
+
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
+def test_pushes_go_through_the_same_queued_copies(connect, transport):
+    config = {"transport": transport, "staging": "late", "pool_size": "4MiB"}
+    with xferkit.Connector(listen="127.0.0.1:0", **config) as connector:
+        target = poisoned(SHAPE)
+        received = connector.receive("id", target)
+        connector.push("id", SOURCE, to=connector.address).result(30)
+        assert received.result(30) is target and same(target, SOURCE)
+    assert sorted(device.ended) == device.planned and len(device.planned) > 4
