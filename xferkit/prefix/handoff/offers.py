@@ -55,6 +55,10 @@ class Offer(Generic[R]):
         return self.request.handed_digest
 
     @property
+    def is_computing(self) -> bool:
+        return self.state in (OfferState.COMPUTING, OfferState.STREAMING)
+
+    @property
     def holds_blocks(self) -> bool:
         return self.state in (OfferState.HELD, OfferState.READY)
 

@@ -118,7 +118,7 @@ class PrefillTable(Generic[R]):
         computed = dict(progress)
         for offer in self.offers:
             runs_now = offer.request in computed
-            if runs_now and offer.state in (OfferState.COMPUTING, OfferState.STREAMING):
+            if runs_now and offer.is_computing:
                 self._advance(offer, computed[offer.request], now)
             if offer.transfer_id in self._early:
                 self._settle(offer.transfer_id, now)

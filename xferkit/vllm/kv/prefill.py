@@ -15,7 +15,7 @@ from xferkit import Address, Metrics
 from xferkit.prefix.handoff import messages
 from xferkit.prefix.handoff.cuts import BlockRun
 from xferkit.prefix.handoff.messages import BlockRequest, Decline, RenewClaims
-from xferkit.prefix.handoff.offers import Offer, OfferState
+from xferkit.prefix.handoff.offers import Offer
 from xferkit.prefix.handoff.prefill_table import FreeBlocks, HoldBlocks, PrefillTable, PushBlocks
 from xferkit.vllm.identity import difference
 from xferkit.vllm.kv.commands import BlockRange, SendCommand
@@ -90,7 +90,7 @@ class Prefill:
                 commands.cancelled_jobs += self._jobs.get(self._declined_nonces.pop(), ())
             for state, computed in progress if self._offers else ():
                 offer = self._offers.get(state)
-                if offer is None or offer.state is OfferState.ENDED:
+                if offer is None or not offer.is_computing:
                     continue
                 if computed - offer.computed >= _TOKENS_WORTH_MARKS:
                     commands.marks_layers = True
