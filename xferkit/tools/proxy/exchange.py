@@ -17,7 +17,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from xferkit.tools.proxy import usage
-from xferkit.tools.proxy.fleet import CHECK_TIMEOUT, Fleet, Prompt, ServingInstance
+from xferkit.tools.proxy.fleet import CHECK_TIMEOUT, Fleet, HashedPrompt, ServingInstance
 from xferkit.tools.proxy.metrics import ProxyMetrics
 from xferkit.tools.proxy.params import without_handoff
 from xferkit.tools.proxy.routes import Body, giving_up
@@ -71,7 +71,7 @@ class Exchange:
         self._upstream, self._request = upstream, request
         self._headers = _without_own(request.headers)
         self._began = time.monotonic()
-        self._prompt = Prompt()
+        self._prompt = HashedPrompt()
         self._stateful = False
         # The prefill whose KV the decode instance has been told to fetch.
         self._prefill: asyncio.Task[_Prefilled] | None = None
@@ -99,7 +99,7 @@ class Exchange:
 
     async def generate(self, body: Body) -> web.StreamResponse:
         self._headers["Content-Type"] = "application/json"
-        self._prompt, self._stateful = Prompt(body.prompt_text()), body.route.stateful
+        self._prompt, self._stateful = HashedPrompt(body.prompt_text()), body.route.stateful
         count = self._upstream.metrics.prompts.labels
         if not body.can_be_split():
             count("decode_alone").inc()

@@ -33,7 +33,7 @@ _REQUESTS_WORTH_A_PREFIX = 2
 _ANSWERS_UNTIL_SETTLED = 8
 
 
-class Prompt:
+class HashedPrompt:
     """A prompt's length, and a hash of each of its prefixes."""
 
     def __init__(self, text: bytes = b"") -> None:
@@ -80,14 +80,14 @@ class ServingInstance:
         self._unsettled = _ANSWERS_UNTIL_SETTLED if moved else max(self._unsettled - 1, 0)
         self._kv_address = address
 
-    def unseen_bytes(self, prompt: Prompt) -> int:
+    def unseen_bytes(self, prompt: HashedPrompt) -> int:
         steps = 0
         while steps < len(prompt.prefixes) and prompt.prefixes[steps] in self._seen:
             steps += 1
         return prompt.nbytes - steps * _STEP
 
     @contextlib.asynccontextmanager
-    async def serving(self, prompt: Prompt) -> AsyncIterator[None]:
+    async def serving(self, prompt: HashedPrompt) -> AsyncIterator[None]:
         """Encloses one request. It raises `TimeoutError` if the instance is lost meanwhile, since a
         host that has vanished never closes its connections."""
         work = self.unseen_bytes(prompt)
@@ -144,7 +144,9 @@ class Fleet:
         self.instances = [ServingInstance(role, url) for url in dict.fromkeys(urls)]
         self._turns = 0
 
-    def choose(self, prompt: Prompt, tried: Sequence[ServingInstance]) -> ServingInstance | None:
+    def choose(
+        self, prompt: HashedPrompt, tried: Sequence[ServingInstance]
+    ) -> ServingInstance | None:
         """The best that has not been tried. One that is down comes last, and equals take turns."""
         left = [one for one in self.instances if one not in tried]
         best = min(
@@ -157,7 +159,7 @@ class Fleet:
         return best
 
 
-def _cost(instance: ServingInstance, prompt: Prompt) -> float:
+def _cost(instance: ServingInstance, prompt: HashedPrompt) -> float:
     """Prefill takes time for each new byte of a prompt, and decode for each request."""
     unseen = instance.unseen_bytes(prompt)
     if instance.role == "prefill":
