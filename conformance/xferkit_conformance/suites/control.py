@@ -12,12 +12,12 @@ from xferkit_conformance.data import KIB, ODD_SIZES
 from xferkit_conformance.failures import Failure, Raised, expect
 from xferkit_conformance.rule import rule
 from xferkit_conformance.suites.common import GRACE, HOST, expect_shape, hold_port, spare_port
-from xferkit_conformance.suites.control_ends import Caller, Listener
+from xferkit_conformance.suites.control_ends import Callee, Caller
 from xferkit_conformance.trial import PeerProcess, Trial, together
 
 
 def _pair(trial: Trial, port: int = 0) -> tuple[PeerProcess, Caller]:
-    listener = trial.peer(Listener, port)
+    listener = trial.peer(Callee, port)
     return listener, Caller(trial, listener.port())
 
 
@@ -47,8 +47,8 @@ def _send_until_delivered(trial: Trial, caller: Caller, listener: Any, seen: str
 def opens(trial: Trial) -> None:
     """The object has all of its protocol, and listens on a given port or on port 0."""
     expect_shape(trial, xferkit.Reservation if trial.hook == "reservation" else xferkit.Notify)
-    Listener(trial)
-    Listener(trial, spare_port())
+    Callee(trial)
+    Callee(trial, spare_port())
 
 
 @rule("reservation.exact-bytes", "notify.exact-bytes")
@@ -108,7 +108,7 @@ def late_listener(trial: Trial) -> None:
         caller = Caller(trial, port)
         caller.send(*_numbered(3))
         time.sleep(GRACE)
-    trial.peer(Listener, port).expect(_numbered(3), "messages sent before the listener was up")
+    trial.peer(Callee, port).expect(_numbered(3), "messages sent before the listener was up")
 
 
 @rule("reservation.restart", "notify.restart")
@@ -119,14 +119,14 @@ def restart(trial: Trial) -> None:
     _send_until_delivered(trial, caller, listener, "no message arrives")
     listener.kill()
     caller.send(b"again")
-    successor = trial.peer(Listener, port)
+    successor = trial.peer(Callee, port)
     _send_until_delivered(trial, caller, successor, "a restarted listener gets no message")
 
 
 @rule("reservation.never-blocks", "notify.never-blocks")
 def never_blocks(trial: Trial) -> None:
     """`connect` and `send` never wait, even for a frozen listener."""
-    (frozen, caller), healthy = _pair(trial), Listener(trial)
+    (frozen, caller), healthy = _pair(trial), Callee(trial)
     port, message = frozen.port(), trial.data(MAX_MESSAGE_BYTES)
     _send_until_delivered(trial, caller, frozen, "no message arrives")
     frozen.freeze()
@@ -141,7 +141,7 @@ def never_blocks(trial: Trial) -> None:
 @rule("reservation.bad-callers", "notify.bad-callers")
 def bad_callers(trial: Trial) -> None:
     """Garbage, and a frozen or killed caller, do not stop the listener."""
-    listener = Listener(trial, spare_port())
+    listener = Callee(trial, spare_port())
     port, message = listener.port(), trial.data(MAX_MESSAGE_BYTES)
     doomed = trial.peer(Caller, port)
     doomed.begin("send", *[message] * 16)
@@ -165,7 +165,7 @@ def bad_callers(trial: Trial) -> None:
 @rule("reservation.callbacks", "notify.callbacks")
 def callbacks(trial: Trial) -> None:
     """A callback may send, and open and close channels."""
-    far, relay = trial.peer(Listener), Listener(trial)
+    far, relay = trial.peer(Callee), Callee(trial)
     port = far.port()
     onward = Caller(trial, port, relay.plugin)
 
@@ -183,7 +183,7 @@ def port_taken(trial: Trial) -> None:
     """A port in use raises `OSError`."""
     listener, caller = _pair(trial)
     try:
-        Listener(trial, listener.port())
+        Callee(trial, listener.port())
     except Raised as failure:
         expect(isinstance(failure.__cause__, OSError), f"no OSError for a port in use: {failure}")
     else:
@@ -196,7 +196,7 @@ def port_taken(trial: Trial) -> None:
 def close(trial: Trial) -> None:
     """`close` lets queued messages leave and frees the port. No callback runs after it."""
     trial.open().close()
-    listener = Listener(trial, spare_port())
+    listener = Callee(trial, spare_port())
     caller, leaving = trial.peer(Caller, listener.port()), Caller(trial, listener.port())
     for one in (caller, leaving):
         one.send(b"first")
@@ -216,7 +216,7 @@ def close(trial: Trial) -> None:
     caller.send(b"late")
     time.sleep(GRACE)
     expect(not listener.take(), "a callback ran after close() returned")
-    Listener(trial, listener.port())
+    Callee(trial, listener.port())
 
 
 @rule("reservation.no-leaks", "notify.no-leaks")
@@ -224,27 +224,27 @@ def no_leaks(trial: Trial) -> None:
     """Descriptors, threads and memory do not grow with channels or objects."""
     message = trial.data(256 * KIB)
 
-    def use(listener: Listener, plugin: Any) -> None:
+    def use(listener: Callee, plugin: Any) -> None:
         caller = Caller(trial, listener.port(), plugin)
         caller.send(message)
         listener.expect([message], "messages on a new channel")
         caller.channel.close()
 
     def cycle() -> list[Any]:
-        listener = Listener(trial)
+        listener = Callee(trial)
         Caller(trial, listener.port(), listener.plugin).send(b"left open")
         listener.take(1, "messages")
         return [listener.plugin]
 
     leaks.expect_none_per_cycle(trial, cycle)
-    listener, plugin = Listener(trial), trial.open()
+    listener, plugin = Callee(trial), trial.open()
     leaks.expect_none_per_call(trial, lambda: use(listener, plugin), len(message))
 
 
 @rule("reservation.replies")
 def replies(trial: Trial) -> None:
     """Replies reach the channel that asked, at any later time."""
-    listener = Listener(trial)
+    listener = Callee(trial)
     port, plugin = listener.port(), trial.open()
     callers: dict[bytes, Any] = {b"far": trial.peer(Caller, port)}
     callers |= {name: Caller(trial, port, plugin) for name in (b"one", b"two")}
@@ -267,7 +267,7 @@ def replies(trial: Trial) -> None:
 @rule("reservation.reply-to-the-dead")
 def reply_to_the_dead(trial: Trial) -> None:
     """A reply to a dead caller neither blocks nor reaches another."""
-    listener = Listener(trial)
+    listener = Callee(trial)
     doomed, message = trial.peer(Caller, listener.port()), trial.data(MAX_MESSAGE_BYTES)
     doomed.send(b"doomed")
     listener.take(1, "requests")

@@ -47,7 +47,7 @@ class Inbox:
             expect_bytes(message, sent, f"number {index} of {len(wanted)} {what}")
 
 
-class Listener(Inbox):
+class Callee(Inbox):
     def __init__(self, trial: Trial, port: int = 0) -> None:
         super().__init__(trial)
         self._replies: dict[bytes, Reply] = {}

@@ -6,10 +6,10 @@ import types
 from tests.conformance.broken import breaks
 from xferkit import MAX_MESSAGE_BYTES
 from xferkit.tools.scaffold.templates.link import Link
-from xferkit.tools.scaffold.templates.notify import Notify
+from xferkit.tools.scaffold.templates.notify import TcpNotify
 
 
-class Meddling(Notify):
+class Meddling(TcpNotify):
     """Sends `self.alter(message)`, a list, in place of each message."""
 
     def connect(self, host, port):
@@ -43,7 +43,7 @@ class TruncatesLargeMessages(Meddling):
 
 
 @breaks("notify.never-blocks", r"send\(\) did not return", slow=True)
-class BlocksOnAFullQueue(Notify):
+class BlocksOnAFullQueue(TcpNotify):
     def connect(self, host, port):
         channel = super().connect(host, port)
 
@@ -57,7 +57,7 @@ class BlocksOnAFullQueue(Notify):
 
 
 @breaks("notify.port-taken", "succeeded on the port of another")
-class HidesATakenPort(Notify):
+class HidesATakenPort(TcpNotify):
     def listen(self, host, port, on_notice):
         with contextlib.suppress(OSError):
             return super().listen(host, port, on_notice)
@@ -65,7 +65,7 @@ class HidesATakenPort(Notify):
 
 
 @breaks("notify.close", "arrived of 3|a callback ran after close")
-class NeverCloses(Notify):
+class NeverCloses(TcpNotify):
     def close(self):
         pass
 

@@ -7,10 +7,10 @@ import torch
 import xferkit
 from tests.conformance.broken import breaks
 from xferkit import Blocks, Piece
-from xferkit.tools.scaffold.templates.staging import Staging
+from xferkit.tools.scaffold.templates.staging import StridedStaging
 
 
-class OnCuda(Staging):
+class OnCuda(StridedStaging):
     device_type = "cuda"
 
     def __init__(self):
@@ -54,7 +54,7 @@ class CopiesOnTheDefaultStream(OnCuda):
 
 
 @breaks("staging.fence", "never ends", slow=True)
-class HasAnEndlessFence(Staging):
+class HasAnEndlessFence(StridedStaging):
     def fence(self, device):
         return self
 
@@ -63,7 +63,7 @@ class HasAnEndlessFence(Staging):
 
 
 @breaks("staging.exact-bytes", "a transposed tensor")
-class IgnoresStrides(Staging):
+class IgnoresStrides(StridedStaging):
     def gather(self, pieces):
         def dense(value):
             return value.as_strided((value.numel(),), (1,))
@@ -72,7 +72,7 @@ class IgnoresStrides(Staging):
 
 
 @breaks("staging.blocks", "layers one after another")
-class SortsBlocks(Staging):
+class SortsBlocks(StridedStaging):
     def gather(self, pieces):
         def ordered(value):
             return value.cache.blocks(sorted(value.ids)) if isinstance(value, Blocks) else value
@@ -81,7 +81,7 @@ class SortsBlocks(Staging):
 
 
 @breaks("staging.bounds", "after gather")
-class PadsSlots(Staging):
+class PadsSlots(StridedStaging):
     def gather(self, pieces):
         for slot in (piece.slot for piece in pieces):
             slot.region.slot(slot.offset, slot.nbytes + -slot.nbytes % 4).tensor.zero_()
@@ -89,13 +89,13 @@ class PadsSlots(Staging):
 
 
 @breaks("staging.landed", "a slot's end")
-class ReturnsBeforeItLands(Staging):
+class ReturnsBeforeItLands(StridedStaging):
     def gather(self, pieces):
         threading.Timer(30, super().gather, [pieces]).start()
 
 
 @breaks("staging.threads", "differ")
-class SharesItsPieces(Staging):
+class SharesItsPieces(StridedStaging):
     def gather(self, pieces):
         self.pieces = pieces
         time.sleep(0.02)
@@ -103,14 +103,14 @@ class SharesItsPieces(Staging):
 
 
 @breaks("staging.no-leaks", "PagedCache is still referenced", slow=True)
-class KeepsItsLastCache(Staging):
+class KeepsItsLastCache(StridedStaging):
     def gather(self, pieces):
         if isinstance(pieces[0].value, Blocks):
             self.cache = pieces[0].value.cache
         super().gather(pieces)
 
 
-class Queueing(Staging):
+class Queueing(StridedStaging):
     """It is sound."""
 
     hashed = None

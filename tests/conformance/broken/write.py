@@ -5,7 +5,7 @@ import time
 
 from tests.conformance.broken import breaks
 from xferkit import Extent, Multiplexing, Revoking, TransferError
-from xferkit.tools.scaffold.templates.write import Transport
+from xferkit.tools.scaffold.templates.write import MappedTransport
 from xferkit_plugins import tcp
 
 
@@ -26,30 +26,30 @@ class SucceedsBeforeVisible(Tcp):
 
 
 @breaks("write.exact-bytes", r"1 of \d+ bytes differ.*untouched")
-class DropsTheLastByte(Transport):
+class DropsTheLastByte(MappedTransport):
     def write_one(self, extent):
         shorter = extent.source.cut(0, extent.source.nbytes - 1)
         return super().write_one(Extent(shorter, extent.offset))
 
 
 @breaks("write.batch-failure", "for extent 0, which is sound")
-class AnswersInCompletionOrder(Transport):
+class AnswersInCompletionOrder(MappedTransport):
     def write(self, extents):
         return sorted(super().write(extents), key=lambda error: error is None)
 
 
 @breaks("write.bounds", "offset -1")
-class WrapsNegativeOffsets(Transport):
+class WrapsNegativeOffsets(MappedTransport):
     def write_one(self, extent):
         return super().write_one(Extent(extent.source, abs(extent.offset)))
 
 
 @breaks("write.settled", "wiped after write")
-class Retransmits(Transport):
+class Retransmits(MappedTransport):
     def write(self, extents):
         def again():
             while True:
-                Transport.write(self, extents)
+                MappedTransport.write(self, extents)
                 time.sleep(0.01)
 
         threading.Thread(target=again, daemon=True).start()
@@ -69,7 +69,7 @@ class RevokesLazily(Tcp):
 
 
 @breaks("write.grants", "which has no token", offers=(Revoking,))
-class IgnoresTokens(Transport):
+class IgnoresTokens(MappedTransport):
     def grant(self, slots):
         return [b"token"] * len(slots)
 
@@ -84,14 +84,14 @@ class WaitsForEver(Tcp):
 
 
 @breaks("write.bad-descriptor", "accepted a descriptor")
-class AcceptsGarbage(Transport):
+class AcceptsGarbage(MappedTransport):
     def connect(self, host, descriptor, timeout):
         with contextlib.suppress(TransferError):
             super().connect(host, descriptor, timeout)
 
 
 @breaks("write.target-death", "replaces a killed one")
-class RemembersTheFirstTarget(Transport):
+class RemembersTheFirstTarget(MappedTransport):
     first = None
 
     def connect(self, host, descriptor, timeout):
@@ -100,7 +100,7 @@ class RemembersTheFirstTarget(Transport):
 
 
 @breaks("write.after-close", "allocated after close")
-class ReusesItsRegion(Transport):
+class ReusesItsRegion(MappedTransport):
     last = None
 
     def allocate(self, nbytes):
@@ -109,7 +109,7 @@ class ReusesItsRegion(Transport):
 
 
 @breaks("write.no-leaks", "file descriptors", slow=True)
-class LeaksASocket(Transport):
+class LeaksASocket(MappedTransport):
     def listen(self, host, advertised):
         socket.socket().detach()
         return super().listen(host, advertised)

@@ -15,7 +15,7 @@ Deliver = Callable[[bytes], None]
 _MAX_QUEUED = 4096
 
 
-class Channel:
+class QueuedChannel:
     """An `xferkit.Channel`. Its methods come from any thread, and never wait."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -36,7 +36,9 @@ class Channel:
 class Link:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        self._channels: set[Channel] = set()  # Those with a connection. Used on the loop alone.
+        self._channels: set[QueuedChannel] = (
+            set()
+        )  # Those with a connection. Used on the loop alone.
         self._server: socket.socket | None = None
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -47,8 +49,8 @@ class Link:
         self._start(self._serve(self._server, on_request))
         return self._server.getsockname()[1]
 
-    def connect(self, host: str, port: int, on_reply: Deliver) -> Channel:
-        channel = Channel(self._loop)
+    def connect(self, host: str, port: int, on_reply: Deliver) -> QueuedChannel:
+        channel = QueuedChannel(self._loop)
         channel.task = self._start(self._dial(host, port, channel, on_reply))
         return channel
 
@@ -68,7 +70,7 @@ class Link:
         self, server: socket.socket, on_request: Callable[[bytes, Deliver], None]
     ) -> None:
         async def answer(stream: socket.socket) -> None:
-            back = Channel(self._loop)
+            back = QueuedChannel(self._loop)
             streams = await asyncio.open_connection(sock=stream)
             await self._talk(*streams, back, lambda message: on_request(message, back.send))
 
@@ -80,7 +82,7 @@ class Link:
                 except OSError:  # Perhaps out of descriptors.
                     await asyncio.sleep(0.05)
 
-    async def _dial(self, host: str, port: int, channel: Channel, on_reply: Deliver) -> None:
+    async def _dial(self, host: str, port: int, channel: QueuedChannel, on_reply: Deliver) -> None:
         while True:
             with contextlib.suppress(OSError):
                 await self._talk(*await asyncio.open_connection(host, port), channel, on_reply)
@@ -90,7 +92,7 @@ class Link:
         self,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
-        channel: Channel,
+        channel: QueuedChannel,
         deliver: Deliver,
     ) -> None:
         """Carries messages both ways, until the connection breaks."""
@@ -118,7 +120,7 @@ class Link:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _send_all(channel: Channel, writer: asyncio.StreamWriter) -> None:
+async def _send_all(channel: QueuedChannel, writer: asyncio.StreamWriter) -> None:
     writer.transport.set_write_buffer_limits(0)  # So that a drained message has really left.
     with contextlib.suppress(OSError):
         while True:

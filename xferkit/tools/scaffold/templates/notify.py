@@ -9,7 +9,7 @@ from .link import Link
 CONTRACT = 2
 
 
-class Notify:
+class TcpNotify:
     """An `xferkit.Notify`: a link on which nobody replies."""
 
     def __init__(self) -> None:
@@ -27,4 +27,4 @@ class Notify:
 
 @xferkit.hookimpl
 def xferkit_notify() -> xferkit.Notify:
-    return Notify()
+    return TcpNotify()

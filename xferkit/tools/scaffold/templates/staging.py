@@ -12,7 +12,7 @@ CONTRACT = 2
 TRAITS = xferkit.Traits(capabilities=())
 
 
-class Staging:
+class StridedStaging:
     """An `xferkit.Staging`. Copies come from several threads, and return when they have landed."""
 
     device_type = "cpu"
@@ -50,4 +50,4 @@ def _pairs(pieces: Sequence[Piece]) -> Iterator[tuple[torch.Tensor, torch.Tensor
 
 @xferkit.hookimpl
 def xferkit_staging() -> xferkit.Staging:
-    return Staging()
+    return StridedStaging()

@@ -15,7 +15,7 @@ CONTRACT = 2
 TRAITS = xferkit.Traits(capabilities=())
 
 
-class Transport:
+class MappedTransport:
     """An `xferkit.Transport`. An object is a target (`listen`) or a writer (`connect`, `write`)."""
 
     def __init__(self) -> None:
@@ -65,4 +65,4 @@ class Transport:
 
 @xferkit.hookimpl
 def xferkit_write() -> xferkit.Transport:
-    return Transport()
+    return MappedTransport()
