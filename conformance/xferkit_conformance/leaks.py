@@ -24,7 +24,8 @@ def expect_none_per_cycle(trial: Trial, cycle: Callable[[], Sequence[Any]]) -> N
     def count() -> Counter[str]:
         trial.forget()
         gc.collect()
-        return _holdings() + Counter({"files in /dev/shm": sum(map(os.path.exists, files))})
+        left = [file for file in files if os.path.exists(file)]
+        return _holdings() + Counter({"files in /dev/shm": len(left)})
 
     def once() -> None:
         opened = cycle()

@@ -43,7 +43,7 @@ class Report:
     passed: bool
 
     def count(self, outcome: Outcome) -> int:
-        return sum(result.outcome == outcome for result in self.results)
+        return [result.outcome for result in self.results].count(outcome)
 
     def __str__(self) -> str:
         """Each failure, and the totals."""
@@ -69,7 +69,7 @@ class Report:
             "testsuite",
             name=_legal(f"xferkit conformance {self.plugin}"),
             tests=str(len(results)),
-            failures=str(sum(result.outcome == "failed" for result in results)),
+            failures=str([result.outcome for result in results].count("failed")),
             errors="0",
             skipped=str(self.count("skipped")),
             time=f"{sum(result.seconds for result in results):.3f}",

@@ -106,7 +106,7 @@ class _Plan:
     def __init__(
         self, subject: Subject, hooks: Sequence[str], only: Sequence[str], sandbox: Sandbox
     ):
-        rules(*hooks)
+        rules(*hooks)  # It refuses a name that is no hook.
         name, own, problem = _describe(subject.plugin, sandbox)
         for hook in hooks:
             if hook not in own:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import operator
 import subprocess
 import sys
 import time
@@ -36,10 +37,6 @@ import torch, xferkit
 connector = xferkit.Connector(**config)
 connector.save({key: torch.full((16384,), number) for number, key in enumerate(keys)})
 """
-
-
-def _at_once(*steps: Callable[[], None]) -> None:
-    together(lambda step: step(), steps)
 
 
 def _need_gpu(trial: Trial) -> None:
@@ -126,10 +123,9 @@ def store_exit(trial: Trial) -> None:
         program = [sys.executable, "-c", _SAVE_AND_EXIT]
         subprocess.run(program, input=json.dumps(start, default=str), text=True, check=True)
     found = user.load(keys)
-    kept = sum(key in found and bool((found[key] == n).all()) for n, key in enumerate(keys))
-    expect(
-        kept == len(keys), f"a program ended cleanly, and {kept} of its {len(keys)} saves were kept"
-    )
+    kept = [key for n, key in enumerate(keys) if key in found and (found[key] == n).all()]
+    seen = f"a program ended cleanly, and {len(kept)} of its {len(keys)} saves were kept"
+    expect(kept == keys, seen)
 
 
 @rule("connector.push-exact-bytes", hooks=[*_PUSH, "staging"])
@@ -140,7 +136,8 @@ def push_exact_bytes(trial: Trial) -> None:
     sender.push(early, receiver.address())
     receiver.expect(early, "after its push had ended")
     items = new_items(trial, _ASSORTMENT)
-    _at_once(lambda: sender.push(items, receiver.address()), lambda: receiver.expect(items, "live"))
+    steps = [lambda: sender.push(items, receiver.address()), lambda: receiver.expect(items, "live")]
+    together(operator.call, steps)
 
 
 @rule("connector.push-crowd", hooks=_PUSH)
@@ -154,7 +151,8 @@ def push_crowd(trial: Trial) -> None:
         items = new_items(trial, sizes)
         steps.append(functools.partial(sender.push, items, receiver.address()))
         everything |= items
-    _at_once(*steps, lambda: receiver.expect(everything, "from two senders, through a small pool"))
+    steps.append(lambda: receiver.expect(everything, "from two senders, through a small pool"))
+    together(operator.call, steps)
 
 
 @rule("connector.push-receiver-restart", hooks=_PUSH)

@@ -74,7 +74,8 @@ class StoreUser(_User):
 
     def save(self, items: Mapping[str, SeededValue], late: bool = False) -> None:
         saved = self.wait(self.connector.save(self._sources(items, late)), "a save")
-        expect(all(saved.values()), f"a save stored {sum(saved.values())} of {len(items)} values")
+        stored = list(saved.values())
+        expect(all(stored), f"a save stored {stored.count(True)} of {len(items)} values")
 
     def load(self, keys: Sequence[str], into: Mapping[str, Value] | None = None) -> Any:
         return self.wait(self.connector.load(keys, into), "a load")
