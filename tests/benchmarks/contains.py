@@ -25,4 +25,5 @@ def cases(setup: BenchSetup) -> Iterator[Case]:
 
 
 def _ask(connector: Connector, keys: list[str]) -> None:
-    require(sum(connector.contains(keys)) == len(keys) // 2, "the store lacks what was saved")
+    found = connector.contains(keys).count(True)
+    require(found == len(keys) // 2, "the store lacks what was saved")

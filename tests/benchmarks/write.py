@@ -1,6 +1,8 @@
 """The config's transport against NIXL over TCP. Other benchmarks of pushes build on this one."""
 
 import contextlib
+import os
+import signal
 from collections.abc import Iterator, Mapping
 
 import attrs
@@ -13,6 +15,21 @@ from xferkit.tools.bench.generic.ends import TwoEnds
 from xferkit.tools.bench.harness import BenchSetup, Case
 
 
+class SpinningEnds(TwoEnds):
+    """Its processes spin, so they are stopped between turns, so as to slow no other contender."""
+
+    def __call__(self) -> float:
+        self._signal(signal.SIGCONT)
+        seconds = super().__call__()
+        self._signal(signal.SIGSTOP)
+        return seconds
+
+    def _signal(self, number: int) -> None:
+        for end in self._processes:
+            if end.process.is_alive():
+                os.kill(end.process.pid, number)
+
+
 def cases(setup: BenchSetup) -> Iterator[Case]:
     yield from against(setup, setup.config.get("transport", "tcp"), nixl(setup, over_tcp=True))
 
@@ -20,7 +37,7 @@ def cases(setup: BenchSetup) -> Iterator[Case]:
 def nixl(setup: BenchSetup, *, over_tcp: bool) -> dict[str, TwoEnds]:
     """NIXL, if it is installed."""
     name = "NIXL over TCP" if over_tcp else "NIXL on one host"
-    pair = TwoEnds(_rivals.NixlWriter, _rivals.NixlTarget, (setup.size, over_tcp), spins=True)
+    pair = SpinningEnds(_rivals.NixlWriter, _rivals.NixlTarget, (setup.size, over_tcp))
     return {name: pair} if _rivals.nixl_module() else {}
 
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from xferkit.errors import TransferError
 from xferkit.staging.regions import ALIGNMENT, Region, aligned
-from xferkit.tools.bench.harness import Contender, median_time
+from xferkit.tools.bench.harness import Contender, median_time, require
 
 _DISK_THREADS = 8
 _DISK_PIECE = 2 << 20
@@ -132,12 +132,9 @@ def fio(path: Path, direction: str, nbytes: int) -> float:
         capture_output=True,
         timeout=600,
     )
-    if done.returncode:
-        raise TransferError(f"fio failed: {done.stderr.decode(errors='replace')[:300]}")
-    return (
-        nbytes
-        / json.loads(done.stdout[done.stdout.index(b"{") :])["jobs"][0][direction]["bw_bytes"]
-    )
+    require(not done.returncode, f"fio failed: {done.stderr.decode(errors='replace')[:300]}")
+    report = json.loads(done.stdout[done.stdout.index(b"{") :])
+    return nbytes / report["jobs"][0][direction]["bw_bytes"]
 
 
 @contextlib.contextmanager

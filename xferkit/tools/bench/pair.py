@@ -12,8 +12,7 @@ from collections.abc import Iterator
 
 import torch
 
-from xferkit.errors import TransferError
-from xferkit.tools.bench.harness import BenchSetup, Case, median_time
+from xferkit.tools.bench.harness import BenchSetup, Case, median_time, require
 from xferkit.tools.bench.race.models import SHAPES, Shape
 from xferkit.tools.bench.servers import SMALL, LocalServer, ServerGroup, kv_config, require_vllm
 
@@ -48,8 +47,8 @@ def cases(setup: BenchSetup) -> Iterator[Case]:
             yield Case(f"first token of {tokens:,}", 0, turns)
         for name, (_, decode) in pairs.items():
             recomputes = decode.count("xferkit_recomputes_total")
-            if recomputes or not decode.count("xferkit_receipts_total"):
-                raise TransferError(f"the decode server over {name} computed prompts by itself.")
+            received = decode.count("xferkit_receipts_total") and not recomputes
+            require(received, f"the decode server over {name} computed prompts by itself.")
 
 
 def _start_pair(setup: BenchSetup, fleet: ServerGroup, transport: str) -> list[LocalServer]:

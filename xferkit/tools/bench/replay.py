@@ -20,10 +20,11 @@ from xferkit.config.config import Config
 from xferkit.config.options import with_role
 from xferkit.connector import Connector
 from xferkit.contracts.storage import Bounded, Evicting
-from xferkit.errors import InputError, TransferError
+from xferkit.errors import InputError
 from xferkit.registry import Registry
 from xferkit.staging.values import PagedCache
 from xferkit.store.record import HEADER_BYTES
+from xferkit.tools.bench.harness import require
 from xferkit.tools.trial import one_tier
 
 # The most blocks that fit in a tier of 8 GiB.
@@ -137,8 +138,7 @@ class TierCache:
 
     def save(self, keys: Sequence[str]) -> None:
         saving = self._connector.save(dict.fromkeys(keys, self._block), overwrite=False)
-        if not all(saving.result().values()):
-            raise TransferError("a save in the replay failed. See the log.")
+        require(all(saving.result().values()), "a save in the replay failed. See the log.")
 
     def touch(self, keys: Sequence[str]) -> None:
         self._connector.touch(dict.fromkeys(keys, _VALUE_BYTES)).result()

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from xferkit.errors import TransferError
-from xferkit.tools.bench.harness import BenchSetup, Case, median_time
+from xferkit.tools.bench.harness import BenchSetup, Case, median_time, require
 from xferkit.tools.bench.race import heats
 from xferkit.tools.bench.servers import LocalServer, ServerGroup, kv_config, require_vllm
 
@@ -60,8 +59,7 @@ def time_request(server: LocalServer, loads: bool, ask: Callable[[LocalServer], 
     hits, recomputes = server.count(_LOADED), server.count(_RECOMPUTES)
     seconds = median_time(lambda: ask(server))
     loaded = server.count(_LOADED) > hits and server.count(_RECOMPUTES) == recomputes
-    if loaded != loads:
-        raise TransferError(f"the prompt's KV was {'not ' if loads else ''}loaded in a turn.")
+    require(loaded == loads, f"the prompt's KV was {'not ' if loads else ''}loaded in a turn.")
     return seconds
 
 

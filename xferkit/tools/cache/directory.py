@@ -68,11 +68,24 @@ def as_tier(root: Path) -> Iterator[OpenTier]:
 
 def verify(root: Path, *, repair: bool) -> tuple[Tally, list[RecordFault]]:
     """What was checked, and each record that is not sound."""
-    total, findings = Tally(), []
-    for size, finding in _examine_all(root):
-        total.add(size)
-        if finding:
-            findings.append(finding)
+
+    def attempt(listed: tuple[str, os.stat_result]) -> tuple[int, RecordFault | None] | None:
+        name, found = listed
+        try:
+            return found.st_size, _examine(record_path(root, name), name)
+        except FileNotFoundError:
+            return None  # It has gone since it was listed.
+
+    total, findings, records = Tally(), [], scan(root)
+    threads = Threads("maintenance", _THREADS)
+    try:
+        while batch := list(itertools.islice(records, _BATCH)):
+            for size, finding in filter(None, threads.map(attempt, batch)):
+                total.add(size)
+                if finding:
+                    findings.append(finding)
+    finally:
+        threads.close(0)
     if repair and any(one.state == "damaged" for one in findings):
         with _maintain(root) as directory:
             findings = [*filter(None, (_repair(directory, one) for one in findings))]
@@ -105,24 +118,6 @@ def _maintain(root: Path) -> Iterator[Maintenance]:
             stack.callback(os.seteuid, 0)
             os.seteuid(owner.st_uid)
         yield stack.enter_context(contextlib.closing(Maintenance(root)))
-
-
-def _examine_all(root: Path) -> Iterator[tuple[int, RecordFault | None]]:
-    """The size of each record that is still there, and what is wrong with it."""
-
-    def attempt(listed: tuple[str, os.stat_result]) -> tuple[int, RecordFault | None] | None:
-        name, found = listed
-        try:
-            return found.st_size, _examine(record_path(root, name), name)
-        except FileNotFoundError:
-            return None
-
-    records = scan(root)
-    with contextlib.ExitStack() as stack:
-        threads = Threads("maintenance", _THREADS)
-        stack.callback(threads.close, 0)
-        while batch := list(itertools.islice(records, _BATCH)):
-            yield from filter(None, threads.map(attempt, batch))
 
 
 def _examine(path: str, name: str) -> RecordFault | None:

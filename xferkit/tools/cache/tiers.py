@@ -30,28 +30,23 @@ class OpenTier:
     guards: bool = False
 
 
-def each_tier(configs: Iterable[Mapping[str, Any]]) -> list[tuple[Registry, TierSettings]]:
-    """Fastest first. A tier that several of the configs have is given once."""
-    return _gather(configs)[0]
-
-
 @contextlib.contextmanager
 def open_tiers(
     configs: Iterable[Mapping[str, Any]], *, changing: bool
 ) -> Iterator[tuple[list[OpenTier], list[list[OpenTier]]]]:
     """Gives each tier once, and then each config's own list of them. Raises if a tier that is not
     optional cannot be opened, so before anything is changed."""
-    found, lists = _gather(configs)
+    found, lists = distinct_tiers(configs)
     with contextlib.ExitStack() as stack:
         tiers = [_open(stack, registry, tier, changing) for registry, tier in found]
         yield tiers, [[tiers[place] for place in places] for places in lists]
 
 
-def _gather(
+def distinct_tiers(
     configs: Iterable[Mapping[str, Any]],
 ) -> tuple[list[tuple[Registry, TierSettings]], list[list[int]]]:
-    """The distinct tiers, and for each distinct config the places of its tiers among them. Two
-    tiers are one if both their plugins and their options are the same."""
+    """The distinct tiers, fastest first, and for each distinct config the places of its tiers among
+    them. Two tiers are one if both their plugins and their options are the same."""
     found: list[tuple[Registry, TierSettings]] = []
     seen: list[tuple[object, object]] = []
     lists: list[list[int]] = []

@@ -11,7 +11,7 @@ from xferkit.config.options import parse_seconds
 from xferkit.config.units import show_size
 from xferkit.errors import ConfigError, InputError
 from xferkit.tools.cache import purge, usage
-from xferkit.tools.cache.tiers import OpenTier, each_tier, open_tiers
+from xferkit.tools.cache.tiers import OpenTier, distinct_tiers, open_tiers
 from xferkit.tools.cli.output import add_action, print_json, print_table, print_text
 from xferkit.tools.doctor import targets
 
@@ -120,9 +120,10 @@ def _purge(configs: Configs, args: argparse.Namespace) -> int:
 
 
 def _remove(configs: Configs, args: argparse.Namespace) -> int:
+    tiers, _ = distinct_tiers(configs)
     removable = [
         (registry, tier.name)
-        for registry, tier in each_tier(configs)
+        for registry, tier in tiers
         if registry.can_remove(tier.name) and not tier.read_only
     ]
     if not removable:

@@ -117,15 +117,12 @@ def _in_a_directory(registry: Registry, name: str, key: str) -> Iterator[Finding
 
 
 def _default_path(registry: Registry, name: str) -> str:
-    # Without its capacity, which the store would note and other processes would then take.
-    member = one_tier(registry.values, name, **dict.fromkeys(_may_be_unset(registry, name)))
-    return str(_facts(member, name).get("path", tempfile.gettempdir()))
-
-
-def _may_be_unset(registry: Registry, name: str) -> list[str]:
     options_class = registry.options_class(name)
     fields = attrs.fields_dict(options_class)
-    return [one for one in with_role(options_class, "capacity") if fields[one].default is None]
+    # Without its capacity, which the store would note and other processes would then take.
+    unset = [one for one in with_role(options_class, "capacity") if fields[one].default is None]
+    member = one_tier(registry.values, name, **dict.fromkeys(unset))
+    return str(_facts(member, name).get("path", tempfile.gettempdir()))
 
 
 def _facts(values: Mapping[str, Any], name: str, *, read_only: bool = False) -> Mapping[str, Any]:

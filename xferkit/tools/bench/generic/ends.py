@@ -2,8 +2,6 @@
 
 import contextlib
 import multiprocessing
-import os
-import signal
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
@@ -36,8 +34,8 @@ class _EndProcess:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["xferkit.connector"])
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, kind, arguments), daemon=True)
-        self._process.start()
+        self.process = context.Process(target=_serve, args=(theirs, kind, arguments), daemon=True)
+        self.process.start()
         theirs.close()
 
     def call(self, method: str) -> Any:
@@ -52,13 +50,9 @@ class _EndProcess:
         require(ok, f"a process of the benchmark failed: {result}")
         return result
 
-    def signal(self, number: int) -> None:
-        if self._process.pid and self._process.is_alive():
-            os.kill(self._process.pid, number)
-
     def close(self) -> None:
-        self._process.kill()
-        self._process.join(10)
+        self.process.kill()
+        self.process.join(10)
         self._pipe.close()
 
 
@@ -70,8 +64,6 @@ class TwoEnds:
     receiving: type[Receiving]
     # What both ends are made with.
     arguments: tuple[object, ...]
-    # Processes that spin are stopped between turns, so as to slow no other contender.
-    spins: bool = False
     _processes: list[_EndProcess] = attrs.Factory(list)
 
     def __call__(self) -> float:
@@ -79,23 +71,20 @@ class TwoEnds:
             self._processes.append(_EndProcess(self.receiving, *self.arguments))
             peer = self._processes[0].call("describe")
             self._processes.append(_EndProcess(self.sending, peer, *self.arguments))
-            self()
+            self._turn()
+        return self._turn()
+
+    def _turn(self) -> float:
         receiver, sender = self._processes
-        self._signal(signal.SIGCONT)
         receiver.call("prepare")
         seconds, digest = sender.call("send")
         arrived = receiver.call("digest") == digest
         require(arrived, "the benchmark's bytes did not arrive as they were sent")
-        self._signal(signal.SIGSTOP)
         return seconds
 
     def close(self) -> None:
         for process in reversed(self._processes):
             process.close()
-
-    def _signal(self, number: int) -> None:
-        for process in self._processes if self.spins else ():
-            process.signal(number)
 
 
 def _serve(pipe: Connection, kind: type, arguments: tuple[object, ...]) -> None:
