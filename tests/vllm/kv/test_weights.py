@@ -170,9 +170,10 @@ def test_a_request_that_ran_a_step_with_other_weights_is_not_saved(
     engine = start(memory, tp=tp, overlap=overlap, batch=2 * BLOCK)
     with monkeypatch.context() as patches:
         patches.setattr("tests.vllm.engines.np.array_equal", lambda *_: True)  # Its KV is mixed.
-        engine.add(TOKENS, 1)
+        answer = engine.add(TOKENS, 1)
         for version in (1, 0):
-            engine.step()
+            before = answer.computed
+            run(engine, until=lambda before=before: answer.computed > before)
             engine.core.collective_rpc(write, args=(version,))
         run(engine)
     assert loaded(start(memory, tp=tp)) <= 2 * BLOCK
