@@ -11,7 +11,7 @@ import stat
 from pathlib import Path
 
 from xferkit.store.directory import layout
-from xferkit.store.directory.layout import Map
+from xferkit.store.directory.layout import Map, closing_fd
 
 log = logging.getLogger("xferkit")
 
@@ -67,11 +67,8 @@ class Access:
         owner = self._owner if is_new else _KEEP
         with contextlib.suppress(OSError):
             if owner != _KEEP or self._differs(os.lstat(path)):
-                fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-                try:
+                with closing_fd(os.open(path, layout.READ)) as fd:
                     self._set(fd, owner)
-                finally:
-                    os.close(fd)
 
     def _read_root(self) -> None:
         root, is_superuser = self._root.stat(), os.geteuid() == 0

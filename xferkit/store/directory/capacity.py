@@ -18,6 +18,7 @@ import msgspec
 from xferkit.config.units import show_size
 from xferkit.store.directory import layout
 from xferkit.store.directory.access import Access
+from xferkit.store.directory.layout import closing_fd
 
 log = logging.getLogger("xferkit")
 
@@ -107,9 +108,6 @@ class Capacity:
         """In place, so that it needs no new block on a full disk. Writes go on without a note."""
         self._note = note
         flags = os.O_WRONLY | os.O_NONBLOCK | (0 if replace else os.O_EXCL)
-        with contextlib.suppress(OSError):
-            fd = self._access.create(self._root / layout.CAPACITY, flags)
-            try:
-                os.pwrite(fd, msgspec.json.encode(note).ljust(_NOTE_BYTES), 0)
-            finally:
-                os.close(fd)
+        path = self._root / layout.CAPACITY
+        with contextlib.suppress(OSError), closing_fd(self._access.create(path, flags)) as fd:
+            os.pwrite(fd, msgspec.json.encode(note).ljust(_NOTE_BYTES), 0)

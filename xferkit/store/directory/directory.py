@@ -190,8 +190,8 @@ class RecordDirectory:
         unique = list(dict.fromkeys(names))
         outcomes: dict[str, object] = {}
         try:
-            if (error := attempt(self._reopen_if_removed)) and not is_full(error):
-                raise error
+            with layout.ignoring(is_full):
+                self._reopen_if_removed()
             for turn in (unique[at : at + TURN] for at in range(0, len(unique), TURN)):
                 with self._ledger.transaction(removing=True) as account:
                     freed = self._map(lambda name: attempt(layout.remove, self.path(name)), turn)
@@ -281,7 +281,7 @@ class RecordDirectory:
     def _prepare(self) -> None:
         """The part of opening that takes no lock."""
         marked = layout.check_format(self.root)
-        is_new = not (marked or layout.listing(self.root / "records", layout.FOLDER))
+        is_new = not (marked or layout.record_folders(self.root))
         self._access.apply(self._map)
         self._capacity.open(is_new_store=is_new)
 

@@ -25,12 +25,18 @@ LEDGER = re.compile(r"[0-9a-f]{32}\.ledger")
 FOLDER = re.compile(r"[0-9a-f]{2}")
 # Where no lock shows whether a writer lives, what it has not touched for this long is cleared up.
 ABANDONED_AFTER = 3600
+# Non-blocking, so that a pipe under a file's name cannot hang the open.
+READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 _RECORD_OR_DRAFT = re.compile(r"[0-9a-f]{64}\.xfk|[0-9a-f]{32}-[0-9]+\.draft")
 
 
 def record_path(root: Path | str, name: str) -> str:
     return f"{root}/records/{name[:2]}/{name}.xfk"
+
+
+def record_folders(root: Path) -> list[str]:
+    return listing(root / "records", FOLDER)
 
 
 def list_folder(root: Path, folder: str) -> tuple[list[str], list[str]]:
@@ -50,15 +56,11 @@ def scan(root: Path) -> Iterator[tuple[str, os.stat_result]]:
 
 def each_name(root: Path) -> Iterator[str]:
     """Every record's name. It holds no folder's listing whole."""
-    for folder in sorted(listing(root / "records", FOLDER)):
-        try:
-            with os.scandir(f"{root}/records/{folder}") as files:
-                for file in (one.name for one in files):
-                    if file[:2] == folder and file[64:] == ".xfk" and _RECORD_OR_DRAFT.match(file):
-                        yield file[:64]
-        except OSError as error:
-            if not is_gone(error):
-                raise
+    for folder in sorted(record_folders(root)):
+        with ignoring(is_gone), os.scandir(f"{root}/records/{folder}") as files:
+            for file in (one.name for one in files):
+                if file[:2] == folder and file[64:] == ".xfk" and _RECORD_OR_DRAFT.match(file):
+                    yield file[:64]
 
 
 def check_format(root: Path) -> bool:
@@ -101,18 +103,14 @@ def status(path: str) -> os.stat_result | None:
 
 
 def listing(folder: Path | str, pattern: re.Pattern[str]) -> list[str]:
-    try:
+    with ignoring(is_gone):
         return list(filter(pattern.fullmatch, os.listdir(folder)))
-    except OSError as error:
-        if is_gone(error):
-            return []
-        raise
+    return []
 
 
 def read_start(path: str, most: int) -> tuple[bytes, int]:
     """The start of a record, and its size. An open file stays whole even if it is replaced."""
-    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
+    with closing_fd(os.open(path, READ)) as fd:
         found = os.fstat(fd)
         if not stat.S_ISREG(found.st_mode):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
@@ -122,8 +120,6 @@ def read_start(path: str, most: int) -> tuple[bytes, int]:
         with contextlib.suppress(OSError, AttributeError):
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
         return data, found.st_size
-    finally:
-        os.close(fd)
 
 
 def remove(path: str, last_used_at: int | None = None) -> int | None:
@@ -131,13 +127,28 @@ def remove(path: str, last_used_at: int | None = None) -> int | None:
     found = status(path)
     if found is None or last_used_at not in (None, found.st_mtime_ns):
         return None
-    try:
+    with ignoring(is_gone):
         os.unlink(path)
+        return found.st_size
+    return None
+
+
+@contextlib.contextmanager
+def closing_fd(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextlib.contextmanager
+def ignoring(is_expected: Callable[[OSError], bool]) -> Iterator[None]:
+    """As `contextlib.suppress`, for errors that only their number tells apart."""
+    try:
+        yield
     except OSError as error:
-        if is_gone(error):
-            return None
-        raise
-    return found.st_size
+        if not is_expected(error):
+            raise
 
 
 def attempt(action: Callable[..., T], *arguments: object) -> T | OSError:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from xferkit.store.directory.access import Access
-from xferkit.store.directory.layout import LEDGER, Map, attempt, is_gone
+from xferkit.store.directory.layout import LEDGER, READ, Map, attempt, closing_fd, ignoring, is_gone
 from xferkit.store.directory.survey import Survey
 
 # The most records to publish or remove in one transaction, and the pause between two of them.
@@ -173,19 +173,13 @@ class Ledger(ABC):
         pass
 
     def _read(self, owner: str) -> Other | None:
-        try:
-            fd = os.open(self._path(owner), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            try:
-                account, written_at = decode(os.pread(fd, MAX_BYTES, 0)), os.fstat(fd).st_mtime
-            finally:
-                os.close(fd)
-        except OSError as error:
-            if is_gone(error):
-                return None
-            raise
-        # No lock kept its owner from writing under this read.
-        earlier = self._others.get(owner)
-        return Other(account or (earlier.account if earlier else Account()), written_at)
+        with ignoring(is_gone), closing_fd(os.open(self._path(owner), READ)) as fd:
+            account = decode(os.pread(fd, MAX_BYTES, 0))
+            # No lock kept its owner from writing under this read.
+            if not account and (earlier := self._others.get(owner)):
+                account = earlier.account
+            return Other(account or Account(), os.fstat(fd).st_mtime)
+        return None
 
 
 def decode(data: bytes) -> Account | None:

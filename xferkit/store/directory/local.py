@@ -18,7 +18,7 @@ from xferkit.errors import DeadlineExceeded
 from xferkit.runtime.backoff import backoff
 from xferkit.store.directory.access import Access
 from xferkit.store.directory.drafts import WRITER, Drafts, clear
-from xferkit.store.directory.layout import Map, attempt, is_full, listing
+from xferkit.store.directory.layout import Map, attempt, closing_fd, ignoring, is_full, listing
 from xferkit.store.directory.ledger import MAX_BYTES, Account, Ledger, decode
 from xferkit.store.directory.survey import Survey
 
@@ -61,9 +61,9 @@ class HostLedger(Ledger):
                 if claimed := sum(self.claims.values()):
                     account.claims[self.writer] = claimed
                 after = account.encode(len(before))
-                error = attempt(os.pwrite, fd, after, 0) if after != before else None
-                if isinstance(error, OSError) and not (removing and is_full(error)):
-                    raise error
+                if after != before:
+                    with ignoring(lambda error: removing and is_full(error)):
+                        os.pwrite(fd, after, 0)
 
     def used(self, account: Account) -> int:
         return super().used(account) + sum(account.claims.values())
@@ -94,8 +94,7 @@ class HostLedger(Ledger):
         with contextlib.ExitStack() as stack:
             if locked := self._thread_lock.acquire(timeout=timeout):
                 stack.callback(self._thread_lock.release)
-                fd = self._access.create(path, os.O_RDWR)
-                stack.callback(os.close, fd)
+                fd = stack.enter_context(closing_fd(self._access.create(path, os.O_RDWR)))
                 locked = any(_try_lock(fd) for _ in backoff(deadline - time.monotonic()))
             self._frozen = not locked
             if not locked:
@@ -173,14 +172,11 @@ def _try_lock(fd: int) -> bool:
 
 
 def _is_locked(folder: Path) -> bool:
-    try:
-        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError | NotADirectoryError)
-    try:
+    fd = attempt(os.open, folder, os.O_RDONLY | os.O_DIRECTORY)
+    if isinstance(fd, OSError):
+        return not isinstance(fd, FileNotFoundError | NotADirectoryError)
+    with closing_fd(fd):
         return not _try_lock(fd)
-    finally:
-        os.close(fd)
 
 
 def _host_id() -> str:

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import msgspec
 
+from xferkit.store.directory import layout
 from xferkit.store.directory.access import Access
 from xferkit.store.directory.capacity import Capacity
 from xferkit.store.directory.drafts import Drafts
-from xferkit.store.directory.layout import ABANDONED_AFTER, FOLDER, Map, attempt, is_full, listing
+from xferkit.store.directory.layout import ABANDONED_AFTER, Map, attempt, closing_fd
 from xferkit.store.directory.ledger import Account, Count, Ledger
 from xferkit.store.directory.survey import Survey
 
@@ -63,7 +64,7 @@ class WriterLedger(Ledger):
     def rivals(self) -> int:
         others = self._others
         alive = [owner for owner in others if others[owner].account.retires_after > 0]
-        return sum(self.idle_for(owner) < _ACTIVE_FOR for owner in alive)
+        return len([owner for owner in alive if self.idle_for(owner) < _ACTIVE_FOR])
 
     def needs_count(self, account: Account) -> bool:
         """A count is due sooner when the store is near its capacity."""
@@ -104,16 +105,10 @@ class WriterLedger(Ledger):
             account = msgspec.structs.replace(self._account)
             if account == self._saved:
                 return
-            try:
-                fd = self._access.create(self._path(self.owner), os.O_WRONLY)
-                try:
+            with layout.ignoring(layout.is_full):
+                # Closing the file is what shows it to other hosts.
+                with closing_fd(self._access.create(self._path(self.owner), os.O_WRONLY)) as fd:
                     os.pwrite(fd, account.encode(), 0)
-                finally:
-                    os.close(fd)  # This is what shows it to other hosts.
-            except OSError as error:
-                if not is_full(error):
-                    raise
-            else:
                 self._saved, self._saved_at = account, time.monotonic()
 
 
@@ -129,7 +124,7 @@ class SiblingDrafts(Drafts):
         self._folders: set[str] | None = None  # Those that are known to exist.
 
     def open(self, account: Account) -> None:
-        self._folders = set(listing(self._root / "records", FOLDER))
+        self._folders = set(layout.record_folders(self._root))
         if not self._folders:
             # Folders are made one at a time, which would slow the first saves.
             self._make_folders([f"{number:02x}" for number in range(256)])

@@ -33,7 +33,7 @@ class Survey:
     def __init__(self, root: Path, map_calls: Map) -> None:
         self._root = root
         self._map = map_calls
-        self._unlisted = layout.listing(root / "records", layout.FOLDER)
+        self._unlisted = layout.record_folders(root)
         _random.shuffle(self._unlisted)
         self._folders = len(self._unlisted)
         self._waiting: list[str] = []  # Names that were listed, and are yet to be looked at.
