@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import and_, attrgetter, not_
 from typing import Any
 
-from xferkit.runtime.loop import Budget, Loop, Pending
+from xferkit.runtime.loop import Budget, Pending
 from xferkit.store.backend import Method
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick
 from xferkit.store.order import Order
@@ -59,9 +59,8 @@ class Watchers:
 class OrderedTier(Tier):
     """A tier whose changes to one record take effect in the order they were asked for."""
 
-    def __init__(self, loop: Loop, *arguments: Any, lists: bool) -> None:
-        super().__init__(loop, *arguments)
-        self.lists = lists  # Whether it is `Listing`.
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._order = Order()
         # Records whose last change this tier missed. It may hold an older value of them.
         self._stale: dict[str, None] = {}

@@ -13,6 +13,8 @@ from itertools import accumulate, chain, compress
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
+import attrs
+
 from xferkit.staging.regions import Slot, aligned
 from xferkit.staging.values import Pieces
 from xferkit.store.record import HEADER_BYTES, PART_BYTES, StoredKind, names_of
@@ -23,22 +25,17 @@ MAX_RECORDS = 480
 _FIRST_WINDOW = 16
 
 
+@attrs.define(eq=False, repr=False, slots=False)
 class Chunk:
     """Record `i` is part `parts[i]` of the value of `keys[owners[i]]`, and has `sizes[i]` bytes.
     Once it has room, it lies in `slots[i]`."""
 
-    def __init__(
-        self,
-        keys: Sequence[str],
-        owners: list[int],
-        parts: list[int],
-        sizes: list[int],
-        names: list[str] | None = None,
-        slots: Sequence[Slot] = (),
-    ) -> None:
-        self.keys, self.owners, self.parts, self.sizes = keys, owners, parts, sizes
-        self.slots = slots
-        self._names = names
+    keys: Sequence[str]
+    owners: list[int]
+    parts: list[int]
+    sizes: list[int]
+    _names: list[str] | None = None
+    slots: Sequence[Slot] = ()
 
     @classmethod
     def of(cls, keys: Sequence[str], owners: Sequence[int], nbytes: Sequence[int]) -> Chunk:

@@ -35,34 +35,22 @@ async def still_in(tiers: Tiers, source: OrderedTier, chunk: Chunk) -> Chunk:
     """A quick look before a copy: the records that their source seems to hold as they are."""
     if not source.lists:
         return chunk.where(await source.contains(chunk.names))
-    try:
-        changed = await _changed_in(tiers, source, chunk, seals_of(chunk))
-    except TierDown:
-        return chunk[:0]
+    changed = await _changed_in(tiers, source, chunk, seals_of(chunk), if_down=chunk.names)
     return chunk.where([name not in changed for name in chunk.names])
 
 
 async def confirm_copies(tiers: Tiers, source: OrderedTier, chunk: Chunk, seals: Seals) -> None:
     """Follows a copy to the faster tiers. What cannot be confirmed is taken back too."""
-    try:
-        changed = await _changed_in(tiers, source, chunk, seals)
-    except TierDown:
-        changed = set(chunk.names)
+    changed = await _changed_in(tiers, source, chunk, seals, if_down=chunk.names)
     await _remove(tiers.all[: tiers.all.index(source)], changed)
 
 
 async def confirm_save(tiers: Tiers, taken: Mapping[OrderedTier, Chunk], seals: Seals) -> None:
     """Follows a save that wrote to several tiers at once. Where one of them now holds something
     else, a copy or a rival save has come between, and only the slowest tier keeps its record."""
-
-    async def look(tier: OrderedTier) -> set[str]:
-        try:
-            return await _changed_in(tiers, tier, taken[tier], seals)
-        except TierDown:
-            return set()
-
     asked = [tier for tier in taken if len(taken[tier])]
-    for tier, changed in zip(asked, await tiers.each(map(look, asked)), strict=True):
+    looks = (_changed_in(tiers, tier, taken[tier], seals, if_down=()) for tier in asked)
+    for tier, changed in zip(asked, await tiers.each(looks), strict=True):
         await _remove(tiers.all[:-1][: tiers.all.index(tier) + 1], changed)
 
 
@@ -71,12 +59,17 @@ async def _remove(faster: Sequence[OrderedTier], names: set[str]) -> None:
         await tier.drop_older(list(names))
 
 
-async def _changed_in(tiers: Tiers, tier: OrderedTier, chunk: Chunk, seals: Seals) -> set[str]:
-    """The names under which the tier holds another record, or none. Raises `TierDown`."""
-    if tier.lists:
-        found = await tier.call("read_seals", chunk.names)
-    else:
-        found = await _read_whole(tiers, tier, chunk)
+async def _changed_in(
+    tiers: Tiers, tier: OrderedTier, chunk: Chunk, seals: Seals, *, if_down: Sequence[str]
+) -> set[str]:
+    """The names under which the tier holds another record, or none. If it cannot say, `if_down`."""
+    try:
+        if tier.lists:
+            found = await tier.call("read_seals", chunk.names)
+        else:
+            found = await _read_whole(tiers, tier, chunk)
+    except (TierDown, DeadlineExceeded):  # The second says that the pool had no room.
+        return set(if_down)
     return {name for name, seal in zip(chunk.names, found, strict=True) if seal != seals[name]}
 
 
@@ -88,7 +81,5 @@ async def _read_whole(tiers: Tiers, tier: OrderedTier, chunk: Chunk) -> list[byt
             sizes = await tier.call("read", chunk.names, room.chunk.slots, room=room)
             rows = zip(seals_of(room.chunk).values(), sizes, chunk.sizes, strict=True)
             return [seal if size == expected else None for seal, size, expected in rows]
-    except DeadlineExceeded as full:
-        raise TierDown(str(full)) from None
     finally:
         tiers.reading.give(chunk.nbytes)

@@ -122,7 +122,8 @@ class Store:
             self._wait_for(lambda: not self._jobs and loop.idle)
         finally:  # After a Ctrl-C too.
             self._closing = True
-            self._cancel_all()
+            for job in self._jobs.copy():
+                job.withdraw()
             for _ in backoff(self._tiers.timeout):
                 if self._all_done():
                     break
@@ -194,10 +195,6 @@ class Store:
     def _forget_unless_begun(self, job: Job[Any]) -> None:
         if not job.begun:
             self._jobs.discard(job)
-
-    def _cancel_all(self) -> None:
-        for job in self._jobs.copy():
-            job.withdraw()
 
 
 def _keys(keys: Iterable[object]) -> list[str]:

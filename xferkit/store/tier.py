@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from xferkit.config.settings import Settings
+from xferkit.contracts.storage import Listing
 from xferkit.errors import DeadlineExceeded, TransferError
+from xferkit.registry import Registry
 from xferkit.runtime.loop import Budget, Loop, Pending
 from xferkit.runtime.metrics import Metrics
 from xferkit.store.backend import Backend, Locked, Method
@@ -68,10 +69,12 @@ class Tier:
     """
 
     def __init__(
-        self, loop: Loop, name: str, backend: Backend, settings: Settings, metrics: Metrics
+        self, loop: Loop, name: str, backend: Backend, registry: Registry, metrics: Metrics
     ) -> None:
+        settings = registry.settings
         self.name = name
         self.backend = backend
+        self.lists = Listing in registry.traits(name).capabilities
         configured = settings.tier(name)
         self.read_only = bool(configured and configured.read_only)
         self.timeout = min(settings.tier_timeout, settings.timeout)

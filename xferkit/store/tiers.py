@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from xferkit.contracts.storage import Listing
 from xferkit.registry import Registry
 from xferkit.runtime.loop import Budget, Loop, Pending
 from xferkit.runtime.metrics import Metrics
@@ -64,14 +63,7 @@ class Tiers:
         if not renewing:
             self.ready.set()
         self.all = [
-            OrderedTier(
-                loop,
-                name,
-                backends.by_name[name],
-                settings,
-                metrics,
-                lists=Listing in registry.traits(name).capabilities,
-            )
+            OrderedTier(loop, name, backends.by_name[name], registry, metrics)
             for name in settings.tiers
         ]
         why = "it could not be opened anew" if renewing else "it is optional, and down"

@@ -79,7 +79,7 @@ class Table:
         ranks = np.minimum(entries["tag"] & _RANK_BITS, RANKS - 1)
         ages = np.minimum(epoch - entries["used_in"], HORIZON - 1)
         counts = epoch - entries["ranked_in"] >= _EPOCHS_BETWEEN_USES[ranks]
-        new_ranks = np.minimum(ranks + counts, RANKS - 1)
+        new_ranks = np.minimum(np.where(counts, ranks + 1, ranks), RANKS - 1)
         self.planner.count_hits(ranks, ages, new_ranks)
         entries["tag"] = entries["tag"] & ~_RANK_BITS | new_ranks
         entries["used_in"] = entries["ranked_in"][counts] = epoch

@@ -48,10 +48,7 @@ class _Child(logging.Handler):
         return True
 
     def serve(self) -> None:
-        threads, unpacker = (
-            Threads("helper", THREADS),
-            Unpacker(msgspec.msgpack.Decoder(HelperCall)),
-        )
+        threads, unpacker = Threads("helper", THREADS), Unpacker(HelperCall)
         with contextlib.suppress(ConnectionError):
             while data := self._connection.recv(1 << 18):
                 for call in unpacker.feed(data):

@@ -1,11 +1,9 @@
 """What an owner and its helper say to each other: MessagePack, each after its 4-byte length."""
 
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
-
-M = TypeVar("M")
 
 
 class HelperCall(msgspec.Struct, array_like=True):
@@ -58,12 +56,13 @@ def printable(text: object) -> str:
     return str(text).encode(errors="backslashreplace").decode()
 
 
-class Unpacker(Generic[M]):
-    def __init__(self, decoder: msgspec.msgpack.Decoder[M]) -> None:
-        self._decoder = decoder
+class Unpacker:
+    def __init__(self, expected: Any) -> None:
+        """`expected` is the type of the messages, or a union of several."""
+        self._decoder = msgspec.msgpack.Decoder(expected)
         self._data = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[M]:
+    def feed(self, data: bytes) -> Iterator[Any]:
         self._data += data
         while len(self._data) >= (end := 4 + int.from_bytes(self._data[:4], "little")):
             message = self._decoder.decode(self._data[4:end])

@@ -17,8 +17,6 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-import msgspec
-
 from xferkit import errors
 from xferkit.errors import TransferError, Unavailable
 from xferkit.runtime.loop import Loop, Pending
@@ -94,7 +92,7 @@ class Helper:
         self._failure: Exception | None = None  # Why it did not open.
         self._closed = False
         self._unsent = b""
-        self._unpacker = Unpacker(msgspec.msgpack.Decoder(Opened | Reply | Logged))
+        self._unpacker = Unpacker(Opened | Reply | Logged)
         self._buffer = ctypes.create_string_buffer(1 << 16)
         self._spawn()
         self._loop.post(self._listen)
