@@ -12,7 +12,7 @@ import torch
 from xferkit import InputError, Unavailable
 from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import Mount, poll
-from xferkit_plugins.hf3fs.ring import Ring, RingBatch, RingEntry
+from xferkit_plugins.hf3fs.ring import IoRing, RingBatch, RingEntry
 
 _ALIGNMENT = 4096
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
@@ -37,10 +37,10 @@ class Direction:
         self._held: list[_Held] = []
         self._pinned = False
         buffer = Buffer(mount, stride * entries)
-        self.ring = Ring(mount, entries, buffer, reading=reading)
+        self.ring = IoRing(mount, entries, buffer, reading=reading)
         self._buffer: Buffer | None = buffer
 
-    def check_memory(self, reader: Ring, fd: int) -> None:
+    def check_memory(self, reader: IoRing, fd: int) -> None:
         if self._buffer:
             reader.check_memory(self._buffer, fd)
 

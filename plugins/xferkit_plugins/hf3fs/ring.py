@@ -55,7 +55,7 @@ class _Step(NamedTuple):
     failures: int = 0
 
 
-class Ring:
+class IoRing:
     """`canary` is any memory that was registered before the ring was made. The daemon has ended if
     it no longer knows that memory."""
 

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import errno
-import functools
 import itertools
 import os
 import queue
@@ -12,10 +11,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from xferkit import Slot, Threads
+from xferkit import RecordDirectory, Region, Slot, Threads
 from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import DAEMON_ENDED, Mount
-from xferkit_plugins.hf3fs.ring import Ring, RingEntry
+from xferkit_plugins.hf3fs.ring import IoRing, RingEntry
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -43,16 +42,21 @@ class _Way:
 
     def __init__(self, reading: bool, rings: int, threads: int) -> None:
         self.reading = reading
-        self.rings: list[Ring] = []
+        self.rings: list[IoRing] = []
         self.groups = Threads("hf3fs-group", 2 * rings)
         self.files = Threads("hf3fs-file", threads)
         # Offsets in the session's buffer, each with room for one group.
         self.free_room: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for number in range(rings):
-            self.free_room.put((reading * rings + number) * _GROUP_BYTES)
+        for number in range(rings, 2 * rings) if reading else range(rings):
+            self.free_room.put(number * _GROUP_BYTES)
 
     def each(self, action: Callable[[T], R], items: Sequence[T]) -> list[R | Exception]:
-        attempt = functools.partial(_attempt, action)
+        def attempt(item: T) -> R | Exception:
+            try:
+                return action(item)
+            except OSError as error:
+                return error.with_traceback(None)  # It would keep the session's memory registered.
+
         return self.files.map(attempt, items, if_slower_than=_CACHED_OPEN if self.reading else 0)
 
 
@@ -60,15 +64,10 @@ class MountSession:
     """Moves whole files to and from slots. Slots outside `pool` are copied through a buffer."""
 
     def __init__(
-        self,
-        mount: Mount,
-        create_draft: Callable[[str], int],
-        rings: int,
-        entries: int,
-        threads: int,
+        self, mount: Mount, directory: RecordDirectory, rings: int, entries: int, threads: int
     ) -> None:
         self.mount = mount
-        self._create_draft = create_draft
+        self._directory = directory
         self.pool: Buffer | None = None
         self.copied_bytes = 0
         self._turn = itertools.count()
@@ -76,28 +75,24 @@ class MountSession:
         self._buffer: Buffer | None = Buffer(mount, 2 * rings * _GROUP_BYTES)
         try:
             for way in [self._reads, self._writes] * rings:
-                way.rings.append(Ring(mount, entries, self._buffer, reading=way.reading))
+                way.rings.append(IoRing(mount, entries, self._buffer, reading=way.reading))
+            self._check_memory()
         except BaseException:
             self.close()
             raise
 
     @property
-    def rings(self) -> list[Ring]:
+    def rings(self) -> list[IoRing]:
         return self._reads.rings + self._writes.rings
 
     @property
     def lost(self) -> bool:
         return any(ring.lost for ring in self.rings) or self.mount.is_replaced()
 
-    def check_memory(self, path: str) -> None:
-        """Raises unless the daemon can use all that was registered. It reads from this file."""
-        with contextlib.suppress(FileNotFoundError):
-            fd = self.mount.register(os.open(path, _READ))
-            try:
-                for buffer in filter(None, (self._buffer, self.pool)):
-                    self._reads.rings[0].check_memory(buffer, fd)
-            finally:
-                self.mount.close(fd, written=False)
+    def allocate_pool(self, nbytes: int) -> Region:
+        pool = self.pool = Buffer(self.mount, nbytes)
+        self._check_memory()
+        return pool.region
 
     def move(self, files: Sequence[tuple[str, Slot]], *, reading: bool) -> list[IoResult]:
         """Reads or creates each file."""
@@ -125,6 +120,17 @@ class MountSession:
         for way in (self._reads, self._writes):
             for close in [*(ring.close for ring in way.rings), way.groups.close, way.files.close]:
                 close(max(deadline - time.monotonic(), 0))
+
+    def _check_memory(self) -> None:
+        """Raises unless the daemon can use all that was registered. It reads from the one file that
+        every store has."""
+        with contextlib.suppress(FileNotFoundError):
+            fd = self.mount.register(os.open(self._directory.root / "xferkit-store.json", _READ))
+            try:
+                for buffer in filter(None, (self._buffer, self.pool)):
+                    self._reads.rings[0].check_memory(buffer, fd)
+            finally:
+                self.mount.close(fd, written=False)
 
     def _move_group(self, way: _Way, group: list[tuple[str, Slot]]) -> list[IoResult]:
         opened = way.each(self._open if way.reading else self._create, group)
@@ -166,8 +172,7 @@ class MountSession:
 
     def _create(self, file: tuple[str, Slot]) -> _OpenFile:
         path, slot = file
-        fd = self._create_draft(path)
-        return _OpenFile(self.mount.register(fd), slot)
+        return _OpenFile(self.mount.register(self._directory.create(path)), slot)
 
     def _are_in_pool(self, slots: Sequence[Slot]) -> bool:
         return (pool := self.pool) is not None and all(slot.region is pool.region for slot in slots)
@@ -203,10 +208,3 @@ class MountSession:
         # The core has the deadline, and keeps the slots in quarantine until this returns.
         batch.done.wait()
         return [result or 0 for result in batch.results]
-
-
-def _attempt(action: Callable[[T], R], item: T) -> R | Exception:
-    try:
-        return action(item)
-    except OSError as error:
-        return error.with_traceback(None)  # That would keep the session's memory registered.

@@ -22,7 +22,6 @@ from xferkit import (
     Unavailable,
     option,
 )
-from xferkit_plugins.hf3fs.buffer import Buffer
 from xferkit_plugins.hf3fs.mount import DAEMON_ENDED, Mount, within
 from xferkit_plugins.hf3fs.session import IoResult, MountSession
 
@@ -66,16 +65,13 @@ class Hf3fsStorage:
                 "Check hf3fs_fuse_main and the cluster, or raise hf3fs.open_timeout.",
             ) from None
         self.capacity = self._directory.capacity
+        self.expire_after = self._directory.expire_after
+        self.take_evicted = self._directory.take_evicted
 
     def allocate(self, nbytes: int) -> Region:
         """The daemon moves bytes in this memory with no copy. A helper never asks for it."""
-
-        def register() -> Region:
-            pool = self._session.pool = Buffer(self._session.mount, nbytes)
-            self._session.check_memory(_marker(self._directory))
-            return pool.region
-
-        return within(self._options.open_timeout, "register the pool", register)
+        timeout = self._options.open_timeout
+        return within(timeout, "register the pool", lambda: self._session.allocate_pool(nbytes))
 
     def contains(self, names: Sequence[str]) -> list[bool]:
         with self._daemon():
@@ -104,9 +100,6 @@ class Hf3fsStorage:
         with self._daemon():
             self._directory.touch(names)
 
-    def expire_after(self, seconds: float) -> None:
-        self._directory.expire_after(seconds)
-
     def pages(self) -> Iterator[Sequence[Entry]]:
         with self._daemon():
             yield from self._directory.pages()
@@ -114,9 +107,6 @@ class Hf3fsStorage:
     def read_starts(self, names: Sequence[str], nbytes: int) -> list[bytes | Exception | None]:
         with self._daemon():
             return self._directory.read_starts(names, nbytes)
-
-    def take_evicted(self) -> list[str]:
-        return self._directory.take_evicted()
 
     def stats(self) -> dict[str, str | int]:
         session = self._session
@@ -150,15 +140,7 @@ class Hf3fsStorage:
 
     def _new_session(self, mount: Mount, directory: RecordDirectory) -> MountSession:
         options = self._options
-        session = MountSession(
-            mount, directory.create, options.rings, options.entries, options.threads
-        )
-        try:
-            session.check_memory(_marker(directory))
-        except BaseException:
-            session.close()
-            raise
-        return session
+        return MountSession(mount, directory, options.rings, options.entries, options.threads)
 
     @contextlib.contextmanager
     def _daemon(self) -> Iterator[MountSession]:
@@ -189,11 +171,6 @@ class Hf3fsStorage:
         old.close()
         if self._closed:
             self._session.close()
-
-
-def _marker(directory: RecordDirectory) -> str:
-    """The one file that every store has."""
-    return str(directory.root / "xferkit-store.json")
 
 
 def _close_both(opened: tuple[MountSession, RecordDirectory]) -> None:
