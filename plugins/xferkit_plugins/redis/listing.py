@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from xferkit import Entry
-from xferkit_plugins.redis.server import Server
+from xferkit_plugins.redis.server import Server, pipelined
 
 _PAGE = 1000
 _NAME = re.compile(rb"[0-9a-f]{64}")
@@ -58,7 +58,5 @@ def _describe(client: Any, keys: Sequence[bytes], skip: int) -> Iterator[Entry]:
 
 def _ask_unnoticed(client: Any, commands: Sequence[Sequence[object]]) -> list[Any]:
     """A server older than 7.2 refuses NO-TOUCH, and takes a read for a use all the same."""
-    with client.pipeline(transaction=False) as pipeline:
-        for command in (("CLIENT", "NO-TOUCH", "ON"), *commands, ("CLIENT", "NO-TOUCH", "OFF")):
-            pipeline.execute_command(*command)
-        return list(pipeline.execute(raise_on_error=False)[1:-1])
+    unnoticed = [("CLIENT", "NO-TOUCH", "ON"), *commands, ("CLIENT", "NO-TOUCH", "OFF")]
+    return pipelined(client, unnoticed)[1:-1]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -81,11 +82,8 @@ class Server:
         policy = str(memory.get("maxmemory_policy", "allkeys"))
         return policy.startswith("allkeys") and bool(memory.get("maxmemory", 1))
 
-    def pool_for(self, key: str) -> Any:
-        """The connections to the node that has this key, as far as the client knows."""
-        return self.client_for(key).connection_pool
-
     def client_for(self, key: str) -> Any:
+        """That of the node which has this key, as far as the client knows."""
         if not self.in_cluster:
             return self.client
         return self.client.get_redis_connection(self.client.get_node_from_key(key))
@@ -108,6 +106,14 @@ class Server:
         except redis.ResponseError:  # A proxy in front of the servers may not know the command.
             return None
         return dict(zip(hello[::2], hello[1::2], strict=False)).get(b"mode")
+
+
+def pipelined(client: Any, commands: Sequence[Sequence[Any]]) -> list[Any]:
+    """Takes one round trip. A command that is refused has an exception for its reply."""
+    with client.pipeline(transaction=False) as pipeline:
+        for command in commands:
+            pipeline.execute_command(*command)
+        return pipeline.execute(raise_on_error=False)
 
 
 def _join_cluster(settings: dict[str, Any], prefix: str) -> Any:

@@ -3,6 +3,7 @@
 In a cluster, redis-py splits a pipeline among the nodes, and follows MOVED and ASK.
 """
 
+import contextlib
 import itertools
 import logging
 import math
@@ -18,18 +19,14 @@ from xferkit_plugins.redis import direct, listing
 from xferkit_plugins.redis.changes import RedisChanges
 from xferkit_plugins.redis.direct import Command
 from xferkit_plugins.redis.options import Options
-from xferkit_plugins.redis.server import ERRORS, Server
+from xferkit_plugins.redis.server import ERRORS, Server, pipelined
 
 log = logging.getLogger("xferkit.redis")
 
 # A call gets a further connection for each this many bytes.
 _BYTES_PER_CONNECTION = 8 << 20
 # Replies that say nothing of their record: the server is busy, loading or failing over.
-_NOT_NOW = (
-    redis.ConnectionError,
-    redis.TimeoutError,
-    redis.exceptions.ClusterError,
-)
+_NOT_NOW = (redis.ConnectionError, redis.TimeoutError, redis.exceptions.ClusterError)
 # How a server says that it will not run the scripts of `RedisChanges`.
 _NO_SCRIPTS = re.compile(r"permission|can't run this command|unknown command|same slot", re.I)
 
@@ -64,7 +61,7 @@ class RedisStorage:
             self._get, self._get_ending = "GETEX", ["PX", self._ttl_ms]
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        replies = self._ask("EXISTS", names)
+        replies = self._explained(self._send([("EXISTS", key) for key in self._keys(names)]))
         for reply in replies:
             if isinstance(reply, Exception):
                 raise reply
@@ -83,26 +80,19 @@ class RedisStorage:
         return self._change(names, None)
 
     def pages(self) -> Iterator[list[Entry]]:
-        try:
+        with self._talking():
             yield from listing.pages(self._server, self._prefix)
-        except ERRORS as error:
-            raise ConnectionError(self._describe(error)) from None
 
     def read_starts(self, names: Sequence[str], nbytes: int) -> list[bytes | Exception | None]:
-        try:
-            keys = [self._prefix + name for name in names]
-            replies = listing.read_starts(self._server, keys, nbytes)
-        except ERRORS as error:
-            raise ConnectionError(self._describe(error)) from None
-        return [self._refusal(one) if isinstance(one, Exception) else one for one in replies]
+        with self._talking():
+            replies = listing.read_starts(self._server, self._keys(names), nbytes)
+        return self._explained(replies)
 
     def drop_unfinished(self) -> None:
         """Removes the queues and drafts that killed writers have left, before they expire."""
-        try:
+        with self._talking():
             for _, keys in listing.scan(self._server, self._prefix + "{"):
                 self._send([("DEL", key) for key in keys])
-        except ERRORS as error:
-            raise ConnectionError(self._describe(error)) from None
 
     def stats(self) -> dict[str, str]:
         mode = "cluster" if self._server.in_cluster else "single"
@@ -114,11 +104,11 @@ class RedisStorage:
         self._server.client.close()
 
     def _read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
-        keys = [self._prefix + name for name in names]
+        keys = self._keys(names)
         commands = [(self._get, key, *self._get_ending) for key in keys]
         results = self._on_each_node(direct.get, keys, list(zip(commands, slots, strict=True)))
         if left := [index for index in range(len(names)) if index not in results]:
-            replies = self._ask(self._get, [names[i] for i in left], ending=self._get_ending)
+            replies = self._explained(self._send([commands[index] for index in left]))
             for index, reply in zip(left, replies, strict=True):
                 if isinstance(reply, bytes) and len(reply) <= slots[index].nbytes:
                     slots[index].view[: len(reply)] = reply
@@ -140,7 +130,7 @@ class RedisStorage:
         by_node: dict[Any, dict[int, Any]] = defaultdict(dict)
         try:
             for index, key in enumerate([] if self._closed else keys):
-                by_node[self._server.pool_for(key)][index] = requests[index]
+                by_node[self._server.client_for(key).connection_pool][index] = requests[index]
             self._threads.map(lambda pool: exchange(pool, by_node[pool], answers), [*by_node])
         except (TimeoutError, redis.TimeoutError) as error:
             raise ConnectionError(self._describe(error)) from None
@@ -158,7 +148,7 @@ class RedisStorage:
         self, names: Sequence[str], values: Sequence[memoryview] | None
     ) -> list[Exception | None]:
         """Stores the values, or with None deletes the records."""
-        keys, refusal = [self._prefix + name for name in names], None
+        keys, refusal = self._keys(names), None
         if changes := self._changes:
             errors = changes.apply(keys, values, self._ttl_ms)
             refusal = next((one for one in errors if one and _NO_SCRIPTS.search(str(one))), None)
@@ -182,22 +172,23 @@ class RedisStorage:
             reason,
         )
 
-    def _ask(self, command: str, names: Sequence[str], ending: Sequence[str] = ()) -> list[Any]:
-        return self._explained(
-            self._send([(command, self._prefix + name, *ending) for name in names])
-        )
+    def _keys(self, names: Sequence[str]) -> list[str]:
+        return [self._prefix + name for name in names]
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        """Whatever the client raises here says that the server cannot be reached."""
+        try:
+            yield
+        except ERRORS as error:
+            raise ConnectionError(self._describe(error)) from None
 
     def _send(self, commands: Sequence[Command]) -> list[Any]:
         """Each command's reply, or an exception for one that was refused."""
         if self._closed:
             raise TransferError("it is closed")
-        try:
-            with self._server.client.pipeline(transaction=False) as pipeline:
-                for command in commands:
-                    pipeline.execute_command(*command)
-                replies: list[Any] = pipeline.execute(raise_on_error=False)
-        except ERRORS as error:
-            raise ConnectionError(self._describe(error)) from None
+        with self._talking():
+            replies = pipelined(self._server.client, commands)
         for reply in replies:
             if isinstance(reply, _NOT_NOW):
                 raise ConnectionError(self._describe(reply))
