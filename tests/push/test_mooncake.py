@@ -24,7 +24,7 @@ from xferkit import (
 )
 from xferkit_plugins.mooncake import environment
 from xferkit_plugins.mooncake import transport as plugin
-from xferkit_plugins.mooncake.engine import Engine
+from xferkit_plugins.mooncake.engine import MooncakeEngine
 from xferkit_plugins.mooncake.options import Options
 
 system = pytest.mark.system
@@ -113,7 +113,7 @@ def test_a_device_list_may_have_spaces(typed):
 def register_gpu_memory_in_vain():
     region = SimpleNamespace(address=0, nbytes=0, on_host=False, device="cuda:0")
     with pytest.raises(Unavailable) as refusal:
-        Engine(Options(protocol=PROTOCOL), "127.0.0.1", region)
+        MooncakeEngine(Options(protocol=PROTOCOL), "127.0.0.1", region)
     return refusal.value.fix
 
 

@@ -16,7 +16,7 @@ _GPU_FIX = (
 )
 
 
-class Engine:
+class MooncakeEngine:
     """`native` must have no other holder at `close`, for dropping it is all that stops it."""
 
     def __init__(self, options: Options, host: str, region: Region) -> None:
@@ -47,7 +47,7 @@ class Engine:
     def close(self) -> None:
         # Its destructor holds the GIL until an `accept` times out, which would stall this whole
         # process for up to a second. So shorten that timeout, and end the current wait.
-        if self.native is not None and _hurry_listener(self._port):
+        if self.native is not None and _shorten_accept_timeout(self._port):
             self.native.send_probe(self.name)
         self.native = None
 
@@ -62,7 +62,7 @@ def _resolve(host: str) -> str:
         ) from None
 
 
-def _hurry_listener(port: int) -> bool:
+def _shorten_accept_timeout(port: int) -> bool:
     """Uses libc, since wrapping a descriptor in a `socket` can change its mode."""
     libc = ctypes.CDLL(None)
     for fd in map(int, os.listdir("/proc/self/fd")):

@@ -15,7 +15,8 @@ class Master(NamedTuple):
 
     def __str__(self) -> str:
         """As Mooncake takes it."""
-        return (self.elector and f"{self.elector}://") + ";".join(map(str, self.addresses))
+        addresses = ";".join(map(str, self.addresses))
+        return f"{self.elector}://{addresses}" if self.elector else addresses
 
     @staticmethod
     def parse(text: str | None) -> "Master":

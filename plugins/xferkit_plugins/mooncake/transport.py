@@ -24,7 +24,7 @@ from xferkit import (
     backoff,
 )
 from xferkit_plugins.mooncake import environment
-from xferkit_plugins.mooncake.engine import Engine
+from xferkit_plugins.mooncake.engine import MooncakeEngine
 from xferkit_plugins.mooncake.options import Options
 
 # Beyond 2,048 pieces in flight Mooncake fails, and may never serve that peer again.
@@ -65,7 +65,7 @@ class MooncakeTransport:
         self._options = options
         self._gpu = torch.cuda.current_device() if options.gpu == "current" else options.gpu
         self._region: Region | None = None
-        self._engine: Engine | None = None
+        self._engine: MooncakeEngine | None = None
         self._target: _Target | None = None
         self._timeout = 0.0
 
@@ -85,7 +85,7 @@ class MooncakeTransport:
     def listen(self, host: str, advertised: str) -> bytes:
         region = self._region
         assert region
-        self._engine = Engine(self._options, advertised, region)
+        self._engine = MooncakeEngine(self._options, advertised, region)
         target = _Target(self._engine.name, self._options.protocol, region.address, region.nbytes)
         return msgspec.json.encode(target)
 
@@ -101,7 +101,7 @@ class MooncakeTransport:
                 f"its mooncake.protocol is {target.protocol!r:.20}, and here it is "
                 f"{self._options.protocol!r}. Set the same on both sides."
             )
-        self._engine = Engine(self._options, _own_address(host), self._region)
+        self._engine = MooncakeEngine(self._options, _own_address(host), self._region)
         self._target, self._timeout = target, timeout
         if not _first_contact(self._engine, target.name, timeout):
             fix = "Check that it is alive, and that no firewall blocks Mooncake's ports."
@@ -172,7 +172,7 @@ def _own_address(peer: str) -> str:
         return probe.getsockname()[0]
 
 
-def _first_contact(engine: Engine, name: str, timeout: float) -> bool:
+def _first_contact(engine: MooncakeEngine, name: str, timeout: float) -> bool:
     """An empty batch fetches the peer's segment. If the peer is stalled, that takes a minute."""
     thread = Threads("mooncake", 1)
     status = thread.submit(lambda: engine.native.batch_transfer_sync_write(name, [], [], []))
