@@ -12,7 +12,7 @@ import zmq
 from tests.support import eventually
 from xferkit import MAX_MESSAGE_BYTES
 from xferkit_plugins.zmq import ZmqNotify, ZmqReservation, ends
-from xferkit_plugins.zmq.curve import Keys
+from xferkit_plugins.zmq.curve import CurveKeys
 from xferkit_plugins.zmq.sockets import PART_BYTES
 
 HOST, SECRET, PATIENCE = "127.0.0.1", "correct horse battery staple", 20
@@ -127,7 +127,7 @@ def test_a_listener_that_dies_in_a_handshake_has_not_refused(stack, server):
 def test_a_client_with_the_listeners_key_but_not_the_secret_is_refused(port):
     public, private = zmq.curve_keypair()
     own = {zmq.CURVE_PUBLICKEY: public, zmq.CURVE_SECRETKEY: private}
-    dealer = port.dealer(Keys(SECRET).client_options | own)
+    dealer = port.dealer(CurveKeys(SECRET).client_options | own)
     with dealer.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_AUTH) as refusals:
         dealer.connect(f"tcp://{HOST}:{port.port}")
         with contextlib.suppress(zmq.Again):  # It may have been refused already.
@@ -184,7 +184,7 @@ def test_a_stranger_that_stalls_in_the_handshake_is_cut_off(stack, monkeypatch):
 
 
 def test_a_peers_message_past_the_limit_is_not_delivered(port):
-    dealer = port.dealer(Keys(SECRET).client_options)
+    dealer = port.dealer(CurveKeys(SECRET).client_options)
     dealer.connect(f"tcp://{HOST}:{port.port}")
     dealer.send_multipart([bytes(PART_BYTES)] * (MAX_MESSAGE_BYTES // PART_BYTES) + [b"!"])
     dealer.send(b"next")
@@ -198,8 +198,8 @@ def ports_of_callers(port):
 
 def test_strangers_are_bounded_and_do_not_push_out_a_peer(port, monkeypatch):
     monkeypatch.setattr(ends, "MAX_STRANGERS", 8)
-    admitted, admit = queue.SimpleQueue(), ends.Listener._admit
-    monkeypatch.setattr(ends.Listener, "_admit", lambda *a: admitted.put(admit(*a)))
+    admitted, admit = queue.SimpleQueue(), ends.ZmqListener._admit
+    monkeypatch.setattr(ends.ZmqListener, "_admit", lambda *a: admitted.put(admit(*a)))
     port.connect(SECRET)
     admitted.get(timeout=PATIENCE)
     [peer] = ports_of_callers(port)

@@ -5,8 +5,8 @@ Without one, whoever reaches a port is a peer, and libzmq does not bound what a 
 """
 
 import xferkit
-from xferkit_plugins.zmq.curve import Keys
-from xferkit_plugins.zmq.ends import Channel, Listener, OnRequest, Send
+from xferkit_plugins.zmq.curve import CurveKeys
+from xferkit_plugins.zmq.ends import OnRequest, Send, ZmqChannel, ZmqListener
 from xferkit_plugins.zmq.sockets import Reader
 
 CONTRACT = 2
@@ -15,14 +15,14 @@ TRAITS = xferkit.Traits()
 
 class ZmqReservation:
     def __init__(self, secret: str | None) -> None:
-        self._keys = Keys(secret) if secret else None
+        self._keys = CurveKeys(secret) if secret else None
         self._reader = Reader()
 
     def listen(self, host: str, port: int, on_request: OnRequest) -> int:
-        return Listener(self._reader, self._keys, host, port, on_request).port
+        return ZmqListener(self._reader, self._keys, host, port, on_request).port
 
     def connect(self, host: str, port: int, on_reply: Send) -> xferkit.Channel:
-        return Channel(self._reader, self._keys, host, port, on_reply)
+        return ZmqChannel(self._reader, self._keys, host, port, on_reply)
 
     def close(self) -> None:
         self._reader.close()

@@ -9,7 +9,7 @@ from xferkit import Unavailable
 from xferkit_plugins.zmq.sockets import Options, Reader
 
 
-class Keys:
+class CurveKeys:
     def __init__(self, secret: str) -> None:
         if not zmq.has("curve"):
             raise Unavailable(
@@ -32,9 +32,8 @@ class Keys:
             known = hmac.compare_digest(key, z85.decode(self._client_public))
             handler.send_parts([version, number, b"200" if known else b"400", b"", b"", b""])
 
-        handler = reader.open(zmq.REP, {})
+        handler = reader.open(zmq.REP, {}, answer)
         handler.call(zmq.Socket.bind, "inproc://zeromq.zap.01")
-        handler.watch(answer)
 
 
 def _derive(secret: str, role: bytes) -> bytes:

@@ -12,8 +12,8 @@ from collections.abc import Callable
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from xferkit import MAX_MESSAGE_BYTES
-from xferkit_plugins.zmq.curve import Keys
+from xferkit import MAX_MESSAGE_BYTES, Address
+from xferkit_plugins.zmq.curve import CurveKeys
 from xferkit_plugins.zmq.sockets import PART_BYTES, Options, Reader, Socket
 
 MAX_CONNECTIONS = 4096
@@ -44,7 +44,7 @@ Send = Callable[[bytes], None]
 OnRequest = Callable[[bytes, Send], None]
 
 
-class Listener:
+class ZmqListener:
     """It lasts until its reader is closed.
 
     libzmq does not limit connections, and does not say which have passed the handshake. So each
@@ -52,7 +52,7 @@ class Listener:
     """
 
     def __init__(
-        self, reader: Reader, keys: Keys | None, host: str, port: int, on_request: OnRequest
+        self, reader: Reader, keys: CurveKeys | None, host: str, port: int, on_request: OnRequest
     ) -> None:
         family, _, _, _, where = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         dual = host == "::" and socket.has_dualstack_ipv6()
@@ -72,12 +72,11 @@ class Listener:
             if keys:
                 keys.check_clients(reader)
                 options |= keys.server_options
-            self._router = reader.open(zmq.ROUTER, options)
+            self._router = reader.open(zmq.ROUTER, options, self._on_message)
             events = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
             self._events = _follow(reader, self._router, events, self._on_event)
-            self._router.call(zmq.Socket.bind, _endpoint(host, self.port))
+            self._router.call(zmq.Socket.bind, f"tcp://{Address(host, self.port)}")
             door.detach()
-        self._router.watch(self._on_message)
         _listeners.add(self)
 
     def close_in_child(self) -> None:
@@ -131,11 +130,11 @@ class Listener:
         return None
 
 
-class Channel:
+class ZmqChannel:
     """An empty reply says that the listener has refused its handshake."""
 
     def __init__(
-        self, reader: Reader, keys: Keys | None, host: str, port: int, on_reply: Send
+        self, reader: Reader, keys: CurveKeys | None, host: str, port: int, on_reply: Send
     ) -> None:
         options = _OPTIONS | {
             zmq.IPV6: ":" in host,
@@ -144,16 +143,17 @@ class Channel:
             zmq.TCP_MAXRT: _STUCK_MILLISECONDS,
             zmq.HANDSHAKE_IVL: 0,  # A listener that is frozen has not refused.
         }
-        self._endpoint = _endpoint(host, port)
+        if keys:
+            options |= keys.client_options
+        self._endpoint = f"tcp://{Address(host, port)}"
         self._on_reply = on_reply
         self._hang_ups = 0
         with contextlib.ExitStack() as stack:
-            self._dealer = reader.open(zmq.DEALER, options | (keys.client_options if keys else {}))
+            self._dealer = reader.open(zmq.DEALER, options, self._on_message)
             stack.callback(self._dealer.close)
             self._events = _follow(reader, self._dealer, _HANDSHAKE_EVENTS, self._on_event)
             stack.callback(self.close)
             self._dealer.call(zmq.Socket.connect, self._endpoint)
-            self._dealer.watch(self._on_message)
             stack.pop_all()
 
     def send(self, message: bytes) -> None:
@@ -195,9 +195,9 @@ def _follow(
 
     address = f"inproc://events-{uuid.uuid4()}"
     source.call(zmq.Socket.monitor, address, events)
-    receiver = reader.open(zmq.PAIR, {zmq.RCVHWM: 0})  # A full queue would block libzmq's thread.
+    # Its queue has no limit, since a full one would block libzmq's thread.
+    receiver = reader.open(zmq.PAIR, {zmq.RCVHWM: 0}, on_message)
     receiver.call(zmq.Socket.connect, address)
-    receiver.watch(on_message)
     return receiver
 
 
@@ -210,15 +210,11 @@ def _descriptor_limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-def _endpoint(host: str, port: int) -> str:
-    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-
-
 def _leave_ports_to_parent() -> None:
     for listener in list(_listeners):
         listener.close_in_child()
     _listeners.clear()
 
 
-_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+_listeners: weakref.WeakSet[ZmqListener] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_leave_ports_to_parent)

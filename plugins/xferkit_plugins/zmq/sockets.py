@@ -5,10 +5,9 @@ has changed, and any call may consume that signal. So a thread that has used a s
 a message waits, and if one does, tells the reading thread.
 """
 
-import contextlib
 import logging
 import os
-import selectors
+import select
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,24 +33,20 @@ _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 Options = dict[int, int | bytes]
+OnMessage = Callable[[list[zmq.Frame]], None]
 
 
 class Socket:
     """After `close`, its calls do nothing."""
 
-    def __init__(self, reader: "Reader", raw: zmq.Socket[bytes]) -> None:
+    def __init__(self, reader: "Reader", raw: zmq.Socket[bytes], on_message: OnMessage) -> None:
         self.descriptor = raw.fileno()
         self.closed = False
         self._reader = reader
         self._raw = raw
-        self._on_message: Callable[[list[zmq.Frame]], None] | None = None
+        self._on_message = on_message
         self._lock = threading.Lock()  # Guards the raw socket, `closed` and the one below.
         self._being_read = False
-
-    def watch(self, on_message: Callable[[list[zmq.Frame]], None]) -> None:
-        """From now on, the reading thread passes the parts of each message to the callback."""
-        self._on_message = on_message
-        self._reader.visit(self)
 
     def call(self, method: Callable[..., object], *arguments: object) -> None:
         """Calls a method of `zmq.Socket`."""
@@ -61,8 +56,7 @@ class Socket:
                     method(self._raw, *arguments)
         except zmq.ZMQError as error:
             raise OSError(error.errno, error.strerror) from None
-        if self._on_message:
-            self._reader.visit(self)
+        self._reader.visit(self)
 
     def send(self, message: bytes, route: bytes | None = None) -> bool:
         """Drops a message that is too large. False if there is no queue with room for it."""
@@ -83,13 +77,12 @@ class Socket:
             except zmq.Again:
                 queued = False
             unnoticed = not self._being_read and _get(self._raw, _EVENTS) & _POLLIN
-        if unnoticed and self._on_message:
+        if unnoticed:
             self._reader.visit(self)
         return queued
 
     def read(self) -> None:
         """Delivers what has come. Only the reading thread calls it."""
-        assert self._on_message
         for _ in range(_BURST):
             with self._lock:
                 self._being_read = not self.closed and _get(self._raw, _EVENTS) & _POLLIN
@@ -121,16 +114,17 @@ class Reader:
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
         self._context.setsockopt(zmq.LINGER, _LINGER_MILLISECONDS)
-        self._selector = selectors.DefaultSelector()
+        self._epoll = select.epoll()
         self._bell = os.eventfd(0)
-        self._selector.register(self._bell, selectors.EVENT_READ)
-        self._lock = threading.Lock()  # Guards the three below, and changes to the selector.
-        self._sockets: dict[Socket, None] = {}  # In the order in which they were opened.
+        self._epoll.register(self._bell, select.EPOLLIN)
+        self._lock = threading.Lock()  # Guards the three below, and changes to the epoll.
+        self._sockets: dict[int, Socket] = {}  # By descriptor, in the order of their opening.
         self._to_visit: set[Socket] = set()
         self._closed = False
         self._thread = Threads.spawn("zmq", self._run)
 
-    def open(self, socket_type: int, options: Options) -> Socket:
+    def open(self, socket_type: int, options: Options, on_message: OnMessage) -> Socket:
+        """The reading thread passes the parts of each message to `on_message`."""
         with self._lock:
             if self._closed:
                 raise OSError("it is closed")
@@ -140,25 +134,23 @@ class Reader:
                 raise OSError(error.errno, error.strerror) from None
             for option, value in options.items():
                 raw.set(option, value)
-            socket = Socket(self, raw)
-            self._sockets[socket] = None
+            socket = Socket(self, raw, on_message)
+            self._sockets[socket.descriptor] = socket
+            self._epoll.register(socket.descriptor, select.EPOLLIN)
             return socket
 
     def visit(self, socket: Socket) -> None:
-        """Has the thread read the socket now, and whenever its descriptor signals."""
+        """Has the thread read the socket, though its descriptor may not signal."""
         with self._lock:
-            if socket in self._sockets and not self._closed:
-                if socket.descriptor not in self._selector.get_map():
-                    self._selector.register(socket.descriptor, selectors.EVENT_READ, socket)
+            if not self._closed:
                 self._to_visit.add(socket)
                 os.eventfd_write(self._bell, 1)
 
     def forget(self, socket: Socket) -> None:
         with self._lock:
-            if socket in self._sockets:
-                del self._sockets[socket]
-                with contextlib.suppress(KeyError):
-                    self._selector.unregister(socket.descriptor)
+            if self._sockets.get(socket.descriptor) is socket:
+                del self._sockets[socket.descriptor]
+                self._epoll.unregister(socket.descriptor)
 
     def close(self) -> None:
         with self._lock:
@@ -170,21 +162,24 @@ class Reader:
     def _run(self) -> None:
         try:
             while not self._closed:
-                for key, _ in self._selector.select():
-                    for socket in [key.data] if key.data else self._answer_bell():
+                for descriptor, _ in self._epoll.poll():
+                    if descriptor == self._bell:
+                        self._answer_bell()
+                    elif socket := self._sockets.get(descriptor):
                         socket.read()
         finally:
             with self._lock:
                 self._closed = True
-                sockets = list(self._sockets)
+                sockets = list(self._sockets.values())
             for socket in sockets:
                 socket.close()
             self._context.term()  # It waits for queued messages, up to the linger time.
-            self._selector.close()
+            self._epoll.close()
             os.close(self._bell)
 
-    def _answer_bell(self) -> set[Socket]:
+    def _answer_bell(self) -> None:
         with self._lock:
             os.eventfd_read(self._bell)
             sockets, self._to_visit = self._to_visit, set()
-        return sockets
+        for socket in sockets:
+            socket.read()
