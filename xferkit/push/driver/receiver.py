@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import secrets
 import time
 from collections import deque
@@ -20,7 +19,7 @@ from xferkit.push.driver.endpoint import open_arena
 from xferkit.push.driver.listener import Gate, Send, bind, locate
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.grants import Arena, Arenas
-from xferkit.push.protocol.incoming import Check, Receive
+from xferkit.push.protocol.incoming import Receive
 from xferkit.push.protocol.receiver_table import MAX_INCOMING, ReceiverTable
 from xferkit.push.protocol.wire import Frame, Type, batches
 from xferkit.runtime.address import Address
@@ -30,8 +29,6 @@ from xferkit.runtime.loop import Pending
 from xferkit.runtime.threads import Threads
 from xferkit.staging.values import DTYPES, Value
 
-# A thread checks and copies about as fast as one or two connections deliver.
-_CHECKERS = 4 if (os.cpu_count() or 1) >= 8 else 2
 # The pause after a new pool could not be opened.
 _RETRY_SECONDS = 1.0
 
@@ -51,9 +48,7 @@ class Receiver(Driver):
         self._replacing = False  # Whether tainted arenas are being replaced.
         # The receives that have been posted to the loop, by id. Any thread adds to it.
         self._posted: dict[str, Receive] = {}
-        self._checker = Checker(self._table.checks, parts.stager)
-        self._checkers = Threads("check", _CHECKERS)
-        self._checking = 0  # How many checks are on those threads.
+        self._checker = Checker(parts, self._table)
         self._watchers: list[Watcher] = []
         self._unannounced: deque[tuple[Watcher, str]] = deque(maxlen=MAX_INCOMING)
         self._announcer = Threads("arrivals", 1)
@@ -118,7 +113,7 @@ class Receiver(Driver):
         deadline = time.monotonic() + self._settings.timeout
         try:
             wait_for(self._call(self._end_all), self._settings.timeout)
-            self._checkers.close(deadline - time.monotonic())
+            self._checker.threads.close(deadline - time.monotonic())
             self._announcer.close(min(deadline - time.monotonic(), 1))  # A watcher may be slow.
         finally:
             with self._call(self._take_arenas):
@@ -190,27 +185,10 @@ class Receiver(Driver):
             for message in frame.body:
                 self._table.on_message(frame.session, message, now)
 
-    def _start_checks(self) -> None:
-        # A staging plugin that the config names may be slow, and must not hold up the loop.
-        while not self._settings.staging and (check := self._checker.take(only_small=True)):
-            self._table.on_check(check, self._checker.run(check), time.monotonic())
-        while self._checking < _CHECKERS and (check := self._checker.take()):
-            self._checking += 1
-            self._loop.spawn(self._check_on_thread(check))
-
-    async def _check_on_thread(self, check: Check) -> None:
-        sound: bool | Exception
-        try:
-            sound = await self.parts.on_thread(self._checkers, self._checker.run, check)
-        except Exception as error:
-            sound = error
-        self._checking -= 1
-        self._table.on_check(check, sound, time.monotonic())
-
     def flush(self) -> None:
         table = self._table
         if table.checks.first:
-            self._start_checks()
+            self._checker.start_checks()
         while table.replies:
             session, replies = table.replies.popitem()
             for batch in batches(replies):
