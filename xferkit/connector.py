@@ -45,8 +45,9 @@ class Connector:
             if registry.settings.transport:
                 self._pushes = Pushes(registry, stager, self._metrics)
                 stack.callback(self._pushes.close)
-            # Also runs when the connector is dropped unclosed, and at exit.
-            self._close = weakref.finalize(self, _abandon, stack.pop_all(), self._pid)
+            self._stack = stack.pop_all()
+        # Runs when the connector is dropped unclosed, and at exit.
+        self._close = weakref.finalize(self, _abandon, self._stack, self._pid)
         _open_connectors.add(self)
 
     def save(
@@ -200,9 +201,8 @@ class Connector:
     def close(self) -> None:
         """Cancels receives and unsent tickets, waits for pushes, saves and loads unless they stall
         for `timeout`, and then releases everything. May be called twice."""
-        if pending := self._close.detach():
-            stack, owner = pending[2]
-            _take_down(stack, owner, aside=False)
+        if self._close.detach() and self._pid == os.getpid():
+            self._stack.close()
             self._store = None  # Its tiers' memory stays mapped for as long as it is referred to.
 
     def __enter__(self) -> Self:
@@ -237,15 +237,11 @@ class Connector:
 
 
 def _abandon(stack: contextlib.ExitStack, owner: int) -> None:
-    # Except at exit, this is the garbage collector, on any thread and under any lock.
-    _take_down(stack, owner, aside=threading.main_thread().is_alive())
-
-
-def _take_down(stack: contextlib.ExitStack, owner: int, *, aside: bool) -> None:
-    """With `aside` another thread does it, since closing may have to wait for this one."""
     if os.getpid() != owner:  # A forked child shares the owner's sockets, and has no threads.
         return
-    if aside:
+    if threading.main_thread().is_alive():
+        # This is the garbage collector, on any thread and under any lock. Closing may have to wait
+        # for this thread, so another does it.
         threading.Thread(target=stack.close, name="xferkit-close", daemon=False).start()
     else:
         stack.close()

@@ -10,7 +10,6 @@ import os
 import secrets
 import selectors
 import socket
-import sys
 import time
 from collections.abc import Sequence
 
@@ -25,11 +24,6 @@ TRAITS = xferkit.Traits(capabilities=(xferkit.Reporting, xferkit.Sharing))
 # A descriptor is the socket's name, which anyone on the host can list, and then a secret key.
 _NAME_BYTES = _KEY_BYTES = 16
 MAX_STRANGERS = 64
-
-
-def check() -> None:
-    if sys.platform != "linux":
-        raise Unavailable("it needs Linux", 'Use transport "tcp".')
 
 
 class _MemoryServer:

@@ -103,9 +103,10 @@ class Messenger:
             if outbox := outboxes.get(address):
                 outbox.add(message, outcome)
             else:
-                control.loop.spawn(
-                    _MessageOutbox(control, address).serve(outboxes, message, outcome)
-                )
+                outboxes[address] = outbox = _MessageOutbox(control, address)
+                outbox.ended.then(lambda: outboxes.pop(address))
+                outbox.add(message, outcome)
+                control.loop.spawn(outbox.serve())
 
         control.loop.call(add)
         return future
@@ -147,24 +148,18 @@ class _MessageOutbox(Dialer):
         self._oldest = 0  # The number of the first of `waiting`.
         self._sent = 0  # How many of `waiting` are on their way.
         self._progressed_at = 0.0
-        self._ended: Pending[None] = Pending()
+        self.ended: Pending[None] = Pending()
 
-    async def serve(
-        self, outboxes: dict[str, "_MessageOutbox"], first: bytes, outcome: Outcome
-    ) -> None:
-        """Is listed in `outboxes` until it fails, or has been idle for the timeout."""
-        control, address = self._control, str(self._where)
-        timeout = control.settings.timeout
+    async def serve(self) -> None:
+        """Runs until it fails, or has been idle for the timeout."""
+        timeout = self._control.settings.timeout
         interval = min(timeout / 4, 1.0)
-        outboxes[address] = self
-        self._ended.then(lambda: outboxes.pop(address))
-        self.add(first, outcome)
         self.open(time.monotonic())
-        while not await control.loop.within(interval, self._ended):
+        while not await self._control.loop.within(interval, self.ended):
             now = time.monotonic()
             if now - self._progressed_at >= timeout:
                 problem = "took no message. Check that a messenger listens there, and watches."
-                self.end(DeadlineExceeded(f"{address} {problem} Waited {timeout:g} s."))
+                self.end(DeadlineExceeded(f"{self._where} {problem} Waited {timeout:g} s."))
             elif now - self._progressed_at >= interval and not self._closed:
                 self._keep_dialing(interval, now)
                 self._send_again(now)
@@ -177,7 +172,7 @@ class _MessageOutbox(Dialer):
         self._send_more(now)
 
     def end(self, error: BaseException) -> None:
-        self._ended.set()
+        self.ended.set()
         self.close()
         while self.waiting:
             self.waiting.popleft()[1].decide(error=error)
@@ -188,9 +183,9 @@ class _MessageOutbox(Dialer):
         self._send_again(now)
 
     def _on_answer(self, answer: m.Replies | m.MessageReceipt, now: float) -> None:
-        while (
-            isinstance(answer, m.MessageReceipt) and self.waiting and self._oldest < answer.expected
-        ):
+        if not isinstance(answer, m.MessageReceipt):
+            return
+        while self.waiting and self._oldest < answer.expected:
             self.waiting.popleft()[1].decide()
             self._oldest += 1
             self._sent = max(self._sent - 1, 0)
@@ -240,11 +235,8 @@ class _MessageInbox:
             self._control.loop.post(lambda: self._admit(frame, reply))
 
     def _admit(self, frame: Frame, reply: Send) -> None:
-        if (
-            self._closed
-            or not self.gate.admit(frame, Type.MESSAGE, reply)
-            or frame.type != Type.MESSAGE
-        ):
+        admitted = not self._closed and self.gate.admit(frame, Type.MESSAGE, reply)
+        if not admitted or frame.type != Type.MESSAGE:
             return
         note: m.SmallMessage = frame.body
         expected = max(self._expected.pop(note.series, 0), note.oldest)

@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
 from xferkit.contracts import Reporting
@@ -70,10 +69,8 @@ class Pushes:
 
     def probe(self, to: object, nbytes: int = 4096) -> Operation[None]:
         """A push through every plugin, which the receiver checks and drops."""
-        value = torch.from_numpy(np.arange(nbytes // 8, dtype=np.int64))
-        transfer = _transfer(
-            f"probe-{secrets.token_hex(8)}", ValueKind("int64", (len(value),)), to, None
-        )
+        value = torch.arange(nbytes // 8, dtype=torch.int64, device="cpu")
+        transfer = _transfer(f"probe-{secrets.token_hex(8)}", ValueKind.of(value), to, None)
         transfer.probe = True
         return self._sender.begin(transfer, value).future
 

@@ -18,16 +18,12 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @staticmethod
-    def parse(
-        text: str, *, default_host: str = "", default_port: int | None = None
-    ) -> "Address | None":
-        """None if the text is no address. With the defaults, `:PORT` and a bare host are too."""
+    def parse(text: str, *, default_host: str = "") -> "Address | None":
+        """None if the text is no address. With a `default_host`, `:PORT` is one too."""
         text = text.strip()
         if text.count(":") == 1 and text.startswith(":"):
             text = default_host + text
         match = _ADDRESS.fullmatch(text)
-        if not match and default_port is not None:
-            match = _ADDRESS.fullmatch(str(Address(text.strip("[]"), default_port)))
         if not match or int(match[3]) > 65535 or (match[1] and not is_numeric(match[1])):
             return None
         ipv6, percent, interface = (match[1] or "").partition("%")

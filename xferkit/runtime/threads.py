@@ -4,6 +4,7 @@
 process from ending. It also refuses work from then on, which would lose the last saves.
 """
 
+import math
 import queue
 import threading
 import time
@@ -78,23 +79,19 @@ class Threads:
         results: list[Any] = [None] * len(items)
         todo = deque(range(len(items)))
 
-        def work_once() -> bool:
-            try:
-                index = todo.popleft()
-            except IndexError:
-                return False
-            results[index] = function(items[index])
-            return True
+        def work(until_slower_than: float = math.inf) -> None:
+            took = 0.0
+            while took <= until_slower_than:
+                try:
+                    index = todo.popleft()
+                except IndexError:
+                    return
+                began = time.perf_counter()
+                results[index] = function(items[index])
+                took = time.perf_counter() - began
 
-        def work() -> None:
-            while work_once():
-                pass
-
-        while if_slower_than and todo:
-            began = time.perf_counter()
-            work_once()
-            if time.perf_counter() - began > if_slower_than:
-                break
+        if if_slower_than:
+            work(if_slower_than)
         others = []
         try:
             for _ in range(min(len(todo), self._limit) - 1):

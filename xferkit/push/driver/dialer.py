@@ -44,12 +44,12 @@ class Control:
             self._stack = stack.pop_all()
 
     def greet(self, address: object, timeout: object) -> bytes:
-        greeting = _Greeting(self, canonical_address(address))
+        request = _CardRequest(self, canonical_address(address))
         seconds = self.checked_timeout(timeout)
         outcome = Outcome(future := Operation[bytes]())
 
         def begin() -> None:
-            task = self.loop.spawn(greeting.ask(seconds))
+            task = self.loop.spawn(request.ask(seconds))
             task.then(lambda: outcome.decide(task.value, task.error))
 
         self.loop.call(begin)
@@ -205,7 +205,7 @@ class Dialer:
         return "has another secret, or none" if self._control.settings.secret else "needs a secret"
 
 
-class _Greeting(Dialer):
+class _CardRequest(Dialer):
     """A handshake and no more, since a listener's card comes with its welcome."""
 
     def __init__(self, control: Control, address: str) -> None:

@@ -48,10 +48,8 @@ class ReceiverTable:
                 push.deadline = now + self._lease
         if push and push.state is IncomingState.GRANTED and isinstance(message, m.Written):
             self._on_written(push, message, now)
-            if (
-                push.state is IncomingState.GRANTED
-            ):  # Nearly every message ends here, and frees no room.
-                return
+            if push.state is IncomingState.GRANTED:
+                return  # Nearly every message ends here, and frees no room.
         elif isinstance(message, m.Cancel | m.Abandoned):
             self._on_called_off(session, message, now)
         elif push is None and isinstance(message, m.Reserve) and serial not in self.tombstones:
@@ -152,10 +150,8 @@ class ReceiverTable:
             if push.state is not IncomingState.QUARANTINED:
                 self.counts["expiries"] += 1
                 self._drop(push, _EXPIRED, now)
-            if (
-                push.state is IncomingState.QUARANTINED
-            ):  # Its sender will not say how the write ended.
-                self._end(push, "clear", doubt=True)
+            if push.state is IncomingState.QUARANTINED:
+                self._end(push, "clear", doubt=True)  # Its sender will not say how the write ended.
         soonest_new = now + min(self._lease, self._hold)
         self._first_deadline = min([soonest_new, *(one.deadline for one in self.incoming.values())])
 
