@@ -8,7 +8,7 @@ import pytest
 
 from tests.prefix.caches import BLOCK, geometry
 from xferkit.prefix.handoff import messages
-from xferkit.prefix.handoff.decode_table import Claim, DecodeTable, PrefillLost, ReceiveBlocks
+from xferkit.prefix.handoff.decode_table import DecodeClaim, DecodeTable, PrefillLost, ReceiveBlocks
 from xferkit.prefix.handoff.messages import Accept
 from xferkit.prefix.handoff.prefill_table import FreeBlocks, HoldBlocks, PrefillTable, PushBlocks
 
@@ -43,7 +43,7 @@ class Pair:
         return self.prefill.add(request, "family", "t", self.now)
 
     def claim(self, request, *, prefilled=False):
-        self.decode.add(Claim(request, "p:1", "t", prefilled, self.now))
+        self.decode.add(DecodeClaim(request, "p:1", "t", prefilled, self.now))
         return request
 
     def ask(self, request):

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import vllm
 
 from xferkit import Tag, Threads
-from xferkit.vllm.hashes import digest as digest
-from xferkit.vllm.hashes import hash_files, signature
+from xferkit.vllm.hashes import digest, hash_files, signature
 from xferkit.vllm.weight_files import SUFFIXES, WeightFiles
 
 # These say where a config came from, not what it computes.
@@ -43,7 +42,7 @@ def describe_model(vllm_config: Any, weights_id: str | None) -> dict[str, str]:
     facts = {
         "model config": [
             _plain(model.hf_config.to_dict()),
-            _stretched(model) and model.max_model_len,
+            _rope_length(model),
             model.disable_sliding_window,
         ],
         "dtype": model.dtype,
@@ -75,7 +74,7 @@ def describe_kv(vllm_config: Any, settings: Any) -> dict[str, str]:
         [
             speculative.method,
             _plain(draft.hf_config.to_dict()),
-            [draft.dtype, draft.quantization, draft.max_model_len if _stretched(draft) else None],
+            [draft.dtype, draft.quantization, _rope_length(draft)],
             weights,
             [speculative.parallel_drafting, only_context],
             vllm_config.num_hash_lookahead_tokens,
@@ -97,13 +96,6 @@ def doubt_about_files(vllm_config: Any) -> str | None:
     drafts = _draft_files(vllm_config)
     doubt = WeightFiles(vllm_config, vllm_config.model_config).doubt()
     return doubt or (drafts.doubt() if drafts else None)
-
-
-def revised(model: Mapping[str, str], revisions: Sequence[str]) -> dict[str, str]:
-    """Weights that are not the configured ones are known by each rank's checksum."""
-    if not any(revisions):
-        return dict(model)
-    return {**model, "weights": digest([one or model["weights"] for one in revisions])}
 
 
 def label(vllm_config: Any, identity: Mapping[str, str]) -> str:
@@ -194,10 +186,11 @@ def _adapter_paths(lora: Any) -> list[Path]:
     return sorted(path for path in folder.glob("adapter_*") if path.is_file())
 
 
-def _stretched(model: Any) -> re.Match[str] | None:
+def _rope_length(model: Any) -> int | None:
     """These kinds of rope choose their frequencies by the longest sequence allowed."""
     text = json.dumps(_plain(model.hf_config.to_dict()), default=str)
-    return re.search(r'type": "(longrope|su|dynamic|\w*yarn)"', text)
+    is_stretched = re.search(r'type": "(longrope|su|dynamic|\w*yarn)"', text)
+    return model.max_model_len if is_stretched else None
 
 
 def _plain(value: Any) -> Any:

@@ -6,11 +6,13 @@ After a reset of vLLM's cache, and after any call to the workers that may have c
 the next step that computes has them checked, and new requests wait for the reports.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
 
+from xferkit.vllm.hashes import digest
+from xferkit.vllm.identity import RESIDENT
 from xferkit.vllm.internals import Core
 
 
@@ -41,28 +43,30 @@ class Revisions:
     def __init__(
         self,
         core: Core,
+        configured: Mapping[str, str],
         first: Sequence[Revision | None],
-        on_change: Callable[[Sequence[str]], None],
-        *,
-        can_name_weights: bool,
+        on_change: Callable[[], None],
     ) -> None:
-        """`first` has None for a rank that has not reported yet. `can_name_weights` says whether
-        the scheduler has a name for the configured weights. `on_change` gets the new `names`."""
-        self._core = core
-        self._can_name_weights = can_name_weights
-        assumed = Revision(0 if can_name_weights else -1, "", can_name_weights)
+        """`configured` describes the model that the engine started with. `first` has None for a
+        rank that has not reported yet. `on_change` is called when a rank has other weights."""
+        self._core, self._configured, self._on_change = core, configured, on_change
+        self._can_name_weights = named = configured["weights"] != RESIDENT
+        assumed = Revision(0 if named else -1, "", named)
         self._known = [revision or assumed for revision in first]
-        self._on_change = on_change
-        self._due = not (can_name_weights or all(first))
+        self._due = not (named or all(first))
         self._written = self._asking = False
         self._awaited: set[int] = set()
         core.before_weights_may_change(self._may_be_written)
 
     @property
-    def names(self) -> list[str]:
-        """For each rank its checksum, or nothing if the configured weights' name holds for it."""
-        named = self._can_name_weights
-        return ["" if named and one.is_configured else one.checksum for one in self._known]
+    def model(self) -> dict[str, str]:
+        """What the ranks run. Weights that are not the configured ones are known by each rank's
+        checksum."""
+        named, model = self._can_name_weights, dict(self._configured)
+        checksums = ["" if named and one.is_configured else one.checksum for one in self._known]
+        if any(checksums):
+            model["weights"] = digest([one or model["weights"] for one in checksums])
+        return model
 
     @property
     def unknown(self) -> bool:
@@ -91,7 +95,7 @@ class Revisions:
                 self._known[rank], changed = revision, True
             self._awaited.discard(rank)
         if changed:
-            self._on_change(self.names)
+            self._on_change()
 
     def _may_be_written(self) -> None:
         self._due = self._written = True

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from xferkit.vllm import identity, internals
+from xferkit.vllm.hashes import digest
 from xferkit.vllm.revisions import Revision, Step
 
 log = logging.getLogger("vllm.xferkit")
@@ -95,7 +96,7 @@ class Weights:
         layers = self._vllm_config.compilation_config.static_forward_context
         scales = {name: internals.kv_scales(layer) for name, layer in layers.items()}
         scaled = {name: own for name, own in scales.items() if not set(own) <= {None, 1.0}}
-        return found + identity.digest(scaled) if scaled else found
+        return found + digest(scaled) if scaled else found
 
     def _around_adapter_load(self, load: Callable[[Any], Any], lora: Any) -> Any:
         before = identity.adapter_files(lora)

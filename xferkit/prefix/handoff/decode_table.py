@@ -47,7 +47,7 @@ _NEXT_STATE = {
 
 
 @attrs.define(eq=False)
-class Claim(Generic[R]):
+class DecodeClaim(Generic[R]):
     """A request for which a prefill instance holds blocks, or will."""
 
     request: R
@@ -74,7 +74,7 @@ class Claim(Generic[R]):
 class ReceiveBlocks(NamedTuple, Generic[R]):
     """Receive the pushes of these blocks of the claim's request."""
 
-    claim: Claim[R]
+    claim: DecodeClaim[R]
     runs: list[BlockRun]
     is_last: bool
 
@@ -83,7 +83,7 @@ class PrefillLost(NamedTuple, Generic[R]):
     """Compute the prompt here, or with `fatal` fail the request. A claim that is GIVEN_UP has a
     load, which must be stopped first."""
 
-    claim: Claim[R]
+    claim: DecodeClaim[R]
     reason: str
     fatal: bool = False
     expired: bool = False
@@ -100,20 +100,20 @@ class DecodeTable(Generic[R]):
         caches_prefixes: bool,
     ) -> None:
         """`identity` is a live view, and `address` is where prefill instances are to answer."""
-        self.claims: dict[R, Claim[R]] = {}
+        self.claims: dict[R, DecodeClaim[R]] = {}
         # For the driver to take: messages with their addresses, and orders.
         self.outbox: list[tuple[str, messages.Message]] = []
         self.orders: list[ReceiveBlocks[R] | PrefillLost[R]] = []
         self._geometry, self._identity, self._address = geometry, identity, address
         self._timeout, self._caches_prefixes = timeout, caches_prefixes
         # The claims that are ASKED or RECEIVING, by their nonces.
-        self._waiting: dict[str, Claim[R]] = {}
+        self._waiting: dict[str, DecodeClaim[R]] = {}
         # For each transfer that has had a request here, the digests of the prompts that have come.
         self._delivered: Recent[str, set[str | None]] = Recent()
         self._leases: Recent[str, float] = Recent()
         self._next_review = 0.0
 
-    def add(self, claim: Claim[R]) -> None:
+    def add(self, claim: DecodeClaim[R]) -> None:
         self.claims[claim.request] = claim
         self._delivered.setdefault(claim.transfer_id, set())
         # The first renewal to a peer goes at once, and its answer says how soon others are due.
@@ -210,11 +210,11 @@ class DecodeTable(Generic[R]):
         for peer, claims in by_peer.items():
             self._renew_if_due(peer, claims, now)
 
-    def _sibling_has_it(self, claim: Claim[R]) -> bool:
+    def _sibling_has_it(self, claim: DecodeClaim[R]) -> bool:
         delivered = self._delivered.get(claim.transfer_id)
         return bool(delivered and claim.request.handed_digest in delivered)
 
-    def _on_accept(self, claim: Claim[R], accept: Accept, now: float) -> None:
+    def _on_accept(self, claim: DecodeClaim[R], accept: Accept, now: float) -> None:
         local, tokens = claim.request.local, claim.request.handed_tokens
         if not (claim.source or messages.fits(self._geometry.topology, accept.topology)):
             return self._lose(PrefillLost(claim, messages.UNFIT))
@@ -232,7 +232,7 @@ class DecodeTable(Generic[R]):
         if runs or is_last:
             self.orders.append(ReceiveBlocks(claim, runs, is_last))
 
-    def _renew_if_due(self, peer: str, claims: list[Claim[R]], now: float) -> None:
+    def _renew_if_due(self, peer: str, claims: list[DecodeClaim[R]], now: float) -> None:
         lease = min(self._timeout, self._leases.get(peer, math.inf))
         interval = min(lease / 4, _MOST_SECONDS_BETWEEN_RENEWALS)
         if now - min(claim.renewed_at for claim in claims) < interval:

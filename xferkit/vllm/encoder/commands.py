@@ -1,6 +1,7 @@
 """What the scheduler half and the worker half of one instance tell each other, through vLLM."""
 
 import enum
+from typing import TypeGuard
 
 import attrs
 import torch
@@ -24,7 +25,7 @@ class Output:
     rows: int
     adapter: Adapter | None
 
-    def fits(self, value: torch.Tensor | None) -> bool:
+    def fits(self, value: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
         return value is not None and value.ndim == 2 and value.shape[0] == self.rows
 
 
@@ -59,12 +60,11 @@ class Release:
 
 @attrs.frozen
 class Push:
-    """`width` and `dtype` are what the encoder is expected to give."""
+    """`width` is what the encoder is expected to give."""
 
     transfer: str
     to: tuple[str, ...]
     width: int | None
-    dtype: torch.dtype
 
 
 @attrs.frozen

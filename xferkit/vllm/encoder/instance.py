@@ -44,9 +44,9 @@ class EncoderInstance:
         """Where a consumer answers producers. Its ranks listen on the ports that follow."""
         return self.setup.config.ports(self._first_port)["listen"]
 
-    def open(self, rank: int | None) -> Connector:
-        """A connector that receives that rank's pushes, or none."""
-        offset = self._first_port + 1 + rank if self.receives and rank is not None else None
+    def open(self, rank: int) -> Connector:
+        """A connector that receives that rank's pushes, if this instance receives any."""
+        offset = self._first_port + 1 + rank if self.receives else None
         return self.setup.open(offset, hold_timeout=self.hold_timeout)
 
     def open_contacts(self, model: Mapping[str, str]) -> Contacts[EncoderCard]:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
-from xferkit import Connector, InputError, Tag, Ticket, XferkitError
+from xferkit import Connector, InputError, Ticket, XferkitError
+from xferkit.vllm import identity
 from xferkit.vllm.encoder.commands import Output, Publish
 
 log = logging.getLogger("xferkit")
@@ -57,9 +58,9 @@ class _Waiting:
 
 
 class Publisher:
-    def __init__(self, connector: Connector, tag_of_salt: Callable[[str | None], Tag]) -> None:
+    def __init__(self, connector: Connector, vllm_config: Any) -> None:
         self._connector = connector
-        self._tag_of_salt = tag_of_salt
+        self._vllm_config = vllm_config
         self._waiting: list[_Waiting] = []
         self._started: list[Future[Any]] = []
 
@@ -68,8 +69,9 @@ class Publisher:
         output, push, ticket = command.output, command.push, None
         if push and push.width:
             id, shape = _push_id(output, push.transfer), (output.rows, push.width)
+            dtype = self._vllm_config.model_config.dtype
             with contextlib.suppress(XferkitError):  # The push itself will say what is wrong.
-                ticket = self._connector.reserve(id, shape, push.dtype, to=push.to)
+                ticket = self._connector.reserve(id, shape, dtype, to=push.to)
         self._waiting.append(_Waiting(command, ticket))
 
     def publish(self, cache: Mapping[str, torch.Tensor], allowed: Callable[[Output], bool]) -> None:
@@ -80,9 +82,7 @@ class Publisher:
             output = one.command.output
             if not output.fits(value := cache.get(output.identifier)):
                 self._waiting.append(one)
-                continue
-            assert value is not None
-            if allowed(output):
+            elif allowed(output):
                 if one.command.record:
                     by_salt[one.command.salt][one.command.record] = value
                 with _logging_errors():
@@ -92,7 +92,7 @@ class Publisher:
                 one.abandon()
         for salt, values in by_salt.items():
             with _logging_errors():
-                tag = self._tag_of_salt(salt)
+                tag = identity.tag(self._vllm_config, salt)
                 self._started.append(self._connector.save(values, overwrite=False, tag=tag))
 
     def withdraw(self, request: str | None) -> None:

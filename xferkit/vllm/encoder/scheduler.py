@@ -14,14 +14,13 @@ from concurrent.futures import Future
 from typing import Any
 
 import msgspec
-import torch
 from vllm.distributed.ec_transfer.ec_connector.utils import collect_ec_item_metadata
 from vllm.v1.request import RequestStatus
 
 from xferkit import Address, InputError, Metrics, XferkitError
 from xferkit.prefix.recent import Recent
 from xferkit.vllm import client_params, identity, internals
-from xferkit.vllm.encoder import params
+from xferkit.vllm.encoder import keys, params
 from xferkit.vllm.encoder.commands import (
     Command,
     EncoderCommands,
@@ -36,7 +35,6 @@ from xferkit.vllm.encoder.commands import (
 from xferkit.vllm.encoder.fetches import Fetches
 from xferkit.vllm.encoder.holder import REMEMBERED_TRANSFERS
 from xferkit.vllm.encoder.instance import EncoderInstance
-from xferkit.vllm.encoder.keys import Keys
 from xferkit.vllm.encoder.requests import EncoderRequest, Item, ItemStatus
 from xferkit.vllm.identity import Adapter, Adapters
 from xferkit.vllm.media import Media, Name
@@ -55,12 +53,13 @@ class EncoderScheduler:
         self._metrics = Metrics()
         self._metrics.count(recomputes=0, rejections=0, failures=0)
         core = internals.Core()
+        model = keys.describe_encoder(vllm_config, settings.weights_id)
+        self._label = identity.label(vllm_config, model)
         with contextlib.ExitStack() as stack:
-            self._keys = Keys(vllm_config, settings.weights_id)
             self._adapters = stack.enter_context(contextlib.closing(Adapters()))
             self._media = stack.enter_context(contextlib.closing(Media(vllm_config, "encoder")))
             if settings.transport:
-                self._contacts = instance.open_contacts(self._keys.model)
+                self._contacts = instance.open_contacts(model)
                 stack.callback(self._contacts.close)
                 if instance.produces:
                     self._contacts.check_at_start_up()
@@ -69,10 +68,8 @@ class EncoderScheduler:
         # How many rows vLLM's own cache has for an item. vLLM sets this before the first request.
         self.cached_rows: Callable[[Any, int], int | None]
         self._commands: list[Command] = []
-        self._fetches = Fetches(instance, self._send)
-        ranks = vllm_config.parallel_config.tensor_parallel_size
-        named = self._keys.model["weights"] != identity.RESIDENT
-        self._revisions = Revisions(core, [None] * ranks, self._rename_all, can_name_weights=named)
+        self._fetches = Fetches(instance, self._commands.append)
+        self._revisions = Revisions(core, model, [None] * instance.ranks, self._rename_all)
         self._requests: dict[str, EncoderRequest] = {}
         self._current: EncoderRequest | None = None
         # Requests that ended before their items were listed. They have pushes to give up.
@@ -146,8 +143,8 @@ class EncoderScheduler:
         self._absorb([])
         self._abandoned = [state for state in self._abandoned if not self._let_go(state)]
         computes = bool(scheduler_output.total_num_scheduled_tokens)
-        commands = EncoderCommands(self._commands, computes=computes)
-        self._commands = []
+        commands = EncoderCommands(self._commands.copy(), computes=computes)
+        self._commands.clear()
         self._revisions.describe(commands)
         return commands
 
@@ -174,7 +171,7 @@ class EncoderScheduler:
         if not self._let_go(state):
             self._abandoned.append(state)
         if state.published:
-            self._send(Withdraw(request.request_id))
+            self._commands.append(Withdraw(request.request_id))
         if not self._instance.produces or state.failed:
             return None
         return self._answer(state) or None
@@ -264,17 +261,17 @@ class EncoderScheduler:
     def _new_item(
         self, state: EncoderRequest, index: int, name: Name, adapter: Adapter | None
     ) -> Item:
-        feature, keys = state.request.mm_features[index], self._keys
+        feature, label = state.request.mm_features[index], self._label
         place = feature.mm_position
         item = Item(index, place.offset + place.length, name, None)
         if state.adapter and not adapter:
             return item
-        key = keys.key(feature, name.content, adapter) if name.content else None
-        alias = keys.alias(feature, adapter)
+        key = keys.key(label, feature, name.content, adapter) if name.content else None
+        alias = keys.alias(label, feature, adapter)
         item.output = Output(feature.identifier, key, alias, place.get_num_embeds(), adapter)
         if name.content and self._instance.settings.tiers:
             salt = state.request.cache_salt
-            item.loaded_from = item.saved_as = keys.key(feature, name.content, adapter, salt)
+            item.loaded_from = item.saved_as = keys.key(label, feature, name.content, adapter, salt)
         if state.consumer or (promise := state.params.promise_for(name)) is None:
             return item
         item.transfers = tuple(dict.fromkeys(promise.transfers))
@@ -284,15 +281,15 @@ class EncoderScheduler:
         item.promised = bool(is_saved or (item.transfers and self._instance.receives))
         return item
 
-    def _rename_all(self, revisions: Sequence[str]) -> None:
+    def _rename_all(self) -> None:
         """The weights have changed, so every request lists its items again, under new keys."""
-        self._keys.rename_weights(revisions)
+        self._label = identity.label(self._instance.vllm_config, self._revisions.model)
         self._transfers.clear()
         for state in self._requests.values():
             while state.items:
                 self._fetches.release(state.items.popitem()[1])
             if state.published:
-                self._send(Withdraw(state.request.request_id))
+                self._commands.append(Withdraw(state.request.request_id))
             state.listed, state.published = 0, set()
 
     def _plan_pushes(self, state: EncoderRequest, pool_size: int) -> None:
@@ -301,7 +298,7 @@ class EncoderScheduler:
                 raise InputError("its adapter's files have changed, or cannot be read")
             if item.output.key is None:
                 raise InputError("an item with no media cannot be pushed")
-            width, dtype = self._expect(state, item)
+            width, dtype = self._width(state, item), self._instance.vllm_config.model_config.dtype
             if (nbytes := item.output.rows * (width or 0) * dtype.itemsize) > pool_size:
                 raise InputError(f"an item of {nbytes} bytes needs a larger pool_size there")
             offered = state.params.promises.get(item.name.given, params.Promise()).transfers
@@ -313,10 +310,9 @@ class EncoderScheduler:
                 raise InputError(f"transfer_id {transfer!r} belongs to another request")
             self._transfers[transfer] = item.output.key
 
-    def _expect(self, state: EncoderRequest, item: Item) -> tuple[int | None, torch.dtype]:
-        config = self._instance.vllm_config
-        widths = config.ec_transfer_config.mm_encoder_output_widths
-        return widths.get(state.request.mm_features[item.index].modality), config.model_config.dtype
+    def _width(self, state: EncoderRequest, item: Item) -> int | None:
+        widths = self._instance.vllm_config.ec_transfer_config.mm_encoder_output_widths
+        return widths.get(state.request.mm_features[item.index].modality)
 
     def _obtain(self, state: EncoderRequest, items: Sequence[Item]) -> bool:
         wanted = []
@@ -346,10 +342,10 @@ class EncoderScheduler:
                     # The host is the one that `peers` allows: a card cannot point anywhere else.
                     ports = range(where.port + 1, where.port + 1 + state.consumer.result().ranks)
                     to = tuple(str(Address(where.host, port)) for port in ports)
-                    push = Push(state.pushes[identifier], to, *self._expect(state, item))
+                    push = Push(state.pushes[identifier], to, self._width(state, item))
                 if push or item.saved_as:
                     name, salt = state.request.request_id, state.request.cache_salt
-                    self._send(Publish(name, item.output, item.saved_as, salt, push))
+                    self._commands.append(Publish(name, item.output, item.saved_as, salt, push))
             state.published.add(identifier)
 
     def _absorb(self, fetched: Sequence[tuple[int, FetchResult]]) -> None:
@@ -381,6 +377,3 @@ class EncoderScheduler:
     def _count(self, **counts: int) -> None:
         self._metrics.count(**counts)
         self.deltas.mark()
-
-    def _send(self, command: Command) -> None:
-        self._commands.append(command)

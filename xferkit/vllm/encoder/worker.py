@@ -1,12 +1,10 @@
 """The worker half: carries out commands on one rank, and reports how they ended."""
 
-import functools
 from collections.abc import MutableMapping
 
 import torch
 
 from xferkit import Connector
-from xferkit.vllm import identity
 from xferkit.vllm.encoder.commands import (
     EncoderCommands,
     EncoderReport,
@@ -51,19 +49,17 @@ class EncoderWorker:
         self._weights = EncoderWeights(instance.vllm_config, settings.weights_id, self._rank)
         # Every rank of a producer has the whole output, so only the first publishes it.
         publishes = instance.produces and self._rank == 0
-        holds = instance.fetches
-        if not (publishes or holds):
+        if not (publishes or instance.fetches):
             return
         sample = torch.empty(1, device=instance.vllm_config.device_config.device)
-        self._connector = connector = instance.open(self._rank if holds else None)
+        self._connector = connector = instance.open(self._rank)
         if settings.tiers and self._rank == 0:
             log_tiers("encoder outputs", instance.setup.config, connector.stats())
-        if holds:
+        if instance.fetches:
             self._holder = Holder(connector, instance, sample.device)
         if publishes:
             connector.prepare([sample])
-            tag_of_salt = functools.partial(identity.tag, instance.vllm_config)
-            self._publisher = Publisher(connector, tag_of_salt)
+            self._publisher = Publisher(connector, instance.vllm_config)
 
     def carry_out(self, commands: EncoderCommands, cache: Cache) -> None:
         """An instance with both roles comes here twice a step."""

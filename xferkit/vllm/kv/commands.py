@@ -157,7 +157,7 @@ class Commands(Step, KVConnectorMetadata):
 
 
 @attrs.define
-class Report(KVConnectorWorkerMetadata):
+class KVReport(KVConnectorWorkerMetadata):
     """Jobs appear once for each rank that has got that far."""
 
     read: list[int] = attrs.Factory(list)
@@ -172,6 +172,6 @@ class Report(KVConnectorWorkerMetadata):
     def is_empty(self) -> bool:
         return not any(attrs.astuple(self, recurse=False))
 
-    def aggregate(self, other: "Report") -> "Report":
+    def aggregate(self, other: "KVReport") -> "KVReport":
         pairs = zip(*(attrs.astuple(one, recurse=False) for one in (self, other)), strict=True)
-        return Report(*(mine + theirs for mine, theirs in pairs))
+        return KVReport(*(mine + theirs for mine, theirs in pairs))

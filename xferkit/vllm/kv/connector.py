@@ -21,7 +21,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from xferkit import ConfigError, Connector
 from xferkit.vllm import internals
-from xferkit.vllm.kv.commands import Commands, RankInfo, Report
+from xferkit.vllm.kv.commands import Commands, KVReport, RankInfo
 from xferkit.vllm.kv.groups import has_several_schedulers, read_groups
 from xferkit.vllm.kv.scheduler import Scheduler
 from xferkit.vllm.kv.worker import Worker, receives_pushes
@@ -142,9 +142,9 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
         ended, fatal = self._worker.poll()
         return KVConnectorTransferResults(finished_recving=ended, failed_recving=fatal)
 
-    def build_connector_worker_meta(self) -> Report | None:
+    def build_connector_worker_meta(self) -> KVReport | None:
         # vLLM tells a scheduler nothing of a step with no report, and all must hear of each step.
-        return self._worker.take_report() or (Report() if self._in_lockstep else None)
+        return self._worker.take_report() or (KVReport() if self._in_lockstep else None)
 
     # The scheduler half. It is made when the workers have said what they hold.
 

@@ -6,15 +6,15 @@ import uuid
 
 from xferkit import Metrics
 from xferkit.prefix.handoff.decode_table import (
-    Claim,
     ClaimState,
+    DecodeClaim,
     DecodeTable,
     PrefillLost,
     ReceiveBlocks,
 )
 from xferkit.vllm.internals import KVCore
 from xferkit.vllm.kv.commands import BlockRange, ExpectCommand, GiveUpCommand, ReceiveCommand
-from xferkit.vllm.kv.engine import Engine
+from xferkit.vllm.kv.engine import KVEngine
 from xferkit.vllm.kv.mailbox import Mailbox
 from xferkit.vllm.kv.params import Params
 from xferkit.vllm.kv.request import RequestState
@@ -24,7 +24,7 @@ log = logging.getLogger("xferkit")
 
 class Decode:
     def __init__(
-        self, timeout: float, engine: Engine, core: KVCore, mailbox: Mailbox, metrics: Metrics
+        self, timeout: float, engine: KVEngine, core: KVCore, mailbox: Mailbox, metrics: Metrics
     ) -> None:
         self._engine, self._core, self._mailbox, self._metrics = engine, core, mailbox, metrics
         caching = engine.manager.enable_caching
@@ -32,13 +32,15 @@ class Decode:
             engine, engine.identity, mailbox.address, timeout, caches_prefixes=caching
         )
         # A claim enters the table only when it is known that this instance may contact its peer.
-        self._unchecked: dict[RequestState, Claim[RequestState]] = {}
+        self._unchecked: dict[RequestState, DecodeClaim[RequestState]] = {}
 
     def add(self, state: RequestState, params: Params) -> None:
         assert params.transfer_id
         now, prefilled = time.monotonic(), params.remote_engine_id is not None
         if not state.request.abort_immediately:
-            self._unchecked[state] = Claim(state, params.peer, params.transfer_id, prefilled, now)
+            self._unchecked[state] = DecodeClaim(
+                state, params.peer, params.transfer_id, prefilled, now
+            )
             self._check(state)
         elif self._mailbox.allows(params.peer, now):
             self.table.decline_all(params.peer, params.transfer_id)

@@ -15,7 +15,8 @@ from xferkit.prefix.geometry import Geometry
 from xferkit.prefix.groups import Group
 from xferkit.prefix.shards import Topology
 from xferkit.vllm import identity, internals
-from xferkit.vllm.kv.commands import Commands, RankInfo, Report, Values, host_name
+from xferkit.vllm.hashes import digest
+from xferkit.vllm.kv.commands import Commands, KVReport, RankInfo, Values, host_name
 from xferkit.vllm.kv.request import RequestState
 
 
@@ -30,7 +31,7 @@ class _RanksJob:
     failed: bool = False
 
 
-class Engine(Geometry):
+class KVEngine(Geometry):
     """Used on the step thread, but for the methods of `Geometry`."""
 
     def __init__(
@@ -55,10 +56,10 @@ class Engine(Geometry):
         self.tiers, self.manager = tiers, manager
         pages = sorted({pair for info in infos for pair in info.descriptions.items()})
         members = [sorted({n for i in infos for n in i.layers[g]}) for g in range(len(groups))]
-        self.identity = {**model, "KV layout": identity.digest([pages, members])}
-        self._vllm_config, self._model, self._epoch = vllm_config, model, ""
+        self.identity = {**model, "KV layout": digest([pages, members])}
+        self._vllm_config, self._epoch = vllm_config, ""
         self.tag_of_salt = functools.lru_cache(1024)(functools.partial(identity.tag, vllm_config))
-        self.rename_weights(())
+        self.rename_weights(model)
         self.commands = Commands()
         self.locate_ranks(infos)
         self._jobs: dict[int, _RanksJob] = {}
@@ -87,10 +88,9 @@ class Engine(Geometry):
         self.near_ranks = tuple(rank for rank, host in enumerate(hosts) if host == here)
         self.commands.topology, self.commands.hosts = self.topology, hosts
 
-    def rename_weights(self, revisions: Sequence[str]) -> None:
-        model = identity.revised(self._model, revisions)
+    def rename_weights(self, model: Mapping[str, str]) -> None:
         self.identity["weights"] = model["weights"]
-        self.root = identity.digest(self.identity)
+        self.root = digest(self.identity)
         self._label = identity.label(self._vllm_config, model)
 
     def start_epoch(self, name: str) -> None:
@@ -167,7 +167,7 @@ class Engine(Geometry):
         commands, self.commands = self.commands, Commands()
         return commands
 
-    def absorb(self, report: Report) -> None:
+    def absorb(self, report: KVReport) -> None:
         for number in report.failed:
             self._jobs[number].failed = True
         for job in map(self._jobs.__getitem__, report.read):

@@ -10,7 +10,7 @@ from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 from xferkit import Connector
 from xferkit.prefix.shards import record_suffixes
 from xferkit.vllm.kv.commands import Values
-from xferkit.vllm.kv.engine import Engine
+from xferkit.vllm.kv.engine import KVEngine
 
 MEDIUM = "STORAGE"
 # A record that has been forgotten here is announced as removed, so no router keeps a stale entry.
@@ -18,7 +18,7 @@ _MAX_REMEMBERED = 1 << 18
 
 
 class Events:
-    def __init__(self, vllm_config: Any, engine: Engine) -> None:
+    def __init__(self, vllm_config: Any, engine: KVEngine) -> None:
         config = vllm_config.kv_events_config
         self._enabled = bool(config and config.enable_kv_cache_events)
         self._engine = engine

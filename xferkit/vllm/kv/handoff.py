@@ -9,7 +9,7 @@ from xferkit import ConfigError, InputError, Metrics
 from xferkit.vllm import internals
 from xferkit.vllm.kv import params
 from xferkit.vllm.kv.decode import Decode
-from xferkit.vllm.kv.engine import Engine
+from xferkit.vllm.kv.engine import KVEngine
 from xferkit.vllm.kv.mailbox import Mailbox
 from xferkit.vllm.kv.prefill import Prefill
 from xferkit.vllm.kv.request import RequestState
@@ -25,7 +25,7 @@ class Handoff:
         self,
         vllm_config: Any,
         setup: Setup,
-        engine: Engine,
+        engine: KVEngine,
         core: internals.KVCore,
         metrics: Metrics,
     ) -> None:

@@ -3,12 +3,12 @@
 from typing import Any
 
 from xferkit.vllm.kv.commands import LoadCommand
-from xferkit.vllm.kv.engine import Engine
+from xferkit.vllm.kv.engine import KVEngine
 from xferkit.vllm.kv.request import RequestState
 
 
 class Loads:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: KVEngine) -> None:
         self._engine = engine
         # For each request that is loading: what it brings, and its spare blocks.
         self._running: dict[str, tuple[str, list[Any]]] = {}

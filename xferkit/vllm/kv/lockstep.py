@@ -14,7 +14,7 @@ import msgspec
 import torch.distributed
 from vllm.distributed import get_tp_group
 
-from xferkit.vllm.kv.commands import Report
+from xferkit.vllm.kv.commands import KVReport
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class Lockstep:
         self._loads: dict[str, str] = {}
         self._numbers = map(str, itertools.count())
         self._ranks_ended: Counter[str] = Counter()
-        self._unsent = Report()
+        self._unsent = KVReport()
 
     def gather(self, own: T, kind: type[T]) -> list[T]:
         """Each rank's value. The waits have the deadline of vLLM's own process group."""
@@ -40,17 +40,19 @@ class Lockstep:
     def load_began(self, name: str) -> None:
         self._loads[name] = next(self._numbers)
 
-    def merge(self, report: Report, ended: set[str], *, awaited: bool) -> tuple[Report, set[str]]:
+    def merge(
+        self, report: KVReport, ended: set[str], *, awaited: bool
+    ) -> tuple[KVReport, set[str]]:
         """All ranks' reports as one, and the loads that have now ended on all of them. A step in
         which no report is `awaited` costs no exchange."""
         self._unsent = self._unsent.aggregate(report)
         foreign = ended - self._loads.keys()  # Another connector's, under `MultiConnector`.
         if not (awaited or self._loads):
-            return Report(), foreign
-        own, self._unsent = _renamed(self._unsent, self._loads), Report()
-        names, merged = {number: name for name, number in self._loads.items()}, Report()
+            return KVReport(), foreign
+        own, self._unsent = _renamed(self._unsent, self._loads), KVReport()
+        names, merged = {number: name for name, number in self._loads.items()}, KVReport()
         own_ended = [self._loads[name] for name in ended - foreign]
-        for theirs, numbers in self.gather((own, own_ended), tuple[Report, list[str]]):
+        for theirs, numbers in self.gather((own, own_ended), tuple[KVReport, list[str]]):
             merged = merged.aggregate(_renamed(theirs, names))
             self._ranks_ended.update(names[number] for number in numbers)
         ended = {name for name, n in self._ranks_ended.items() if n == self._group.world_size}
@@ -64,7 +66,7 @@ class Lockstep:
         return every
 
 
-def _renamed(report: Report, names: dict[str, str]) -> Report:
+def _renamed(report: KVReport, names: dict[str, str]) -> KVReport:
     return attrs.evolve(
         report,
         sound_tokens=[(names[name], tokens) for name, tokens in report.sound_tokens],

@@ -19,7 +19,7 @@ from xferkit.prefix.handoff.offers import Offer
 from xferkit.prefix.handoff.prefill_table import FreeBlocks, HoldBlocks, PrefillTable, PushBlocks
 from xferkit.vllm.identity import difference
 from xferkit.vllm.kv.commands import BlockRange, SendCommand
-from xferkit.vllm.kv.engine import Engine
+from xferkit.vllm.kv.engine import KVEngine
 from xferkit.vllm.kv.mailbox import Mailbox
 from xferkit.vllm.kv.request import RequestState
 from xferkit.vllm.setup import Setup
@@ -36,7 +36,7 @@ Placement = dict[tuple[int, int], Any]
 
 class Prefill:
     def __init__(
-        self, setup: Setup, engine: Engine, mailbox: Mailbox, metrics: Metrics, engine_id: str
+        self, setup: Setup, engine: KVEngine, mailbox: Mailbox, metrics: Metrics, engine_id: str
     ) -> None:
         self._setup, self._engine, self._engine_id = setup, engine, engine_id
         self._mailbox, self._metrics = mailbox, metrics

@@ -1,7 +1,6 @@
 """What the scheduler half knows of one request."""
 
 import enum
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ import attrs
 from xferkit.prefix.keys import Medium, Prefixes, Prompt
 from xferkit.prefix.search import Hit
 from xferkit.prefix.spans import Run
-from xferkit.vllm import client_params
 from xferkit.vllm.identity import Adapter
 from xferkit.vllm.kv.lookups import Lookup
 
@@ -39,8 +37,8 @@ class RequestState:
     # How much of its prompt goes from prefill to decode, if any does.
     handed_tokens: int
     # The client's limits: how many tokens may be loaded, and how many from the start may be saved.
-    max_loaded: int = sys.maxsize
-    max_saved: int = sys.maxsize
+    max_loaded: int
+    max_saved: int
     phase: Phase = Phase.NEW
     # None until they have been made, and for a request whose inputs cannot be named.
     prefixes: Prefixes | None = None
@@ -76,10 +74,6 @@ class RequestState:
     saved: list[Run] = attrs.Factory(list)
     saves_in_flight: int = 0
     saves_since_touch: int = 0
-
-    def __attrs_post_init__(self) -> None:
-        self.max_loaded = client_params.max_loaded(self.request)
-        self.max_saved = client_params.max_saved(self.request)
 
     @property
     def handed_digest(self) -> str | None:

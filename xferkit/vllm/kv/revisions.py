@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from xferkit.vllm.internals import Core
 from xferkit.vllm.kv.commands import RankInfo
@@ -20,13 +20,11 @@ class KVRevisions(Revisions):
     def __init__(
         self,
         core: Core,
+        configured: Mapping[str, str],
         ranks: Sequence[RankInfo],
-        rename: Callable[[Sequence[str]], None],
-        *,
-        can_name_weights: bool,
+        rename: Callable[[], None],
     ) -> None:
-        first = [rank.revision for rank in ranks]
-        super().__init__(core, first, self._changed, can_name_weights=can_name_weights)
+        super().__init__(core, configured, [rank.revision for rank in ranks], self._changed)
         self._rename = rename
         self._beside = in_this_process.get(ranks[0].name) if len(ranks) == 1 else None
         # Whether vLLM has computed anything since its cache was reset.
@@ -48,8 +46,8 @@ class KVRevisions(Revisions):
             self.hear([(0, self._beside.revision())])
         return super().check()
 
-    def _changed(self, revisions: Sequence[str]) -> None:
-        self._rename(revisions)
+    def _changed(self) -> None:
+        self._rename()
         self.cache_is_mixed = self.cache_is_filled
         if self.cache_is_mixed:
             log.warning(

@@ -19,7 +19,7 @@ import attrs
 from xferkit.prefix.groups import GroupKind
 from xferkit.prefix.spans import Run, consecutive, ending_at, lay_out, span_width, split_spans
 from xferkit.vllm.kv.commands import Prefix, SaveCommand, TouchCommand
-from xferkit.vllm.kv.engine import Engine
+from xferkit.vllm.kv.engine import KVEngine
 from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.request import Phase, RequestState, Snapshot
 
@@ -48,7 +48,7 @@ class _Batch:
 
 
 class Saves:
-    def __init__(self, engine: Engine, events: Events) -> None:
+    def __init__(self, engine: KVEngine, events: Events) -> None:
         self._engine = engine
         self._events = events
         self._next_refill = 0.0

@@ -14,9 +14,9 @@ from xferkit import Connector, Metrics
 from xferkit.prefix.groups import Group, GroupKind
 from xferkit.prefix.keys import Prefixes
 from xferkit.prefix.search import Hit, Search
-from xferkit.vllm import identity, internals
-from xferkit.vllm.kv.commands import Commands, ExpectCommand, GiveUpCommand, RankInfo, Report
-from xferkit.vllm.kv.engine import Engine
+from xferkit.vllm import client_params, identity, internals
+from xferkit.vllm.kv.commands import Commands, ExpectCommand, GiveUpCommand, KVReport, RankInfo
+from xferkit.vllm.kv.engine import KVEngine
 from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.groups import has_several_schedulers
 from xferkit.vllm.kv.handoff import Handoff
@@ -47,12 +47,11 @@ class Scheduler:
         self._lockstep = Lockstep() if has_several_schedulers(vllm_config) else None
         self._vllm_config, self._setup = vllm_config, setup
         self._core = core = internals.KVCore(manager)
-        model = identity.describe_kv(vllm_config, setup.settings)
+        configured = identity.describe_kv(vllm_config, setup.settings)
         tiers, infos = setup.settings.tiers, self._every_rank(ranks)
-        self._engine = engine = Engine(vllm_config, groups, manager, infos, model, tiers)
-        named = model["weights"] != identity.RESIDENT
-        self._revisions = KVRevisions(core, infos, self._weights_changed, can_name_weights=named)
-        engine.rename_weights(self._revisions.names)
+        self._revisions = KVRevisions(core, configured, infos, self._weights_changed)
+        model = self._revisions.model
+        self._engine = engine = KVEngine(vllm_config, groups, manager, infos, model, tiers)
         self._adapters = identity.Adapters()
         self._media = Media(vllm_config, "kv")
         self._metrics = Metrics()
@@ -235,12 +234,12 @@ class Scheduler:
         self._speeds.step_ended()
         return self._events.take()
 
-    def absorb(self, report: Report | None, loads_ended: set[str]) -> set[str]:
+    def absorb(self, report: KVReport | None, loads_ended: set[str]) -> set[str]:
         """Gives the requests whose loads have ended on every rank."""
         if self._lockstep:
             awaited = self._engine.busy or self._revisions.unknown
             report, loads_ended = self._lockstep.merge(
-                report or Report(), loads_ended, awaited=awaited
+                report or KVReport(), loads_ended, awaited=awaited
             )
         if report:
             self._engine.absorb(report)
@@ -305,7 +304,8 @@ class Scheduler:
     def _state_of(self, request: Any) -> RequestState:
         if (state := self._states.get(request.request_id)) is None:
             handed = self._engine.handed_tokens(request.num_prompt_tokens)
-            state = self._states[request.request_id] = RequestState(request, handed)
+            limits = client_params.max_loaded(request), client_params.max_saved(request)
+            state = self._states[request.request_id] = RequestState(request, handed, *limits)
             if self._handoff:
                 self._handoff.add(state)
             if not isinstance(request.kv_transfer_params, dict):
@@ -404,12 +404,8 @@ class Scheduler:
         if self._handoff and self._core.is_pausing:
             self._handoff.prefill.withdraw_finished()
         with self._engine.without_held_blocks():
-            succeeded = reset()
-        if succeeded:
-            self._cache_was_reset()
-        return succeeded
-
-    def _cache_was_reset(self) -> None:
+            if not reset():
+                return False
         self._engine.commands.cache_was_reset = True
         self._adapters.forget()
         self._saves.withdraw_offers()
@@ -417,9 +413,10 @@ class Scheduler:
         for state in self._states.values():
             if state.phase is not Phase.LOADING:  # Every request now starts from nothing.
                 state.start_over()
+        return True
 
-    def _weights_changed(self, revisions: Sequence[str]) -> None:
-        self._engine.rename_weights(revisions)
+    def _weights_changed(self) -> None:
+        self._engine.rename_weights(self._revisions.model)
         if self._handoff:
             self._handoff.mailbox.update_card()
         self._rename_all()

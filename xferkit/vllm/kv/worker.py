@@ -24,11 +24,11 @@ from xferkit.vllm.kv.commands import (
     Commands,
     ExpectCommand,
     GiveUpCommand,
+    KVReport,
     LoadCommand,
     Outbound,
     Prefix,
     RankInfo,
-    Report,
     SaveCommand,
     SendCommand,
     Values,
@@ -127,7 +127,7 @@ class Worker:
         self._inbound: dict[str, _Inbound] = {}
         self._outbound: dict[int, _Outbound] = {}
         self._last_load_end = 0.0
-        self._report = Report()
+        self._report = KVReport()
 
     def register(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
         position = self._rank % self._vllm_config.parallel_config.tensor_parallel_size
@@ -231,10 +231,10 @@ class Worker:
             self._report.evicted += self._connector.take_evicted()
         return ended, fatal
 
-    def take_report(self) -> Report | None:
+    def take_report(self) -> KVReport | None:
         if self._report.is_empty():
             return None
-        report, self._report = self._report, Report()
+        report, self._report = self._report, KVReport()
         return report
 
     def release_caches(self) -> None:
