@@ -50,7 +50,8 @@ def engine_ports(process):
 def ends():
     with contextlib.ExitStack() as stack:
         target, writer = (
-            open_plugin("transport", "mooncake", {"protocol": PROTOCOL}) for _ in "ab"
+            open_plugin("transport", "mooncake", {"protocol": PROTOCOL}, insecure=True)
+            for _ in "ab"
         )
         stack.callback(target.close)
         stack.callback(writer.close)
@@ -279,7 +280,9 @@ def test_no_variable_confines_its_ports_even_in_a_namespace_with_two_addresses(
 
 
 def write_without_the_secret(descriptor):
-    with contextlib.closing(open_plugin("transport", "mooncake", {"protocol": PROTOCOL})) as writer:
+    with contextlib.closing(
+        open_plugin("transport", "mooncake", {"protocol": PROTOCOL}, insecure=True)
+    ) as writer:
         source = writer.allocate(4096)
         writer.connect("127.0.0.1", descriptor, PATIENCE)
         return writer.write([Extent(source.slot(0, 4096), 0)])
