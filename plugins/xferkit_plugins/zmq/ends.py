@@ -148,6 +148,7 @@ class ZmqChannel:
         self._endpoint = f"tcp://{Address(host, port)}"
         self._on_reply = on_reply
         self._hang_ups = 0
+        self._refused = False
         with contextlib.ExitStack() as stack:
             self._dealer = reader.open(zmq.DEALER, options, self._on_message)
             stack.callback(self._dealer.close)
@@ -157,8 +158,9 @@ class ZmqChannel:
             stack.pop_all()
 
     def send(self, message: bytes) -> None:
-        if not self._dealer.send(message):
-            # The queue is full, or libzmq has given up, as it does after any breach of protocol.
+        # libzmq gives up after a breach of protocol, but may go on queueing what is sent.
+        if self._refused or not self._dealer.send(message):
+            self._refused = False
             with contextlib.suppress(OSError):
                 self._dealer.call(zmq.Socket.disconnect, self._endpoint)
             self._dealer.call(zmq.Socket.connect, self._endpoint)
@@ -174,14 +176,18 @@ class ZmqChannel:
 
     def _on_event(self, event: int, _: int) -> None:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._hang_ups = 0
+            self._hang_ups, self._refused = 0, False
             self._dealer.send_parts([b""])
         elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
             self._hang_ups += 1
             if self._hang_ups >= _HANG_UPS_FOR_REFUSAL:
-                self._on_reply(b"")
+                self._report_refusal()
         else:
-            self._on_reply(b"")
+            self._report_refusal()
+
+    def _report_refusal(self) -> None:
+        self._refused = True
+        self._on_reply(b"")
 
 
 def _follow(
