@@ -66,6 +66,22 @@ def test_copies_that_end_in_any_order_give_exact_bytes_however_the_caller_waits(
     assert sorted(device.ended) == device.planned and len(device.planned) > 4
 
 
+@pytest.mark.parametrize("interruptible", [True, False])
+def test_the_main_thread_does_the_work_only_if_no_ctrl_c_can_come(
+    connect, monkeypatch, interruptible
+):
+    connector, threads = connect("memory", staging="late", interruptible=interruptible), set()
+    query = Copy.query
+    monkeypatch.setattr(
+        Copy, "query", lambda copy: threads.add(threading.current_thread()) or query(copy)
+    )
+    target = poisoned(SHAPE)
+    connector.save(blocks(SOURCE)).result()
+    connector.load(blocks(target), blocks(target)).result()
+    assert same(target, SOURCE)
+    assert (threading.main_thread() in threads) is not interruptible
+
+
 def test_no_copy_starts_before_the_callers_stream_has_got_there(connect_late):
     connector, tensor = connect_late(), poisoned(SHAPE)
     device.stream.clear()

@@ -107,6 +107,12 @@ class Settings:
     helpers: bool = option(
         True, help="Whether storage plugins that allow it run in helper processes, or on threads."
     )
+    interruptible: bool = option(
+        True,
+        help="Whether the connector must stay usable after a Ctrl-C. With false, calls from the "
+        "main thread are quicker, and the program must exit if a signal's handler raises in one. "
+        "If it is unset, it is false in the processes that vLLM starts.",
+    )
     peers: tuple[str, ...] = option(
         (),
         help="For vLLM: the hosts, networks and name patterns that this instance may contact, each "

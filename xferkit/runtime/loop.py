@@ -7,7 +7,8 @@ loop itself.
 The main thread is the exception. Python raises Ctrl-C there between any two instructions, and a
 turn that stopped halfway could keep a lock or lose a slot. So the main thread only appends to
 queues and sleeps, which is safe to interrupt anywhere. It sleeps while the loop's own thread takes
-the turn for it, so that thread finds the GIL free.
+the turn for it, so that thread finds the GIL free. A program that no signal interrupts can say so,
+and its main thread is then like any other.
 """
 
 import contextlib
@@ -116,18 +117,21 @@ class Loop:
         self,
         name: str = "store",
         *,
+        interruptible: bool,
         eager: bool = False,
         prepare_thread: Callable[[], object] | None = None,
     ) -> None:
-        """An `eager` loop has no callers that poll it, so its own thread never holds back for them.
-        That thread calls `prepare_thread` before its first turn."""
+        """The main thread never turns a loop that is `interruptible`. An `eager` loop has no
+        callers that poll it, so its own thread never holds back for them. That thread calls
+        `prepare_thread` before its first turn."""
         self.progressed_at = time.monotonic()
         # These are called whenever some steps have run.
         self.after_steps: list[Callable[[], object]] = []
-        self._eager = eager
+        self._interruptible, self._eager = interruptible, eager
         self._inbox: deque[Callable[[], object]] = deque()
         self._sleepers: deque[threading.Lock] = deque()  # Each is released after the next turn.
         self._polled_at = 0.0  # When a caller last polled.
+        self._waiter = threading.Lock()  # Held by a caller that turns the loop while it waits.
         self._lock = threading.Lock()  # Held by the thread that turns the loop. Guards all below.
         self._ready: deque[Callable[[], object]] = deque()
         self._polled: dict[Pending[bool], Callable[[], object]] = {}
@@ -195,13 +199,27 @@ class Loop:
             self._take_turn(wait=True)
 
     def attend(self, done: Callable[[], bool], deadline: float) -> None:
-        """Has devices polled closely until `done`, for a caller that is about to wait for that."""
+        """Has devices polled closely until `done`, for a caller that is about to wait for that.
+        One caller at a time does the polling itself, which spares it a change of threads."""
 
         def note() -> None:
             self._attendants.append((done, deadline))
             self._attended_at = time.monotonic()
 
-        self.post(note, wait=False)
+        if not (self._may_turn() and self._waiter.acquire(blocking=False)):
+            self.post(note, wait=False)
+            return
+        began = time.monotonic()
+        try:
+            while not self._closed:
+                self._turn_if_free(_CALLERS_TURN)
+                if done() or (now := time.monotonic()) > deadline:
+                    break
+                if not self._ready:
+                    time.sleep(min((now - began) / 200, _POLL_EVERY))
+        finally:
+            self._waiter.release()
+            self.post(lambda: None)  # This sets the timer for the loop's own thread again.
 
     def close(self) -> None:
         """Work that is left is dropped."""
@@ -289,8 +307,11 @@ class Loop:
             with contextlib.suppress(ValueError, OSError):  # The loop has been closed.
                 self._epoll.unregister(fd)
 
+    def _may_turn(self) -> bool:
+        return not self._interruptible or threading.get_ident() != threading.main_thread().ident
+
     def _take_turn(self, wait: bool) -> None:
-        if threading.get_ident() != threading.main_thread().ident:
+        if self._may_turn():
             self._turn_if_free(_CALLERS_TURN)
         elif self._lock.locked() or self._closed:
             pass  # The thread that holds the lock looks at the inbox again after it has let go.
@@ -380,6 +401,8 @@ class Loop:
         if not (has_steps or self._polled or self._attendants):
             return math.inf
         now = time.monotonic()
+        if self._waiter.locked():
+            return now + _DEFER
         self._attendants = [
             (done, end) for done, end in self._attendants if now < end and not done()
         ]

@@ -54,7 +54,7 @@ class Tiers:
         self.announcing = Threads("layers", 64)
         for threads in (self.gathering, self.scattering, self.announcing):
             stack.callback(threads.close, timeout=1)
-        self.loop = loop = Loop()
+        self.loop = loop = Loop(interruptible=settings.interruptible)
         stack.callback(loop.close)
         backends = Backends(registry, loop, stack, renewing=renewing)
         self.outdated = backends.outdated

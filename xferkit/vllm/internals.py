@@ -8,6 +8,7 @@ is missing stops the start, because most of them guard against a wrong answer.
 import functools
 import inspect
 import logging
+import multiprocessing
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -263,6 +264,12 @@ class SharedMediaCache:
         buffer = SingleWriterShmRingBuffer(size, name, create=False)
         largest = config.mm_shm_cache_max_object_size_mb * 2**20
         return _Onlooker(largest, 1, buffer, reader_lock=threading.Lock())
+
+
+def signals_end_this_process() -> bool:
+    """In the processes that vLLM starts, a signal only ever begins the shutdown. An engine can
+    also run in its caller's process, which may go on after a Ctrl-C."""
+    return multiprocessing.current_process().name.startswith(("EngineCore", "VllmWorker"))
 
 
 def start_time_ns(vllm_config: Any) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xferkit import Config, Connector, Messenger, installed_plugins
+from xferkit.vllm import internals
 
 
 class Setup:
@@ -14,6 +15,8 @@ class Setup:
         self.config = Config(**(extra_config or {}))
         if listen and self.config.settings.transport and "listen" not in self.config:
             self.config = self.config.narrow(listen=listen)
+        if internals.signals_end_this_process() and "interruptible" not in self.config:
+            self.config = self.config.narrow(interruptible=False)
         self.config.validate()
         self.settings = self.config.settings
 

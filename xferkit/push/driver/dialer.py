@@ -36,7 +36,12 @@ class Control:
         self.lookups = Threads("resolve", _MAX_LOOKUPS)
         self.closed = False
         with contextlib.ExitStack() as stack:
-            self.loop = Loop("push", eager=True, prepare_thread=prepare_thread)
+            self.loop = Loop(
+                "push",
+                interruptible=registry.settings.interruptible,
+                eager=True,
+                prepare_thread=prepare_thread,
+            )
             stack.callback(self.loop.close_when_idle)
             stack.callback(self.lookups.close, 0)
             self.reservation: Reservation = registry.open("reservation", self.settings.reservation)
