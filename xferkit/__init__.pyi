@@ -26,6 +26,7 @@ from .contracts.storage import Bounded as Bounded
 from .contracts.storage import Entry as Entry
 from .contracts.storage import Evicting as Evicting
 from .contracts.storage import Expiring as Expiring
+from .contracts.storage import Framed as Framed
 from .contracts.storage import Guarding as Guarding
 from .contracts.storage import Immediate as Immediate
 from .contracts.storage import Lending as Lending
@@ -52,7 +53,10 @@ from .runtime.metrics import Metrics as Metrics
 from .runtime.threads import Threads as Threads
 from .staging.regions import Region as Region
 from .staging.regions import Slot as Slot
+from .staging.regions import SplitSlot as SplitSlot
 from .staging.regions import checksum as checksum
+from .staging.regions import copy_slot as copy_slot
+from .staging.sections import Sections as Sections
 from .staging.values import Blocks as Blocks
 from .staging.values import PagedCache as PagedCache
 from .staging.values import Piece as Piece

@@ -72,6 +72,9 @@ class Settings:
     staging: tuple[str, ...] = option(
         (), help='Staging plugins to use in place of "host" (CPU) and "uva" (CUDA).'
     )
+    packing: bool = option(
+        True, help="Whether a GPU shrinks its values, without loss, as it saves or pushes them."
+    )
     transport: str | None = option(None, help="The plugin that writes pushes.")
     reservation: str = option("zmq", help="The plugin that carries reservations.")
     notify: str = option("zmq", help="The plugin that carries notices.")
@@ -123,6 +126,9 @@ class Settings:
     )
     decline_slow_loads: bool = option(
         True, help="For vLLM: compute a prefix if loading it has proved to take longer."
+    )
+    overlap_loads: bool = option(
+        True, help="For vLLM: start a request while its later layers are still loading."
     )
     weights_id: str | None = option(
         None, help="For vLLM: names the weights, in place of a hash of their files."

@@ -141,6 +141,19 @@ class Lending(Protocol):
 
 
 @runtime_checkable
+class Framed(Protocol):
+    """`Lending` storage that keeps a record as a list of frames, so it never evicts to make a hole.
+
+    A slot that it lends may be a `SplitSlot`, whose runs all start at multiples of 4 KiB and, but
+    for the last, are that long too. The core passes such a slot to no other storage.
+    """
+
+    def shorten(self, slots: Sequence[Slot]) -> None:
+        """Each slot is `claimed.cut(0, nbytes)` of a claim that has not been published. From now on
+        it stands for that claim, and the rest is free. `release` takes either of the two."""
+
+
+@runtime_checkable
 class Immediate(Protocol):
     """`Lending` storage that waits for nothing but its own lock. While the core holds that lock it
     calls all methods but `read` and `write` on the caller's thread, which spares a thread's delay.

@@ -12,7 +12,7 @@ import mmap
 import operator
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import xxhash
 
@@ -152,10 +152,62 @@ class Slot(NamedTuple):
     def tensor(self) -> torch.Tensor:
         return self.region.tensor[self.offset : self.offset + self.nbytes]
 
+    @property
+    def runs(self) -> Sequence[Slot]:
+        """The contiguous slots that it is made of, in order."""
+        return (self,)
+
     def cut(self, offset: int, nbytes: int) -> Slot:
         if offset < 0 or nbytes < 0 or offset + nbytes > self.nbytes:
             raise InputError(f"{nbytes} bytes at {offset} do not fit in {self.nbytes} bytes")
         return Slot(self.region, self.offset + offset, nbytes)
+
+
+class SplitSlot(Slot):
+    """A slot whose bytes lie in several `runs`. Only `Framed` storage lends one, and only `Packing`
+    staging is given one. `offset` is that of the first run, and `nbytes` counts them all."""
+
+    _runs: Sequence[Slot]
+
+    @classmethod
+    def of(cls, runs: Sequence[Slot]) -> Slot:
+        """A plain slot if there is only one run."""
+        if len(runs) == 1:
+            return runs[0]
+        slot = cls(runs[0].region, runs[0].offset, sum(run.nbytes for run in runs))
+        slot._runs = runs
+        return slot
+
+    @property
+    def runs(self) -> Sequence[Slot]:
+        return self._runs
+
+    @property
+    def address(self) -> NoReturn:
+        raise InputError("a split slot is not contiguous. Use each of its runs.")
+
+    view = tensor = address
+
+    def cut(self, offset: int, nbytes: int) -> Slot:
+        super().cut(offset, nbytes)
+        runs = []
+        for run in self._runs:
+            start, stop = max(offset, 0), min(offset + nbytes, run.nbytes)
+            if start < stop:
+                runs.append(run.cut(start, stop - start))
+            offset -= run.nbytes
+        return SplitSlot.of(runs or [self._runs[0].cut(0, 0)])
+
+
+def copy_slot(target: Slot, source: Slot) -> None:
+    """Copies a host slot to the start of another. Either may be split. It gives up the GIL."""
+    at = 0
+    for run in source.runs:
+        address = run.address
+        for part in target.cut(at, run.nbytes).runs:
+            ctypes.memmove(part.address, address, part.nbytes)
+            address += part.nbytes
+        at += run.nbytes
 
 
 def _on_huge_page_boundary(nbytes: int) -> memoryview:

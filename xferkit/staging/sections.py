@@ -1,0 +1,67 @@
+"""How packed bytes are laid out. See docs/packing.md.
+
+A piece of up to 4 MiB is cut into *sections* of 256 KiB. Each is packed and checksummed by itself,
+so the first layers of a record can be checked and used while its last are still on the link. The
+packed sections lie one after another, with no gaps.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+
+from xferkit.staging.regions import checksum
+
+SECTION_BYTES = 256 << 10
+MAX_SECTIONS = 16
+# A packed section's length is a multiple of this.
+_UNIT = 256
+
+_TABLE = struct.Struct(f"<{MAX_SECTIONS}I{MAX_SECTIONS}Q")
+_ENDS = struct.Struct(f"<{MAX_SECTIONS}I")
+TABLE_BYTES = _TABLE.size
+
+
+class Sections(bytes):
+    """The table of one packed piece, as records and pushes carry it.
+
+    It has 16 ends of 4 bytes, counted from the start of the packed bytes, and then 16 checksums of
+    8 bytes. A piece with fewer sections repeats its last end, with checksums of 0.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, packed: Sequence[bytes | memoryview]) -> "Sections":
+        unused = [0] * (MAX_SECTIONS - len(packed))
+        ends = accumulate([*map(len, packed), *unused])
+        return cls(_TABLE.pack(*ends, *map(checksum, packed), *unused))
+
+    @property
+    def nbytes(self) -> int:
+        """Of all packed sections."""
+        return int.from_bytes(self[_ENDS.size - 4 : _ENDS.size], "little")
+
+    def fits(self, nbytes: int) -> bool:
+        """Whether it can be the table of a piece that had `nbytes` before it was packed. Ask this of
+        every table from a disk or a peer, before any other use."""
+        if len(self) != TABLE_BYTES or not 0 < nbytes <= MAX_SECTIONS * SECTION_BYTES:
+            return False
+        ends, count = _ENDS.unpack_from(self), -(-nbytes // SECTION_BYTES)
+        start = 0
+        for end in ends[:count]:
+            if end <= start or end % _UNIT:
+                return False
+            start = end
+        return start < nbytes and ends[count:] == (start,) * (MAX_SECTIONS - count)
+
+    def split(self, packed: memoryview) -> Iterator[memoryview]:
+        spans = pairwise((0, *_ENDS.unpack_from(self)))
+        return (packed[start:end] for start, end in spans if start < end)
+
+    def matches(self, packed: memoryview) -> bool:
+        """Whether these are the packed bytes that it was made for."""
+        return len(packed) == self.nbytes and Sections.of(list(self.split(packed))) == self
+
+
+# What a piece's stored bytes are checked against: their checksum, or their table if it is packed.
+Digest = int | Sections
