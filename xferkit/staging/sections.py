@@ -42,7 +42,7 @@ class Sections(bytes):
         return int.from_bytes(self[_ENDS.size - 4 : _ENDS.size], "little")
 
     def fits(self, nbytes: int) -> bool:
-        """Whether it can be the table of a piece that had `nbytes` before it was packed. Ask this of
+        """Whether it can be the table of a piece that had `nbytes` before packing. Ask this of
         every table from a disk or a peer, before any other use."""
         if len(self) != TABLE_BYTES or not 0 < nbytes <= MAX_SECTIONS * SECTION_BYTES:
             return False
