@@ -19,6 +19,7 @@ Method = Literal[
     "reorder",
     "borrow",
     "claim",
+    "shorten",
     "publish",
     "release",
     "read_seals",
@@ -27,7 +28,7 @@ Method = Literal[
     "write_copies",
 ]
 
-_LOANS = ("borrow", "claim", "publish", "publish_copies", "note_changed", "release")
+_LOANS = ("borrow", "claim", "shorten", "publish", "publish_copies", "note_changed", "release")
 _COPYING = ("read", "write", "write_copies", "read_seals")
 # A healthy process holds the hub's lock for far less than this.
 _LOCK_PATIENCE = 0.05

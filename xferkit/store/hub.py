@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from xferkit.contracts.storage import Framed
 from xferkit.runtime.loop import Budget, Loop, Pending
 from xferkit.staging.regions import Region, Slot
-from xferkit.store.backend import Locked, Method
+from xferkit.store.backend import InProcess, Locked, Method
 from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import Chunk
 from xferkit.store.room import Room
@@ -20,6 +21,8 @@ class Hub:
         self.mark = mark  # None unless it is `Guarding`.
         self.tier = tier
         self.region = region
+        # Whether its slots may be split, and its claims can be shortened.
+        self.framed = isinstance(tier.backend, InProcess) and tier.backend.offers(Framed)
         self._loop = loop
         self._releasing = Budget(4)
 
@@ -50,6 +53,15 @@ class Hub:
         except TierDown:
             claimed = chunk[:0]
         return self._room(claimed, claimed.slots)
+
+    async def shorten(self, chunk: Chunk) -> bool:
+        """Each of the chunk's slots is the start of a claim, and the rest of that is freed. Only
+        for a hub that is `framed`. Gives False if the tier failed, and then publish none."""
+        try:
+            await self.tier.call("shorten", chunk.slots)
+        except TierDown:
+            return False
+        return True
 
     async def _lend(self, method: Method, items: Sequence[Any]) -> list[Slot | None]:
         try:

@@ -24,6 +24,7 @@ _CHANGING: dict[Method, int] = {
     "touch": 2,
     "reorder": 2,
     "claim": 4,
+    "shorten": 4,
     "publish": 4,
     "note_changed": 4,
     "publish_copies": 4,
@@ -125,7 +126,7 @@ class Tier:
             raise self.fail(call.error, reading=reading, slow=_was_slow(began))
         if method == "contains":
             self._lookup_seconds.append(time.monotonic() - began)
-        if method in ("touch", "reorder", "publish", "note_changed"):
+        if method in ("touch", "reorder", "shorten", "publish", "note_changed"):
             return [None] * len(items)
         if len(results := list(() if call.value is None else call.value)) != len(items):
             problem = TransferError(f"it gave {len(results)} results for {len(items)} records")
