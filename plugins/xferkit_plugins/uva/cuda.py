@@ -30,7 +30,6 @@ _MAX_PITCH = 1 << 30
 _MAX_ARGUMENTS = 16
 _INLINE_BYTES = 64 << 10
 WARPS = 4
-_THREADS = (32 * WARPS, 1, 1)
 
 _P, _A = c_void_p, c_uint64
 _SIGNATURES = {
@@ -98,14 +97,22 @@ def _driver(loader: type[ctypes.CDLL]) -> Any:
     return library
 
 
+def find_kernel(name: str) -> Any:
+    """A kernel of `kernels`, or "module.kernel" for one of another module of this package."""
+    module, _, kernel = name.rpartition(".")
+    return getattr(importlib.import_module(f"xferkit_plugins.uva.{module or 'kernels'}"), kernel)
+
+
 def compile_kernel(name: str, constants: dict[str, int], capability: int) -> Any:
+    """A kernel with a constant `WARPS` gets that many warps."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    kernel = getattr(importlib.import_module("xferkit_plugins.uva.kernels"), name)
+    kernel = find_kernel(name)
     signature = {one: "constexpr" if one in constants else "i64" for one in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, constants)
-    return triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": WARPS})
+    options = {"num_warps": constants.get("WARPS", WARPS)}
+    return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 
 class Gpu:
@@ -123,7 +130,7 @@ class Gpu:
         self._slow.cuDevicePrimaryCtxRetain(byref(self._context), handle)
         self._popped = byref(c_void_p())
         self._lock = threading.Lock()  # Guards the two below.
-        self._functions: dict[object, tuple[c_void_p, int]] = {}
+        self._functions: dict[object, tuple[c_void_p, tuple[int, ...]]] = {}
         self._streams: dict[object, int] = {}
         self._self_test()
 
@@ -221,12 +228,12 @@ class Gpu:
 
     def kernel(self, name: str, **constants: int) -> Kernel:
         """A launcher for the caller's streams, which can be full. For one thread at a time."""
-        function, shared = self._function(name, constants)
+        function, needs = self._function(name, constants)
         values, pointers = _arguments()
 
         def launch(stream: int, x: int, y: int, *arguments: int) -> None:
             values[: len(arguments)] = arguments
-            self._slow.cuLaunchKernel(function, x, y, 1, *_THREADS, shared, stream, pointers, None)
+            self._slow.cuLaunchKernel(function, x, y, 1, *needs, stream, pointers, None)
 
         return launch
 
@@ -237,9 +244,9 @@ class Gpu:
         few times, the driver spends 0.2 microseconds more on every kernel of the process, for good.
         That slows each step of a model by up to 9%.
         """
-        function, shared = self._function(name, constants)
+        function, needs = self._function(name, constants)
         values, pointers = _arguments()
-        node = _KernelNode(function, 1, 1, 1, *_THREADS, shared, ctypes.addressof(pointers))
+        node = _KernelNode(function, 1, 1, 1, *needs, ctypes.addressof(pointers))
         with self:
             graphs = {stream: _Graph(self._quick, node) for stream in streams}
 
@@ -250,8 +257,8 @@ class Gpu:
 
         return launch
 
-    def _function(self, name: str, constants: dict[str, int]) -> tuple[c_void_p, int]:
-        """The compiled kernel, and the shared memory that it needs."""
+    def _function(self, name: str, constants: dict[str, int]) -> tuple[c_void_p, tuple[int, ...]]:
+        """The compiled kernel, and its threads on three axes and bytes of shared memory."""
         key = (name, *constants.items())
         with self._lock, self._compiling():
             if key not in self._functions:
@@ -259,8 +266,9 @@ class Gpu:
                 compiled = compile_kernel(name, constants, 10 * major + minor)
                 module, function = c_void_p(), c_void_p()
                 self._slow.cuModuleLoadData(byref(module), compiled.asm["cubin"])
-                self._slow.cuModuleGetFunction(byref(function), module, name.encode())
-                self._functions[key] = function, compiled.metadata.shared
+                self._slow.cuModuleGetFunction(byref(function), module, compiled.name.encode())
+                needs = (32 * compiled.metadata.num_warps, 1, 1, compiled.metadata.shared)
+                self._functions[key] = function, needs
         return self._functions[key]
 
     @contextlib.contextmanager

@@ -32,9 +32,9 @@ class InterpretedGpu(contextlib.nullcontext):
     def kernel(self, name, **constants):
         from triton.runtime.interpreter import InterpretedFunction
 
-        from xferkit_plugins.uva import kernels
+        from xferkit_plugins.uva.cuda import find_kernel
 
-        kernel = getattr(kernels, name)
+        kernel = find_kernel(name)
         assert isinstance(kernel, InterpretedFunction), "run the tests with TRITON_INTERPRET=1"
 
         def launch(stream, x, y, *arguments):
