@@ -19,8 +19,12 @@ from .contracts.push import Sharing as Sharing
 from .contracts.push import Transport as Transport
 from .contracts.staging import Copy as Copy
 from .contracts.staging import Fence as Fence
+from .contracts.staging import Mark as Mark
+from .contracts.staging import Packing as Packing
+from .contracts.staging import PackingCopy as PackingCopy
 from .contracts.staging import Queueing as Queueing
 from .contracts.staging import Staging as Staging
+from .contracts.staging import Unpacking as Unpacking
 from .contracts.storage import Allocating as Allocating
 from .contracts.storage import Bounded as Bounded
 from .contracts.storage import Entry as Entry
@@ -51,6 +55,8 @@ from .runtime.backoff import backoff as backoff
 from .runtime.future import Operation as Operation
 from .runtime.metrics import Metrics as Metrics
 from .runtime.threads import Threads as Threads
+from .staging.packed import pack as pack
+from .staging.packed import unpack as unpack
 from .staging.regions import Region as Region
 from .staging.regions import Slot as Slot
 from .staging.regions import SplitSlot as SplitSlot
@@ -63,4 +69,5 @@ from .staging.values import Piece as Piece
 from .staging.values import Pieces as Pieces
 from .store.directory.directory import RecordDirectory as RecordDirectory
 from .store.eviction.history import UseHistory as UseHistory
+from .store.layers import LayeredLoad as LayeredLoad
 from .store.tag import Tag as Tag

@@ -17,7 +17,8 @@ from xferkit.registry import Registry
 from xferkit.runtime.future import Operation
 from xferkit.runtime.metrics import Metrics
 from xferkit.staging.stager import Stager
-from xferkit.staging.values import Value, as_source
+from xferkit.staging.values import Blocks, Value, as_source
+from xferkit.store.layers import LayeredLoad
 from xferkit.store.record import encode_key, name_of
 from xferkit.store.store import Store
 from xferkit.store.tag import Tag
@@ -75,6 +76,15 @@ class Connector:
         when layer `i` of every destination is in place and checked. A miss ends those calls.
         """
         return self._storage().load(keys, into, on_layer)
+
+    def load_by_layer(self, into: Mapping[str, Blocks], layers: int | None = None) -> LayeredLoad:
+        """As `load`, but a model can compute the first layers while the last are on their way.
+
+        Call `wait_for_layer(i)` on the future before layer `i` is used, and trust what was computed
+        only once its result has every key. With `layers`, the tensors of each `PagedCache` make so
+        many layers, and not one each. A miss may leave any part of its destination written.
+        """
+        return self._storage().load_by_layer(into, layers)
 
     def contains(self, keys: Iterable[str]) -> list[bool]:
         """Whether each key is stored. A hint: only a load checks the bytes. Waits for storage."""

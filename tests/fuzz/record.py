@@ -61,7 +61,7 @@ def check(data):
     assert len(payload) == min(record.PART_BYTES, kind.nbytes - header.part * record.PART_BYTES)
     assert torch.empty(kind.shape, dtype=kind.dtype, device="meta").nbytes == kind.nbytes
     again = bytearray(whole)
-    row = (0, name, "key", kind, header.part, header.checksum)
+    row = (0, name, "key", kind, header.part, header.digest)
     record.write_headers(memoryview(again), header.save_id, [row])
     assert record.verify(again, name) == header._replace(key=b"key")
 
@@ -81,4 +81,4 @@ def _compare_readers(whole, name):
         if found := record.read_expected(slot.view, [row]):
             header = record.read_header(whole, name, record.HEADER_BYTES + kind.part_bytes(part))
             assert (header.kind, header.part) == (kind, part)
-            assert found == ([header.checksum], [header.save_id])
+            assert found == ([header.digest], [header.save_id])

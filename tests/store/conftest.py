@@ -9,10 +9,12 @@ from tests.store.tiers import far, near
 
 @pytest.fixture
 def connect(install, shm_path):
-    """Makes connectors that may use `near`, `far` and `late`. `hub` is their memory tier's size."""
+    """Makes connectors that may use `near`, `far`, `late` and `packing`. `hub` is their memory
+    tier's size."""
     install("near", "tests.store.tiers:near")
     install("far", "tests.store.tiers:far")
     install("late", "tests.store.late_staging")
+    install("packing", "tests.store.packing_staging")
     for stand_in in (near, far, device):
         stand_in.reset()
     with contextlib.ExitStack() as stack:

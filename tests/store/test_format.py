@@ -64,7 +64,7 @@ def test_a_directory_of_a_newer_format_is_refused_and_left_untouched(root):
 
 
 def test_a_record_of_a_newer_format_is_a_miss_and_is_kept(store, root):
-    [(path, data)] = records("a", pattern((4,)), version=2)
+    [(path, data)] = records("a", pattern((4,)), version=3)
     write_store(root, [(path, data)])
     assert store.load(["a"]).result() == {}
     assert (root / path).read_bytes() == data

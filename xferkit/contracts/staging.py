@@ -6,6 +6,7 @@ from typing import Protocol, runtime_checkable
 import torch
 
 from xferkit.staging.regions import Region
+from xferkit.staging.sections import Sections
 from xferkit.staging.values import Piece, Pieces, Value
 
 
@@ -83,3 +84,58 @@ class Queueing(Protocol):
     def plan_scatter(self, pieces: Pieces, checksums: Sequence[int]) -> Copy:
         """Makes ready to do what `Staging.scatter` does, but only from the slots that have their
         checksum. Nothing of the others is written."""
+
+
+class PackingCopy(Protocol):
+    """As `Copy`, but its result for a piece is a table of sections, or None."""
+
+    def start(self) -> None: ...
+
+    def run(self) -> None: ...
+
+    def query(self) -> bool: ...
+
+    def checksums(self) -> Sequence[Sections | None]: ...
+
+
+@runtime_checkable
+class Unpacking(PackingCopy, Protocol):
+    """A copy from packed slots, which can also be started a few sections at a time."""
+
+    def start_sections(self, stop: int) -> None:
+        """In place of `start`: queues each piece's sections before number `stop`, but for those
+        that are queued already. `query` and `checksums` then speak of all that has been queued."""
+
+
+class Mark(Fence, Protocol):
+    """A point after some copies."""
+
+    def hold_stream(self) -> None:
+        """Makes the caller's current stream wait for that point. The thread does not wait."""
+
+
+@runtime_checkable
+class Packing(Protocol):
+    """`Queueing` staging that packs and unpacks on its device, in the format of `xferkit.pack`.
+
+    Every plan of such a plugin may be given `Pieces.splits`. The pieces of the three plans below
+    have one dtype, and their slots are on the host. `sizes` are their lengths before packing, and a
+    slot may be as short as its `Sections.nbytes`.
+    """
+
+    def plan_measure(self, pieces: Pieces) -> PackingCopy | None:
+        """Finds where each packed section would end, and touches no slot. The checksums in its
+        results mean nothing. None if it cannot pack these values."""
+
+    def plan_pack(self, pieces: Pieces, measured: Sequence[Sections]) -> PackingCopy:
+        """Fills each slot with sections that have those ends, and gives their complete table. It
+        gives None for a value that has changed since, so that it no longer fits."""
+
+    def plan_unpack(self, pieces: Pieces, sections: Sequence[Sections]) -> Unpacking | None:
+        """Checks each piece, and unpacks it into its value. Gives its table back, or None if a
+        checksum was wrong: then none of the sections that were started with that one is written.
+        Whatever a slot holds, nothing outside its piece is written. None if it cannot unpack into
+        these values, which the core then does on the CPU."""
+
+    def mark(self, device: torch.device) -> Mark:
+        """The point after all that scatters and unpackings have queued so far."""

@@ -195,8 +195,12 @@ class Loop:
     def turn(self) -> None:
         """Does what can be done now. The loop's thread then expects to be called again soon."""
         if self._tasks:
-            self._polled_at = time.monotonic()
+            self.expect_caller()
             self._take_turn(wait=True)
+
+    def expect_caller(self) -> None:
+        """Has the loop's own thread hold back for a moment, since `turn` will be called soon."""
+        self._polled_at = time.monotonic()
 
     def attend(self, done: Callable[[], bool], deadline: float) -> None:
         """Has devices polled closely until `done`, for a caller that is about to wait for that.

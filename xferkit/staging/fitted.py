@@ -4,11 +4,12 @@ No device runs these copies. The thread that starts one does the work and comput
 the core starts them only on threads that may wait.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from xferkit.contracts.staging import Copy, Staging
+from xferkit.staging.copies import CopyOnThread
 from xferkit.staging.regions import Region, Slot, checksum
 from xferkit.staging.values import Piece, Pieces, Value
 
@@ -21,10 +22,10 @@ class FittedStaging:
         pass
 
     def plan_gather(self, pieces: Pieces) -> Copy:
-        return _CopyOnThread(lambda: self._gather(pieces))
+        return CopyOnThread(lambda: self._gather(pieces))
 
     def plan_scatter(self, pieces: Pieces, checksums: Sequence[int]) -> Copy:
-        return _CopyOnThread(lambda: self._scatter(pieces, checksums))
+        return CopyOnThread(lambda: self._scatter(pieces, checksums))
 
     def _gather(self, pieces: Pieces) -> list[int]:
         found = []
@@ -53,24 +54,6 @@ class FittedStaging:
         if self._plugin.device_type == "cpu":
             return ([piece] for piece in pieces)
         return [list(pieces)]
-
-
-class _CopyOnThread:
-    def __init__(self, work: Callable[[], list[int]]) -> None:
-        self._work = work
-        self._checksums: list[int] = []
-
-    def run(self) -> None:
-        self._checksums = self._work()
-
-    def start(self) -> None:
-        self.run()
-
-    def query(self) -> bool:
-        return True
-
-    def checksums(self) -> list[int]:
-        return self._checksums
 
 
 def _within_reach(piece: Piece, *, fill: bool) -> Piece:

@@ -2,7 +2,7 @@
 
 A piece of up to 4 MiB is cut into *sections* of 256 KiB. Each is packed and checksummed by itself,
 so the first layers of a record can be checked and used while its last are still on the link. The
-packed sections lie one after another, with no gaps.
+packed sections lie one after another, and the length of each is a multiple of 256.
 """
 
 import struct
@@ -13,8 +13,7 @@ from xferkit.staging.regions import checksum
 
 SECTION_BYTES = 256 << 10
 MAX_SECTIONS = 16
-# A packed section's length is a multiple of this.
-_UNIT = 256
+MAX_PIECE_BYTES = MAX_SECTIONS * SECTION_BYTES
 
 _TABLE = struct.Struct(f"<{MAX_SECTIONS}I{MAX_SECTIONS}Q")
 _ENDS = struct.Struct(f"<{MAX_SECTIONS}I")
@@ -44,15 +43,17 @@ class Sections(bytes):
     def fits(self, nbytes: int) -> bool:
         """Whether it can be the table of a piece that had `nbytes` before packing. Ask this of
         every table from a disk or a peer, before any other use."""
-        if len(self) != TABLE_BYTES or not 0 < nbytes <= MAX_SECTIONS * SECTION_BYTES:
+        if len(self) != TABLE_BYTES or not 0 < nbytes <= MAX_PIECE_BYTES:
             return False
         ends, count = _ENDS.unpack_from(self), -(-nbytes // SECTION_BYTES)
-        start = 0
-        for end in ends[:count]:
-            if end <= start or end % _UNIT:
-                return False
-            start = end
-        return start < nbytes and ends[count:] == (start,) * (MAX_SECTIONS - count)
+        last = ends[count - 1]
+        return (
+            ends[0] > 0
+            and last < nbytes
+            and not any(self[: _ENDS.size : 4])  # Each end is a multiple of 256.
+            and tuple(sorted(set(ends))) == ends[:count]
+            and ends.count(last) == MAX_SECTIONS - count + 1
+        )
 
     def split(self, packed: memoryview) -> Iterator[memoryview]:
         spans = pairwise((0, *_ENDS.unpack_from(self)))

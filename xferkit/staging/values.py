@@ -1,7 +1,7 @@
 """The caller's end of every copy: tensors, and blocks of a paged cache.
 
-A value's *packed form* is its elements in row-major order, whatever its strides. That is what
-slots, records and the wire hold.
+A value's *flat form* is its elements in row-major order, whatever its strides. That is what
+slots, records and the wire hold, as it is or packed.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import numpy.typing as npt
 import torch
 
 from xferkit.errors import InputError
-from xferkit.staging.regions import Region, Slot
+from xferkit.staging.regions import Region, Slot, SplitSlot
 
 MAX_DIMENSIONS = 32
 MAX_VALUE_BYTES = 1 << 40
@@ -113,8 +113,8 @@ class PagedCache:
 class Blocks:
     """Some blocks of a `PagedCache`.
 
-    They pack as `torch.stack([layer[ids] for layer in layers])`. If the layers differ in dtype or
-    shape, they pack in the same order as flat uint8.
+    They stand for `torch.stack([layer[ids] for layer in layers])`. If the layers differ in dtype
+    or shape, they stand for the same bytes as flat uint8.
     """
 
     cache: PagedCache
@@ -147,14 +147,14 @@ Value = torch.Tensor | Blocks
 
 
 class Piece(NamedTuple):
-    """A slot, and the bytes of a value's packed form that belong in it, from `start`."""
+    """A slot, and the bytes of a value's flat form that belong in it, from `start`."""
 
     value: Value
     start: int
     slot: Slot
 
     def views(self) -> Iterator[torch.Tensor]:
-        """Strided uint8 views of the value that, packed one after another, fill the slot."""
+        """Strided uint8 views of the value that, laid one after another, fill the slot."""
         if isinstance(self.value, torch.Tensor):
             yield from _cover(_as_bytes(self.value), self.start, self.start + self.slot.nbytes)
             return
@@ -184,13 +184,17 @@ class Piece(NamedTuple):
 @attrs.frozen(eq=False)
 class Pieces:
     """Pieces of one region, by column: at the speed of a GPU's link there is no time for an object
-    each. Piece `i` is `sizes[i]` bytes of `values[i]` from `starts[i]`, at `offsets[i]`."""
+    each. Piece `i` is `sizes[i]` bytes of `values[i]` from `starts[i]`, at `offsets[i]`.
+
+    Only `Packing` staging meets `splits`, which has the slot of each piece that is not contiguous.
+    """
 
     values: Sequence[Value]
     starts: Sequence[int]
     region: Region
     offsets: Sequence[int]
     sizes: Sequence[int]
+    splits: Mapping[int, Slot] = attrs.Factory(dict)
 
     @staticmethod
     def grouped(pieces: Sequence[Piece]) -> Iterator[tuple[list[int], Pieces]]:
@@ -203,14 +207,44 @@ class Pieces:
                 places = group[at : at + _MAX_PIECES]
                 values, starts, slots = zip(*(pieces[place] for place in places), strict=True)
                 _, offsets, sizes = zip(*slots, strict=True)
-                yield places, Pieces(values, starts, region, offsets, sizes)
+                yield places, Pieces(values, starts, region, offsets, sizes, splits_among(slots))
+
+    def take(self, places: Sequence[int]) -> Pieces:
+        """Those at these places."""
+        columns = self.values, self.starts, self.offsets, self.sizes
+        values, starts, offsets, sizes = (
+            list[Any](map(one.__getitem__, places)) for one in columns
+        )
+        splits = {new: self.splits[old] for new, old in enumerate(places) if old in self.splits}
+        return Pieces(values, starts, self.region, offsets, sizes, splits)
+
+    def one(self, place: int, slot: Slot) -> Pieces:
+        """A single piece, in another slot."""
+        value, start = self.values[place], self.starts[place]
+        return Pieces([value], [start], slot.region, [slot.offset], [slot.nbytes])
+
+    def slot(self, place: int, nbytes: int) -> Slot:
+        """The start of a piece's slot. That of a packed piece may be shorter than the piece."""
+        if place in self.splits:
+            return self.splits[place].cut(0, nbytes)
+        return self.region.slot(self.offsets[place], nbytes)
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __iter__(self) -> Iterator[Piece]:
-        slots = self.region.slots(self.offsets, self.sizes)
+        if self.splits:
+            slots = list(map(self.slot, range(len(self)), self.sizes))
+        else:
+            slots = self.region.slots(self.offsets, self.sizes)
         return map(Piece, self.values, self.starts, slots)
+
+
+def splits_among(slots: Sequence[Slot]) -> dict[int, Slot]:
+    """The split ones, by their places."""
+    if SplitSlot not in map(type, slots):
+        return {}
+    return {place: slot for place, slot in enumerate(slots) if type(slot) is SplitSlot}
 
 
 def check_values(values: Mapping[str, object], *, writable: bool) -> list[Value]:

@@ -15,20 +15,22 @@ from typing import Any, TypeVar
 
 import attrs
 
-from xferkit.staging.regions import Slot, aligned
-from xferkit.staging.values import Pieces
+from xferkit.staging.regions import Region, Slot, aligned
+from xferkit.staging.values import Pieces, splits_among
 from xferkit.store.record import HEADER_BYTES, PART_BYTES, StoredKind, names_of
 
 T = TypeVar("T")
 
 MAX_RECORDS = 480
 _FIRST_WINDOW = 16
+_NOWHERE = Region(bytearray(1))
 
 
 @attrs.define(eq=False, repr=False, slots=False)
 class Chunk:
     """Record `i` is part `parts[i]` of the value of `keys[owners[i]]`, and has `sizes[i]` bytes.
-    Once it has room, it lies in `slots[i]`."""
+    Once it has room, it lies in `slots[i]`. Until it has been measured or found, its size is the
+    most that it can have."""
 
     keys: Sequence[str]
     owners: list[int]
@@ -141,14 +143,20 @@ class Chunk:
     def offsets(self) -> list[int]:
         return list(map(itemgetter(1), self.slots))
 
-    def pieces(self, values: Sequence[Any]) -> Pieces:
-        """The payloads of these records, in their slots."""
+    def pieces(self, values: Sequence[Any], kinds: Sequence[StoredKind]) -> Pieces:
+        """The payloads of these records, in their slots. `values` and `kinds` are by key."""
+        starts = [part * PART_BYTES for part in self.parts]
+        own = pick(kinds, self.owners)
+        sizes = [min(kind.nbytes - at, PART_BYTES) for kind, at in zip(own, starts, strict=True)]
+        if not self.slots:  # They are only to be measured.
+            return Pieces(pick(values, self.owners), starts, _NOWHERE, [0] * len(self), sizes)
+        splits = {
+            place: slot.cut(HEADER_BYTES, slot.nbytes - HEADER_BYTES)
+            for place, slot in splits_among(self.slots).items()
+        }
+        offsets = [slot[1] + HEADER_BYTES for slot in self.slots]
         return Pieces(
-            pick(values, self.owners),
-            [part * PART_BYTES for part in self.parts],
-            self.slots[0].region,
-            [slot[1] + HEADER_BYTES for slot in self.slots],
-            [size - HEADER_BYTES for size in self.sizes],
+            pick(values, self.owners), starts, self.slots[0].region, offsets, sizes, splits
         )
 
     def newest_first(self) -> list[str]:

@@ -8,6 +8,7 @@ import attrs
 import torch
 
 from xferkit.errors import InputError
+from xferkit.staging.sections import Digest
 from xferkit.staging.values import check_fit
 from xferkit.store import record
 from xferkit.store.chunk import Chunk, pick
@@ -16,9 +17,9 @@ from xferkit.store.record import UNKNOWN, Header, StoredKind
 
 @attrs.define
 class Verdict:
-    # The records that belong in their destinations, and the checksum that each must have.
+    # The records that belong in their destinations, and the digest that each must have.
     usable: Chunk
-    checksums: Sequence[int]
+    digests: Sequence[Digest]
     # Why each damaged record is so, and why others cannot be read.
     damaged: dict[str, str] = attrs.Factory(dict)
     unreadable: list[str] = attrs.Factory(list)
@@ -50,6 +51,13 @@ class Destinations:
             ]
         return Chunk.of_kinds(self._keys, places, self.kinds[some])
 
+    def expect_alike(self, owners: Sequence[int]) -> None:
+        """Notes the kind of some given values that all have the same."""
+        first = self.values[owners[0]]
+        kind = record.kind_of(first.dtype, first.shape)
+        for owner in owners:
+            self.kinds[owner] = kind
+
     def start_again(self, owners: Sequence[int]) -> Chunk:
         """Forgets what has arrived of these values, and gives the records to ask for."""
         for owner in owners:
@@ -63,21 +71,21 @@ class Destinations:
         rows = zip(chunk.offsets(), chunk.sizes, chunk.names, kinds, chunk.parts, strict=True)
         if not (expected := record.read_expected(memory, rows)):
             return self._check_each(chunk)
-        checksums, save_ids = expected
+        digests, save_ids = expected
         if max(map(attrgetter("parts"), kinds)) > 1:
             firsts = map(self._save_ids.setdefault, chunk.owners, save_ids)
             if list(firsts) != save_ids:
                 return self._check_each(chunk)
-        return Verdict(chunk, checksums)
+        return Verdict(chunk, digests)
 
     def _check_each(self, chunk: Chunk) -> Verdict:
-        verdict, usable, checksums = Verdict(chunk, ()), [], []
+        verdict, usable, digests = Verdict(chunk, ()), [], []
         for owner, part, name, slot in zip(
             chunk.owners, chunk.parts, chunk.names, chunk.slots, strict=True
         ):
             usable.append(False)
             try:
-                header = record.read_header(slot.view, name, slot.nbytes)
+                header = record.read_header(slot.runs[0].view, name, slot.nbytes)
             except record.NewerRecord as error:
                 verdict.unreadable.append(f"cannot read record {name}: {error}")
             except record.BadRecord as error:
@@ -85,8 +93,8 @@ class Destinations:
             else:
                 if header.part == part and self._belongs(owner, header, verdict):
                     usable[-1] = True
-                    checksums.append(header.checksum)
-        verdict.usable, verdict.checksums = chunk.where(usable), checksums
+                    digests.append(header.digest)
+        verdict.usable, verdict.digests = chunk.where(usable), digests
         return verdict
 
     def _belongs(self, owner: int, header: Header, verdict: Verdict) -> bool:
@@ -100,7 +108,7 @@ class Destinations:
             self._made.add(owner)
             if kind.parts > 1:
                 verdict.longer.append(owner)
-        if kind.packed == self.kinds[owner].packed:
+        if kind.encoded == self.kinds[owner].encoded:
             save_id = header.save_id
             return kind.parts == 1 or self._save_ids.setdefault(owner, save_id) == save_id
         if not header.part and owner not in self._made:

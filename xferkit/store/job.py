@@ -6,15 +6,19 @@ import math
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import CancelledError
-from operator import attrgetter, eq
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
-from xferkit.contracts.staging import Copy, Fence, Queueing
+import torch
+
+from xferkit.contracts.staging import Fence
 from xferkit.runtime.future import Operation, Outcome
 from xferkit.runtime.loop import Loop, Pending
 from xferkit.runtime.threads import Threads
+from xferkit.staging.copies import AnyCopy, CopyOnThread, run
+from xferkit.staging.device import DeviceStaging
 from xferkit.staging.stager import fences_passed, late_fence
-from xferkit.staging.values import Pieces, Value
+from xferkit.staging.values import Value
 from xferkit.store.tiers import Tiers
 
 R = TypeVar("R")
@@ -26,7 +30,7 @@ _WRITE_GRACE = 1.0
 _ranks = itertools.count()
 
 
-class _Attended(Operation[R]):
+class Attended(Operation[R]):
     """While a thread waits for it, the loop polls the device closely."""
 
     def __init__(self, withdraw: Callable[[], object], loop: Loop) -> None:
@@ -50,12 +54,11 @@ class Job(Generic[R]):
         devices = set(map(attrgetter("device"), values))
         tiers.before_pinning(devices)
         self._fences: Sequence[Fence] = tiers.stager.fences_on(devices)
-        self.queueing: Queueing | None = None
-        if len(devices) == 1:
-            self.queueing = tiers.stager.queueing(devices.pop())
-        self.future: Operation[R] = (
-            _Attended(self.withdraw, self.loop) if self.queueing else Operation(self.withdraw)
-        )
+        # The staging of its values' one device, if that runs copies with no thread of ours.
+        self.queueing: DeviceStaging | None = None
+        if len(devices) == 1 and (staging := tiers.stager.on(devices.pop())).queues:
+            self.queueing = staging
+        self.future = self.make_future()
         self.outcome = Outcome(self.future)
         self.begun = False
         self._passed: Pending[bool] | None = None
@@ -73,6 +76,9 @@ class Job(Generic[R]):
         if not tiers.hub:
             return tiers.chunk_bytes
         return on_device if self.queueing else tiers.hub_chunk_bytes
+
+    def make_future(self) -> Operation[R]:
+        return Attended(self.withdraw, self.loop) if self.queueing else Operation(self.withdraw)
 
     async def run(self) -> R:
         raise NotImplementedError
@@ -151,21 +157,10 @@ class Job(Generic[R]):
                 raise late_fence()
         self.check()
 
-    async def gather(self, pieces: Pieces) -> Sequence[int]:
-        """Fills the slots, and gives their checksums."""
-        if queueing := self.queueing:
-            return await self._on_device(queueing.plan_gather(pieces))
-        return await self._on_thread(self.tiers.gathering, self.tiers.stager.gather, pieces)
-
-    async def scatter(self, pieces: Pieces, checksums: Sequence[int]) -> list[bool]:
-        """Fills the values from those slots that have their checksum, and says which did."""
-        if queueing := self.queueing:
-            found = await self._on_device(queueing.plan_scatter(pieces, checksums))
-            return list(map(eq, found, checksums))
-        tiers = self.tiers
-        return await self._on_thread(tiers.scattering, tiers.stager.scatter, pieces, checksums)
-
-    async def _on_device(self, copy: Copy) -> Sequence[int]:
+    async def run_copy(self, copy: AnyCopy, threads: Threads) -> Sequence[Any]:
+        """Gives its results. One that no device can run by itself goes to `threads`."""
+        if isinstance(copy, CopyOnThread):
+            return await self.stage_on_thread(threads, run, copy)
         await self.await_caller()
         with self.outcome.copying():
             copy.start()
@@ -173,12 +168,11 @@ class Job(Generic[R]):
             await self.loop.until(copy.query, math.inf)
             return copy.checksums()
 
-    async def _on_thread(
-        self, threads: Threads, stage: Callable[..., T], pieces: Pieces, *more: object
-    ) -> T:
+    async def stage_on_thread(self, threads: Threads, stage: Callable[..., T], *more: object) -> T:
         def copy() -> T:
-            with self.outcome.copying():
-                return stage(pieces, *more)
+            # Engines make their caches in inference mode, and only that mode may write to those.
+            with self.outcome.copying(), torch.inference_mode():
+                return stage(*more)
 
         await self.await_caller()
         return await self.loop.on_thread(threads, copy)

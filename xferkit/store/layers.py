@@ -1,53 +1,256 @@
-"""Tells a load's caller which layers have arrived."""
+"""Loads that bring the first layers of all their destinations first.
+
+A value's flat form runs layer by layer, so the first record of every key has the first layers.
+`Layers` plans a load's chunks in that order, and knows how many layers are complete.
+
+`Announcer` calls back when a layer has landed and been checked. That is too late for a model that
+computes during the load. So `Stages` *promises* a layer as soon as its copies are queued on the
+device, with a mark that the model's stream can wait for. It cuts packed records at their sections,
+so that a layer waits for little more than its own bytes.
+"""
 
 import bisect
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
 
-from xferkit.staging.values import Blocks
-from xferkit.store.chunk import Chunk
-from xferkit.store.job import Job
-from xferkit.store.record import PART_BYTES
+from xferkit.contracts.staging import Mark, Unpacking
+from xferkit.errors import InputError
+from xferkit.runtime.backoff import backoff
+from xferkit.runtime.loop import Loop
+from xferkit.staging.copies import AnyCopy
+from xferkit.staging.sections import MAX_SECTIONS, SECTION_BYTES
+from xferkit.staging.values import Blocks, Value
+from xferkit.store.chunk import MAX_RECORDS, Chunk
+from xferkit.store.job import Attended, Job
+from xferkit.store.record import HEADER_BYTES, PART_BYTES, count_parts
+
+# A stage costs the host about as long as the link takes for a tenth of these bytes.
+_MOST_STAGES, _LEAST_STAGE_BYTES = 32, 64 << 20
+_LONGEST_POLL = 200e-6
+
+
+class _Form(NamedTuple):
+    """Values that have the same number of blocks of one cache."""
+
+    owners: list[int]
+    nbytes: int
+    # Where each layer ends in such a value.
+    ends: list[int]
 
 
 class Layers:
-    """The caller's function runs on a thread of its own, one layer after another."""
+    """Each destination's tensors count as `count` layers, or without it as one layer each."""
 
-    def __init__(
-        self, job: Job[Any], values: Sequence[Blocks], on_layer: Callable[[int], None]
-    ) -> None:
-        self._job = job
-        self._values = values
-        self._on_layer = on_layer
-        self._parts = [0] * len(values)  # A bit for each part that has arrived.
-        self._whole = self._told = 0
-        self._telling = False
-        self._laggard = len(values) - 1
+    def __init__(self, values: Sequence[Blocks], count: int | None = None) -> None:
+        owners = defaultdict(list)
+        for owner, value in enumerate(values):
+            owners[value.cache, len(value.ids)].append(owner)
+        self.forms = []
+        for (cache, blocks), own in owners.items():
+            tensors = len(cache.layers)
+            if count and tensors % count:
+                raise InputError(
+                    f"a destination has {tensors} tensors, which do not make {count} layers. "
+                    "Give layers a number that divides the tensors of every PagedCache."
+                )
+            step = tensors // (count or tensors)
+            ends = [blocks * end for end in cache.page_ends[step - 1 :: step]]
+            self.forms.append(_Form(own, ends[-1], ends))
+        self.count = min((len(form.ends) for form in self.forms), default=0)
+        self.nbytes = sum(len(form.owners) * form.nbytes for form in self.forms)
+        self._form_of = {owner: form for form in self.forms for owner in form.owners}
+        # For each first layer and part, the values whose record is still to come.
+        self._awaited: dict[tuple[int, int], set[int]] = defaultdict(set)
+        for form in self.forms:
+            for part in range(count_parts(form.nbytes)):
+                self._awaited[_first_layer(form, part), part].update(form.owners)
+
+    @property
+    def complete(self) -> int:
+        """How many layers wait for no record."""
+        return min([self.count, *(layer for layer, _ in self._awaited)])
+
+    def chunks(self, keys: Sequence[str], limit: int) -> deque[tuple[int, Chunk]]:
+        """Each has one part of values of one form, and comes with the first layer that it holds."""
+        planned = []
+        for form in self.forms:
+            for part in range(count_parts(form.nbytes)):
+                size = HEADER_BYTES + min(form.nbytes - part * PART_BYTES, PART_BYTES)
+                chunks = -(-len(form.owners) // max(min(limit // size, MAX_RECORDS), 1))
+                length = -(-len(form.owners) // chunks)
+                for at in range(0, len(form.owners), length):
+                    own = form.owners[at : at + length]
+                    chunk = Chunk(keys, own, [part] * len(own), [size] * len(own))
+                    planned.append((_first_layer(form, part), chunk))
+        return deque(sorted(planned, key=lambda pair: pair[0]))
+
+    def sections_before(self, layer: int, chunk: Chunk) -> int:
+        """How many sections of the chunk's records hold some of the layers before this one."""
+        form = self._form_of[chunk.owners[0]]
+        end = form.ends[layer - 1] if layer < self.count else math.inf
+        sections = min((end - chunk.parts[0] * PART_BYTES) / SECTION_BYTES, MAX_SECTIONS)
+        return max(math.ceil(sections), 0)
 
     def arrived(self, chunk: Chunk) -> None:
-        for owner, part in zip(chunk.owners, chunk.parts, strict=True):
-            self._parts[owner] |= 1 << part
-        # Most calls end at the key that held up the last one, without asking all the others.
-        if self._whole_layers(self._laggard) <= self._whole:
-            return
-        counts = list(map(self._whole_layers, range(len(self._values))))
-        self._whole = min(counts)
-        self._laggard = len(counts) - 1 - counts[::-1].index(self._whole)
-        if not self._telling:
+        """Takes some records of one of `chunks`."""
+        if len(chunk):
+            part = chunk.parts[0]
+            place = _first_layer(self._form_of[chunk.owners[0]], part), part
+            self._awaited[place].difference_update(chunk.owners)
+            if not self._awaited[place]:
+                del self._awaited[place]
+
+
+def _first_layer(form: _Form, part: int) -> int:
+    return bisect.bisect_right(form.ends, part * PART_BYTES) if part else 0
+
+
+class Announcer:
+    """The caller's function runs on a thread of its own, one layer after another."""
+
+    def __init__(self, job: Job[Any], layers: Layers, on_layer: Callable[[int], None]) -> None:
+        self._job, self._layers, self._on_layer = job, layers, on_layer
+        self._told = 0
+        self._telling = False
+
+    def arrived(self, chunk: Chunk) -> None:
+        self._layers.arrived(chunk)
+        if self._told < self._layers.complete and not self._telling:
             self._job.spawn(self._tell())
 
     async def _tell(self) -> None:
         job, self._telling = self._job, True
-        while self._told < self._whole:
+        while self._told < self._layers.complete:
             job.check()
             await job.loop.on_thread(job.tiers.announcing, self._on_layer, self._told)
             self._told += 1
         self._telling = False
 
-    def _whole_layers(self, owner: int) -> int:
-        value, arrived = self._values[owner], self._parts[owner]
-        parts = (arrived ^ (arrived + 1)).bit_length() - 1  # Up to the first gap.
-        ends, count = value.cache.page_ends, len(value.ids)
-        if not parts or not count:
-            return len(ends) if parts else 0
-        return bisect.bisect_right(ends, parts * PART_BYTES // count)
+
+class LayeredLoad(Attended[dict[str, Value]]):
+    """The future of `Connector.load_by_layer`."""
+
+    def __init__(self, withdraw: Callable[[], object], loop: Loop, layers: int) -> None:
+        super().__init__(withdraw, loop)
+        self._layers = layers
+        # So many layers will have landed at each mark. Only the loop appends.
+        self._promises: list[tuple[int, Mark | None]] = [(0, None)]
+        self._passed = 0
+
+    @property
+    def layers_loaded(self) -> int:
+        """How many layers have landed. Only the result says whether they are sound."""
+        if self.done():
+            return self._layers
+        passed = self._passed
+        for _, mark in self._promises[passed + 1 :]:
+            if mark and not mark.query():
+                break
+            passed += 1
+        self._passed = passed
+        return self._promises[passed][0]
+
+    def wait_for_layer(self, layer: int) -> None:
+        """Makes the current stream wait until this layer, and all before it, have landed. The
+        thread waits only until their copies are queued, or on a CPU until they have ended.
+
+        It also returns if the load fails. So use nothing that was computed from the destinations
+        until the result has every key.
+        """
+        if not 0 <= layer < self._layers:
+            raise InputError(f"this load has layers 0 to {self._layers - 1}, and no layer {layer}")
+
+        def is_promised() -> bool:
+            return self._promises[-1][0] > layer or self.done()
+
+        self._check_process()
+        self._loop.turn()
+        if not is_promised():
+            self._loop.attend(is_promised, math.inf)
+            # The load has deadlines of its own, so this ends.
+            for _ in backoff(math.inf, longest=_LONGEST_POLL):
+                if is_promised():
+                    break
+        if not self.done():
+            place = bisect.bisect_right(self._promises, layer, key=lambda promise: promise[0])
+            if mark := self._promises[place][1]:
+                mark.hold_stream()
+
+
+class Stages:
+    """Queues a load a few layers at a time. `new_mark` is None if its device gives no marks."""
+
+    def __init__(
+        self,
+        job: Job[Any],
+        layers: Layers,
+        future: LayeredLoad,
+        new_mark: Callable[[], Mark] | None,
+    ) -> None:
+        self._job, self._layers, self._new_mark = job, layers, new_mark
+        self._promises = future._promises
+        self._stop = 0  # The layers before this one are being queued.
+        # The copies that have sections left, with their records and how many sections are queued.
+        self._open: dict[Unpacking, tuple[Chunk, int]] = {}
+        self._mark: Mark | None = None
+        self._mark_is_stale = False
+
+    async def drive(
+        self, chunks: deque[tuple[int, Chunk]], start: Callable[[Chunk], Awaitable[None]]
+    ) -> None:
+        layers = self._layers
+        stages = max(min(_MOST_STAGES, layers.count, layers.nbytes // _LEAST_STAGE_BYTES), 1)
+        for stage in range(1, stages + 1):
+            self._job.check()
+            stop = -(-layers.count * stage // stages)
+            for copy in list(self._open):
+                self._queue(copy, stop)
+            self._stop = stop
+            while chunks and (chunks[0][0] < stop or stage == stages):
+                await start(chunks.popleft()[1])
+            self._promise()
+            await self._job.loop.pause()
+
+    async def run(self, copy: AnyCopy, chunk: Chunk) -> Sequence[Any]:
+        """As `Job.run_copy`, for a device that gives marks. The chunk counts as arrived at once."""
+        job = self._job
+        await job.await_caller()
+        with job.outcome.copying():
+            try:
+                if isinstance(copy, Unpacking):
+                    self._open[copy] = chunk, 0
+                    self._queue(copy, self._stop)
+                else:
+                    copy.start()
+                    self._mark_is_stale = True
+                self.arrived(chunk)
+            except Exception as error:
+                job.stop(error=error)  # What has been queued must end before the future does.
+
+            def has_ended() -> bool:
+                return (copy not in self._open or job.stopped) and copy.query()
+
+            await job.loop.until(has_ended)
+            job.check()
+            return copy.checksums()
+
+    def arrived(self, chunk: Chunk) -> None:
+        self._layers.arrived(chunk)
+        self._promise()
+
+    def _queue(self, copy: Unpacking, stop: int) -> None:
+        chunk, queued = self._open[copy]
+        if (sections := self._layers.sections_before(stop, chunk)) > queued:
+            copy.start_sections(sections)
+            self._mark_is_stale = True
+            self._open[copy] = chunk, sections
+        if sections == MAX_SECTIONS:
+            del self._open[copy]
+
+    def _promise(self) -> None:
+        if (layers := min(self._stop, self._layers.complete)) > self._promises[-1][0]:
+            if self._mark_is_stale and self._new_mark:
+                self._mark, self._mark_is_stale = self._new_mark(), False
+            self._promises.append((layers, self._mark))

@@ -1,13 +1,17 @@
 """A load: find each chunk in the fastest tier that has it, check it, and scatter it."""
 
+import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
-from operator import attrgetter, not_
+from operator import attrgetter, eq, not_
 from typing import Any
 
+from xferkit.runtime.future import Operation
 from xferkit.runtime.loop import Pending
+from xferkit.staging.copies import CopyOnThread
 from xferkit.staging.regions import Slot
+from xferkit.staging.sections import Digest
 from xferkit.staging.values import Value
 from xferkit.store import copies, record
 from xferkit.store.backend import Locked, Method
@@ -16,14 +20,14 @@ from xferkit.store.chunk import Chunk, pick, windows
 from xferkit.store.destinations import Destinations
 from xferkit.store.hub import Hub
 from xferkit.store.job import Job
-from xferkit.store.layers import Layers
+from xferkit.store.layers import Announcer, LayeredLoad, Layers, Stages
 from xferkit.store.record import MAX_RECORD_BYTES
 from xferkit.store.room import Room
 from xferkit.store.tier import TierDown
 from xferkit.store.tiers import Tiers
 
-# A load by layer takes about this many chunks, of at least this size. With more, starting them
-# would take longer than moving them.
+# A load that announces its layers takes about this many chunks, of at least this size. With more,
+# starting them would take longer than moving them.
 _LAYERED_CHUNKS, _LAYERED_CHUNK_BYTES = 16, 16 << 20
 # A tier with a longer round trip is far away.
 _NEAR_SECONDS = 0.01
@@ -38,15 +42,23 @@ class Load(Job[dict[str, Value]]):
         keys: list[str],
         values: list[Any],
         given: Sequence[Value],
-        on_layer: Callable[[int], None] | None,
+        layers: Layers | None = None,
+        on_layer: Callable[[int], None] | None = None,
     ) -> None:
+        """With `layers`, it announces them to `on_layer`, or else its future is a `LayeredLoad`."""
+        self._layers, self._is_staged = layers, bool(layers and not on_layer)
         super().__init__(tiers, given)
         self._keys = keys
         self._into = Destinations(keys, values, all_given=len(given) == len(keys))
         if not self._into.all_given:
             self.queueing = None  # The others go to new CPU tensors.
         self._chunk_bytes = self.chunk_limit(tiers.gpu_load_chunk_bytes)
-        self._layers = Layers(self, values, on_layer) if on_layer else None
+        self._announcer = Announcer(self, layers, on_layer) if layers and on_layer else None
+        self._stages: Stages | None = None
+        if layers and isinstance(self.future, LayeredLoad):
+            packing = self.queueing and self.queueing.packing
+            new_mark = functools.partial(packing.mark, given[0].device) if packing else None
+            self._stages = Stages(self, layers, self.future, new_mark)
         # The tiers that it asks, and the hub if that is among them.
         self._sources, self._hub = tiers.all, tiers.hub
         self._planned: list[Chunk] = []
@@ -58,12 +70,14 @@ class Load(Job[dict[str, Value]]):
         self._all_answered = True
         self._needs_touch = False  # Records have been added since they were marked as used.
 
+    def make_future(self) -> Operation[dict[str, Value]]:
+        if self._layers and self._is_staged:
+            return LayeredLoad(self.withdraw, self.loop, self._layers.count)
+        return super().make_future()
+
     async def run(self) -> dict[str, Value]:
-        if self._layers and self._hub:
-            await self.await_caller()  # Chunks that waited for this would all start in one go.
         with self.loop.urgent():
-            for chunk in self._plan():
-                await self._start(chunk)
+            await (self._start_by_layer(self._layers) if self._layers else self._start_by_key())
         # The bytes are on their way, so marking them as used costs this load no time.
         touches = self._touch()
         await self.join()
@@ -86,33 +100,51 @@ class Load(Job[dict[str, Value]]):
         return hits
 
     def drop_values(self) -> None:
-        self._into.values, self._layers = [], None
+        self._into.values = []
+        self._forget_layers()
 
-    def _plan(self) -> Iterator[Chunk]:
-        if not self._layers:
-            # A short first chunk starts an idle device sooner. Behind other loads it only costs.
-            device_idle = bool(self.queueing) and self.tiers.loading.idle
-            for places in windows(range(len(self._keys)), short_first=device_idle):
-                self.check()
-                yield from self._into.records(places).cut(self._chunk_bytes)
-        elif self._keys:
-            # Blocks pack layer by layer, so the first part of every key has the first layers.
-            every = self._into.records(range(len(self._keys)))
-            rows = sorted(zip(every.parts, every.owners, every.sizes, strict=True))
-            parts, owners, sizes = map(list, zip(*rows, strict=True))
-            share = max(every.nbytes // _LAYERED_CHUNKS, _LAYERED_CHUNK_BYTES)
-            limit = min(self._chunk_bytes, share)
-            yield from Chunk(self._keys, owners, parts, sizes).cut(limit)
+    def _forget_layers(self) -> None:
+        self._layers = self._announcer = self._stages = None
+
+    async def _start_by_key(self) -> None:
+        # A short first chunk starts an idle device sooner. Behind other loads it only costs.
+        device_idle = bool(self.queueing) and self.tiers.loading.idle
+        for places in windows(range(len(self._keys)), short_first=device_idle):
+            self.check()
+            for chunk in self._into.records(places).cut(self._chunk_bytes):
+                await self._start(chunk)
+
+    async def _start_by_layer(self, layers: Layers) -> None:
+        for form in layers.forms:
+            self._into.expect_alike(form.owners)
+        if self._hub:
+            await self.await_caller()  # Chunks that waited for this would all start in one go.
+        limit = min(self._chunk_bytes, max(layers.nbytes // _LAYERED_CHUNKS, _LAYERED_CHUNK_BYTES))
+        if self._hub and self._promises_early:
+            limit = layers.nbytes * 2  # The stages cut it across its records.
+        chunks = layers.chunks(self._keys, limit)
+        if self._stages:
+            await self._stages.drive(chunks, self._start)
+        for _, chunk in chunks:
+            await self._start(chunk)
+            await self.loop.next_poll()  # The first layers are announced meanwhile.
+
+    @property
+    def _promises_early(self) -> bool:
+        """Whether a layer is handed over before its records have been checked."""
+        return bool(self._stages and self.queueing and self.queueing.packing)
 
     async def _start(self, chunk: Chunk) -> None:
         self._planned.append(chunk)
         if hub := self._hub:
-            await self.tiers.loading.take(chunk.nbytes, self.rank)
-            self.spawn(self._from_hub(hub, chunk))
+            # Stages need all their chunks at once, and none of those ends before the others begin.
+            in_flight = 0 if self._promises_early else chunk.nbytes
+            if in_flight:
+                await self.tiers.loading.take(in_flight, self.rank)
+            self.spawn(self._from_hub(hub, chunk, in_flight))
         else:
             self.spawn(self._from_tiers(self._sources, chunk))
-        # The first layers are announced while later chunks are still being started.
-        await (self.loop.next_poll() if self._layers else self.loop.pause())
+        await self.loop.pause()
 
     async def _start_later_parts(self, owner: int) -> None:
         """For a value whose size has only just been learnt."""
@@ -122,7 +154,7 @@ class Load(Job[dict[str, Value]]):
         for chunk in later.cut(self._chunk_bytes):
             await self._start(chunk)
 
-    async def _from_hub(self, hub: Hub, chunk: Chunk) -> None:
+    async def _from_hub(self, hub: Hub, chunk: Chunk, in_flight: int) -> None:
         tiers, began = self.tiers, time.monotonic()
         loaded, remaining = chunk[:0], tiers.slow
         try:
@@ -136,7 +168,7 @@ class Load(Job[dict[str, Value]]):
         except TierDown:
             self._all_answered = False
         finally:
-            tiers.loading.give(chunk.nbytes)
+            tiers.loading.give(in_flight)
         if len(loaded) < len(chunk):
             for smaller in chunk.without(loaded).cut(tiers.chunk_bytes):
                 self.spawn(self._from_tiers(remaining, smaller))
@@ -181,7 +213,10 @@ class Load(Job[dict[str, Value]]):
             if sizes != chunk.sizes:
                 found = found.placed(self._filled(tier, found.slots, sizes))
             loaded = await self._accept(tier, chunk, found)
-            if tier is not self.tiers.all[0]:
+            may_copy_up = tier is not self.tiers.all[0]
+            if hub and len(loaded) and found is not room.chunk:
+                may_copy_up = await hub.shorten(loaded)  # A packed record leaves room unused.
+            if may_copy_up:
                 current = loaded.where([name not in changed for name in loaded.names])
                 await self._copy_up(tier, current, room, hub, changed, mark)
         if found is room.chunk:
@@ -217,8 +252,8 @@ class Load(Job[dict[str, Value]]):
         tiers, hub = self.tiers, self.tiers.hub
         if not tier.readable:
             raise TierDown(f'storage "{tier.name}" is resting after a failure')
-        known_sizes = self._into.all_given
-        if hub and tiers.reads_into_hub and known_sizes and hub.tier not in (tier, self._locked):
+        may_claim = tiers.reads_into_hub and self._into.all_given
+        if hub and hub.framed and may_claim and hub.tier not in (tier, self._locked):
             room = await hub.claim(hub.tier.fitting(chunk, self._into.kinds))
             if len(room.chunk) == len(chunk):
                 return room, hub
@@ -285,16 +320,29 @@ class Load(Job[dict[str, Value]]):
             tier.report("failures", problem)
         loaded, damaged = verdict.usable, verdict.damaged
         if len(loaded):
-            sound = await self.scatter(loaded.pieces(self._into.values), verdict.checksums)
-            loaded = loaded.where(sound)
+            loaded = loaded.where(await self._scatter(loaded, verdict.digests))
             damaged |= dict.fromkeys(verdict.usable.without(loaded).names, "its payload is damaged")
             self._used_tiers.add(tier)
             tier.count(hits=len(loaded), bytes_loaded=sum(loaded.sizes))
-            if self._layers:
-                self._layers.arrived(loaded)
+            if listener := self._announcer or self._stages:
+                listener.arrived(loaded)
         if damaged:
             await self._drop(tier, damaged)
         return loaded
+
+    async def _scatter(self, chunk: Chunk, digests: Sequence[Digest]) -> list[bool]:
+        """Fills the values from those records that match their digest, and says which did."""
+        tiers, pieces = self.tiers, chunk.pieces(self._into.values, self._into.kinds)
+        if not self.queueing:
+            scatter = tiers.stager.scatter
+            return await self.stage_on_thread(tiers.scattering, scatter, pieces, digests)
+        copy = self.queueing.plan_scatter(pieces, digests)
+        if not (self._stages and self._promises_early) or isinstance(copy, CopyOnThread):
+            return list(map(eq, await self.run_copy(copy, tiers.scattering), digests))
+        sound = list(map(eq, await self._stages.run(copy, chunk), digests))
+        # The caller may have used these pages, so no other tier can make up for them.
+        self._missed.update(compress(chunk.owners, map(not_, sound)))
+        return sound
 
     def _touch(self) -> dict[OrderedTier, Pending[None]]:
         names = Chunk.join(self._keys, self._planned).newest_first()
@@ -307,7 +355,8 @@ class Load(Job[dict[str, Value]]):
         `contains` turns false and the next save writes it anew."""
         # The layers that were announced may come from another save, so these stay a miss.
         still_missed = set(torn) if self._layers else set()
-        self._layers = self._hub = None
+        self._forget_layers()
+        self._hub = None
         judged: list[OrderedTier] = []
         heads = {owner: record.name_of(record.encode_key(self._keys[owner])) for owner in torn}
         with self.tiers.watchers.watch(list(heads.values())) as changed:

@@ -1,4 +1,7 @@
-"""The record format: a 4 KiB header, then up to 4 MiB of one value. See docs/formats.md."""
+"""The record format: a 4 KiB header, then up to 4 MiB of one value, as it is or packed.
+
+See docs/formats.md.
+"""
 
 import functools
 import math
@@ -12,12 +15,14 @@ import torch
 from xxhash import xxh3_64_intdigest as checksum
 
 from xferkit.errors import XferkitError
+from xferkit.staging.sections import MAX_PIECE_BYTES, TABLE_BYTES, Digest, Sections
 from xferkit.staging.values import DTYPES, MAX_DIMENSIONS, MAX_VALUE_BYTES, Blocks, dtype_name
 from xferkit.store.tag import TAG_BYTES, Tag
 
-VERSION = 1
+# The format versions. A record is written in the first that can hold it.
+PLAIN, PACKED = 1, 2
 HEADER_BYTES = 4096
-PART_BYTES = 4 << 20
+PART_BYTES = MAX_PIECE_BYTES
 MAX_RECORD_BYTES = HEADER_BYTES + PART_BYTES
 
 _MAGIC = b"XFERKIT\0"
@@ -27,6 +32,9 @@ _KEY_BYTES = 2048
 # Version, part, payload checksum, save id, name, kind, key length, key, tag, zeros to the end.
 _BEFORE_TAG = struct.Struct(f"<IIQQ32s{_KIND.size}sQ{_KEY_BYTES}s")
 _BODY = struct.Struct(f"{_BEFORE_TAG.format}{TAG_BYTES}s")
+# A packed record's table of sections takes the end of the room for the key.
+_TABLE_END = _SEAL.size + _BEFORE_TAG.size
+_TABLE_AT = _TABLE_END - TABLE_BYTES
 _FRONT = struct.Struct(f"<8sQIIQQ32s{_KIND.size}s")  # The seal and the fields before the key.
 
 
@@ -44,7 +52,7 @@ class StoredKind(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     nbytes: int
-    packed: bytes
+    encoded: bytes
     parts: int
 
     def part_bytes(self, part: int) -> int:
@@ -54,7 +62,7 @@ class StoredKind(NamedTuple):
 class Header(NamedTuple):
     kind: StoredKind
     part: int
-    checksum: int
+    digest: Digest
     # Random for each save, so that parts of two saves of one key are never put together.
     save_id: int
     # Cut to `_KEY_BYTES`, for people. The name identifies the record.
@@ -84,9 +92,9 @@ def count_parts(nbytes: int) -> int:
 @functools.lru_cache(maxsize=1024)
 def kind_of(dtype: torch.dtype, shape: tuple[int, ...]) -> StoredKind:
     padding = [0] * (MAX_DIMENSIONS - len(shape))
-    packed = _KIND.pack(dtype_name(dtype).encode(), len(shape), *shape, *padding)
+    encoded = _KIND.pack(dtype_name(dtype).encode(), len(shape), *shape, *padding)
     nbytes = math.prod(shape) * dtype.itemsize
-    return StoredKind(dtype, tuple(shape), nbytes, packed, count_parts(nbytes))
+    return StoredKind(dtype, tuple(shape), nbytes, encoded, count_parts(nbytes))
 
 
 # Stands for the kind of a value that has not been seen yet.
@@ -106,86 +114,107 @@ def kinds_of(values: Sequence[Any]) -> list[StoredKind]:
 def write_headers(
     memory: memoryview,
     save_id: int,
-    rows: Iterable[tuple[int, str, str, StoredKind, int, int]],
+    rows: Iterable[tuple[int, str, str, StoredKind, int, Digest]],
     tag: bytes = b"",
 ) -> None:
-    """Each row is a record's offset, name, key, kind, part number and payload checksum."""
+    """Each row is a record's offset, name, key, kind, part number and its payload's digest."""
     header = bytearray(bytes(_SEAL.size + _BEFORE_TAG.size) + tag).ljust(HEADER_BYTES, b"\0")
     body, from_hex = memoryview(header)[_SEAL.size :], bytes.fromhex
     fill, seal = _BEFORE_TAG.pack_into, _SEAL.pack_into
-    for offset, name, text, kind, part, payload_sum in rows:
+    for offset, name, text, kind, part, digest in rows:
         key = text.encode("utf-8", "surrogatepass")
-        digest = from_hex(name)
-        fill(body, 0, VERSION, part, payload_sum, save_id, digest, kind.packed, len(key), key)
+        fields = save_id, from_hex(name), kind.encoded, len(key), key
+        if isinstance(digest, Sections):
+            fill(body, 0, PACKED, part, 0, *fields)
+            header[_TABLE_AT:_TABLE_END] = digest
+        else:
+            fill(body, 0, PLAIN, part, digest, *fields)
         seal(header, 0, _MAGIC, checksum(body))
         memory[offset : offset + HEADER_BYTES] = header
 
 
 def read_expected(
     memory: memoryview, rows: Iterable[tuple[int, int, str, StoredKind, int]]
-) -> tuple[list[int], list[int]] | None:
-    """The checksums and save ids of records, if each has the sound header that it is expected to.
+) -> tuple[list[Digest], list[int]] | None:
+    """The digests and save ids of records, if each has the sound header that it is expected to.
     A row is an offset, size, name, kind and part. It takes half the time of `read_header`."""
-    checksums, save_ids, unpack = [], [], _FRONT.unpack_from
+    digests, save_ids, unpack = [], [], _FRONT.unpack_from
     for at, size, name, kind, expected_part in rows:
-        if size != HEADER_BYTES + min(kind.nbytes - expected_part * PART_BYTES, PART_BYTES):
+        if size < HEADER_BYTES:
             return None
-        magic, seal, version, part, payload_checksum, save_id, digest, packed = unpack(memory, at)
+        magic, seal, version, part, digest, save_id, own_name, encoded = unpack(memory, at)
+        nbytes = min(kind.nbytes - expected_part * PART_BYTES, PART_BYTES)
+        if version == PACKED:
+            digest = Sections(memory[at + _TABLE_AT : at + _TABLE_END])
+            has_its_length = digest.fits(nbytes) and size == HEADER_BYTES + digest.nbytes
+        else:
+            has_its_length = version == PLAIN and size == HEADER_BYTES + nbytes
         if not (
-            packed == kind.packed
+            has_its_length
+            and encoded == kind.encoded
             and part == expected_part
-            and version == VERSION
             and magic == _MAGIC
-            and digest.hex() == name
+            and own_name.hex() == name
             and seal == checksum(memory[at + 16 : at + HEADER_BYTES])
         ):
             return None
-        checksums.append(payload_checksum)
+        digests.append(digest)
         save_ids.append(save_id)
-    return checksums, save_ids
+    return digests, save_ids
 
 
 def read_header(record: bytes | memoryview, name: str, size: int) -> Header:
     """Checks all but the payload of a record of `size` bytes, of which `record` is the start."""
-    _, part, payload_checksum, save_id, _, packed, key_length, key, _ = _fields(record[:size], name)
-    kind = _unpack_kind(packed)
-    if part >= kind.parts or size != HEADER_BYTES + kind.part_bytes(part):
+    version, part, digest, save_id, encoded, key, _ = _fields(record[:size], name)
+    kind = _decode_kind(encoded)
+    nbytes = kind.part_bytes(part)
+    if version == PACKED:
+        digest = Sections(record[_TABLE_AT:_TABLE_END])
+        if not digest.fits(nbytes):
+            raise BadRecord("its table of sections is malformed")
+        nbytes = digest.nbytes
+    if part >= kind.parts or size != HEADER_BYTES + nbytes:
         raise BadRecord("its length differs from what its header says")
-    return Header(kind, part, payload_checksum, save_id, key[:key_length])
+    return Header(kind, part, digest, save_id, key)
 
 
 def read_key_and_tag(record: bytes, name: str) -> tuple[bytes, Tag | None]:
     """`record` need only be the header."""
-    *_, key_length, key, tag = _fields(record, name)
-    return key[:key_length], Tag.unpack(tag)
+    *_, key, tag = _fields(record, name)
+    return key, Tag.unpack(tag)
 
 
 def verify(record: bytes | memoryview, name: str) -> Header:
-    """Checks a whole record."""
-    header = read_header(record, name, len(record))
-    if checksum(memoryview(record)[HEADER_BYTES:]) != header.checksum:
+    """Checks a whole record. It unpacks nothing, since the checksums are of the stored bytes."""
+    header, payload = read_header(record, name, len(record)), memoryview(record)[HEADER_BYTES:]
+    digest = header.digest
+    if not (
+        digest.matches(payload) if isinstance(digest, Sections) else digest == checksum(payload)
+    ):
         raise BadRecord("its payload is damaged")
     return header
 
 
 def _fields(record: bytes | memoryview, name: str) -> tuple[Any, ...]:
-    """Those of a sound header of this format version and this name."""
+    """The version, part, checksum, save id, kind, key and tag of a sound header of this name."""
     if len(record) < HEADER_BYTES:
         raise BadRecord("it is shorter than a header")
     magic, seal = _SEAL.unpack_from(record)
     if magic != _MAGIC or seal != checksum(record[_SEAL.size : HEADER_BYTES]):
         raise BadRecord("its header is damaged")
-    version, _, _, _, digest, *_ = fields = _BODY.unpack_from(record, _SEAL.size)
-    if version != VERSION:
-        raise NewerRecord(f"it has format version {version}, and this xferkit reads {VERSION}")
-    if digest.hex() != name:
+    version, *numbers, own_name, kind, key_length, key, tag = _BODY.unpack_from(record, _SEAL.size)
+    if version not in (PLAIN, PACKED):
+        raise NewerRecord(f"it has format version {version}, and this xferkit reads up to {PACKED}")
+    if own_name.hex() != name:
         raise BadRecord("it belongs under another name")
-    return fields
+    if version == PACKED:
+        key = key[:-TABLE_BYTES]
+    return version, *numbers, kind, key[:key_length], tag
 
 
 @functools.lru_cache(maxsize=1024)
-def _unpack_kind(packed: bytes) -> StoredKind:
-    text, dimensions, *sizes = _KIND.unpack(packed)
+def _decode_kind(encoded: bytes) -> StoredKind:
+    text, dimensions, *sizes = _KIND.unpack(encoded)
     dtype = DTYPES.get(text.rstrip(b"\0").decode("latin-1"))
     if dtype is None:
         raise NewerRecord("its dtype is unknown to this torch")

@@ -4,12 +4,15 @@ import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from itertools import compress
 from operator import attrgetter
+from typing import Any
 
 from xferkit.runtime.loop import Budget
+from xferkit.staging.device import worth_packing
+from xferkit.staging.sections import Sections
 from xferkit.staging.values import Value
 from xferkit.store import copies, record
 from xferkit.store.backend import Locked, Method
@@ -17,7 +20,7 @@ from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick, windows
 from xferkit.store.hub import Hub
 from xferkit.store.job import Job
-from xferkit.store.record import MAX_RECORD_BYTES, UNKNOWN, StoredKind
+from xferkit.store.record import HEADER_BYTES, MAX_RECORD_BYTES, UNKNOWN, StoredKind
 from xferkit.store.room import Room
 from xferkit.store.tag import Tag
 from xferkit.store.tier import TierDown
@@ -48,6 +51,11 @@ class Save(Job[dict[str, bool]]):
         self._kept: set[int] = set()  # Stored already.
         self._failed: set[int] = set()
         self._written: set[int] = set()  # Some tier took a record of these.
+        self._packs = tiers.stager.may_pack
+        # By name: the tables of the records that are to be packed, and the records whose values
+        # were changed after they had been measured.
+        self._measured: dict[str, Sections] = {}
+        self._outgrown: set[str] = set()
         self._unread = 1  # Chunks that have not been gathered, and one for the plan.
         self._backlog = tiers.backlog if overwrite else Budget(4 * tiers.backlog.limit)
 
@@ -60,18 +68,14 @@ class Save(Job[dict[str, bool]]):
         self._values = []
 
     async def _save(self) -> dict[str, bool]:
-        tiers, hub = self.tiers, self.tiers.hub
+        tiers = self.tiers
         for planned in self._plan() if self._overwrite else [await self._skip_stored()]:
             for chunk in planned.cut(self._chunk_bytes):
                 self.check()
-                if not hub:
+                if not tiers.hub:
                     await self.await_caller()  # Waiting with room would soon fill the pool.
                 self._planned.append(chunk)
-                self._unread += 1
-                if hub and tiers.slow:
-                    await self._backlog.take(chunk.nbytes, self.rank)
-                await (tiers.saving if hub else tiers.writing).take(chunk.nbytes, self.rank)
-                self.spawn(self._through_hub(hub, chunk) if hub else self._through_pool(chunk))
+                await self._start(chunk)
                 await self.loop.pause()
         self._count_read()
         every = Chunk.join(self._keys, self._planned)
@@ -80,6 +84,14 @@ class Save(Job[dict[str, bool]]):
         await self._remove_torn(every)
         await tiers.touch(order)
         return self._result()
+
+    async def _start(self, chunk: Chunk) -> None:
+        tiers, hub = self.tiers, self.tiers.hub
+        self._unread += 1
+        if hub and tiers.slow:
+            await self._backlog.take(chunk.nbytes, self.rank)
+        await (tiers.saving if hub else tiers.writing).take(chunk.nbytes, self.rank)
+        self.spawn(self._through_hub(hub, chunk) if hub else self._through_pool(chunk))
 
     def _plan(self) -> Iterator[Chunk]:
         """Last key first: if the store overflows meanwhile, a prefix keeps its head. And a value's
@@ -136,6 +148,7 @@ class Save(Job[dict[str, bool]]):
                 in_hub = await self._fill_hub(hub, chunk, stack)
             finally:
                 tiers.saving.give(chunk.nbytes)
+            chunk = self._restart_outgrown(chunk)
             if len(in_hub) < len(chunk):
                 await self._pass_by_hub(hub, chunk.without(in_hub))
             self._count_read()
@@ -148,13 +161,13 @@ class Save(Job[dict[str, bool]]):
         """Gives the records that it took. Those that replace a value stay on loan until `stack`
         closes, so that no copy of the older value takes their place meanwhile."""
         self.check()
-        with await hub.claim(hub.tier.fitting(chunk, self._kinds)) as room:
+        with await hub.claim(await self._measure(hub.tier.fitting(chunk, self._kinds))) as room:
             if self._overwrite:
                 room.hold()
                 stack.callback(room.let_go)
+            await self._fill(room)
             if not len(room.chunk):
                 return room.chunk
-            await self._fill(room.chunk)
             return await self._write("publish", hub.tier, room.chunk, room)
 
     async def _shut_out_copies(self, hub: Hub, chunk: Chunk) -> None:
@@ -179,21 +192,23 @@ class Save(Job[dict[str, bool]]):
     async def _through_pool(self, chunk: Chunk) -> None:
         tiers = self.tiers
         seals: copies.Seals = {}
+        nbytes = chunk.nbytes
         try:
             self.check()
             if not any(tier.writable for tier in tiers.slow):
                 self._count_read()
                 self._failed.update(chunk.owners)
                 return
-            with await tiers.pool.take(chunk) as room, self.loop.urgent():
-                await self._fill(room.chunk)
+            with self.loop.urgent(), await tiers.pool.take(await self._measure(chunk)) as room:
+                await self._fill(room)
+                chunk = self._restart_outgrown(chunk)
                 self._count_read()
                 if self._overwrite and len(tiers.slow) > 1:
                     seals = copies.seals_of(room.chunk)
                 with tiers.watchers.changing(chunk.names):
                     written = await tiers.each(self._write_to(tier, room) for tier in tiers.slow)
         finally:
-            tiers.writing.give(chunk.nbytes)
+            tiers.writing.give(nbytes)
         anywhere = set().union(*(some.names for some in written))
         stored = chunk.where([name in anywhere for name in chunk.names])
         self._failed.update(chunk.without(stored).owners)
@@ -274,12 +289,56 @@ class Save(Job[dict[str, bool]]):
         if self._overwrite and len(missed) and not self.stopped:
             await tier.drop_older(missed.names)
 
-    async def _fill(self, chunk: Chunk) -> None:
+    async def _measure(self, chunk: Chunk) -> Chunk:
+        """The same records, with the sizes that they will have once they are packed."""
+        for name in self._measured.keys() & chunk.names if self._measured else ():
+            del self._measured[name]  # It was measured for the hub, which had no room.
+        if not (self._packs and self.queueing and len(chunk)):
+            return chunk
         self.check()
-        checksums = await self.gather(chunk.pieces(self._values))
+        pieces = chunk.pieces(self._values, self._kinds)
+        if not (measuring := self.queueing.plan_measure(pieces)):
+            return chunk
+        chunk = chunk[:]
+        names, found = chunk.names, await self.run_copy(measuring, self.tiers.gathering)
+        for place, table in enumerate(worth_packing(found, pieces.sizes)):
+            if table:
+                self._measured[names[place]] = table
+                chunk.sizes[place] = HEADER_BYTES + table.nbytes
+        return chunk
+
+    async def _fill(self, room: Room) -> None:
+        """Leaves in `room.chunk` the records that it has filled."""
+        self.check()
+        if not len(chunk := room.chunk):
+            return
+        tiers, pieces = self.tiers, chunk.pieces(self._values, self._kinds)
+        digests: Sequence[Any]
+        if self.queueing:
+            measured = [self._measured.pop(name, None) for name in chunk.names]
+            copy = self.queueing.plan_gather(pieces, measured)
+            digests = await self.run_copy(copy, tiers.gathering)
+        else:
+            digests = await self.stage_on_thread(tiers.gathering, tiers.stager.gather, pieces)
+        if None in digests:
+            room.chunk = chunk.where([digest is not None for digest in digests])
+            self._outgrown.update(chunk.without(room.chunk).names)
+            chunk, digests = room.chunk, [digest for digest in digests if digest is not None]
         keys, kinds = pick(self._keys, chunk.owners), pick(self._kinds, chunk.owners)
-        rows = zip(chunk.offsets(), chunk.names, keys, kinds, chunk.parts, checksums, strict=True)
-        record.write_headers(chunk.slots[0].region.view, self._save_id, rows, self._tag)
+        rows = zip(chunk.offsets(), chunk.names, keys, kinds, chunk.parts, digests, strict=True)
+        record.write_headers(pieces.region.view, self._save_id, rows, self._tag)
+
+    def _restart_outgrown(self, chunk: Chunk) -> Chunk:
+        """Gives the other records. An engine may save a block to which it is still adding tokens,
+        so such a record is saved again, as it is."""
+        if not self._outgrown:
+            return chunk
+        again = chunk.where([name in self._outgrown for name in chunk.names])
+        if len(again):
+            self._outgrown.difference_update(again.names)
+            self._packs = False
+            self.spawn(self._start(again))
+        return chunk.without(again)
 
     def _count_read(self) -> None:
         self._unread -= 1

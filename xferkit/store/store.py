@@ -18,6 +18,7 @@ from xferkit.runtime.metrics import Metrics
 from xferkit.staging.stager import Stager
 from xferkit.staging.values import MAX_VALUE_BYTES, Blocks, Value, check_values
 from xferkit.store.job import Job
+from xferkit.store.layers import LayeredLoad, Layers
 from xferkit.store.load import Load
 from xferkit.store.lookups import Delete, Locate, Touch
 from xferkit.store.opening import close_when
@@ -73,7 +74,22 @@ class Store:
             wanted, values = list(by_key), list(by_key.values())
         if on_layer and not all(isinstance(value, Blocks) for value in values):
             raise InputError("on_layer needs PagedCache.blocks() in into for every key")
-        return self._start(Load, wanted, values, destinations, on_layer)
+        layers = Layers(values) if on_layer else None
+        return self._start(Load, wanted, values, destinations, layers, on_layer)
+
+    def load_by_layer(self, into: Mapping[str, object], layers: int | None) -> LayeredLoad:
+        if not (isinstance(into, Mapping) and into) or not all(
+            isinstance(value, Blocks) for value in into.values()
+        ):
+            raise InputError('into takes a dict of keys to blocks, like {"a": cache.blocks([0])}')
+        if layers is not None and (type(layers) is not int or layers < 1):
+            raise InputError(f"layers must be a whole number from 1 on, not {layers!r:.80}")
+        values: list[Any] = check_values(into, writable=True)
+        # The caller will be back for the first layer, so the loop's own thread should hold back.
+        self._tiers.loop.expect_caller()
+        future = self._start(Load, _keys(into), values, values, Layers(values, layers))
+        assert isinstance(future, LayeredLoad)
+        return future
 
     def locate(self, keys: Iterable[str], fallbacks: Iterable[str]) -> Operation[list[str | None]]:
         return self._start(Locate, _keys(keys), _keys(fallbacks))

@@ -56,7 +56,7 @@ def flip(path, at):
 
 def make_newer(path):
     data = bytearray(path.read_bytes())
-    struct.pack_into("<I", data, 16, record.VERSION + 1)
+    struct.pack_into("<I", data, 16, record.PACKED + 1)
     struct.pack_into("<Q", data, 8, checksum(data[16 : record.HEADER_BYTES]))
     path.write_bytes(data)
 
