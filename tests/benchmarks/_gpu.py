@@ -29,7 +29,11 @@ def page_bytes(heads: int) -> int:
 
 class Scattered:
     """About `nbytes` of random blocks, in a cache twice as large, as the values of some keys.
-    They are on the GPU if there is one."""
+    They are on the GPU if there is one.
+
+    They are normally distributed bf16, which packs about as KV does. So with `packing` on, a
+    connector moves fewer bytes than `Link` does, and its speed counts the bytes before packing.
+    """
 
     def __init__(self, page: int, nbytes: int, blocks_a_key: int) -> None:
         device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -11,6 +11,7 @@ import torch
 from tests.benchmarks import _gpu
 from tests.benchmarks._storage import load_all, save_all
 from xferkit.errors import TransferError
+from xferkit.registry import Registry
 from xferkit.tools.bench.harness import BenchSetup, Case, Contender, median_time
 
 
@@ -30,10 +31,12 @@ def _shape(setup: BenchSetup, heads: int, blocks_a_key: int) -> Iterator[Case]:
     page = _gpu.page_bytes(heads)
     data, other = (_gpu.Scattered(page, setup.size, blocks_a_key) for _ in range(2))
     name = f"{data.nbytes >> 20} MiB, {heads} KV heads, {blocks_a_key} blocks a key"
+    if data.cache.device.type == "cuda" and Registry(setup.config).settings.packing:
+        name += ", packed"
     # The tier is full and every save has new keys, so the figures include eviction.
     with _gpu.connect(setup, ["memory"], 7 * data.nbytes // 2) as connector:
         serial = itertools.count()
-        for _ in range(3):
+        for _ in range(6):  # Enough to fill it with packed records too.
             save_all(connector, data.values(next(serial)))
         kept = other.values("kept")
 

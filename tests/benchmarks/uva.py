@@ -1,4 +1,5 @@
-"""`uva` staging of scattered pages, checksums included, and how long a call holds its caller."""
+"""`uva` staging of scattered pages, with checksums and without packing, and how long a save or a
+load holds its caller."""
 
 import contextlib
 import time

@@ -33,6 +33,8 @@ class BenchSetup:
     model: str = MODEL
     # Whether a storage plugin may be measured in the room that its real records take.
     may_evict: bool = False
+    # Whether the case of this name will be run. It need only be asked to spare a costly start.
+    wants: Callable[[str], bool] = attrs.field(default=lambda _: True)
 
 
 @attrs.frozen
@@ -45,6 +47,8 @@ class Case:
     name: str
     nbytes: int
     contenders: Mapping[str, Contender]
+    # Shown beside xferkit's figure.
+    remark: str = ""
 
 
 class SeveralFigures:
@@ -76,6 +80,7 @@ class Figure:
     seconds: Sequence[float]
     # How many times faster xferkit was than this contender: the median over the rounds.
     ratio: float
+    remark: str = ""
 
     @property
     def median(self) -> float:
@@ -147,6 +152,7 @@ def measure(case: Case, rounds: int, advance: Callable[[], None]) -> list[Figure
             case.nbytes,
             times[1:],
             statistics.median(theirs / mine for theirs, mine in zip(times[1:], ours, strict=True)),
+            "" if number else case.remark,
         )
-        for name, times in seconds.items()
+        for number, (name, times) in enumerate(seconds.items())
     ]

@@ -8,6 +8,7 @@ import errno
 import functools
 import json
 import os
+import shutil
 import socket
 import struct
 import subprocess
@@ -135,6 +136,17 @@ def fio(path: Path, direction: str, nbytes: int) -> float:
     require(not done.returncode, f"fio failed: {done.stderr.decode(errors='replace')[:300]}")
     report = json.loads(done.stdout[done.stdout.index(b"{") :])
     return nbytes / report["jobs"][0][direction]["bw_bytes"]
+
+
+def fio_works(folder: Path) -> bool:
+    """It may be missing, and a container may refuse io_uring."""
+    path = folder / "fio.trial"
+    try:
+        return bool(shutil.which("fio") and fio(path, "read", _DISK_PIECE))
+    except TransferError:
+        return False
+    finally:
+        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -59,7 +61,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", default=MODEL, help="for the vllm benchmark; on a GPU: 8b, 70b-rank or 1b"
     )
-    parser.add_argument("--only", default="", metavar="TEXT", help="cases with this in their name")
+    parser.add_argument(
+        "--only", action="append", metavar="TEXT", help="cases with this in their name; repeatable"
+    )
     parser.add_argument(
         "--may-evict",
         action="store_true",
@@ -101,7 +105,8 @@ def run_cases(args: argparse.Namespace, find: "Finder") -> int:
     if not figures and not args.only:
         raise InputError("nothing was measured. See the warning above.")
     if not figures:
-        raise InputError(f"no case has {args.only!r:.80} in its name. Change or remove --only.")
+        texts = " or ".join(map(repr, args.only))
+        raise InputError(f"no case has {texts:.80} in its name. Change or remove --only.")
     if args.plot:
         plot.draw(figures, args.plot)
     return 0
@@ -155,8 +160,12 @@ def _size(flag: str, text: str) -> int:
         raise InputError(f"{flag} must be {expected}, not {text!r:.80}.") from None
 
 
+def _is_chosen(args: argparse.Namespace, case: str) -> bool:
+    return not args.only or any(text in case for text in args.only)
+
+
 def _replay(args: argparse.Namespace) -> list[Figure]:
-    return [one for path in args.replay for one in read_figures(path) if args.only in one.case]
+    return [one for path in args.replay for one in read_figures(path) if _is_chosen(args, one.case)]
 
 
 def _measure(args: argparse.Namespace, find: "Finder") -> Iterator[Figure]:
@@ -164,12 +173,22 @@ def _measure(args: argparse.Namespace, find: "Finder") -> Iterator[Figure]:
 
     if args.rounds < 1:
         raise InputError("--rounds must be 1 or more.")
+    wants = functools.partial(_is_chosen, args)
     flags = {"size": _size("--size", args.size), "model": args.model, "may_evict": args.may_evict}
-    with contextlib.closing(cases(args.names, args.config, args.dir, find, **flags)) as chosen:
-        for case in (case for case in chosen if args.only in case.name):
+    with contextlib.closing(
+        cases(args.names, args.config, args.dir, find, wants=wants, **flags)
+    ) as chosen:
+        for case in (case for case in chosen if wants(case.name)):
             with _progress(case.name, 1 + args.rounds) as advance:
                 figures = measure(case, args.rounds, advance)
+            # A long run shows each case as it ends, and is then of use even if it is killed.
+            print(f"{case.name}: {'; '.join(map(_summary, figures))}", file=sys.stderr, flush=True)
             yield from figures
+
+
+def _summary(figure: Figure) -> str:
+    remark = f", {figure.remark}" if figure.remark else ""
+    return f"{figure.contender} {figure} (±{figure.spread:.0%}, {figure.ratio:.3f}x{remark})"
 
 
 @contextlib.contextmanager
@@ -194,6 +213,6 @@ def _show(figures: list[Figure], as_json: bool) -> None:
     rows, case = [], None
     for one in figures:
         first, case = one.case != case, one.case
-        ratio = "" if first else f"{one.ratio:.2f}x as fast"
+        ratio = one.remark if first else f"{one.ratio:.2f}x as fast"
         rows.append((case if first else "", one.contender, one, f"±{one.spread:.0%}", ratio))
     print_table(("case", "contender", "median", "spread", "xferkit is"), rows)

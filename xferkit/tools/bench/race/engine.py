@@ -1,4 +1,7 @@
-"""One contender's engine: runs the work that it is asked for, and says how long it took."""
+"""One contender's engine: runs the work that it is asked for, and says how long it took.
+
+It answers only once its saves have ended, so that they do not run beside the next contender.
+"""
 
 import itertools
 import json
@@ -48,6 +51,7 @@ class Workloads:
             **arguments,
         )
         self._llm.collective_rpc("randomise")
+        self._has_connector = "kv_transfer_config" in arguments
         self._last_stored: tuple[int, int] | None = None
         self._names = itertools.count()
         self._forget()
@@ -70,33 +74,39 @@ class Workloads:
         self._generate([prompt], 1)
         own = answer(prompt)
         self._settle(length)
-        return {"own": own, "loaded": answer(prompt), "other": answer([7] * 512 + prompt[512:])}
-
-    def computed(self, length: int, seed: int) -> dict[str, float]:
-        """A new prompt, and the same again while its blocks are still being saved."""
-        self._last_stored = None
-        prompts = _prompts(f"computed {seed}", 1, length + 1)
-        times = {"new": self._generate(prompts, 1)[0], "again": self._generate(prompts, 1)[0]}
+        found = {"own": own, "loaded": answer(prompt), "other": answer([7] * 512 + prompt[512:])}
         self._settle(length)
-        return times
+        return found
 
-    def stored(self, count: int, length: int, tokens: int) -> float:
-        prompts = self._store(count, length)
-        seconds, outputs = self._generate(prompts, tokens)
-        if (hit := sum(output.num_cached_tokens for output in outputs)) < count * length:
-            raise TransferError(f"only {hit} of {count * length} stored tokens were loaded")
+    def store(self, count: int, length: int) -> None:
+        self._stored(count, length)
+
+    def turn(self, length: int, new: int, seed: int) -> float:
+        """A stored history and a new message, until the first token. With no connector, the
+        history is in the GPU's own cache."""
+        [history] = self._stored(1, length)
+        [message] = _prompts(f"message {seed}", 1, new)
+        seconds = self._hit([history[:length] + message], length, 1)
+        if self._has_connector:
+            self._settle(new)
+        return seconds
+
+    def burst(self, seed: int) -> float:
+        seconds = self._hit(self._stored(_HISTORIES, _HISTORY_TOKENS), _HISTORY_TOKENS, 8)
+        self._settle(0)
         return seconds
 
     def no_hits(self, count: int, length: int, tokens: int, seed: int) -> float:
         self._last_stored = None
-        self._forget()
-        return self._generate(_prompts(f"no hits {count} {seed}", count, length), tokens)[0]
+        seconds = self._generate(_prompts(f"no hits {count} {seed}", count, length), tokens)[0]
+        self._settle(length)
+        return seconds
 
     def chat(self, seed: int) -> dict[str, float]:
         """Conversations take turns, several at a time. Together they outgrow the GPU's cache, so
         each turn loads its history while others compute, save and decode."""
         engine, chance = self._llm.llm_engine, random.Random(seed)
-        waiting = deque((history, 1) for history in self._store(_HISTORIES, _HISTORY_TOKENS))
+        waiting = deque((history, 1) for history in self._stored(_HISTORIES, _HISTORY_TOKENS))
         running: dict[str, tuple[Prompt, int, int]] = {}
         last_heard: dict[str, float] = {}
         first: list[float] = []
@@ -121,26 +131,35 @@ class Workloads:
                     del running[name]
                     if turn < _TURNS:
                         waiting.append((tokens, turn + 1))
+        self._settle(_AT_ONCE * _MESSAGE_TOKENS)
         return {
             f"{what}, {label}": float(np.percentile(times, share))
             for what, times in (("first token", first), ("between tokens", between))
             for label, share in (("median", 50), ("99th percentile", 99))
         }
 
-    def _store(self, count: int, length: int) -> list[Prompt]:
-        """Prompts that the connector has, and the GPU's own cache has not."""
+    def _stored(self, count: int, length: int) -> list[Prompt]:
+        """Prompts that the connector has, and the GPU's own cache has not. With no connector, that
+        cache has them. They are computed once, for all rounds."""
         prompts = _prompts(f"stored {count} {length}", count, length + 1)
-        self._forget()
         if self._last_stored == (count, length):
             return prompts
         for attempt in range(8):
             outputs = self._generate(prompts, 1)[1]
-            if sum(output.num_cached_tokens for output in outputs) == count * length:
-                self._forget()
+            whole = sum(output.num_cached_tokens for output in outputs) == count * length
+            if self._has_connector:
+                # A disk may need several seconds.
+                self._settle(0 if whole else 8 * length if attempt else length)
+            if whole:
                 break
-            self._settle(8 * length if attempt else length)  # A disk may need several seconds.
         self._last_stored = (count, length)
         return prompts
+
+    def _hit(self, prompts: Sequence[Prompt], stored: int, tokens: int) -> float:
+        seconds, outputs = self._generate(prompts, tokens)
+        if (hit := min(output.num_cached_tokens for output in outputs)) < stored:
+            raise TransferError(f"only {hit} of a prompt's {stored} stored tokens were loaded")
+        return seconds
 
     def _generate(self, prompts: Sequence[Prompt], tokens: int, **more: Any) -> tuple[float, Any]:
         requests = [{"prompt_token_ids": prompt} for prompt in prompts]

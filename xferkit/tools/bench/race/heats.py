@@ -1,37 +1,73 @@
-"""Who races, and in what."""
+"""The cases of the race, and the engines that are up for them."""
 
 import contextlib
 import functools
 import itertools
+import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
+import attrs
 
-from xferkit.errors import InputError, TransferError, Unavailable, suggest
-from xferkit.tools.bench.harness import MODEL, BenchSetup, Case, Contender, SeveralFigures
-from xferkit.tools.bench.limits import fio
+from xferkit.errors import InputError, TransferError, suggest
+from xferkit.tools.bench.harness import MODEL, BenchSetup, Case, Contender, SeveralFigures, require
+from xferkit.tools.bench.limits import Limits, fio, fio_works
+from xferkit.tools.bench.race.entrants import (
+    DISK,
+    NONE,
+    RIVALS,
+    TMPFS,
+    XFERKIT,
+    Entrant,
+    fit_together,
+    in_heats,
+)
 from xferkit.tools.bench.race.models import SHAPES, Shape
 from xferkit.tools.bench.race.process import EngineProcess
+from xferkit.tools.cache import usage
+from xferkit.tools.cache.tiers import open_tiers
 
-XFERKIT, NONE = "xferkit, memory", "no connector"
-RIVALS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
-TIERS, TMPFS, DISK = "xferkit, memory and file", "xferkit, file on tmpfs", "xferkit, file on disk"
+log = logging.getLogger("xferkit.bench")
 
-# What the GPU's own cache holds, and what each connector may keep.
-_GPU_TOKENS, _HOST_TOKENS = 48 << 10, 160 << 10
-# What an engine needs beside those and its weights, on the GPU and again on the host.
-_OTHER_BYTES = 4 << 30
-_MAX_ENGINES = 5
+_LONG = 31 << 10
 _CHAT_FIGURES = [
     f"{what}, {label}"
     for what in ("first token", "between tokens")
     for label in ("median", "99th percentile")
 ]
+
+
+@attrs.frozen
+class _Event:
+    name: str
+    # The first is compared with the others.
+    entrants: Sequence[str]
+    # A method of `Workloads`, with all its arguments but the seed.
+    work: tuple[Any, ...]
+    # The figures that the work gives, if it gives several. Each is a case.
+    figures: Sequence[str] = ()
+    # Whether to report the room that `_LONG` tokens take. The first entrant's tier must have room
+    # for them, so this is its first event.
+    weighs: bool = False
+
+
+_CONNECTORS = (XFERKIT, *RIVALS)
+_EVENTS = (
+    _Event("turn of 31k + 1,024", (*_CONNECTORS, NONE), ("turn", _LONG, 1024), weighs=True),
+    _Event("long turn from file on tmpfs", (TMPFS, *RIVALS), ("turn", _LONG, 1024), weighs=True),
+    _Event("turn of 8k + 512", (*_CONNECTORS, NONE), ("turn", 8 << 10, 512)),
+    _Event("turn of 20k + 1,000", (*_CONNECTORS, NONE), ("turn", 20 << 10, 1000)),
+    _Event("wholly stored prompt of 20k", (*_CONNECTORS, NONE), ("turn", 20 << 10, 1)),
+    _Event("burst of 32 stored prompts of 4k", _CONNECTORS, ("burst",)),
+    _Event("chat", _CONNECTORS, ("chat",), _CHAT_FIGURES),
+    _Event("no hits, mostly prefill", (XFERKIT, NONE), ("no_hits", 24, 2048, 16)),
+    _Event("no hits, mostly decode", (XFERKIT, NONE), ("no_hits", 256, 64, 160)),
+    _Event("KV of 31k from a cold disk", (DISK,), ("turn", _LONG, 1), weighs=True),
+)
 
 
 def cases(setup: BenchSetup) -> Iterator[Case]:
@@ -43,7 +79,7 @@ def cases(setup: BenchSetup) -> Iterator[Case]:
             disk = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=setup.scratch)))
             race = _Race(name, SHAPES[name], disk, shm)
             stack.callback(race.keep_only, ())
-            yield from race.cases()
+            yield from race.cases(setup.wants)
 
 
 def engine_arguments(
@@ -82,118 +118,124 @@ def check_exact(engine: EngineProcess, *arguments: object) -> None:
 
 class _Race:
     def __init__(self, name: str, shape: Shape, disk: Path, shm: Path) -> None:
-        self._name, self._shape, self._disk, self._shm = name, shape, disk, shm
+        self._name, self._shape, self._disk = name, shape, disk
+        self._entrants = {
+            one: Entrant.named(one, shape, disk, shm) for one in (*_CONNECTORS, NONE, TMPFS, DISK)
+        }
         self._engines: dict[str, EngineProcess] = {}
-        self._heat: Sequence[str] = ()
+        # The bytes that `_LONG` tokens took in an entrant's tier.
+        self._room: dict[str, int] = {}
         self._first_seeds = itertools.count(0, 1000)
 
-    def cases(self) -> Iterator[Case]:
-        shape = self._shape
-        on_gpu = shape.weight_bytes + _GPU_TOKENS * shape.token_bytes + _OTHER_BYTES
-        on_host = _HOST_TOKENS * shape.token_bytes + _OTHER_BYTES
-        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        gpu_bytes = torch.cuda.get_device_properties(0).total_memory
-        if (room := min(gpu_bytes // on_gpu, host_bytes // on_host, _MAX_ENGINES)) < 2:
-            raise Unavailable(
-                f"two {self._name} engines do not fit on this machine", "Try --model 1b."
-            )
-        others = [*RIVALS, NONE, TIERS, TMPFS, DISK]
-        for at in range(0, len(others), room - 1):
-            self._heat = [XFERKIT, *others[at : at + room - 1]]
-            self.keep_only([XFERKIT])
-            yield from (case for case in self._heat_cases() if len(case.contenders) > 1)
+    def cases(self, wanted: Callable[[str], bool]) -> Iterator[Case]:
+        events = [event for event in _EVENTS if any(map(wanted, self._titles(event)))]
+        needed = self._named([name for event in events for name in event.entrants])
+        if fit_together(needed):
+            self._start(needed)
+            for event in events:
+                yield from self._event_cases(event, event.entrants)
+            return
+        for leader in (XFERKIT, TMPFS, DISK):
+            if led := [event for event in events if event.entrants[0] == leader]:
+                others = self._named([name for event in led for name in event.entrants[1:]])
+                for heat in in_heats(self._entrants[leader], others):
+                    self._start(heat)
+                    for event in led:
+                        present = [name for name in event.entrants if name in self._engines]
+                        if len(present) > 1 or leader == DISK:
+                            yield from self._event_cases(event, present)
 
     def keep_only(self, names: Sequence[str]) -> None:
         for name in [name for name in self._engines if name not in names]:
             self._engines.pop(name).close()
-            for root in (self._shm, self._disk):
-                shutil.rmtree(root / name, ignore_errors=True)
+            shutil.rmtree(self._entrants[name].folder, ignore_errors=True)
 
-    def _heat_cases(self) -> Iterator[Case]:
-        connectors, with_rivals = [name for name in self._heat if name != NONE], [XFERKIT, *RIVALS]
-        for thousands in (1, 8, 32):
-            length, size = thousands << 10, f"{thousands}k tokens"
-            loads = self._turns(connectors, lambda _, n=length: ("stored", 1, n, 1))
-            if thousands == 8 and TMPFS in loads:
-                computed = self._turns([TMPFS], lambda seed: ("computed", 8192, seed))[TMPFS]
-                loads["computed"] = SeveralFigures(computed).field("new")
-            if thousands == 32 and DISK in loads and shutil.which("fio"):
-                nbytes = length * self._shape.token_bytes
-                loads["fio, the same bytes"] = functools.partial(
-                    fio, self._disk / "fio", "read", nbytes
-                )
-            yield self._case(f"first token, {size} stored", loads)
-        again = self._turns([*with_rivals, NONE], lambda seed: ("computed", 32 << 10, seed))
-        again = {name: SeveralFigures(turn).field("again") for name, turn in again.items()}
-        yield self._case("first token, 32k tokens in the GPU's cache", again)
-        burst = self._turns([*with_rivals, TIERS], lambda _: ("stored", 32, 4096, 8))
-        yield self._case("32 stored prompts of 4k at once", burst)
-        chats = {
-            name: SeveralFigures(turn)
-            for name, turn in self._turns(with_rivals, lambda s: ("chat", s)).items()
-        }
-        for figure in _CHAT_FIGURES:
-            yield self._case(
-                f"chat, {figure}", {name: one.field(figure) for name, one in chats.items()}
-            )
-        for label, work in (("prefill", (24, 2048, 16)), ("decode", (256, 64, 160))):
-            turns = self._turns(
-                [*with_rivals, NONE], lambda seed, work=work: ("no_hits", *work, seed)
-            )
-            yield self._case(f"no hits, mostly {label}", turns)
+    def _named(self, names: Sequence[str]) -> list[Entrant]:
+        return [one for one in self._entrants.values() if one.name in names]
 
-    def _case(self, name: str, contenders: Mapping[str, Contender]) -> Case:
-        return Case(f"{self._name}: {name}", 0, contenders)
+    def _titles(self, event: _Event) -> list[str]:
+        title = f"{self._name}: {event.name}"
+        return [f"{title}, {figure}" for figure in event.figures] or [title]
 
-    def _turns(self, names: Sequence[str], work: Callable[..., tuple[Any, ...]]) -> dict[str, Any]:
-        """A contender for each of those in this heat. Each of its turns has a new seed."""
+    def _event_cases(self, event: _Event, names: Sequence[str]) -> Iterator[Case]:
+        first, titles = next(self._first_seeds), self._titles(event)
+        turns: dict[str, Any] = {}
+        for name in names:
+            label = "the GPU's own cache" if name == NONE and event.work[0] == "turn" else name
+            turns[label] = functools.partial(self._turn, name, event, itertools.count(first))
+        remark = self._weigh(names[0]) if event.weighs else ""
+        if event.figures:
+            several = {name: SeveralFigures(turn) for name, turn in turns.items()}
+            for title, figure in zip(titles, event.figures, strict=True):
+                yield Case(title, 0, {name: one.field(figure) for name, one in several.items()})
+        elif DISK in names:
+            kv_bytes = _LONG * self._shape.token_bytes
+            with contextlib.closing(Limits(self._room[DISK], self._disk)) as limits:
+                if rival := self._bare_disk(limits, kv_bytes):
+                    yield Case(titles[0], kv_bytes, turns | rival, remark)
+        else:
+            yield Case(titles[0], 0, turns, remark)
 
-        def turn(name: str, seeds: Iterator[int]) -> Any:
-            self._start_heat()
-            return self._engines[name].ask(*work(next(seeds)))
+    def _turn(self, name: str, event: _Event, seeds: Iterator[int]) -> Any:
+        if name == DISK:
+            _drop_from_page_cache(self._entrants[name].folder)
+        return self._engines[name].ask(*event.work, next(seeds))
 
-        first = next(self._first_seeds)
-        return {
-            n: functools.partial(turn, n, itertools.count(first)) for n in names if n in self._heat
-        }
+    def _weigh(self, name: str) -> str:
+        if name not in self._room:
+            before = _bytes_in_tier(self._entrants[name])
+            self._engines[name].ask("store", 1, _LONG)
+            self._room[name] = _bytes_in_tier(self._entrants[name]) - before
+            require(self._room[name] > 0, f'"{name}" stored nothing of a long prompt.')
+        return f"the KV took 1/{_LONG * self._shape.token_bytes / self._room[name]:.3f} of its size"
 
-    def _start_heat(self) -> None:
-        new = [name for name in self._heat if name not in self._engines]
-        model = self._shape.write(self._disk / "model") if new else Path()
-        for name in new:
-            for root in (self._shm, self._disk):
-                (root / name).mkdir()
-            kv_bytes = _GPU_TOKENS * self._shape.token_bytes
-            arguments = engine_arguments(model, kv_bytes, self._connector(name))
+    def _bare_disk(self, limits: Limits, kv_bytes: int) -> dict[str, Contender]:
+        """It reads as many bytes as xferkit has on the disk, so that the disk's own cache favours
+        neither. It gives the time that the KV would take at that rate if it were not packed."""
+        stored, path = self._room[DISK], self._disk / "fio"
+        reads = limits.on_disk(write=False)
+        if not reads:
+            log.warning("%s has no direct I/O, so no disk was measured. Change --dir.", self._disk)
+        elif fio_works(self._disk):
+            reads = {"fio": functools.partial(fio, path, "read", stored)}
+
+        def at_that_rate(read: Callable[[], Any]) -> float:
+            return read() * kv_bytes / stored
+
+        return {name: functools.partial(at_that_rate, read) for name, read in reads.items()}
+
+    def _start(self, heat: Sequence[Entrant]) -> None:
+        """Starts side by side those that are not up yet, and ends all others."""
+        self.keep_only([one.name for one in heat])
+        new = [one for one in heat if one.name not in self._engines]
+        for one in new:
+            one.folder.mkdir()
+            model = one.shape.write(self._disk / f"model of {one.name}")
+            arguments = engine_arguments(model, one.cache_bytes, one.connector)
             # Short prefills get graphs too, as in a compiled engine. Without them the model's own
             # Python would take ten times as long as the step, and hide any connector.
             arguments["compilation_config"]["cudagraph_mode"] = "FULL_AND_PIECEWISE"
             arguments["compilation_config"]["cudagraph_capture_sizes"] += [512, 1024, 2048]
-            self._engines[name] = EngineProcess(
-                name, self._disk / f"{name}.log", arguments, VLLM_USE_BREAKABLE_CUDAGRAPH="1"
+            self._engines[one.name] = EngineProcess(
+                one.name,
+                self._disk / f"{one.name}.log",
+                arguments,
+                VLLM_USE_BREAKABLE_CUDAGRAPH="1",
             )
-        for name in new:
-            self._engines[name].ask("ready")
-        for name in new:
-            if name != NONE:
-                check_exact(self._engines[name])
+        for one in new:
+            self._engines[one.name].ask("ready")
+        for one in new:
+            if one.connector:
+                check_exact(self._engines[one.name])
 
-    def _connector(self, name: str) -> tuple[str, dict[str, Any]] | None:
-        nbytes = _HOST_TOKENS * self._shape.token_bytes
-        if name in (NONE, *RIVALS):
-            return None if name == NONE else (name, {"cpu_bytes_to_use": nbytes})
-        options = {
-            "memory": {"directory": str(self._shm / name), "capacity": nbytes},
-            "file": {
-                "path": str((self._shm if name == TMPFS else self._disk) / name),
-                "capacity": nbytes,
-            },
-        }
-        tiers = {XFERKIT: ["memory"], TIERS: ["memory", "file"]}.get(name, ["file"])
-        config = {
-            "storage": tiers,
-            "weights_id": "random",
-            **{tier: options[tier] for tier in tiers},
-        }
-        # A slow disk is to be measured, not avoided.
-        return "XferkitConnector", config | {"decline_slow_loads": name != DISK}
+
+def _bytes_in_tier(entrant: Entrant) -> int:
+    with open_tiers([entrant.storage], changing=False) as (tiers, _):
+        return usage.measure(tiers[0]).total.bytes
+
+
+def _drop_from_page_cache(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            os.fdatasync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -15,6 +15,7 @@ from xferkit.tools.bench.process import LoggedProcess
 _PATIENCE = 900.0
 _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
     "NCCL_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
