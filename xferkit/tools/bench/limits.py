@@ -123,7 +123,12 @@ class Limits:
 def fio(path: Path, direction: str, nbytes: int) -> float:
     """One file, io_uring, direct, 16 requests in flight. fio times its own I/O."""
     command = ["fio", "--name=raw", f"--filename={path.name}", f"--rw={direction}", "--direct=1"]
-    command += [f"--bs={2 << 20}", f"--size={nbytes}", "--ioengine=io_uring", "--iodepth=16"]
+    command += [
+        f"--bs={2 << 20}",
+        f"--size={max(nbytes, 2 << 20)}",
+        "--ioengine=io_uring",
+        "--iodepth=16",
+    ]
     # Huge pages, as xferkit's pool has: on ordinary ones direct I/O runs at half the speed.
     env = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     done = subprocess.run(
