@@ -21,6 +21,7 @@ from xferkit.push.protocol.sender_table import SenderTable
 from xferkit.push.protocol.wire import Type, Wire
 from xferkit.runtime.pool import Pool
 from xferkit.staging.regions import Region
+from xferkit.staging.sections import Sections
 
 _NEXT = b"\xc1\xc1"  # Parts the frames of an input. msgpack never uses this byte as a type.
 _WIRE = Wire("secret")
@@ -28,6 +29,7 @@ _SETTINGS = Settings(transport="tcp")
 _REGION = Region.allocate(64 << 10)
 _WELCOME = m.Welcome(b"card", m.Terms(1, 4.0, "tcp", "zmq", 7400, True))
 _KIND = m.ValueKind("int64", (5000,))
+_PACKED = Sections.of([bytes(4096)])
 
 
 def _seed(*frames):
@@ -60,6 +62,13 @@ SEEDS = [
         _replies(m.Queued(1, m.Wait.ROOM), m.Granted(1, 1, 1, 0, b"t", 1 << 14, 2, 0)),
         _replies(m.Granted(1, 1, 1, 0, b"t", 1 << 14, 2, 2)),
         _replies(m.Delivered(1), m.Refused(2, "no"), m.Released(2)),
+    ),
+    _seed(  # Packed fragments, both ways.
+        (Type.REQUESTS, [m.Reserve(1, "a", *_KIND), m.Reserve(2, "b", "int64", (2000,))]),
+        (Type.NOTICES, [m.Written(1, 0, bytes(_PACKED)), m.Written(1, 2, bytes(_PACKED))]),
+        (Type.NOTICES, [m.Written(1, 1, 2), m.Written(2, 0, bytes(_PACKED))]),
+        (Type.WELCOME, _WELCOME),
+        _replies(m.Granted(1, 1, 1, 0, b"t", 1 << 14, 4, 0, True), m.Delivered(1)),
     ),
     _seed(  # A grant whose fragment size changes.
         (Type.WELCOME, _WELCOME),
@@ -98,7 +107,8 @@ def check(data):
 class _Receiving:
     def __init__(self):
         self.table = ReceiverTable(1, Arenas(Arena(1, Pool(_REGION), b"", None)), 4, 4)
-        self.table.receive(Receive("a", _KIND, 8, 0), 0)
+        self.table.unpacks = True
+        self.table.receive(Receive("a", _KIND, 8, 0, unpacks=True), 0)
         self.table.receive(Receive("b", None, 8, 0), 0)
         self._gate, said = Gate(_WIRE), []
         self._gate.terms = _WELCOME.terms
@@ -113,7 +123,10 @@ class _Receiving:
             for message in frame.body:
                 table.on_message(frame.session, message, now)
         while job := table.checks.take(2):
-            table.on_check(job, job.checksums[0] != 1, now)
+            for slot, digest in zip(job.slots, job.digests, strict=True):
+                assert isinstance(digest, int) or digest.fits(slot.nbytes)
+            table.on_check(job, job.digests[0] != 1, now)
+        assert table.counts["bytes_received"] >= 0
         table.tick(now)
         for replies in wire.batches(table.replies.pop(frame.session, [])):
             # Whatever it was told, what it answers must be readable.
@@ -156,7 +169,10 @@ class _Sending:
         for pool in list(peer.ready):
             for fragment in peer.take_batch(pool, 64 << 10):
                 assert 0 <= fragment.start < fragment.start + fragment.nbytes <= _KIND.measure()
-                table.on_write(fragment, WriteResult(2), now)
+                packed = fragment.may_be_packed and _PACKED.fits(fragment.nbytes)
+                table.on_write(fragment, WriteResult(_PACKED if packed else 2), now)
+        for notices in wire.batches(peer.notices):
+            assert _WIRE.unpack(_WIRE.pack(Type.NOTICES, 0, 0, notices))
         table.tick(now)
 
 

@@ -32,8 +32,8 @@ COUNTERS = {
     "rejections": "vLLM requests that were failed for their transfer parameters.",
     "bytes_loaded": "Bytes of hits.",
     "bytes_saved": "Bytes stored.",
-    "bytes_pushed": "Bytes of confirmed pushes.",
-    "bytes_received": "Bytes of receipts.",
+    "bytes_pushed": "Bytes that travelled for confirmed pushes, after packing.",
+    "bytes_received": "Bytes that travelled for receipts, after packing.",
 }
 GAUGES = {
     "pool_bytes": "The size of the pools.",

@@ -6,6 +6,7 @@ it likes, even after it was reported as failed. Memory holds labels in place of 
 
 import itertools
 import random
+import struct
 from collections import Counter
 from concurrent.futures import CancelledError
 
@@ -18,6 +19,7 @@ from xferkit.push.protocol.grants import Arena, Arenas
 from xferkit.push.protocol.receiver_table import ReceiverTable
 from xferkit.push.protocol.sender_table import SenderTable
 from xferkit.runtime.pool import Pool
+from xferkit.staging.sections import MAX_SECTIONS, Sections
 
 PAGE = 4096
 TIMEOUT = 8
@@ -34,6 +36,14 @@ def kind_of(id):
 
 def pages(offset, nbytes):
     return range(offset // PAGE, -(-(offset + nbytes) // PAGE))
+
+
+def digest_of(label, packed=False):
+    """A packed fragment has one section, of one page."""
+    checksum = hash(label) % 2**64
+    if not packed:
+        return checksum
+    return Sections(struct.pack("<16IQ120x", *[PAGE] * MAX_SECTIONS, checksum))
 
 
 class Memory:
@@ -59,6 +69,7 @@ class Write:
     fragment: outgoing.Fragment
     pool: int
     label: tuple
+    packed: bool
     # As from a frozen sender: it cannot land before this time.
     frozen_until: float
     landed: bool = False
@@ -80,11 +91,14 @@ class World:
         self.network, self.writes, self.jobs, self.receives, self.transfers = [], [], [], [], []
         self.ends, self.checked = Counter(), set()
         self.damaged = False
+        # The bytes that each transfer has put on the link, and how many fragments came packed.
+        self.travelled, self.packed_checks = Counter(), 0
         usual = {self.deliver: 30, self.start_writes: 6, self.land: 10, self.report: 10}
         usual |= {self.start_check: 8, self.finish_check: 8, self.greet: 2, self.wait: 2}
         usual |= {self.begin: 2, self.supply: 4, self.receive: 2, self.retire: 2}
         faults = {self.lose: 3, self.repeat: 3, self.cancel: 0.5, self.withdraw: 0.3}
         faults |= {self.jump: 0.3, self.fail_write: 0.5, self.damage: 0.3, self.fail_check: 0.3}
+        usual |= {self.open_a_device: 0.3}
         faults |= {self.discard: 0.5, self.restart_receiver: 0.1, self.restart_sender: 0.1}
         # Each world has some of the faults, as all at once would let little get far.
         self.steps = usual | {step: weight for step, weight in faults.items() if rng.random() < 0.5}
@@ -161,6 +175,8 @@ class World:
                 self.ends[transfer] += 1
                 if transfer.state is outgoing.TransferState.DONE:
                     assert all((transfer.call, to) in self.checked for to in transfer.to)
+                    raw = transfer.nbytes * len(transfer.to)
+                    assert self.travelled[transfer.call] in (0, raw - transfer.spared_bytes)
             table.decided.clear()
         for table in self.receivers.values():
             for session, replies in table.replies.items():
@@ -200,7 +216,7 @@ class World:
         kind = kind_of(id)
         new = outgoing.Transfer(id, kind, kind.measure(), to, call=len(self.transfers))
         if encloses := len(to) == 1 and new.nbytes <= PAGE and self.random.random() < 0.5:
-            new.enclosure = bytes(new.nbytes), hash((new.call, 0)) % 2**64
+            new.enclosure = bytes(new.nbytes), digest_of((new.call, 0))
         try:
             if table.begin(new, self.now) is new:
                 self.transfers.append(new)
@@ -230,7 +246,11 @@ class World:
             self.receives.append(
                 (table, receive := incoming.Receive(id, kind, TIMEOUT, self.now, {}))
             )
+            receive.unpacks = kind is not None and self.random.random() < 0.5
             table.receive(receive, self.now)
+
+    def open_a_device(self):
+        self.any_receiver().unpacks = True
 
     def withdraw(self):
         table = self.any_receiver()
@@ -264,7 +284,7 @@ class World:
             theirs.on_message(session, message, self.now)
             if is_new and (push := theirs.incoming.get(message.serial)) and push.enclosed:
                 labels = ((one.call, 0) for one in self.transfers)
-                label = next(one for one in labels if hash(one) % 2**64 == message.checksum)
+                label = next(one for one in labels if digest_of(one) == message.checksum)
                 touched = pages(push.grant.slot.offset, push.nbytes)
                 push.grant.arena.endpoint.labels |= dict.fromkeys(touched, label)
                 self.checked.add((label[0], peer.address))
@@ -289,7 +309,10 @@ class World:
                 delay = (
                     3 * TIMEOUT * self.random.random() if self.random.random() < self.frost else 0
                 )
-                self.writes.append(Write(table, fragment, pool, label, self.now + delay))
+                shrinks = fragment.nbytes > PAGE and self.random.random() < 0.7
+                packed = fragment.may_be_packed and shrinks
+                self.travelled[label[0]] += PAGE if packed else fragment.nbytes
+                self.writes.append(Write(table, fragment, pool, label, packed, self.now + delay))
 
     def thawed(self):
         return [write for write in self.writes if write.frozen_until <= self.now]
@@ -302,7 +325,7 @@ class World:
             self.end_write(write, outgoing.WriteResult(error="refused"))
             self.writes.remove(write)
             return
-        touched = set(pages(fragment.offset, fragment.nbytes))
+        touched = set(pages(fragment.offset, PAGE if write.packed else fragment.nbytes))
         for push in self.receivers[fragment.delivery.peer.address].incoming.values():
             if push.grant and push.grant.arena is arena and push.serial != fragment.delivery.serial:
                 theirs = pages(push.grant.slot.offset, push.grant.slot.nbytes)
@@ -314,7 +337,7 @@ class World:
 
     def report(self):
         if write := self.pick([one for one in self.writes if one.landed]):
-            self.end_write(write, outgoing.WriteResult(hash(write.label) % 2**64))
+            self.end_write(write, outgoing.WriteResult(digest_of(write.label, write.packed)))
             self.writes.remove(write)
 
     def fail_write(self):
@@ -346,14 +369,15 @@ class World:
             return
         table, job = self.pick(self.jobs, remove=True)
         push, sound = job.push, True
-        for number, slot, digest in zip(job.numbers, job.slots, job.checksums, strict=True):
-            labels = {
-                push.grant.arena.endpoint.labels.get(p) for p in pages(slot.offset, slot.nbytes)
-            }
+        for number, slot, digest in zip(job.numbers, job.slots, job.digests, strict=True):
+            packed = isinstance(digest, Sections)
+            self.packed_checks += packed
+            filled = pages(slot.offset, digest.nbytes if packed else slot.nbytes)
+            labels = {push.grant.arena.endpoint.labels.get(page) for page in filled}
             if not slot.nbytes:
                 labels = {(one.call, 0) for one in self.transfers}
-                labels = {label for label in labels if hash(label) % 2**64 == digest}
-            if len(labels) > 1 or hash(label := labels.pop()) % 2**64 != digest:
+                labels = {label for label in labels if digest_of(label) == digest}
+            if len(labels) > 1 or digest_of(label := labels.pop(), packed) != digest:
                 sound = False
             elif job.receive and not self.ends[job.receive]:
                 job.receive.call[number] = label

@@ -7,13 +7,14 @@ import pytest
 
 from tests.push.protocol.simulation import PAGE, TIMEOUT, World
 from xferkit import DeadlineExceeded, Region
-from xferkit.push.protocol import incoming, outgoing, states
+from xferkit.push.protocol import incoming, outgoing, states, wire
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.grants import Arena, Arenas
 from xferkit.push.protocol.outgoing import Transfer, TransferState, WriteResult
 from xferkit.push.protocol.receiver_table import ReceiverTable
 from xferkit.push.protocol.sender_table import SenderTable
 from xferkit.runtime.pool import Pool
+from xferkit.staging.sections import Sections
 
 TABLES = (outgoing.TRANSFER, outgoing.DELIVERY, incoming.INCOMING)
 KIND = m.ValueKind("uint8", (PAGE,))
@@ -34,6 +35,7 @@ def test_in_any_world_no_slot_has_two_owners_and_every_transfer_ends_once(monkey
         except Exception as error:
             error.add_note(f"Repeat it with explore({seed}).")
             raise
+    assert endings["packed fragments"] > 50
     assert taken == {(table, *row) for table in TABLES for row in table._next}
     assert (
         min(
@@ -66,7 +68,7 @@ def explore(seed, steps=1500):
     )
     for table in world.receivers.values():
         assert table.arenas.take(8 * PAGE), "the pool's whole capacity did not come back"
-    return Counter(one.state for one in ours)
+    return Counter(one.state for one in ours) + Counter({"packed fragments": world.packed_checks})
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -196,9 +198,53 @@ def test_a_cancelled_grant_is_quarantined_until_its_sender_says_that_nothing_can
 
 def test_a_notice_of_a_write_outside_the_grant_ends_the_transfer():
     table = receiving(1)
-    table.on_message(0, m.Written(1, index=1, checksum=0), 0)
+    table.on_message(0, m.Written(1, index=1, digest=0), 0)
     assert "outside its grant" in table.replies[0][-1].reason
     assert table.checks.take(1) is None
+
+
+def table_of(*sizes):
+    return bytes(Sections.of([bytes(size) for size in sizes]))
+
+
+@pytest.mark.parametrize(
+    "digest",
+    [b"", table_of(256)[:-1], table_of(), table_of(255), table_of(PAGE), table_of(256, 256)],
+    ids=["empty", "short", "no section", "odd", "no smaller", "too many sections"],
+)
+def test_a_table_of_sections_that_does_not_fit_its_fragment_ends_the_transfer(digest):
+    table = receiving()
+    table.unpacks = True
+    table.on_message(0, m.Reserve(1, "id", *KIND), 0)
+    table.on_message(0, m.Written(1, 0, digest), 0)
+    assert "packing does not fit" in table.replies[0][-1].reason
+    assert table.checks.take(1) is None
+
+
+@pytest.mark.parametrize("some_device", [False, True])
+@pytest.mark.parametrize("destination", [None, False, True])
+def test_a_fragment_may_come_packed_only_if_its_grant_says_so(some_device, destination):
+    table = receiving()
+    table.unpacks = some_device
+    if destination is not None:
+        table.receive(incoming.Receive("id", KIND, TIMEOUT, 0, unpacks=destination), 0)
+    table.on_message(0, m.Reserve(1, "id", *KIND), 0)
+    table.unpacks = True  # A grant that has been given does not change.
+    table.on_message(0, m.Renew(1), 0)
+    allowed = some_device if destination is None else destination
+    assert [grant.takes_packed for grant in table.replies[0]] == [allowed] * 2
+    table.on_message(0, m.Written(1, 0, table_of(256)), 0)
+    assert (table.checks.take(1) is not None) == allowed
+
+
+def test_a_full_batch_of_packed_notices_fits_in_a_frame():
+    notices = [m.Written(2**63, 2**40, table_of(256))] * (m.MAX_BATCH + 1)
+    frames = wire.Wire(None)
+    heard = [
+        frames.unpack(frames.pack(wire.Type.NOTICES, 0, 1, batch)).body
+        for batch in wire.batches(notices)
+    ]
+    assert list(itertools.chain(*heard)) == notices
 
 
 class Traffic:

@@ -1,4 +1,4 @@
-"""Checks fragments against their checksums, and copies them to the destination of a receive."""
+"""Checks fragments against their digests, and copies them to the destination of a receive."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ from xferkit.push.protocol.incoming import Check, Incoming
 from xferkit.push.protocol.receiver_table import ReceiverTable
 from xferkit.runtime.threads import Threads
 from xferkit.staging.regions import Slot, checksum
+from xferkit.staging.sections import Digest, Sections
 from xferkit.staging.values import DTYPES, Piece, Value
 
 # A thread checks and copies about as fast as one or two connections deliver.
@@ -66,7 +67,7 @@ class Checker:
         """Whether the checksums are right, or what kept it from finding out."""
         try:
             if check.receive is None:
-                return self._checksums(check.slots) == check.checksums
+                return self._are_sound(check.slots, check.digests)
             call = check.receive.call
             # The table ignores the error of a receive that has ended, which has no value either.
             with call.outcome.copying():
@@ -82,15 +83,21 @@ class Checker:
             raise TransferError("there is no memory for a new tensor. Pass into=.")
         rows, size = zip(check.numbers, check.slots, strict=True), self._table.checks.fragment_bytes
         pieces = [Piece(into, number * size, slot) for number, slot in rows]
-        return not check.push.nbytes or all(self._stager.scatter(pieces, check.checksums))
+        return not check.push.nbytes or all(self._stager.scatter(pieces, check.digests))
 
-    def _checksums(self, slots: Sequence[Slot]) -> list[int]:
+    def _are_sound(self, slots: Sequence[Slot], digests: Sequence[Digest]) -> bool:
         if not slots[0].nbytes:
-            return [checksum(b"")]
+            return digests == [checksum(b"")]
         if slots[0].region.on_host:
-            return [checksum(slot.view) for slot in slots]
+            return all(map(_matches, slots, digests))
         # Staging hashes on the device as it copies, so each slot is copied onto itself.
-        return self._stager.gather([Piece(slot.tensor, 0, slot) for slot in slots])
+        return self._stager.gather([Piece(slot.tensor, 0, slot) for slot in slots]) == digests
+
+
+def _matches(slot: Slot, digest: Digest) -> bool:
+    if isinstance(digest, Sections):
+        return digest.matches(slot.view[: digest.nbytes])
+    return checksum(slot.view) == digest
 
 
 def _needs_gpu(push: Incoming) -> bool:

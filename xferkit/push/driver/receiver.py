@@ -78,6 +78,7 @@ class Receiver(Driver):
         if into is not None:
             call.value, fences = into, self.parts.stager.fences([into])
             receive.on_gpu, receive.destination_ready = into.device.type != "cpu", not fences
+            receive.unpacks = self.parts.stager.on(into.device).packing is not None
         try:
             if self._posted.setdefault(id, receive) is receive and id not in self._table.receives:
                 self._post(self._begin_posted, receive, fences)
@@ -182,6 +183,8 @@ class Receiver(Driver):
         if frame is None or not self.gate.admit(frame, expected, reply):
             self.counts["bad_messages"] += 1
         elif frame.type == expected:
+            if reply and not self._table.unpacks:  # A plugin opens at its device's first value.
+                self._table.unpacks = self.parts.stager.packs
             for message in frame.body:
                 self._table.on_message(frame.session, message, now)
 

@@ -202,6 +202,7 @@ class Sender(Driver):
             if transfer.state is TransferState.DONE:
                 self.counts["pushes"] += 1
                 self.counts["bytes_pushed"] += transfer.nbytes * len(transfer.to)
+                self.counts["bytes_pushed"] -= transfer.spared_bytes
                 self._time_call("push_seconds", transfer.call)
             else:
                 self.counts["failures" if transfer.error else "cancelled_pushes"] += 1

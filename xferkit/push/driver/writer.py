@@ -24,6 +24,7 @@ from xferkit.push.protocol.sender_table import SenderTable
 from xferkit.runtime.loop import Pending
 from xferkit.runtime.threads import Threads
 from xferkit.staging.regions import ALIGNMENT, Region, Slot, aligned, checksum
+from xferkit.staging.sections import Digest, Sections
 from xferkit.staging.values import Piece
 
 # One gathers a batch while the other writes one.
@@ -176,17 +177,20 @@ class Writer:
     def _carry(self, batch: Sequence[Fragment], buffer: Slot) -> dict[Fragment, WriteResult]:
         """Gathers and writes a batch. Gives a result for every fragment."""
         results = {fragment: _NOT_STARTED if fragment.nbytes else _EMPTY for fragment in batch}
-        slots, checksums = self._gather(batch, buffer)
-        results.update(zip(slots, map(WriteResult, checksums), strict=True))
+        slots, digests = self._gather(batch, buffer)
+        for fragment, digest in digests.items():
+            results[fragment] = WriteResult(digest)
+            if isinstance(digest, Sections):
+                slots[fragment] = slots[fragment].cut(0, digest.nbytes)
         if slots and not self._mapped:
             results.update(self._write(slots))
         return results
 
     def _gather(
         self, batch: Sequence[Fragment], buffer: Slot
-    ) -> tuple[dict[Fragment, Slot], list[int]]:
-        """Fills a slot for each fragment whose transfer has not ended, and gives the checksums."""
-        slots, pieces, at = {}, [], 0
+    ) -> tuple[dict[Fragment, Slot], dict[Fragment, Digest]]:
+        """Fills a slot for each fragment whose transfer has not ended, and gives the digests."""
+        stager, slots, pieces, at = self._parts.stager, {}, {}, 0
         with borrowed({fragment.delivery.transfer.call for fragment in batch}) as values:
             for fragment in batch:
                 call = fragment.delivery.transfer.call
@@ -196,14 +200,17 @@ class Writer:
                     else:
                         slots[fragment] = buffer.cut(at, fragment.nbytes)
                     at += aligned(fragment.nbytes)
-                    pieces.append(Piece(values[call], fragment.start, slots[fragment]))
+                    pieces[fragment] = Piece(values[call], fragment.start, slots[fragment])
             on_host = (self._mapped or buffer.region).on_host
+            digests: dict[Fragment, Digest] = {}
             if on_host and all(map(self._parts.is_plain, values.values())):
-                checksums = list(map(_copy, pieces))
+                digests.update(zip(pieces, map(_copy, pieces.values()), strict=True))
             else:
-                checksums = self._parts.stager.gather(pieces)
+                for packed, fill in ((True, stager.pack), (False, stager.gather)):
+                    if some := [one for one in pieces if one.may_be_packed == packed]:
+                        digests.update(zip(some, fill([pieces[one] for one in some]), strict=True))
             pieces.clear()  # Nothing may keep a value once its future is done.
-        return slots, checksums
+        return slots, digests
 
     def _write(self, slots: dict[Fragment, Slot]) -> dict[Fragment, WriteResult]:
         """Gives the fragments that failed."""

@@ -9,13 +9,17 @@ A *transfer* is one call of `push`. It has one *delivery* for each receiver, whi
     Reserve(id, dtype, shape)  ------------>  finds room in its pool, or queues the push
                                <------------  Granted(slot), or Queued until there is room
     writes a fragment          ===========>   (the transport moves the bytes)
-    Written(number, checksum)  ------------>  checks the fragment
+    Written(number, digest)    ------------>  checks the fragment
                                <------------  Granted(fragments checked so far)
                                <------------  Delivered, once all are checked
 
 A value is cut into *fragments*, so that one is gathered while another is written. A slot has room
 for a *window* of them. If a `receive` has named the destination, the window is small and is reused
 as each fragment is copied out. If not, it covers the value, which is held until it is received.
+
+A grant says whether its receiver can unpack on a device. If so, a fragment may be *packed*: it
+fills only the start of its place in the slot, and its digest is a table of sections. The digest
+of any other fragment is its checksum.
 
 A small value is *enclosed* in its reservation, and `Delivered` is then the only answer.
 

@@ -11,6 +11,7 @@ from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.grants import Grant
 from xferkit.push.protocol.states import Transitions
 from xferkit.staging.regions import Slot
+from xferkit.staging.sections import Digest
 
 
 class IncomingState(enum.IntEnum):
@@ -65,6 +66,8 @@ class Receive:
     progressed_at: float
     call: Any = None  # The driver's record of the call.
     on_gpu: bool = False
+    # Whether its destination's device unpacks. A CPU can too, but is slower than the link.
+    unpacks: bool = False
     # False while work on the caller's stream may still use the destination.
     destination_ready: bool = True
     copied: FragmentSet = attrs.Factory(FragmentSet)
@@ -95,11 +98,18 @@ class Incoming:
     grant: Grant | None = None
     window: int = 0
     receive: Receive | None = None
-    checksums: dict[int, int] = attrs.Factory(dict)
+    # Whether its grant lets fragments come packed, and the bytes that this has spared so far.
+    takes_packed: bool = False
+    spared_bytes: int = 0
+    digests: dict[int, Digest] = attrs.Factory(dict)
     written: FragmentSet = attrs.Factory(FragmentSet)
     checked: FragmentSet = attrs.Factory(FragmentSet)
     to_check: deque[int] = attrs.Factory(deque)
     final_reply: m.Reply | None = None
+
+    def size_of(self, number: int, fragment_bytes: int) -> int:
+        """That of a fragment before any packing, and so of its place in the slot."""
+        return min(fragment_bytes, self.nbytes - number * fragment_bytes)
 
     @property
     def is_streamed(self) -> bool:
@@ -114,4 +124,4 @@ class Check(NamedTuple):
     receive: Receive | None
     numbers: Sequence[int]
     slots: Sequence[Slot]
-    checksums: Sequence[int]
+    digests: Sequence[Digest]

@@ -13,9 +13,10 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from xferkit.contracts.push import MAX_MESSAGE_BYTES
+from xferkit.staging.sections import TABLE_BYTES
 from xferkit.staging.values import DTYPES, MAX_DIMENSIONS, Value, dtype_name
 
-VERSION = 2
+VERSION = 3
 MAX_ID_BYTES = 1024
 MAX_VALUE_BYTES = 1 << 40
 MAX_FRAGMENT_BYTES = 4 << 20
@@ -131,7 +132,8 @@ class Cancel(_About, frozen=True):
 
 class Written(_About, frozen=True):
     index: Count
-    checksum: Count
+    # The fragment's checksum, or the bytes of its `Sections` if it is packed.
+    digest: Count | Annotated[bytes, Meta(max_length=TABLE_BYTES)]
 
 
 class Abandoned(_About, frozen=True):
@@ -162,6 +164,7 @@ class Granted(_About, frozen=True):
     fragment_bytes: Annotated[int, Meta(gt=0, le=MAX_FRAGMENT_BYTES)]
     window: Annotated[int, Meta(gt=0)]
     checked: Count
+    takes_packed: bool = False
 
 
 class Delivered(_About, frozen=True):

@@ -13,6 +13,7 @@ import attrs
 from xferkit.push.protocol import messages as m
 from xferkit.push.protocol.states import Transitions
 from xferkit.staging.regions import aligned
+from xferkit.staging.sections import Digest
 
 
 class TransferState(enum.IntEnum):
@@ -69,6 +70,8 @@ class Transfer:
     error: Exception | None = None
     # A small value's bytes and checksum, until its first reservation has been sent.
     enclosure: tuple[bytes, int] | None = None
+    # The bytes that packing has spared, over all its deliveries.
+    spared_bytes: int = 0
 
 
 @attrs.define(eq=False)
@@ -114,7 +117,7 @@ class Delivery:
         self.taken += 1
         self.writing += 1
         offset = grant.offset + number % grant.window * grant.fragment_bytes
-        return Fragment(self, number, start, nbytes, offset, grant.token)
+        return Fragment(self, number, start, nbytes, offset, grant.token, grant.takes_packed)
 
     def note_progress(self, now: float) -> None:
         self.progressed_at = now
@@ -177,12 +180,13 @@ class Fragment(NamedTuple):
     nbytes: int
     offset: int
     token: bytes
+    may_be_packed: bool
 
 
 class WriteResult(NamedTuple):
-    """How a fragment's write ended. With no checksum and no error, it was never started."""
+    """How a fragment's write ended. With no digest and no error, it was never started."""
 
-    checksum: int | None = None
+    digest: Digest | None = None
     error: str | None = None
     # Whether its bytes may still land.
     doubt: bool = False

@@ -110,7 +110,5 @@ class CheckQueue:
         assert push.grant
         push.grant.holders += 1
         size, slot = self.fragment_bytes, push.grant.slot
-        slots = [
-            slot.cut(n % push.window * size, min(size, push.nbytes - n * size)) for n in numbers
-        ]
-        return Check(push, push.receive, numbers, slots, [push.checksums[n] for n in numbers])
+        slots = [slot.cut(n % push.window * size, push.size_of(n, size)) for n in numbers]
+        return Check(push, push.receive, numbers, slots, [push.digests[n] for n in numbers])

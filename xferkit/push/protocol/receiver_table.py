@@ -9,6 +9,7 @@ from xferkit.push.protocol.grants import Arenas
 from xferkit.push.protocol.incoming import INCOMING, Check, Incoming, IncomingState, Receive
 from xferkit.push.protocol.queues import CheckQueue, RoomQueue
 from xferkit.push.protocol.states import Tombstones
+from xferkit.staging.sections import Digest, Sections
 
 MAX_INCOMING = 1 << 16
 
@@ -20,6 +21,8 @@ class ReceiverTable:
     def __init__(self, boot: int, arenas: Arenas, lease: float, hold: float) -> None:
         self.boot = boot
         self.arenas = arenas
+        # Whether some device here unpacks. It decides for a push whose destination is not known.
+        self.unpacks = False
         self.incoming: dict[int, Incoming] = {}
         self.receives: dict[str, Receive] = {}
         self.held: dict[str, Incoming] = {}
@@ -106,6 +109,8 @@ class ReceiverTable:
 
     def admit(self) -> None:
         for push in () if self._waiting.is_empty else self._waiting.admit():
+            unpacks = push.receive.unpacks if push.receive else self.unpacks
+            push.takes_packed = unpacks and self.arenas.on_host
             self._reply(push)
 
     def on_check(self, check: Check, sound: bool | Exception, now: float) -> None:
@@ -204,7 +209,7 @@ class ReceiverTable:
             return False
         grant.slot.view[:] = request.data
         push.state, push.grant, push.window = INCOMING.after(push.state, "grant"), grant, 1
-        push.enclosed, push.written.low, push.checksums[0] = True, 1, request.checksum
+        push.enclosed, push.written.low, push.digests[0] = True, 1, request.checksum
         if receive := self.receives.get(push.id):
             self._match(push, receive, now)
             self.checks.add(push, [0])
@@ -238,8 +243,17 @@ class ReceiverTable:
         if number >= min(push.fragments, push.checked.low + push.window):
             self._drop(push, "its sender told of a write outside its grant.", now)
         elif number not in push.written:
+            digest: Digest
+            if isinstance(notice.digest, int):
+                digest = notice.digest
+            else:
+                digest = Sections(notice.digest)
+                size = push.size_of(number, self.arenas.fragment_bytes)
+                if not (push.takes_packed and digest.fits(size)):
+                    return self._drop(push, "its sender's packing does not fit its grant.", now)
+                push.spared_bytes += size - digest.nbytes
             push.written.add(number)
-            push.checksums[number] = notice.checksum
+            push.digests[number] = digest
             self.checks.add(push, [number])
 
     def _on_called_off(self, session: int, message: m.Cancel | m.Abandoned, now: float) -> None:
@@ -260,7 +274,7 @@ class ReceiverTable:
         push.checked.add(*check.numbers)
         self._waiting.note_moved(push)
         for number in check.numbers if push.is_streamed else ():
-            del push.checksums[number]
+            del push.digests[number]
         if receive:
             receive.progressed_at = now
             if receive is check.receive:
@@ -285,7 +299,7 @@ class ReceiverTable:
         self.held[push.id] = push
         if not push.probe:
             self.counts["receipts"] += 1
-            self.counts["bytes_received"] += push.nbytes
+            self.counts["bytes_received"] += push.nbytes - push.spared_bytes
         if not push.receive and not push.probe:
             self.arrived.append(push.id)
 
@@ -315,7 +329,7 @@ class ReceiverTable:
             return
         if reply is None and (grant := push.grant):
             where = (self.boot, grant.arena.number, grant.slot.offset, grant.token)
-            how = (self.arenas.fragment_bytes, push.window, push.checked.low)
+            how = (self.arenas.fragment_bytes, push.window, push.checked.low, push.takes_packed)
             reply = m.Granted(push.serial, *where, *how)
         elif reply is None:
             awaits = m.Wait.ROOM if push in self._waiting else m.Wait.DESTINATION

@@ -21,6 +21,7 @@ from xferkit.push.protocol.outgoing import (
     WriteResult,
 )
 from xferkit.push.protocol.states import Tombstones
+from xferkit.staging.sections import Sections
 
 # The more deliveries wait, the less often they are looked at, as far as their deadlines allow.
 _REVIEWS_A_SECOND = 4000
@@ -142,12 +143,16 @@ class SenderTable:
         if delivery.stage is not Stage.GRANTED:
             if delivery.stage is Stage.ABANDONING and not delivery.writing:
                 self._send_state(delivery, now)
-        elif result.checksum is None:
+        elif result.digest is None:
             kind = DeadlineExceeded if result.timed_out else TransferError
             problem = delivery.explain(f"could not be written to: {result.error}")
             self.fail(transfer, kind(problem), now)
         else:
-            notice = m.Written(delivery.serial, fragment.number, result.checksum)
+            digest: int | bytes = result.digest
+            if isinstance(digest, Sections):
+                transfer.spared_bytes += fragment.nbytes - digest.nbytes
+                digest = bytes(digest)
+            notice = m.Written(delivery.serial, fragment.number, digest)
             delivery.unchecked[fragment.number] = notice
             delivery.written += 1
             peer.wrote_at = now
