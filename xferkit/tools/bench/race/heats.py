@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 
 from xferkit.errors import InputError, TransferError, suggest
+from xferkit.registry import Registry
 from xferkit.tools.bench.harness import MODEL, BenchSetup, Case, Contender, SeveralFigures, require
 from xferkit.tools.bench.limits import Limits, fio, fio_works
 from xferkit.tools.bench.race.entrants import (
@@ -28,8 +29,7 @@ from xferkit.tools.bench.race.entrants import (
 )
 from xferkit.tools.bench.race.models import SHAPES, Shape
 from xferkit.tools.bench.race.process import EngineProcess
-from xferkit.tools.cache import usage
-from xferkit.tools.cache.tiers import open_tiers
+from xferkit.tools.trial import for_inspection
 
 log = logging.getLogger("xferkit.bench")
 
@@ -230,8 +230,10 @@ class _Race:
 
 
 def _bytes_in_tier(entrant: Entrant) -> int:
-    with open_tiers([entrant.storage], changing=False) as (tiers, _):
-        return usage.measure(tiers[0]).total.bytes
+    tier = entrant.storage["storage"]
+    registry = for_inspection(Registry(entrant.storage), tier, read_only=True)
+    with contextlib.closing(registry.open("storage", tier)) as storage:
+        return sum(nbytes for page in storage.pages() for _, nbytes, _ in page)
 
 
 def _drop_from_page_cache(folder: Path) -> None:
