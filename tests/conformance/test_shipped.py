@@ -12,6 +12,9 @@ REVOKING = ["write.grants", "write.revoke", "write.revoke-mid-write"]
 # The connector's rules for these two would repeat those of `tcp` and `file`, which use them.
 ONLY = {"host": ["staging.*"], "zmq": ["reservation.*", "notify.*"]}
 HASHING = ["staging.checksums", "staging.checked"]
+PACKING = ["staging.packs", "staging.unpacks", "staging.packed-blocks", "staging.split-slots"]
+PACKING += ["staging.sections", "staging.mark", "staging.packed-checked", "staging.packed-bounds"]
+PACKING += ["staging.changed-value"]
 
 
 @pytest.mark.parametrize(
@@ -24,10 +27,17 @@ HASHING = ["staging.checksums", "staging.checked"]
         ("shm", ["write.sharing"]),
         ("zmq", []),
         pytest.param(
-            "uva", [*HASHING, "staging.own-stream", "staging.queued"], marks=pytest.mark.gpu
+            "uva",
+            [*HASHING, *PACKING, "staging.own-stream", "staging.queued"],
+            marks=pytest.mark.gpu,
         ),
         pytest.param("cuda-ipc", ["write.sharing"], marks=pytest.mark.gpu),
     ],
 )
 def test_a_shipped_plugin_conforms(name, capabilities):
     assert_conforms(conformance.run(name, only=ONLY.get(name, ())), capabilities)
+
+
+def test_the_stand_in_for_staging_that_packs_conforms(install):
+    install("packer", "tests.store.packing_staging")
+    assert_conforms(conformance.run("packer", only=PACKING), PACKING)

@@ -6,9 +6,8 @@ import struct
 import threading
 import types
 
-from xferkit.staging.packed import code_for
-
 import xferkit
+from xferkit.staging.packed import _unpack_section, code_for
 from xferkit.staging.sections import MAX_SECTIONS, SECTION_BYTES
 
 TRAITS = xferkit.Traits(capabilities=(xferkit.Queueing, xferkit.Packing))
@@ -78,8 +77,7 @@ class Unpacking(Copy):
                 at = number * SECTION_BYTES
                 raw = slot_with(bytes(min(pieces.sizes[place] - at, SECTION_BYTES)))
                 try:
-                    own = xferkit.Sections.of([part])
-                    xferkit.unpack(memoryview(part), own, value.dtype, raw.view)
+                    _unpack_section(memoryview(part), code_for(value.dtype), raw.tensor.numpy())
                 except xferkit.TransferError:
                     continue
                 self._staging.scatter([xferkit.Piece(value, pieces.starts[place] + at, raw)])

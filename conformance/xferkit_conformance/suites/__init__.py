@@ -5,6 +5,7 @@ from xferkit_conformance.suites import (  # noqa: F401  # Importing a module dec
     connector,
     control,
     staging,
+    staging_packing,
     storage,
     storage_capabilities,
     storage_listing,

@@ -60,12 +60,12 @@ class StagingClient:
             at += gap + stop - start
         return pieces
 
-    def image(self, pieces: Sequence[Piece], packed: bytes) -> bytes:
-        """The region, with these pieces of a packed form in it and poison elsewhere."""
+    def image(self, pieces: Sequence[Piece], content: bytes) -> bytes:
+        """The region, with these pieces of a flat form in it and poison elsewhere."""
         image = bytearray(poison(self.region.nbytes))
         for piece in pieces:
             at, size = piece.slot.offset, piece.slot.nbytes
-            image[at : at + size] = packed[piece.start : piece.start + size]
+            image[at : at + size] = content[piece.start : piece.start + size]
         return bytes(image)
 
     def hold(self, image: bytes) -> None:
@@ -75,30 +75,30 @@ class StagingClient:
         expect_bytes(data.fetch(self.region, 0, self.region.nbytes), image, what)
 
     def round_trip(self, sample: Sample, seed: int, cuts: Cuts = (), gap: int = 0) -> None:
-        pieces, packed = self.pieces(sample, cuts, gap), sample.fill(seed)
-        image = self.image(pieces, packed)
+        pieces, content = self.pieces(sample, cuts, gap), sample.fill(seed)
+        image = self.image(pieces, content)
         self.hold(poison(len(image)))
         self.call("gather", pieces)
         self.expect(image, f"the region, after gather() of {sample.name} in {len(pieces)} pieces")
         sample.fill(None)
         self.call("scatter", pieces)
-        sample.expect(_only(pieces, packed), f"after scatter() of {len(pieces)} pieces")
+        sample.expect(_only(pieces, content), f"after scatter() of {len(pieces)} pieces")
         self.expect(image, "the region, after scatter()")
 
 
-def _only(pieces: Sequence[Piece], packed: bytes) -> bytes:
-    """A packed form with poison wherever no piece lies."""
-    kept = bytearray(poison(len(packed)))
+def _only(pieces: Sequence[Piece], content: bytes) -> bytes:
+    """A flat form with poison wherever no piece lies."""
+    kept = bytearray(poison(len(content)))
     for piece in pieces:
         place = slice(piece.start, piece.start + piece.slot.nbytes)
-        kept[place] = packed[place]
+        kept[place] = content[place]
     return bytes(kept)
 
 
 @rule("staging.opens")
 def opens(trial: Trial) -> None:
     """The object has all of its protocol, and of each capability that it declares."""
-    expect_shape(trial, xferkit.Staging, xferkit.Queueing)
+    expect_shape(trial, xferkit.Staging, xferkit.Queueing, xferkit.Packing)
     kind = trial.open().device_type
     expect(
         isinstance(kind, str) and torch.device(kind).type == kind, f"device_type is {kind!r:.80}"
@@ -164,13 +164,13 @@ def landed(trial: Trial) -> None:
     sample = flat(size, client.device)
     pieces = client.pieces(sample, [(0, size // 2), (size // 2, size)])
     for _ in range(3):
-        packed = sample.fill(trial.seed())
+        content = sample.fill(trial.seed())
         client.call("gather", pieces)
-        expect_bytes(bytes(client.region.view[-64:]), packed[-64:], "a slot's end, after gather()")
+        expect_bytes(bytes(client.region.view[-64:]), content[-64:], "a slot's end, after gather()")
         sample.fill(None)
         client.call("scatter", pieces)
         client.region.view[-64:] = poison(64)
-        sample.expect(packed, "whose slot was reused as soon as scatter() returned")
+        sample.expect(content, "whose slot was reused as soon as scatter() returned")
     sample.fill(None)
     client.hold(poison(size))
     time.sleep(GRACE)
@@ -241,10 +241,10 @@ def checksums(trial: Trial) -> None:
     cases = [(flat(2 * MIB, client.device), [(size // 2, size // 2 + size) for size in edges])]
     cases += [(one, [(0, one.nbytes)]) for one in samples(BLOCKS, client.device)]
     for sample, cuts in cases:
-        pieces, packed = client.pieces(sample, cuts), sample.fill(trial.seed())
+        pieces, content = client.pieces(sample, cuts), sample.fill(trial.seed())
         client.hold(poison(client.region.nbytes))
         found = client.run("plan_gather", pieces)
-        client.expect(client.image(pieces, packed), "the region, after a gather's run()")
+        client.expect(client.image(pieces, content), "the region, after a gather's run()")
         for piece, digest in zip(pieces, found, strict=True):
             what = f"{piece.slot.nbytes} bytes of {sample.name}"
             expect(digest == xferkit.checksum(piece.slot.view), f"a wrong checksum for {what}")
@@ -256,8 +256,8 @@ def checked(trial: Trial) -> None:
     client = StagingClient(trial)
     for sample in (flat(512 * KIB, client.device), paged(client.device)):
         cuts = [(0, 100), (100, 300), (300, 9000), (9000, 20000), (20000, sample.nbytes)]
-        pieces, packed = client.pieces(sample, cuts), sample.fill(trial.seed())
-        client.hold(client.image(pieces, packed))
+        pieces, content = client.pieces(sample, cuts), sample.fill(trial.seed())
+        client.hold(client.image(pieces, content))
         digests = [xferkit.checksum(piece.slot.view) for piece in pieces]
         for piece in pieces[1::2]:
             piece.slot.view[-1] ^= 1
@@ -266,7 +266,7 @@ def checked(trial: Trial) -> None:
         agree = [one == wanted for one, wanted in zip(found, digests, strict=True)]
         seen = f"the checksums agree as {agree}, where slots 1 and 3 of 5 have a flipped bit"
         expect(agree == [True, False, True, False, True], seen)
-        sample.expect(_only(pieces[::2], packed), "after two of its five slots were refused")
+        sample.expect(_only(pieces[::2], content), "after two of its five slots were refused")
 
 
 @rule("staging.queued", needs=xferkit.Queueing)
@@ -289,9 +289,9 @@ def queued(trial: Trial) -> None:
         # The value gets its bytes only after the planning, as it does behind a busy stream.
         sample.fill(None)
         gather = client.plan("plan_gather", pieces)
-        packed = sample.fill(trial.seed())
+        content = sample.fill(trial.seed())
         gathered = checksums_of(gather)
-        client.expect(client.image(pieces, packed), "the region, after a planned gather")
+        client.expect(client.image(pieces, content), "the region, after a planned gather")
         sound = [xferkit.checksum(piece.slot.view) for piece in pieces]
         expect(gathered == sound, f"plan_gather() gave a wrong checksum for {sample.name}")
         pieces[1].slot.view[-1] ^= 1
@@ -301,7 +301,7 @@ def queued(trial: Trial) -> None:
         agree = [found == wanted for found, wanted in zip(scattered, sound, strict=True)]
         seen = f"plan_scatter()'s checksums agree as {agree}, where slot 1 has a flipped bit"
         expect(agree == [True, False, True, True], seen)
-        sample.expect(_only([pieces[0], *pieces[2:]], packed), "after a damaged slot was refused")
+        sample.expect(_only([pieces[0], *pieces[2:]], content), "after a damaged slot was refused")
 
 
 @rule("staging.close")

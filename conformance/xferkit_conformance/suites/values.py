@@ -1,7 +1,7 @@
-"""Values in many layouts, and a reference for their packed form that shares no code with xferkit.
+"""Values in many layouts, and a reference for their flat form that shares no code with xferkit.
 
 Every value is a view of one flat run of bytes, its *backing*. The same strides laid over the
-numbers 0, 1, 2... give the place in the backing of each packed byte.
+numbers 0, 1, 2... give the place in the backing of each flat byte.
 """
 
 import itertools
@@ -66,7 +66,7 @@ LAYOUTS = {**TENSORS, **BLOCKS}
 
 @attrs.frozen
 class Sample:
-    """A value, and the place in `backing` of each byte of its packed form."""
+    """A value, and the place in `backing` of each byte of its flat form."""
 
     name: str
     backing: torch.Tensor
@@ -75,30 +75,37 @@ class Sample:
     nbytes: int
 
     @classmethod
-    def of(cls, name: str, layout: Layout, device: str) -> "Sample":
+    def of(cls, name: str, layout: Layout, device: str, backing_bytes: int = _BACKING) -> "Sample":
         with torch.inference_mode():  # Engines make their caches in this mode.
-            backing = torch.empty(_BACKING, dtype=torch.uint8, device=device)
+            backing = torch.empty(backing_bytes, dtype=torch.uint8, device=device)
             value = layout(backing)
         if isinstance(value, Blocks):
-            parts = [_places(layer)[value.ids] for layer in value.cache.layers]
+            parts = [_places(layer, backing_bytes)[value.ids] for layer in value.cache.layers]
         else:
-            parts = [_places(value)]
+            parts = [_places(value, backing_bytes)]
         places = np.concatenate([part.ravel() for part in parts])
         return cls(name, backing, value, places, len(places))
 
     def fill(self, seed: int | None) -> bytes:
-        """Fills the backing with a pattern, or for None with poison. Gives the packed form."""
+        """Fills the backing with a pattern, or for None with poison. Gives the flat form."""
         size = len(self.backing)
         whole = data.poison(size) if seed is None else data.pattern(seed, size)
-        with torch.inference_mode():
-            self.backing.copy_(torch.frombuffer(bytearray(whole), dtype=torch.uint8))
-        data.settle(self.backing.device)
+        self._hold(np.frombuffer(bytearray(whole), np.uint8))
         return np.frombuffer(whole, np.uint8)[self.places].tobytes()
 
-    def expect(self, packed: bytes, when: str) -> None:
-        """It has this packed form, and the rest of its backing is poison."""
+    def put(self, content: bytes) -> None:
+        """Gives the value these bytes, and poisons the rest of its backing."""
+        whole = np.full(len(self.backing), data.POISON, np.uint8)
+        whole[self.places] = np.frombuffer(content, np.uint8)
+        self._hold(whole)
+
+    def read(self) -> bytes:
+        return self.backing.cpu().numpy()[self.places].tobytes()
+
+    def expect(self, content: bytes, when: str) -> None:
+        """It has this flat form, and the rest of its backing is poison."""
         found = self.backing.cpu().numpy().copy()
-        data.expect_bytes(found[self.places].tobytes(), packed, f"{self.name}, {when}")
+        data.expect_bytes(found[self.places].tobytes(), content, f"{self.name}, {when}")
         found[self.places] = data.POISON
         what = f"the memory around {self.name}, {when}"
         data.expect_bytes(found.tobytes(), data.poison(len(found)), what)
@@ -108,6 +115,11 @@ class Sample:
         inner = chance.sample(range(1, self.nbytes), min(count, self.nbytes) - 1)
         ranges = list(itertools.pairwise([0, *sorted(inner), self.nbytes]))
         return chance.sample(ranges, len(ranges))
+
+    def _hold(self, whole: np.ndarray) -> None:
+        with torch.inference_mode():
+            self.backing.copy_(torch.from_numpy(whole))
+        data.settle(self.backing.device)
 
 
 def samples(layouts: Mapping[str, Layout], device: str) -> list[Sample]:
@@ -124,7 +136,7 @@ def flat(nbytes: int, device: str, offset: int = 0) -> Sample:
     return Sample(f"{nbytes} bytes", backing, backing[places], places, nbytes)
 
 
-def _places(view: torch.Tensor) -> np.ndarray:
-    numbers, width = torch.arange(_BACKING, dtype=torch.int32), view.element_size()
+def _places(view: torch.Tensor, backing_bytes: int) -> np.ndarray:
+    numbers, width = torch.arange(backing_bytes, dtype=torch.int32), view.element_size()
     strides = (*(stride * width for stride in view.stride()), 1)
     return numbers.as_strided((*view.shape, width), strides, view.storage_offset() * width).numpy()
