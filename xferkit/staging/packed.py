@@ -20,7 +20,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from xferkit.errors import InputError, TransferError
-from xferkit.staging.sections import SECTION_BYTES, Sections
+from xferkit.staging.sections import SECTION_BYTES, TABLE_BYTES, Sections
 
 _Array = np.ndarray[Any, Any]
 
@@ -89,11 +89,10 @@ def pack(raw: memoryview, dtype: torch.dtype) -> list[bytes]:
 def unpack(packed: memoryview, sections: Sections, dtype: torch.dtype, into: memoryview) -> None:
     """Fills all of `into`. It checks no checksum, so damaged bytes may give any values."""
     code, target = code_for(dtype), np.frombuffer(into, dtype=np.uint8)
-    if code is None or len(target) % 1024 or not sections.fits(len(target)):
+    parts = list(sections.split(packed)) if len(sections) == TABLE_BYTES else []
+    if code is None or len(target) % 1024 or len(parts) != -(-len(target) // SECTION_BYTES):
         raise TransferError(f"these packed bytes cannot be {len(target)} bytes of {dtype}")
-    if len(packed) < sections.nbytes:
-        raise TransferError(f"{len(packed)} packed bytes came, of {sections.nbytes}")
-    for section, values in zip(sections.split(packed), _cut(target), strict=True):
+    for section, values in zip(parts, _cut(target), strict=True):
         _unpack_section(section, code, values)
 
 
@@ -151,9 +150,9 @@ def _split(stack: _Array, code: Code) -> tuple[_Array, _Array]:
     head["top"] = roofs.reshape(count, _LANES) >> 7
     head["drops"] = (drops << _DROP_SHIFTS).sum(axis=(0, 2, 4))
 
-    # Rows that the last band lacks have the distance 0.
-    distances = np.zeros((2, count, bands.shape[1] * _BAND_ROWS, _LANES, 2), dtype=np.uint32)
-    np.subtract(_ceilings(head, code), pairs, out=distances[:, :, :rows])
+    distances = _ceilings(head, code) - pairs
+    if missing := -rows % _BAND_ROWS:
+        distances = np.concatenate([distances, *[distances[:, :, -1:]] * missing], axis=2)
     low, high = _interleave(*distances.reshape(2, count, -1, _BAND_ROWS, 2 * _LANES))
     if code.width == 2:
         bands["low"] = low
@@ -171,10 +170,16 @@ def _write_streams(depths: _Array) -> tuple[_Array, _Array]:
     lengths = np.where(escaped, np.uint32(_ESCAPE), depths).view(np.uint8) + 1
     ends = lengths.cumsum(axis=1, dtype=np.int32)
     words = (ends[:, -1] + 31) // 32
-    starts = np.cumsum(words + escaped.sum(axis=1)) - words
+    room = words + escaped.sum(axis=1)
+    starts = room.cumsum() - words
     bits = np.zeros(32 * (starts[-1] + words[-1]), dtype=np.bool_)
     bits[ends + (32 * starts - 1)[:, None]] = True
     stream = np.packbits(bits, bitorder="little").view("<u4")
+    # Ones fill each lane's last word. Then each word becomes the sum of its lane's words so far.
+    stream[starts + words - 1] |= (-2 << (ends[:, -1] - 1) % 32).view(np.uint32)
+    stream = stream.cumsum(dtype=np.uint32)
+    before = np.concatenate([np.zeros(1, dtype=np.uint32), stream[(starts + words - 1)[:-1]]])
+    stream -= before.repeat(room)
     stream[_escape_places(escaped, starts)] = depths[escaped]
     return stream, starts
 
@@ -189,13 +194,13 @@ def _escape_places(escaped: _Array, starts: _Array) -> _Array:
 def _unpack_section(section: memoryview, code: Code, values: _Array) -> None:
     stacks, at = _stacks(values, code), 0
     fixed = sum(len(stack) * code.tile(stack.shape[1]).itemsize for stack in stacks)
-    if len(section) <= fixed:
+    if len(section) <= fixed or len(section) % 256:
         raise TransferError(f"a packed section of {len(section)} bytes cannot hold {len(values)}")
     stream = np.frombuffer(section, dtype="<u4", offset=fixed)[:_MAX_STREAM_WORDS]
     for stack in stacks:
         tiles = np.frombuffer(section, code.tile(stack.shape[1]), len(stack), at)
         at += tiles.nbytes
-        starts = np.minimum(tiles["head"]["start"].astype(np.intp).ravel(), len(stream))
+        starts = np.minimum(tiles["head"]["start"].astype(np.intp).ravel(), len(stream) - 1)
         groups = 2 * _BAND_ROWS * tiles["bands"].shape[1]
         _join(tiles, _read_streams(stream, starts, groups), code, stack)
 
@@ -203,8 +208,10 @@ def _unpack_section(section: memoryview, code: Code, values: _Array) -> None:
 def _read_streams(stream: _Array, starts: _Array, groups: int) -> _Array:
     """A row of groups of depths for each lane."""
     # With ones behind it, even a damaged stream holds enough codes.
-    padded = np.concatenate([stream.view(np.uint8), np.full(32, 255, dtype=np.uint8)])
-    ones = np.flatnonzero(np.unpackbits(padded, bitorder="little").view(np.bool_))
+    words = np.full(len(stream) + 8, 0xFFFFFFFF, dtype=np.uint32)
+    np.subtract(stream[1:], stream[:-1], out=words[1 : len(stream)])
+    words[starts] = stream[starts]
+    ones = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little").view(np.bool_))
     firsts = np.searchsorted(ones, 32 * starts)
     zeros = np.diff(ones.astype(np.uint8), prepend=np.uint8(0)) - 1
     zeros[firsts] = ones[firsts] - 32 * starts

@@ -1,4 +1,4 @@
-"""The Triton kernels. Only this module imports Triton, and it is imported at the first launch.
+"""The Triton kernels that copy and hash. Modules of kernels are imported at the first launch.
 
 Every argument is an int64, addresses too, so one compiled kernel serves all tensors and is launched
 without Triton's dispatch. `tables` describes what the addresses point to.
@@ -83,6 +83,38 @@ def _halves_product(words):
 
 
 @triton.jit
+def _add_stripe(plain, mixed, data, keys, counts):
+    """A block's sum is `mixed + _swap_pairs(plain)`, once it has had all its stripes."""
+    plain += tl.where(counts, data, 0)
+    mixed += tl.where(counts, _halves_product(data ^ tl.load(keys)), 0)
+    return plain, mixed
+
+
+@triton.jit
+def _chain(state, scramble, sums):
+    return (state ^ (state >> 47) ^ scramble) * 0x9E3779B1 + sums
+
+
+@triton.jit
+def _digest(state, keys, address, nbytes, live, ROWS: tl.constexpr):
+    """The checksum of each row, from its chained sums. `keys` points at the first state."""
+    lanes = tl.arange(0, 8)[None, :]
+    # The last 64 bytes count once more. They may start at any address.
+    tail = _at(address + nbytes - 64, tl.uint8)[:, None] + lanes * 8
+    data = tl.full((ROWS, 8), 0, tl.uint64)
+    for byte in tl.static_range(8):
+        data |= tl.load(tail + byte, live[:, None]).to(tl.uint64) << (8 * byte)
+    state += _swap_pairs(data, ROWS) + _halves_product(data ^ tl.load(keys + 16))
+
+    left, right = tl.split(tl.reshape(state ^ tl.load(keys + 24), (ROWS, 4, 2)))
+    left, right = tl.split(tl.reshape((left * right) ^ tl.umulhi(left, right), (ROWS, 2, 2)))
+    left, right = tl.split(left + right)
+    result = nbytes.to(tl.uint64) * 0x9E3779B185EBCA87 + left + right
+    result = (result ^ (result >> 37)) * 0x165667919E3779F9
+    return (result ^ (result >> 32)).to(tl.int64)
+
+
+@triton.jit
 def copy_stripes(
     table_at,
     keys_at,
@@ -125,8 +157,7 @@ def copy_stripes(
                     tl.store((slot if GATHER else value) + stripe * 8, data, inside[:, None])
                 if not SCATTER:
                     counts = (offsets + stripe * 64 < summed)[:, None]
-                    plain += tl.where(counts, data, 0)
-                    mixed += tl.where(counts, _halves_product(data ^ tl.load(keys + stripe * 8)), 0)
+                    plain, mixed = _add_stripe(plain, mixed, data, keys + stripe * 8, counts)
         if not SCATTER:
             sums = _stripes_at(tl.load(piece + 6) + blocks * 64)
             tl.store(sums, mixed + _swap_pairs(plain, ROWS), (blocks * 1024 < nbytes)[:, None])
@@ -192,23 +223,11 @@ def finish_hashes(
         present = coming
         coming = _sums_from(sums, block + UNROLL, last, UNROLL)
         for ahead in tl.static_range(UNROLL):
-            chained = (state ^ (state >> 47) ^ scramble) * 0x9E3779B1 + present[ahead]
+            chained = _chain(state, scramble, present[ahead])
             state = tl.where(ahead <= last - block, chained, state)
         block += UNROLL
 
-    # The last 64 bytes count once more. They may start at any address.
-    tail = _at(tl.load(piece) + nbytes - 64, tl.uint8)[:, None] + lanes * 8
-    data = tl.full((ROWS, 8), 0, tl.uint64)
-    for byte in tl.static_range(8):
-        data |= tl.load(tail + byte, last >= 0).to(tl.uint64) << (8 * byte)
-    state += _swap_pairs(data, ROWS) + _halves_product(data ^ tl.load(keys + 16))
-
-    left, right = tl.split(tl.reshape(state ^ tl.load(keys + 24), (ROWS, 4, 2)))
-    left, right = tl.split(tl.reshape((left * right) ^ tl.umulhi(left, right), (ROWS, 2, 2)))
-    left, right = tl.split(left + right)
-    result = nbytes.to(tl.uint64) * 0x9E3779B185EBCA87 + left + right
-    result = (result ^ (result >> 37)) * 0x165667919E3779F9
-    result = (result ^ (result >> 32)).to(tl.int64)
+    result = _digest(state, keys, tl.load(piece), nbytes, live, ROWS)
     tl.store(_at(results_at, tl.int64) + rows, result, live)
     if CHECK:
         wrong = live & (result != tl.load(piece + 7))

@@ -8,7 +8,10 @@ A copy's table holds a row for each piece, then the layouts of their values, the
              and for each layer: its offset in a block, address, block stride,
              and a size and a stride for each axis, the outermost first
 
-A tensor is described as one block of one layer.
+A tensor is described as one block of one layer. A piece that is packed has a longer row:
+
+    row:     a zeroed word, then length, start, layout index, ids index and number of ids as above,
+             its table of sections, and a zeroed count of 2 bytes for each section
 """
 
 import itertools
@@ -20,6 +23,7 @@ import attrs
 import torch
 
 PIECE_WORDS = 8
+PACKED_PIECE_WORDS = 34
 # XXH3 treats inputs up to this length in other ways. They are left to the CPU.
 SHORT = 240
 
