@@ -1,4 +1,4 @@
-"""Stages CUDA tensors and pages with Triton kernels and DMA, and checksums them on the GPU.
+"""Stages CUDA tensors and pages with Triton kernels and DMA, and checks and packs them on the GPU.
 
 Also a toolkit for the small writes that an engine makes on every step.
 """
@@ -21,14 +21,14 @@ __all__ = [
 ]
 
 CONTRACT = 2
-TRAITS = xferkit.Traits(capabilities=(xferkit.Queueing, xferkit.Reporting))
+TRAITS = xferkit.Traits(capabilities=(xferkit.Packing, xferkit.Queueing, xferkit.Reporting))
 
 
 @attrs.frozen(kw_only=True)
 class Options:
     streams: int = option(2, help="How many batches are in flight at once, each way, on a GPU.")
     buffer_size: Size = option(
-        64 << 20, help="The most that a batch holds. Each stream keeps this much GPU memory."
+        64 << 20, help="The most that a batch holds. Each one in flight takes this much GPU memory."
     )
 
     def __attrs_post_init__(self) -> None:

@@ -29,6 +29,8 @@ _UNIFIED_MEMORY = 4
 _MAX_PITCH = 1 << 30
 _MAX_ARGUMENTS = 16
 _INLINE_BYTES = 64 << 10
+# CUmemcpyAttributes: read the sources in stream order, and leave the multiprocessors alone.
+_BATCH_ATTRIBUTES, _FROM_THE_FIRST = (c_uint * 6)(1, 0, 0, 0, 0, 1), (c_size_t * 1)(0)
 WARPS = 4
 
 _P, _A = c_void_p, c_uint64
@@ -57,11 +59,13 @@ _SIGNATURES = {
     "cuMemHostUnregister": (_P,),
     "cuMemcpy2DAsync_v2": (_P, _P),
     "cuMemcpyAsync": (_A, _A, c_size_t, _P),
+    "cuMemcpyBatchAsync": (_P, _P, _P, c_size_t, _P, _P, c_size_t, _P, _P),
     "cuMemcpyHtoDAsync_v2": (_A, ctypes.c_char_p, c_size_t, _P),
     "cuModuleGetFunction": (_P, _P, ctypes.c_char_p),
     "cuModuleLoadData": (_P, ctypes.c_char_p),
     "cuStreamCreateWithPriority": (_P, c_uint, c_int),
     "cuStreamSynchronize": (_P,),
+    "cuStreamWaitEvent": (_P, _P, c_uint),
 }
 _OTHER_RESULTS = {"cuEventQuery": _NOT_READY, "cuMemHostRegister_v2": _ALREADY_PINNED}
 
@@ -92,8 +96,8 @@ def _driver(loader: type[ctypes.CDLL]) -> Any:
         return result
 
     for name, arguments in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.argtypes, function.errcheck = arguments, raise_errors
+        if function := getattr(library, name, None):  # Drivers before CUDA 12.8 lack the batch.
+            function.argtypes, function.errcheck = arguments, raise_errors
     return library
 
 
@@ -128,6 +132,7 @@ class Gpu:
         self._context, handle = c_void_p(), c_int()
         self._slow.cuDeviceGet(byref(handle), index)
         self._slow.cuDevicePrimaryCtxRetain(byref(self._context), handle)
+        self.batches_copies = hasattr(self._quick, "cuMemcpyBatchAsync")
         self._popped = byref(c_void_p())
         self._lock = threading.Lock()  # Guards the two below.
         self._functions: dict[object, tuple[c_void_p, tuple[int, ...]]] = {}
@@ -154,10 +159,11 @@ class Gpu:
                 self._streams[name] = stream.value or 0
             return self._streams[name]
 
-    def fence(self) -> "GpuFence":
+    def fence(self, stream: int | None = None) -> "GpuFence":
+        """Marks a stream, by default the current one."""
         with self:
             event = self.event()
-            event.mark(self.current_stream())
+            event.mark(self.current_stream() if stream is None else stream)
         return GpuFence(self, event)
 
     def event(self, *, sleeps: bool = False) -> "Event":
@@ -207,6 +213,17 @@ class Gpu:
 
     def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
         self._quick.cuMemcpyAsync(target, source, nbytes, stream)
+
+    def copy_many(self, stream: int, targets: Any, sources: Any, sizes: Any) -> None:
+        """Takes arrays of int64. For copies of 180 KB, one call for all is twice as fast as one
+        each, and takes a tenth of the host's time."""
+        if not self.batches_copies:
+            for row in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
+                self.copy(stream, *row)
+            return
+        lists = targets.tobytes(), sources.tobytes(), sizes.tobytes(), len(sizes)
+        attributes = _BATCH_ATTRIBUTES, _FROM_THE_FIRST, 1
+        self._quick.cuMemcpyBatchAsync(*lists, *attributes, byref(c_size_t()), stream)
 
     def upload(self, stream: int, target: int, data: bytes) -> None:
         """The driver takes its own copy. In small parts, that travels in the stream's commands,
@@ -324,6 +341,10 @@ class Event:
         """As `record`, but it keeps the GIL."""
         self._quick.cuEventRecord(self._handle, stream)
 
+    def hold(self, stream: int) -> None:
+        """Makes a stream wait for the point that it marks now."""
+        self._quick.cuStreamWaitEvent(stream, self._handle, 0)
+
     def query(self) -> bool:
         return not self._quick.cuEventQuery(self._handle)
 
@@ -341,6 +362,10 @@ class GpuFence:
     def query(self) -> bool:
         with self._gpu:
             return self._event.query()
+
+    def hold_stream(self) -> None:
+        with self._gpu:
+            self._event.hold(self._gpu.current_stream())
 
 
 class _KernelNode(ctypes.Structure):

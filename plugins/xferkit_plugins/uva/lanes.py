@@ -1,227 +1,184 @@
 """The streams and buffers that copies in one direction take turns on.
 
-A *lane* is a stream with a buffer on the GPU. A copy is cut into batches that fit a buffer, and
-these are dealt to the lanes in turn, so one lane's DMA runs beside another's kernels. A stream runs
-its batches in order, so a whole copy is queued at once, and nothing waits for a buffer.
+A *lane* is a buffer on the GPU. A copy is cut into batches that fit a buffer, and these are dealt
+to the lanes in turn. All DMA runs in order on the stream `link`, and all kernels on `work`. Events
+hand each buffer from one to the other, so a whole copy is queued at once, and the link stays busy
+while kernels wait for a model to leave them room.
 
-A gather packs a batch into the buffer, and DMA takes it to its slots. A scatter goes the other way.
-No kernel touches a slot on the host: one that does keeps its multiprocessor for as long as the link
-takes, and that slows the model.
+A gather fills the buffer, and DMA takes it to its slots. A scatter goes the other way. No kernel
+touches a slot on the host: one that does keeps its multiprocessor for as long as the link takes,
+and that slows the model.
 """
 
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
-from xferkit import Pieces
-from xferkit_plugins.uva import tables
-from xferkit_plugins.uva.cuda import Event, Gpu, Kernel
-from xferkit_plugins.uva.plan import Batch, Plan
-from xferkit_plugins.uva.tables import PIECE_WORDS, PageTable
+from xferkit_plugins.uva.cuda import Event, Gpu
+from xferkit_plugins.uva.movers import Mover
+from xferkit_plugins.uva.packer import Packer
 
 MAX_PIECES = 512
-_STRIPE_ROWS, _WORDS, _HASH_ROWS, _UNROLL = 32, 256, 16, 32
-_TABLE_BYTES = 256 << 10
-_RECEIPTS_AT_ONCE = 64
-# Waking from a sleep takes about as long as moving this much.
-_WORTH_SLEEPING = 4 << 20
+TABLE_BYTES = 192  # Of `xferkit.Sections`.
+# A kernel that unpacks damaged bytes may read this far past them.
+_SLACK = 64 << 10
+_FIRST_TABLE_BYTES = 256 << 10
+_RECEIPTS_AT_ONCE = 32
 
 
-class _Lane:
-    def __init__(self, gpu: Gpu, name: object, buffer_bytes: int) -> None:
-        self.stream = gpu.own_stream(name)
-        self._gpu = gpu
-        self._buffers: dict[str, torch.Tensor] = {}
-        self._sizes: dict[str, int] = {}
-        self.packed = self.sums = self.table = 0
-        self.reserve(buffer_bytes, buffer_bytes // 16, _TABLE_BYTES)
+class Buffer:
+    """GPU memory that grows only for a piece, or a list of blocks, that is larger than it."""
 
-    def reserve(self, packed: int, sums: int, table: int) -> None:
-        """A buffer grows only for a single piece, or a list of blocks, that is larger than it."""
-        for name, nbytes in (("packed", packed), ("sums", sums), ("table", table)):
-            if self._sizes.get(name, -1) < nbytes:
-                self._sizes[name] = nbytes
-                self._buffers[name] = self._gpu.empty(max(nbytes, 1), self.stream)
-                setattr(self, name, self._buffers[name].data_ptr())
+    def __init__(self, lanes: "Lanes", nbytes: int) -> None:
+        self._lanes, self._nbytes, self.address = weakref.proxy(lanes), -1, 0
+        self.reserve(nbytes)
+
+    def reserve(self, nbytes: int) -> None:
+        if self._nbytes < nbytes:
+            lanes = self._lanes
+            lanes.drain()
+            self._memory = lanes.gpu.empty(nbytes + _SLACK, lanes.work)
+            self._nbytes, self.address = nbytes, self._memory.data_ptr()
+
+
+class Lane(Buffer):
+    def __init__(self, lanes: "Lanes", nbytes: int) -> None:
+        super().__init__(lanes, nbytes)
+        self.filled, self.emptied = lanes.gpu.event(), lanes.gpu.event()
 
 
 class Receipt:
-    """Where the GPU writes a copy's checksums, and the events that mark its end."""
+    """Where the GPU writes a copy's results, and the events that mark its end. Each piece has a
+    word, and on the way out a table of sections too."""
 
     def __init__(self, host: torch.Tensor, on_gpu: torch.Tensor) -> None:
-        self.checksums = host.numpy().data.cast("Q")
-        self.address = on_gpu.data_ptr()
+        view, self.words_at = host.numpy().data, on_gpu.data_ptr()
+        self.words, self.tables = view[: 8 * MAX_PIECES].cast("Q"), view[8 * MAX_PIECES :]
+        self.tables_at = self.words_at + 8 * MAX_PIECES
         self.events: dict[tuple[int, bool], Event] = {}
 
 
-# Takes whether a thread will wait for the copy.
-Launch = Callable[[bool], tuple[Receipt, list[Event]]]
+class Lanes:
+    """All but `launching` and `give_back` is for use inside `launching`."""
+
+    def __init__(self, gpu: Gpu, outward: bool, count: int, buffer_bytes: int) -> None:
+        self.gpu, self.outward, self.buffer_bytes = gpu, outward, buffer_bytes
+        self._receipts: list[Receipt] = []  # Those that no copy is using.
+        self._lock = threading.Lock()  # Held while a copy is launched. Guards all that follows.
+        self._next = 0
+        with gpu:
+            self.link, self.work = (gpu.own_stream((outward, name)) for name in ("link", "work"))
+            self._lanes = [Lane(self, buffer_bytes) for _ in range(count)]
+            self.sums = Buffer(self, buffer_bytes // 16)
+            self.table = Buffer(self, _FIRST_TABLE_BYTES)
+            self.mover, self.packer = Mover(gpu, self.work, outward), Packer(gpu, self.work)
+        self._make_receipts()
+
+    @contextlib.contextmanager
+    def launching(self) -> Iterator[None]:
+        """After an error, nothing is left running."""
+        with self._lock, self.gpu:
+            try:
+                yield
+            except BaseException:
+                self.drain()
+                raise
+
+    def drain(self) -> None:
+        self.gpu.drain(self.link)
+        self.gpu.drain(self.work)
+
+    def take(self, batches: int, nbytes: int) -> list[Lane]:
+        """The lane of each of the next batches, with room for so many bytes."""
+        first, self._next = self._next, (self._next + batches) % len(self._lanes)
+        lanes = [self._lanes[(first + number) % len(self._lanes)] for number in range(batches)]
+        for lane in lanes:
+            lane.reserve(nbytes)
+        return lanes
+
+    def begin_filling(self, lane: Lane) -> None:
+        lane.emptied.hold(self.work if self.outward else self.link)
+
+    def begin_emptying(self, lane: Lane) -> None:
+        filler, emptier = (self.work, self.link) if self.outward else (self.link, self.work)
+        lane.filled.mark(filler)
+        lane.filled.hold(emptier)
+
+    def end_emptying(self, lane: Lane) -> None:
+        lane.emptied.mark(self.link if self.outward else self.work)
+
+    def receipt(self) -> Receipt:
+        if not self._receipts:
+            self._make_receipts()
+        return self._receipts.pop()
+
+    def give_back(self, receipt: Receipt) -> None:
+        self._receipts.append(receipt)
+
+    def mark_end(self, receipt: Receipt, *, uses_link: bool, sleeps: bool) -> list[Event]:
+        """The events that follow all that has been queued. On the way in, kernels come last."""
+        streams = [self.work, self.link] if self.outward and uses_link else [self.work]
+        for stream in streams:
+            if (stream, sleeps) not in receipt.events:
+                receipt.events[stream, sleeps] = self.gpu.event(sleeps=sleeps)
+            receipt.events[stream, sleeps].mark(stream)
+        return [receipt.events[stream, sleeps] for stream in streams]
+
+    def _make_receipts(self) -> None:
+        size = MAX_PIECES * (8 + TABLE_BYTES if self.outward else 8)
+        host, on_gpu = self.gpu.mapped(size * _RECEIPTS_AT_ONCE)
+        self._receipts += map(Receipt, host.split(size), on_gpu.split(size))
 
 
 class LaneCopy:
-    def __init__(self, order: list[int], lanes: "Lanes", launch: Launch) -> None:
-        self._order, self._lanes, self._launch = order, lanes, launch
+    """A copy on the lanes. A subclass queues its work, and reads its results from the receipt."""
+
+    # Waking from a sleep takes about as long as moving this much.
+    WORTH_SLEEPING = 4 << 20
+
+    def __init__(self, lanes: Lanes, link_bytes: int) -> None:
+        self.lanes, self._link_bytes = lanes, link_bytes
+        self._receipt: Receipt | None = None
         self._events: list[Event] = []
 
+    def queue_all(self, receipt: Receipt) -> None:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def queueing(self, *, awaited: bool = False) -> Iterator[Receipt]:
+        lanes, sleeps = self.lanes, awaited and self._link_bytes >= self.WORTH_SLEEPING
+        with lanes.launching():
+            self._receipt = receipt = self._receipt or lanes.receipt()
+            yield receipt
+            self._events = lanes.mark_end(receipt, uses_link=self._link_bytes > 0, sleeps=sleeps)
+
     def start(self) -> None:
-        self._receipt, self._events = self._launch(False)
+        with self.queueing() as receipt:
+            self.queue_all(receipt)
+
+    def run(self) -> None:
+        with self.queueing(awaited=True) as receipt:
+            self.queue_all(receipt)
+        with self.lanes.gpu:
+            while self._events:
+                self._events.pop().wait()
 
     def query(self) -> bool:
-        with self._lanes.gpu:
+        with self.lanes.gpu:
             while self._events and self._events[-1].query():
                 self._events.pop()
         return not self._events
 
-    def run(self) -> None:
-        self._receipt, self._events = self._launch(True)
-        with self._lanes.gpu:
-            while self._events:
-                self._events.pop().wait()
-
-    def checksums(self) -> list[int]:
-        """Those of pieces over 240 bytes, if the copy hashed them."""
-        found = [0] * len(self._order)
-        for place, checksum in zip(self._order, self._receipt.checksums, strict=False):
-            found[place] = checksum
-        self._lanes.receipts.append(self._receipt)
-        return found
-
-
-class Lanes:
-    def __init__(self, gpu: Gpu, outward: bool, count: int, buffer_bytes: int) -> None:
-        self.gpu = gpu
-        self.receipts: list[Receipt] = []  # Those that no copy is using.
-        self._outward = outward
-        self._buffer_bytes = buffer_bytes
-        self._lock = threading.Lock()  # Held while a copy is launched. Guards all that follows.
-        self._kernels: dict[object, Kernel] = {}
-        self._next = 0
-        with gpu:
-            self._lanes = [_Lane(gpu, (outward, number), buffer_bytes) for number in range(count)]
-            self._keys = gpu.empty(len(tables.KEYS), self._lanes[0].stream)
-            self._keys_at = self._keys.data_ptr()
-            gpu.upload(self._lanes[0].stream, self._keys_at, tables.KEYS)
-            gpu.drain(self._lanes[0].stream)
-        self._make_receipts()
-
-    def compile(self, layout: PageTable) -> None:
-        with self._lock:
-            self._copier(tables.common_run([layout], ()))
-            self._stripes(1024, None)
-            self._finisher()
-
-    def plan(self, pieces: Pieces, *, hashed: bool, expected: Sequence[int] | None) -> LaneCopy:
-        """No piece may be empty. A scatter with `expected` writes only the pieces that have it."""
-        plan = Plan(pieces, self.gpu.device, self._buffer_bytes)
-        with self._lock:
-            lanes = (self._lanes[self._next :] + self._lanes[: self._next])[: len(plan.batches)]
-            self._next = (self._next + len(plan.batches)) % len(self._lanes)
-            for lane in lanes:
-                lane.reserve(*plan.room)
-            buffers = [(lane.packed, lane.sums) for lane in lanes]
-        table = plan.table(buffers, expected)
-        is_long = not plan.in_place and sum(pieces.sizes) >= _WORTH_SLEEPING
-
-        def launch(awaited: bool) -> tuple[Receipt, list[Event]]:
-            with self._lock, self.gpu, self._drained_after_errors(lanes):
-                now = [(lane.packed, lane.sums) for lane in lanes]  # A buffer may have grown.
-                current = table if now == buffers else plan.table(now, expected)
-                return self._launch(plan, current, lanes, hashed=hashed, sleeps=awaited and is_long)
-
-        return LaneCopy(plan.order, self, launch)
-
-    def _launch(
-        self, plan: Plan, table: bytes, lanes: Sequence[_Lane], *, hashed: bool, sleeps: bool
-    ) -> tuple[Receipt, list[Event]]:
-        if not self.receipts:
-            self._make_receipts()
-        receipt, events = self.receipts.pop(), []
-        for number, batch in enumerate(plan.batches):
-            lane = lanes[number % len(lanes)]
-            if not self._outward:
-                self._dma(lane, batch)
-            if number < len(lanes):
-                self.gpu.upload(lane.stream, lane.table, table)
-            self._run(lane, batch, plan.run, receipt if hashed else None)
-        for number, lane in enumerate(lanes):
-            if (number, sleeps) not in receipt.events:
-                receipt.events[number, sleeps] = self.gpu.event(sleeps=sleeps)
-            events.append(receipt.events[number, sleeps])
-            events[-1].mark(lane.stream)
-        return receipt, events
-
-    def _run(self, lane: _Lane, batch: Batch, run: int, receipt: Receipt | None) -> None:
-        rows, keys = lane.table + 8 * PIECE_WORDS * batch.first, self._keys_at
-        blocks = -(-batch.longest // 1024)
-
-        def copy() -> None:
-            programs = (
-                -(-blocks // _STRIPE_ROWS) if run >= 64 else -(-batch.longest // (run * _WORDS))
-            )
-            arguments = (rows, keys) if run >= 64 else (rows,)
-            self._copier(run)(lane.stream, programs, batch.count, *arguments)
-
-        if self._outward:
-            copy()
-            # This goes before the hash, since beside a busy model each kernel waits its turn.
-            self._dma(lane, batch)
-        if receipt:
-            if not (self._outward and run >= 64):  # That gather has summed each block already.
-                self._stripes(1024, None)(
-                    lane.stream, -(-blocks // _STRIPE_ROWS), batch.count, rows, keys
-                )
-            results, programs = receipt.address + 8 * batch.first, -(-batch.count // _HASH_ROWS)
-            self._finisher()(lane.stream, programs, 1, rows, keys, results, batch.count, blocks)
-        if not self._outward:
-            copy()
-
-    def _dma(self, lane: _Lane, batch: Batch) -> None:
-        for address, pitch, offset, step, size, rows in batch.dmas:
-            slots, buffer = (address, pitch), (lane.packed + offset, step)
-            target, source = (slots, buffer) if self._outward else (buffer, slots)
-            if rows == 1 or pitch == step == size:
-                self.gpu.copy(lane.stream, target[0], source[0], size * rows)
-            else:
-                self.gpu.copy_rows(lane.stream, target, source, size, rows)
-
-    def _copier(self, run: int) -> Kernel:
-        if run < 64:
-            return self._kernel("copy_words", WORD=run, GATHER=self._outward, WORDS=_WORDS)
-        # Few variants, since each takes a second to compile.
-        return self._stripes(1024 if run == 1024 else 256 if run >= 256 else 64, self._outward)
-
-    def _stripes(self, run: int, gather: bool | None) -> Kernel:
-        ways = {"GATHER": gather is True, "SCATTER": gather is False}
-        return self._kernel("copy_stripes", RUN=run, **ways, ROWS=_STRIPE_ROWS)
-
-    def _finisher(self) -> Kernel:
-        return self._kernel(
-            "finish_hashes", CHECK=not self._outward, ROWS=_HASH_ROWS, UNROLL=_UNROLL
-        )
-
-    def _kernel(self, name: str, **constants: int) -> Kernel:
-        key = (name, *constants.values())
-        if key not in self._kernels:
-            streams = [lane.stream for lane in self._lanes]
-            self._kernels[key] = self.gpu.side_kernel(name, streams, **constants)
-        return self._kernels[key]
-
-    def _make_receipts(self) -> None:
-        size = 8 * MAX_PIECES
-        host, on_gpu = self.gpu.mapped(size * _RECEIPTS_AT_ONCE)
-        self.receipts += map(Receipt, host.split(size), on_gpu.split(size))
-
     @contextlib.contextmanager
-    def _drained_after_errors(self, lanes: Sequence[_Lane]) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            for lane in lanes:
-                self.gpu.drain(lane.stream)
-            raise
+    def results(self) -> Iterator[Receipt]:
+        """For one look, after the copy has ended."""
+        receipt, self._receipt = self._receipt, None
+        assert receipt
+        yield receipt
+        self.lanes.give_back(receipt)
 
 
 _shared: weakref.WeakValueDictionary[object, Lanes] = weakref.WeakValueDictionary()

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 import xferkit
-from xferkit import Blocks, Fence, Piece, Pieces, Region, Slot
+from xferkit import Blocks, Fence, Piece, Pieces, Region, Sections, Slot
 from xferkit_plugins.uva.cuda import Gpu
-from xferkit_plugins.uva.lanes import LaneCopy, Lanes, lanes_of
-from xferkit_plugins.uva.plan import layout_of
-from xferkit_plugins.uva.tables import SHORT
+from xferkit_plugins.uva.lanes import Lanes, lanes_of
+from xferkit_plugins.uva.packed import Measuring, Packing, Unpacking
+from xferkit_plugins.uva.pieces import Description, layout_of, pinned_parts
+from xferkit_plugins.uva.plain import PlainCopy
+from xferkit_plugins.uva.tables import SHORT, common_run
 
 
 class _WithShortPieces:
@@ -32,12 +34,10 @@ class _WithShortPieces:
             self._hash(short)
             wrong = {place for place in short if self._found[place] != expected[place]}
         self._moved = [at for at, size in enumerate(pieces.sizes) if size and at not in wrong]
-        self._copy: LaneCopy | None = None
+        self._copy: PlainCopy | None = None
         if self._moved:
-            every = list(pieces)
-            ((_, some),) = Pieces.grouped([every[place] for place in self._moved])
             sums = expected and [expected[place] for place in self._moved]
-            self._copy = lanes.plan(some, hashed=hashed, expected=sums)
+            self._copy = PlainCopy(lanes, pieces.take(self._moved), hashed=hashed, expected=sums)
 
     def start(self) -> None:
         if self._copy:
@@ -83,16 +83,23 @@ class UvaStaging:
         self._home = open_gpu(None)
         self.device_type = self._home.device_type
         self._lanes: dict[tuple[int | None, bool], Lanes] = {}
-        self._pinned: set[Region] = set()
+        self._pinned: dict[Region, list[Slot]] = {}  # The parts of each that are ours to unpin.
 
     def register(self, region: Region) -> None:
-        if region.on_host and self._home.pin(region.address, region.nbytes):
-            self._pinned.add(region)
+        if not region.on_host:
+            return
+        parts = self._pinned.setdefault(region, [])
+        try:
+            for part in pinned_parts(region.slot(0, region.nbytes)):
+                if self._home.pin(part.address, part.nbytes):
+                    parts.append(part)
+        except BaseException:
+            self.unregister(region)
+            raise
 
     def unregister(self, region: Region) -> None:
-        if region in self._pinned:
-            self._pinned.remove(region)
-            self._home.unpin(region.address)
+        for part in self._pinned.pop(region, ()):
+            self._home.unpin(part.address)
 
     def fence(self, device: torch.device) -> Fence:
         return self._open_gpu(device.index).fence()
@@ -101,14 +108,39 @@ class UvaStaging:
         for value in values:
             for outward in (True, False):
                 lanes = self._lanes_of(value.device, outward)
-                if value.nbytes:
-                    lanes.compile(layout_of(value.cache if isinstance(value, Blocks) else value))
+                if not value.nbytes:
+                    continue
+                run = common_run(
+                    [layout_of(value.cache if isinstance(value, Blocks) else value)], ()
+                )
+                with lanes.launching():
+                    lanes.mover.compile(run)
+                    if lanes.packer.can_pack(value.dtype, run):
+                        lanes.packer.compile(value.dtype, run, outward=outward)
 
     def plan_gather(self, pieces: Pieces) -> xferkit.Copy:
         return self._plan(pieces, outward=True, hashed=True, expected=None)
 
     def plan_scatter(self, pieces: Pieces, checksums: Sequence[int]) -> xferkit.Copy:
         return self._plan(pieces, outward=False, hashed=True, expected=checksums)
+
+    def plan_measure(self, pieces: Pieces) -> Measuring | None:
+        lanes, description = self._lanes_of(pieces.values[0].device, True), Description(pieces)
+        can_pack = lanes.packer.can_pack(pieces.values[0].dtype, description.run)
+        return Measuring(lanes, pieces, description) if can_pack else None
+
+    def plan_pack(self, pieces: Pieces, measured: Sequence[Sections]) -> Packing:
+        lanes = self._lanes_of(pieces.values[0].device, True)
+        return Packing(lanes, pieces, Description(pieces), measured)
+
+    def plan_unpack(self, pieces: Pieces, sections: Sequence[Sections]) -> Unpacking | None:
+        lanes, description = self._lanes_of(pieces.values[0].device, False), Description(pieces)
+        can_unpack = lanes.packer.can_pack(pieces.values[0].dtype, description.run)
+        return Unpacking(lanes, pieces, description, sections) if can_unpack else None
+
+    def mark(self, device: torch.device) -> xferkit.Mark:
+        lanes = self._lanes_of(device, False)
+        return lanes.gpu.fence(lanes.work)
 
     def gather(self, pieces: Sequence[Piece]) -> None:
         self._move(pieces, outward=True)
@@ -117,7 +149,8 @@ class UvaStaging:
         self._move(pieces, outward=False)
 
     def stats(self) -> dict[str, int]:
-        return {"pinned_bytes": sum(region.nbytes for region in list(self._pinned))}
+        pinned = [part.nbytes for parts in list(self._pinned.values()) for part in parts]
+        return {"pinned_bytes": sum(pinned), "batched_dma": int(self._home.batches_copies)}
 
     def close(self) -> None:
         for region in list(self._pinned):
@@ -139,10 +172,10 @@ class UvaStaging:
         outward: bool,
         hashed: bool,
         expected: Sequence[int] | None,
-    ) -> LaneCopy | _WithShortPieces:
+    ) -> PlainCopy | _WithShortPieces:
         lanes = self._lanes_of(pieces.values[0].device, outward)
         if min(pieces.sizes) > SHORT:
-            return lanes.plan(pieces, hashed=hashed, expected=expected)
+            return PlainCopy(lanes, pieces, hashed=hashed, expected=expected)
         return _WithShortPieces(lanes, pieces, outward, hashed, expected)
 
     def _move(self, pieces: Sequence[Piece], *, outward: bool) -> None:

@@ -15,6 +15,7 @@ class InterpretedGpu(contextlib.nullcontext):
 
     device_type = "cpu"
     device = torch.device("cpu")
+    batches_copies = True
 
     def __init__(self):
         super().__init__()
@@ -51,6 +52,10 @@ class InterpretedGpu(contextlib.nullcontext):
     def copy(self, stream, target, source, nbytes):
         self.copy_rows(stream, (target, 0), (source, 0), nbytes, 1)
 
+    def copy_many(self, stream, targets, sources, sizes):
+        for row in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
+            self.copy(stream, *row)
+
     def upload(self, stream, target, data):
         ctypes.memmove(target, data, len(data))
 
@@ -70,7 +75,7 @@ class InterpretedGpu(contextlib.nullcontext):
     def pin(self, address, nbytes):
         return False
 
-    def fence(self):
+    def fence(self, stream=None):
         return None
 
     def current_stream(self):
@@ -92,6 +97,9 @@ class _Event:
         self._before = self._gpu.queued[-1] if self._gpu.queued else None
 
     mark = record
+
+    def hold(self, stream):
+        pass
 
     def query(self):
         return self._before not in self._gpu.queued
