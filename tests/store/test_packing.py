@@ -42,7 +42,7 @@ def test_kv_takes_less_room_in_every_tier_and_comes_back_exactly(connect_packing
     connector = connect_packing(storage.split("+"))
     values = {
         "two parts": kv(9, 1024, 256, device=device),
-        "one section": kv(64, 256, seed=1, device=device),
+        "one section": kv(256, 256, seed=1, device=device),
     }
     assert all(connector.save(values).result().values())
     nbytes = sum(value.nbytes for value in values.values())
@@ -160,7 +160,7 @@ def test_a_packed_record_is_format_2(connect_packing, device):
         *(2, 0, 0),
     )
     ends, checksums = struct.unpack_from("<16I", header, 2232), header[2296:2424]
-    assert header[40:72] == name and ends[2:] == (len(payload),) * 14
+    assert header[40:72] == name and ends[2:] == (len(payload),) * 14 and not len(data) % 4096
     sections = [payload[start:end] for start, end in zip((0, *ends), ends[:3], strict=False)]
     assert checksums == struct.pack("<3Q104x", *map(xxhash.xxh3_64_intdigest, sections))
     back = memoryview(bytearray(value.nbytes))

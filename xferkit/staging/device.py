@@ -72,9 +72,9 @@ class DeviceStaging:
         for places, some, is_packed in _by_form(pieces, [type(one) is Sections for one in digests]):
             own: Sequence[Any] = digests if some is pieces else [digests[at] for at in places]
             copy: AnyCopy | None = None
-            if is_packed:
-                copy = self.packing and self.packing.plan_unpack(some, own)
-            elif self.packing or not some.splits:
+            if is_packed and self.packing:
+                copy = self.packing.plan_unpack(some, own)
+            elif not is_packed and (self.packing or not some.splits):
                 copy = self.queueing.plan_scatter(some, own)
             copy = copy or CopyOnThread(functools.partial(self._scatter_each, some, own))
             parts.append((places, copy))
@@ -130,9 +130,10 @@ class DeviceStaging:
 
 
 def worth_packing(measured: Sequence[Any], sizes: Sequence[int]) -> list[Sections | None]:
-    """The tables of the pieces that shrink enough, and None for the others."""
+    """The tables to pack with, and None for the pieces that do not shrink enough. A packed piece
+    fills whole pages, since direct I/O moves nothing else."""
     return [
-        table if table and aligned(table.nbytes) <= (1 - _LEAST_GAIN) * size else None
+        table.padded() if table and aligned(table.nbytes) <= (1 - _LEAST_GAIN) * size else None
         for table, size in zip(measured, sizes, strict=True)
     ]
 

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from xferkit.staging.regions import checksum
+from xferkit.staging.regions import aligned, checksum
 
 SECTION_BYTES = 256 << 10
 MAX_SECTIONS = 16
@@ -39,6 +39,13 @@ class Sections(bytes):
     def nbytes(self) -> int:
         """Of all packed sections."""
         return int.from_bytes(self[_ENDS.size - 4 : _ENDS.size], "little")
+
+    def padded(self) -> "Sections":
+        """With the last section longer, so that all of them fill whole pages of memory or disk."""
+        *ends, last = _ENDS.unpack_from(self)
+        before = ends[: ends.index(last)] if last in ends else ends
+        padded = [aligned(last)] * (MAX_SECTIONS - len(before))
+        return Sections(_ENDS.pack(*before, *padded) + self[_ENDS.size :])
 
     def fits(self, nbytes: int) -> bool:
         """Whether it can be the table of a piece that had `nbytes` before packing. Ask this of

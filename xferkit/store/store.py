@@ -74,7 +74,7 @@ class Store:
             wanted, values = list(by_key), list(by_key.values())
         if on_layer and not all(isinstance(value, Blocks) for value in values):
             raise InputError("on_layer needs PagedCache.blocks() in into for every key")
-        layers = Layers(values) if on_layer else None
+        layers = Layers(list[Any](values)) if on_layer else None
         return self._start(Load, wanted, values, destinations, layers, on_layer)
 
     def load_by_layer(self, into: Mapping[str, object], layers: int | None) -> LayeredLoad:

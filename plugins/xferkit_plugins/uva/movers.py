@@ -1,6 +1,5 @@
 """Launches the kernels that copy and hash pieces as they are."""
 
-
 from xferkit_plugins.uva import tables
 from xferkit_plugins.uva.cuda import Gpu, Kernel
 

@@ -103,7 +103,7 @@ class _OverTheLink(_PackingCopy):
         first, count = batch.first, batch.count
         slots = self._slots[first : first + count] + starts
         buffer = _PLACES[:count] * batch.pitch + batch.buffer_at
-        lists = [(slots, buffer, sizes)]
+        lists: list[tuple[Column, ...]] = [(slots, buffer, sizes)]
         if splits := [place - first for place in self._splits if 0 <= place - first < count]:
             moves = []
             for place in splits:
