@@ -91,8 +91,8 @@ def _add_stripe(plain, mixed, data, keys, counts):
 
 
 @triton.jit
-def _chain(state, scramble, sums):
-    return (state ^ (state >> 47) ^ scramble) * 0x9E3779B1 + sums
+def _scrambled(state, scramble):
+    return (state ^ (state >> 47) ^ scramble) * 0x9E3779B1
 
 
 @triton.jit
@@ -223,7 +223,7 @@ def finish_hashes(
         present = coming
         coming = _sums_from(sums, block + UNROLL, last, UNROLL)
         for ahead in tl.static_range(UNROLL):
-            chained = _chain(state, scramble, present[ahead])
+            chained = _scrambled(state, scramble) + present[ahead]
             state = tl.where(ahead <= last - block, chained, state)
         block += UNROLL
 

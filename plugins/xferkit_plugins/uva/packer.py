@@ -90,7 +90,7 @@ class Packer:
         self._kernel("seal_sections", dtype)(self._stream, _SECTIONS, count, *arguments)
 
     def unpack(self, dtype: torch.dtype, run: int, batch: Batch) -> None:
-        """A row with a wrong checksum in this batch fails, and this batch leaves its pages alone."""
+        """A row with a wrong checksum in this batch fails, and the batch leaves its pages alone."""
         table_at, first, count, low, high, buffer_at, pitch, _, failed_at = batch
         arguments = (table_at, first, low, buffer_at, pitch, self._keys_at, failed_at)
         self._kernel("check_sections", dtype)(self._stream, high - low, count, *arguments)

@@ -18,9 +18,9 @@ from xferkit_plugins.uva import tables
 from xferkit_plugins.uva.kernels import (
     _add_stripe,
     _at,
-    _chain,
     _digest,
     _locate,
+    _scrambled,
     _stripes_at,
     _swap_pairs,
 )
@@ -120,19 +120,32 @@ def _exist(row, rows, COUNT: tl.constexpr, WARPS: tl.constexpr):
 
 
 @triton.jit
-def _put(pointers, words, mask):
+def _put(base, index, words, mask):
     """A store that leaves each word with its thread. Triton's own would deal them out anew."""
     if _INTERPRETED:
-        tl.store(pointers, words, mask)
+        tl.store(base + index, words, mask)
     else:
         tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; }",
-            "=r,l,r,r",
-            [pointers, words, mask.to(tl.int32)],
+            "{ .reg .pred p; .reg .b64 a; setp.ne.b32 p, $4, 0; mad.wide.s32 a, $2, 4, $1;"
+            "@p st.global.b32 [a], $3; }",
+            "=r,l,r,r,r",
+            [base, index, words, mask.to(tl.int32)],
             dtype=tl.int32,
             is_pure=False,
             pack=1,
         )
+
+
+@triton.jit
+def _funnel(low, high, shift):
+    """The upper word of `high:low << shift % 32`."""
+    if _INTERPRETED:
+        word = ((high.to(tl.uint64) << 32 | low) << (shift & 31) >> 32).to(tl.uint32)
+    else:
+        word = tl.inline_asm_elementwise(
+            "shf.l.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, shift], tl.uint32, True, 1
+        )
+    return word
 
 
 @triton.jit
@@ -149,8 +162,19 @@ def _values_at(
 @triton.jit
 def _interleave(first, second):
     """Turns two words of 16-bit values into their low bytes and their high bytes, and back."""
-    low = first & 0x00FF00FF | second << 8 & 0xFF00FF00
-    return low, first >> 8 & 0x00FF00FF | second & 0xFF00FF00
+    if _INTERPRETED:
+        low = first & 0x00FF00FF | second << 8 & 0xFF00FF00
+        high = first >> 8 & 0x00FF00FF | second & 0xFF00FF00
+    else:
+        low, high = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $2, $3, 0x6240; prmt.b32 $1, $2, $3, 0x7351;",
+            "=&r,=&r,r,r",
+            [first, second],
+            dtype=(tl.uint32, tl.uint32),
+            is_pure=True,
+            pack=1,
+        )
+    return low, high
 
 
 @triton.jit
@@ -192,18 +216,26 @@ def _distances(words, WIDTH: tl.constexpr, KEPT: tl.constexpr, LANES: tl.constex
 
 
 @triton.jit
+def _sum_bytes(depths):
+    """Of each lane, if no byte is over 7."""
+    sums = tl.sum(depths, 0)
+    sums = (sums & 0x00FF00FF) + (sums >> 8 & 0x00FF00FF)
+    return tl.sum(sums * 0x10001 >> 16, 1).to(tl.int32)
+
+
+@triton.jit
 def _depths(high, rows, KEPT: tl.constexpr):
     """The depths of a tile with `rows` rows, and each lane's words of escapes and of codes."""
     bands = tl.minimum(tl.maximum(rows + 3, 0) // 4, 8)
     there = tl.arange(0, 32)[:, None, None] // 4 < bands[None, :, None]
     depths = high >> KEPT & tl.where(there, _EACH_BYTE * (127 >> KEPT), 0).to(tl.uint32)
-    escaped = depths & _TOO_DEEP != 0
-    # In 32 rows no byte of this sum overflows, if an escape counts for less than its 8.
-    sums = tl.sum(tl.where(escaped, 0, depths), 0)
-    sums = (sums & 0x00FF00FF) + (sums >> 8 & 0x00FF00FF)
-    zeros = tl.sum(sums * 0x10001 >> 16, 1).to(tl.int32)
-    escapes = tl.sum(tl.sum(escaped.to(tl.int32), 0), 1)
-    return depths, escapes, (zeros + _ESCAPE * escapes + 32 * bands + 31) // 32
+    zeros, escapes = _sum_bytes(depths), tl.zeros(rows.shape, tl.int32)
+    # Most tiles have no escape.
+    if tl.max(tl.max(tl.max(depths & _TOO_DEEP, 0), 1)) != 0:
+        escaped = depths & _TOO_DEEP != 0
+        escapes = tl.sum(tl.sum(escaped.to(tl.int32), 0), 1)
+        zeros = _sum_bytes(tl.where(escaped, 0, depths)) + _ESCAPE * escapes
+    return depths, escapes, (zeros + 32 * bands + 31) // 32
 
 
 @triton.jit
@@ -235,28 +267,30 @@ def measure_tiles(
 
 
 @triton.jit
-def _write_streams(depths, starts, words, LANES: tl.constexpr):
+def _write_streams(depths, starts, escapes, words, LANES: tl.constexpr):
     """Each lane writes its escapes before the pointer in `starts`, and `words` of codes from it."""
     depths = tl.reshape(tl.permute(depths, (0, 2, 1)), (64, LANES))
-    escaped = depths & _TOO_DEEP != 0
-    _put(starts[None, :] - tl.cumsum(escaped.to(tl.int32), 0), depths, escaped)
+    if tl.max(escapes) > 0:
+        escaped = depths & _TOO_DEEP != 0
+        _put(starts[None, :], tl.cumsum(tl.where(escaped, -1, 0), 0), depths, escaped)
+        depths = tl.where(escaped, _ESCAPE, depths)
 
     # Each byte of this product is the place of a code's closing one.
-    places = (tl.where(escaped, _ESCAPE, depths) + 0x01010100) * _EACH_BYTE
-    one = tl.full(depths.shape, 1, tl.uint32)
-    codes = one << (places & 31) | one << (places >> 8 & 31) | one << (places >> 16 & 31)
-    codes |= one << (places >> 24)
-    lengths = (places >> 24) + 1
+    places = (depths + 0x01010100) * _EACH_BYTE
+    zero, codes = tl.full((), 0, tl.uint32), tl.zeros(depths.shape, tl.uint32)
+    for byte in tl.static_range(4):
+        codes |= _funnel(zero, zero + 1, places >> 8 * byte)
+    lengths = (places >> 24).to(tl.int32) + 1
     ends = tl.cumsum(lengths, 0)
     begins = ends - lengths
-    codes = codes.to(tl.uint64) << (begins & 31)
-    spilled = (codes >> 32).to(tl.uint32)
-    codes = codes.to(tl.uint32) + spilled
+    spilled = _funnel(codes, zero, begins)
+    codes = _funnel(zero, codes, begins) + spilled
     # A stream holds running sums of its words, so the group that fills a word has it all.
-    fills = ((begins ^ ends) >= 32) & (begins < (32 * words).to(tl.uint32)[None, :])
-    _put(starts[None, :] + (begins >> 5), tl.cumsum(codes, 0) - spilled, fills)
+    at = begins >> 5
+    fills = (at != ends >> 5) & (at < words[None, :])
+    _put(starts[None, :], at, tl.cumsum(codes, 0) - spilled, fills)
     end = tl.sum(lengths, 0)
-    _put(starts + (end >> 5), tl.sum(codes, 0) - (1 << (end & 31)), end >> 5 < words)
+    _put(starts, end >> 5, tl.sum(codes, 0) - _funnel(zero, zero + 1, end), end >> 5 < words)
 
 
 @triton.jit
@@ -299,7 +333,7 @@ def pack_tiles(
         for plane in tl.static_range(KEPT + 1):
             bits = tl.reshape(high, (8, 4, LANES, 2)) >> (plane if plane < KEPT else 7) & _EACH_BYTE
             bits = tl.sum(tl.sum(bits << shifts, 3), 1)
-            _put(planes + (band * (BAND // 4) + plane * 32), bits, band * 4 < left[None, :])
+            _put(planes, band * (BAND // 4) + plane * 32, bits, band * 4 < left[None, :])
 
         depths, escapes, words = _depths(high, rows - above, KEPT)
         total = tl.sum(escapes + words)
@@ -310,36 +344,46 @@ def pack_tiles(
             tl.store(_at(head + 128, tl.uint16) + lane, at.to(tl.uint16), left > 0)
             tl.store(_at(head + 192, tl.uint8) + lane, top.to(tl.uint8), left > 0)
 
-            _write_streams(depths, _at(address + fixed, tl.uint32) + at, words, LANES)
+            _write_streams(depths, _at(address + fixed, tl.uint32) + at, escapes, words, LANES)
 
 
 @triton.jit
 def _checksum(address, nbytes, keys_at, BLOCKS: tl.constexpr):
     """Of one packed section. It sums `BLOCKS` blocks at a time, and chains them at once."""
-    keys = _at(keys_at, tl.uint64) + 128 + tl.arange(0, 8)[None, :]
+    lanes = tl.arange(0, 8)[None, :]
+    keys = _at(keys_at, tl.uint64) + 128 + lanes
     state, scramble = tl.load(keys), tl.load(keys + 8)
-    stripe_keys = _stripes_at(tl.zeros((BLOCKS,), tl.int64) + keys_at)
-    blocks, first = tl.cdiv(nbytes, 1024), 0
-    while first < blocks:
-        offsets = (first + tl.arange(0, BLOCKS)) * 1024
-        source, summed = _stripes_at(address + offsets), (nbytes - 64 - offsets)[:, None]
+    # The last block is not scrambled, and its last stripe is left to `_digest`.
+    last, offsets = (nbytes - 1) // 1024, 64 * tl.arange(0, 16)
+    counts = (last * 1024 + offsets < nbytes - 64)[:, None]
+    data, zero = (
+        tl.load(_stripes_at(address + last * 1024 + offsets), counts),
+        lanes.to(tl.uint64) * 0,
+    )
+    plain, mixed = _add_stripe(zero, zero, data, _stripes_at(keys_at + offsets), counts)
+    rest = tl.sum(mixed + _swap_pairs(plain, 16), 0, keep_dims=True)
+
+    stripe_keys, first = _stripes_at(tl.zeros((BLOCKS,), tl.int64) + keys_at), 0
+    while first < last:
+        source = _stripes_at(address + tl.minimum(first + tl.arange(0, BLOCKS), last - 1) * 1024)
         stripes = ()
         for stripe in tl.static_range(16):
-            stripes += (tl.load(source + stripe * 8, stripe * 64 < summed),)
-        plain, mixed = tl.zeros((BLOCKS, 8), tl.uint64), tl.zeros((BLOCKS, 8), tl.uint64)
+            stripes += (tl.load(source + stripe * 8),)
+        plains, mixes = tl.zeros((BLOCKS, 8), tl.uint64), tl.zeros((BLOCKS, 8), tl.uint64)
         for stripe in tl.static_range(16):
-            plain, mixed = _add_stripe(
-                plain, mixed, stripes[stripe], stripe_keys + stripe * 8, stripe * 64 < summed
+            plains, mixes = _add_stripe(
+                plains, mixes, stripes[stripe], stripe_keys + stripe * 8, True
             )
-        sums = mixed + _swap_pairs(plain, BLOCKS)
-        block, stop = first, tl.minimum(first + BLOCKS, blocks)
+        sums = mixes + _swap_pairs(plains, BLOCKS)
+        block, stop = 0, tl.minimum(last - first, BLOCKS)
         while block < stop:
-            own = tl.gather(sums, tl.zeros((1, 8), tl.int32) + (block - first), 0)
-            state = tl.where(block > 0, _chain(state, scramble, own), state + own)
+            state = _scrambled(
+                state + tl.gather(sums, tl.full((1, 8), block, tl.int32), 0), scramble
+            )
             block += 1
         first += BLOCKS
-    zero = tl.zeros((1,), tl.int64)
-    return tl.sum(_digest(state, keys, zero + address, zero + nbytes, zero == 0, 1))
+    none = tl.zeros((1,), tl.int64)
+    return tl.sum(_digest(state + rest, keys, none + address, none + nbytes, none == 0, 1))
 
 
 @triton.jit
@@ -405,10 +449,10 @@ def check_sections(
 
 
 @triton.jit
-def _read_group(streams, behind, at, word, total, ahead, used):
+def _read_group(streams, at, word, total, ahead, used):
     """`used` bits of `word` are read. `total` is its running sum, and `ahead`, from `at`, the next.
 
-    Whatever the bits are, this moves by at most one word each way.
+    Whatever the bits are, this moves on by at most one word.
     """
     following = ahead - total
     codes = ((following.to(tl.uint64) << 32 | word) >> used).to(tl.uint32)
@@ -424,10 +468,7 @@ def _read_group(streams, behind, at, word, total, ahead, used):
     at += spent.to(tl.int32)
     word, total = tl.where(spent, following, word), tl.where(spent, ahead, total)
     ahead = tl.load(streams + at, spent, ahead)
-    depths = places * 0xFFFFFF01 - 0x0101017F
-    escaped = depths == _ESCAPE
-    behind -= escaped.to(tl.int32)
-    return tl.load(streams + behind, escaped, depths), behind, at, word, total, ahead, used & 31
+    return places * 0xFFFFFF01 - 0x0101017F, at, word, total, ahead, used & 31
 
 
 @triton.jit
@@ -479,12 +520,20 @@ def unpack_tiles(
             for plane in tl.static_range(KEPT + 1):
                 planes_at = _at(band + 1024 * (WIDTH - 1), tl.uint32) + lane
                 planes += (tl.load(planes_at + plane * 32, row < left),)
-            groups = ()
+            groups, deepest = (), tl.zeros((LANES,), tl.uint32)
             for _ in tl.static_range(8):
-                depths, behind, at, word, total, ahead, used = _read_group(
-                    streams, behind, at, word, total, ahead, used
+                depths, at, word, total, ahead, used = _read_group(
+                    streams, at, word, total, ahead, used
                 )
                 groups += (depths,)
+                deepest |= depths
+            if tl.max(deepest & _ESCAPE) != 0:
+                whole = ()
+                for group in tl.static_range(8):
+                    escaped = groups[group] == _ESCAPE
+                    behind -= escaped.to(tl.int32)
+                    whole += (tl.load(streams + behind, escaped, groups[group]),)
+                groups = whole
             even = tl.join(tl.join(groups[0], groups[4]), tl.join(groups[2], groups[6]))
             odd = tl.join(tl.join(groups[1], groups[5]), tl.join(groups[3], groups[7]))
             highs = tl.permute(tl.reshape(tl.join(even, odd), (LANES, 4, 2)), (1, 0, 2)) << KEPT

@@ -3,11 +3,33 @@
 import contextlib
 import ctypes
 import threading
+from unittest import mock
 
 import numpy as np
 import torch
 
 _one_at_a_time = threading.Lock()  # The interpreter keeps its state in globals.
+
+
+@contextlib.contextmanager
+def _hastened():
+    """The interpreter would spend most of a launch on overflow checks whose results it drops, and
+    on patching `triton.language` anew for each call of a function."""
+    from triton.runtime import interpreter
+
+    patch, patched = interpreter._patch_lang, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    with (
+        mock.patch.object(interpreter, "_patch_lang", patch_once),
+        mock.patch.object(interpreter.interpreter_builder, "options", options),
+    ):
+        yield
 
 
 class InterpretedGpu(contextlib.nullcontext):
@@ -40,7 +62,7 @@ class InterpretedGpu(contextlib.nullcontext):
 
         def launch(stream, x, y, *arguments):
             def run():
-                with _one_at_a_time, np.errstate(over="ignore"):
+                with _one_at_a_time, _hastened(), np.errstate(over="ignore"):
                     kernel[x, y](*arguments, **constants)
 
             self.queued.append(run)
