@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 import torch
 
@@ -49,7 +50,9 @@ class Description:
 
 def layout_of(owner: PagedCache | torch.Tensor) -> PageTable:
     if isinstance(owner, torch.Tensor):
-        return tables.describe([owner.unsqueeze(0)])
+        layout = tables.describe([owner.unsqueeze(0)])
+        # Its one run may have any length, which matters only to the piece that ends it.
+        return attrs.evolve(layout, run=1024) if owner.is_contiguous() else layout
     if (layout := _layouts.get(owner)) is None:
         layout = _layouts[owner] = tables.describe(owner.layers)
     return layout
