@@ -1,3 +1,3 @@
 """Fuzz targets. Each module has `SEEDS`, `WORDS` for the mutator, and `check(data)`."""
 
-PARSERS = ("config", "message", "record")
+PARSERS = ("config", "message", "packed", "record")

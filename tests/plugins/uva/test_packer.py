@@ -25,11 +25,11 @@ class Copy:
 
     def __init__(self, gpu, layers, pieces):
         self.gpu, self.pieces, self.dtype = gpu, pieces, layers[0].dtype
-        self.stream = gpu.own_stream("test")
         self.layout = tables.describe(layers)
         self.run = tables.common_run([self.layout], [n for _, *edges in pieces for n in edges])
         self.high = -(-max(nbytes for *_, nbytes in pieces) // SECTION_BYTES)
         with gpu:
+            self.stream = gpu.own_stream("test")
             self.packer = packer.Packer(gpu, self.stream)
         assert self.packer.can_pack(self.dtype, self.run)
 
