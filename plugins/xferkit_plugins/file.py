@@ -112,7 +112,7 @@ class FileStorage:
         return self._threads.map(attempt, files)
 
     def _read(self, path: str, slot: Slot) -> int | None:
-        """A record usually fills its slot, and then three system calls do."""
+        """For a record that fits an aligned slot, three system calls do."""
         if not (slot.address | slot.nbytes) % _BLOCK:
             with contextlib.suppress(OSError):
                 fd = os.open(path, _READ | _O_DIRECT if self._direct else _READ)

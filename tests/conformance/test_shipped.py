@@ -8,6 +8,7 @@ from tests.conformance.outcomes import assert_conforms
 EVICTING = ["storage.capacity", "storage.evicts-oldest", "storage.evictions-reported"]
 EVICTING += ["storage.bounded"]
 LENDING = ["storage.publish", "storage.borrow-pins", "storage.loans-return", "storage.immediate"]
+LENDING += ["storage.scattered-room", "storage.shorten"]
 REVOKING = ["write.grants", "write.revoke", "write.revoke-mid-write"]
 # The connector's rules for these two would repeat those of `tcp` and `file`, which use them.
 ONLY = {"host": ["staging.*"], "zmq": ["reservation.*", "notify.*"]}

@@ -12,7 +12,9 @@ Entry = tuple[str, int, float | None]
 class Storage(Protocol):
     """Keeps records: opaque runs of 1 byte to 8 MiB, each under a name of 64 lower-case hex digits.
 
-    Calls come from several threads at once, and give one result a name, in the caller's order.
+    Calls come from several threads at once, and give one result a name, in the caller's order. The
+    slots of one call may lie in several regions.
+
     An exception *returned* fails that record alone. An exception *raised* rests the tier for
     `tier_rest`. After a `ConnectionError`, or anything from `contains` or `read`, the core leaves
     it alone for that long. After any other from `write`, `delete` or `touch`, it still reads it.

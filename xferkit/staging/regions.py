@@ -11,7 +11,7 @@ import itertools
 import mmap
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import xxhash
@@ -121,6 +121,10 @@ class Region:
         ends = map(operator.add, offsets, sizes)
         if offsets and (min(offsets) < 0 or min(sizes) < 0 or max(ends) > self.nbytes):
             return list(map(self.slot, offsets, sizes))
+        return self.unchecked_slots(offsets, sizes)
+
+    def unchecked_slots(self, offsets: Iterable[int], sizes: Iterable[int]) -> list[Slot]:
+        """For pairs that are known to lie in this region."""
         # This costs a third of what calling the class does.
         fields = zip(itertools.repeat(self), offsets, sizes, strict=False)
         return list(map(tuple.__new__, itertools.repeat(Slot), fields))
@@ -174,7 +178,8 @@ class SplitSlot(Slot):
         """A plain slot if there is only one run."""
         if len(runs) == 1:
             return runs[0]
-        slot = cls(runs[0].region, runs[0].offset, sum(run.nbytes for run in runs))
+        nbytes = sum(map(operator.itemgetter(2), runs))
+        slot = tuple.__new__(cls, (runs[0].region, runs[0].offset, nbytes))
         slot._runs = runs
         return slot
 

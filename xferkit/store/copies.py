@@ -27,7 +27,7 @@ Seals = Mapping[str, bytes]
 
 def seals_of(chunk: Chunk) -> Seals:
     """Take them while the records still lie in their room."""
-    starts = (bytes(slot.view[:SEAL_BYTES]) for slot in chunk.slots)
+    starts = (bytes(slot.runs[0].view[:SEAL_BYTES]) for slot in chunk.slots)
     return dict(zip(chunk.names, starts, strict=True))
 
 
@@ -79,7 +79,11 @@ async def _read_whole(tiers: Tiers, tier: OrderedTier, chunk: Chunk) -> list[byt
     try:
         with await tiers.pool.take(chunk) as room:
             sizes = await tier.call("read", chunk.names, room.chunk.slots, room=room)
-            rows = zip(seals_of(room.chunk).values(), sizes, chunk.sizes, strict=True)
-            return [seal if size == expected else None for seal, size, expected in rows]
+            # A record may be shorter than its slot. Bytes that it did not fill are no seal.
+            whole = (
+                not isinstance(size, Exception | None) and SEAL_BYTES <= size <= most
+                for size, most in zip(sizes, chunk.sizes, strict=True)
+            )
+            return list(map(seals_of(room.chunk.where(list(whole))).get, chunk.names))
     finally:
         tiers.reading.give(chunk.nbytes)

@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 
-from xferkit.contracts.storage import Allocating, Guarding
+from xferkit.contracts.storage import Allocating, Framed, Guarding
 from xferkit.errors import ConfigError, TransferError, Unavailable
 from xferkit.registry import Registry
 from xferkit.runtime.backoff import backoff
@@ -18,6 +18,7 @@ from xferkit.store.helper.owner import Launcher
 from xferkit.store.record import MAX_RECORD_BYTES
 from xferkit.store.reopening import Reopening
 from xferkit.store.room import shared_region
+from xferkit.store.stand_ins import StandIns
 
 log = logging.getLogger("xferkit")
 
@@ -36,6 +37,9 @@ class Backends:
         self.down: dict[str, str] = {}
         self.hub: Region | None = None
         self.hub_mark: Callable[[], int] | None = None
+        # For each slower tier, if the hub lends split slots.
+        self.stand_ins: dict[str, StandIns] = {}
+        self._hub_is_framed = False
         away = [name for name in self._tiers if settings.helpers and registry.traits(name).helper]
         for name in self._tiers:
             if name not in away:
@@ -46,11 +50,16 @@ class Backends:
             log.warning("%s runs in this process, since a tier's memory cannot be shared", away)
             while away:
                 self._open_here(away.pop(0))
+        for name in settings.tiers[1:] if self._hub_is_framed else ():
+            allocate = shared_region if name in away else Region.allocate
+            self.stand_ins[name] = StandIns(loop, allocate, settings.tier_timeout)
+            stack.callback(self.stand_ins[name].close)
         for name, backend in self.by_name.items():
             if isinstance(backend, InProcess):
-                backend.register([self.pool] if name == settings.tiers[0] else self.regions)
+                first = name == settings.tiers[0]
+                backend.register([self.pool] if first else self._regions_of(name))
             elif isinstance(backend, Reopening):
-                backend.regions = self.regions
+                backend.regions = self._regions_of(name)
         self._open_in_helpers(away)
 
     def outdated(self) -> bool:
@@ -67,6 +76,10 @@ class Backends:
                 return True
         return False
 
+    def _regions_of(self, name: str) -> list[Region]:
+        """All that a slot may lie in when it is passed to that tier."""
+        return self.regions + (self.stand_ins[name].regions if name in self.stand_ins else [])
+
     def _open_here(self, name: str) -> None:
         backend: Backend
         if self._tiers[name].optional:
@@ -82,6 +95,7 @@ class Backends:
         if name == self._settings.tiers[0] and isinstance(backend, InProcess) and backend.lends:
             self._stack.callback(self._close_hub, backend)
             self.hub = backend.storage.region
+            self._hub_is_framed = backend.offers(Framed)
             self.hub_mark = backend.storage.mark if backend.offers(Guarding) else None
         else:
             self._stack.callback(backend.close)
@@ -89,7 +103,8 @@ class Backends:
     def _open_in_helpers(self, names: list[str]) -> None:
         helpers = {}
         for name in names:
-            launcher = Launcher(self._loop, name, self._registry.tier_config(name), self.regions)
+            config = self._registry.tier_config(name)
+            launcher = Launcher(self._loop, name, config, self._regions_of(name))
             helpers[name] = launcher.launch()
             self.by_name[name] = Reopening(self._loop, name, launcher.launch, helpers[name])
             self._stack.callback(self.by_name[name].close)
@@ -117,7 +132,8 @@ class Backends:
         """Closing ends its loans. A call that is stuck in another tier may still write to one, so
         the hub stays open until that call has returned."""
         others = [backend for backend in self.by_name.values() if backend is not hub]
-        close_when(lambda: not any(backend.busy for backend in others), hub.close)
+        users: list[Backend | StandIns] = [*others, *self.stand_ins.values()]
+        close_when(lambda: not any(user.busy for user in users), hub.close)
 
     @contextlib.contextmanager
     def _unless_optional(self, name: str) -> Iterator[None]:

@@ -13,6 +13,7 @@ from xferkit.runtime.loop import Budget, Loop, Pending
 from xferkit.runtime.metrics import Metrics
 from xferkit.store.backend import Backend, Locked, Method
 from xferkit.store.room import Room
+from xferkit.store.stand_ins import StandIns
 
 log = logging.getLogger("xferkit")
 
@@ -80,6 +81,7 @@ class Tier:
         self.read_only = bool(configured and configured.read_only)
         self.timeout = min(settings.tier_timeout, settings.timeout)
         self.may_probe = True
+        self.stand_ins: StandIns | None = None  # Set if it may be passed split slots.
         self._loop = loop
         self._settings = settings
         self._metrics = metrics
@@ -113,7 +115,7 @@ class Tier:
         try:
             if not (self.readable if reading else self.writable):
                 raise TierDown(f'storage "{self.name}" is resting after a failure')
-            began, call = time.monotonic(), self.backend.start(method, items, *more)
+            began, call = time.monotonic(), self._start(method, items, *more)
             if room and not call.done:
                 self._hold(room, call)
             if not (call.done or await self._loop.within(self.timeout, call)):
@@ -165,6 +167,11 @@ class Tier:
             "quarantined_bytes": self._quarantined_bytes,
             **self.backend.stats(),
         }
+
+    def _start(self, method: Method, *arguments: Any) -> Pending[Any]:
+        if self.stand_ins:
+            return self.stand_ins.start(self.backend, method, *arguments)
+        return self.backend.start(method, *arguments)
 
     def _hold(self, room: Room, call: Pending[Any]) -> None:
         def let_go() -> None:

@@ -17,6 +17,7 @@ from xferkit.store.hub import Hub
 from xferkit.store.opening import Backends
 from xferkit.store.order import Order
 from xferkit.store.room import PoolRooms
+from xferkit.store.stand_ins import MAX_CALL_BYTES
 
 T = TypeVar("T")
 
@@ -28,7 +29,6 @@ _MAX_SAVING = 4 << 30
 # Each chunk costs about 1 ms of Python. A save's are smaller, since the records of its last chunk
 # are sealed only after the copy.
 _MAX_GPU_LOAD_CHUNK, _MAX_GPU_SAVE_CHUNK = 640 << 20, 256 << 20
-_MAX_CHUNK = 64 << 20
 _MAX_CPU_CHUNK = 32 << 20
 
 
@@ -68,6 +68,7 @@ class Tiers:
         ]
         why = "it could not be opened anew" if renewing else "it is optional, and down"
         for tier in self.all:
+            tier.stand_ins = backends.stand_ins.get(tier.name)
             if (problem := backends.down.get(tier.name)) is not None:
                 tier.fail(ConnectionError(f"{why}: {problem}"), reading=True)
         self.hub = Hub(loop, self.all[0], backends.hub, backends.hub_mark) if backends.hub else None
@@ -115,12 +116,12 @@ class Tiers:
         pool, alone = self.pool.capacity, len(self.slow) < 2
         self.reading = Budget(pool * 7 // 8 if alone else pool // 2)
         self.writing = Budget(pool // 2 if alone else pool // 4)
-        self.chunk_bytes = min(pool // 8, _MAX_CHUNK)
+        self.chunk_bytes = min(pool // 8, MAX_CALL_BYTES)
         hub = self.hub.region.nbytes if self.hub else 0
         self.loading = Budget(min(hub // 4, _MAX_LOADING))
         self.saving = Budget(min(hub // 4, _MAX_SAVING))
         self.hub_chunk_bytes = min(hub // 16, _MAX_CPU_CHUNK)
-        self.behind_chunk_bytes = min(hub // 32, _MAX_CHUNK)
+        self.behind_chunk_bytes = min(hub // 32, MAX_CALL_BYTES)
         self.gpu_load_chunk_bytes = min(hub // 16, _MAX_GPU_LOAD_CHUNK)
         self.gpu_save_chunk_bytes = min(hub // 16, _MAX_GPU_SAVE_CHUNK)
         # What has been saved to the hub and not yet to the slower tiers.

@@ -33,6 +33,7 @@ def opens(trial: Trial) -> None:
         xferkit.Bounded,
         xferkit.Evicting,
         xferkit.Expiring,
+        xferkit.Framed,
         xferkit.Guarding,
         xferkit.Immediate,
         xferkit.Lending,

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 import xferkit
-from xferkit import Slot
+from xferkit import Region, Slot
 from xferkit_conformance.data import MIB, expect_bytes
 from xferkit_conformance.failures import expect
 from xferkit_conformance.rule import rule
@@ -12,6 +12,7 @@ from xferkit_conformance.suites.common import one_each
 from xferkit_conformance.suites.storage_client import POOL, Client
 from xferkit_conformance.trial import SMALL_CAPACITY, Trial
 
+_FRAME = 4096
 _FIT = SMALL_CAPACITY // MIB  # How many records of 1 MiB fill the store.
 
 
@@ -23,7 +24,7 @@ class Borrower(Client):
         """Offers the same bytes as a copy under each name."""
         slots = [slot for slot in self.claim([len(data)] * len(names)) if slot]
         for slot in slots:
-            slot.view[:] = data
+            _put_into(slot, data)
         stored = getattr(self.storage, method)(names, slots, mark)
         self.storage.release(slots)
         return list(map(bool, stored))
@@ -52,11 +53,29 @@ class Borrower(Client):
 
     def _lent(self, method: str, asked: Sequence[object]) -> list[Slot | None]:
         slots = one_each(method, getattr(self.storage, method)(asked), asked)
-        home = self.storage.region
         for slot in filter(None, slots):
-            inside = slot.region is home and 0 <= slot.offset <= home.nbytes - slot.nbytes
-            expect(inside, f"{method}() gave a slot outside the plugin's region")
+            self._expect_sound(method, slot)
         return slots
+
+    def _expect_sound(self, method: str, slot: Slot) -> None:
+        home, runs = self.storage.region, slot.runs
+        for run in runs:
+            inside = run.region is home and 0 <= run.offset <= home.nbytes - run.nbytes
+            expect(inside, f"{method}() gave a slot outside the plugin's region")
+        if isinstance(slot, xferkit.SplitSlot):
+            framed = self._trial.offers(self.storage, xferkit.Framed)
+            expect(framed, f"{method}() gave a split slot, but the plugin is not xferkit.Framed")
+            numbers = [run.offset for run in runs] + [run.nbytes for run in runs[:-1]]
+            aligned = not any(number % _FRAME for number in numbers)
+            expect(aligned, f"{method}() gave a split slot whose runs are not whole 4 KiB frames")
+
+
+def _put_into(slot: Slot, data: bytes) -> None:
+    xferkit.copy_slot(slot, Region(bytearray(data)).slot(0, len(data)))
+
+
+def _bytes_of(slot: Slot | None) -> bytes | None:
+    return b"".join(run.view for run in slot.runs) if slot else None
 
 
 def _fill(trial: Trial, client: Client, count: int) -> list[str]:
@@ -156,13 +175,13 @@ def publish(trial: Trial) -> None:
         slots = [slot for slot in client.claim(sizes) if slot]
         expect(len(slots) == len(sizes), "claim() found no room in an empty store")
         for slot, data in zip(slots, records.values(), strict=True):
-            slot.view[:] = data
+            _put_into(slot, data)
         client.storage.publish(names, slots)
         peer.expect(records, "just after publish()")
         client.storage.release(slots)
         lent = client.borrow(names)
         for loan, data in zip(lent, records.values(), strict=True):
-            expect_bytes(bytes(loan.view) if loan else None, data, "a borrowed record")
+            expect_bytes(_bytes_of(loan), data, "a borrowed record")
         client.storage.release(lent)
 
 
@@ -182,7 +201,7 @@ def borrow_pins(trial: Trial) -> None:
         peer.put({name: other})
     fates = ("overwritten", "deleted", "crowded out")
     for slot, data, fate in zip(lent, records.values(), fates, strict=True):
-        expect_bytes(bytes(slot.view) if slot else None, data, f"a loan whose record was {fate}")
+        expect_bytes(_bytes_of(slot), data, f"a loan whose record was {fate}")
     client.storage.release(lent)
 
 
@@ -200,6 +219,56 @@ def loans_return(trial: Trial) -> None:
     client.delete(names)
     lost = "the loans of a killed process did not come back"
     trial.eventually(lambda: client.room() >= room, lost, pause=0.1)
+
+
+@rule("storage.scattered-room", needs=xferkit.Framed, fills=True)
+def scattered_room(trial: Trial) -> None:
+    """Free frames take a record wherever they lie, and no other record is evicted or changed."""
+    client, peer = Borrower(trial), trial.peer(Client)
+    small = MIB // 4
+    slots = [slot for _ in range(8 * _FIT) for slot in client.claim([small]) if slot]
+    expect(len(slots) >= 64, f"claim() found room for only {len(slots)} records of 256 KiB")
+    slots.sort(key=lambda slot: slot.offset)
+    kept = dict(zip(trial.names(len(slots[::2])), slots[::2], strict=True))
+    filler = trial.data(small)
+    for slot in kept.values():
+        _put_into(slot, filler)
+    client.storage.publish(list(kept), list(kept.values()))
+    client.storage.release(slots)
+    (name,), data = trial.names(1), trial.data(3 * MIB + 5)
+    claimed = list(filter(None, client.claim([len(data)])))
+    expect(claimed, "claim() found no room, though half of the frames are free")
+    _put_into(claimed[0], data)
+    client.storage.publish([name], claimed)
+    client.storage.release(claimed)
+    expect(all(client.contains(list(kept))), "a record was evicted to make a hole")
+    peer.expect({name: data}, "a record in scattered frames")
+    lent = client.borrow([name, *kept])
+    for loan, expected in zip(lent, [data, *[filler] * len(kept)], strict=True):
+        expect_bytes(_bytes_of(loan), expected, "a borrowed record, after frames were reused")
+    client.storage.release(lent)
+
+
+@rule("storage.shorten", needs=xferkit.Framed, fills=True)
+def shorten(trial: Trial) -> None:
+    """A shortened claim becomes a record of its new size, and the rest is free at once."""
+    client, peer = Borrower(trial), trial.peer(Client)
+    room = client.room()
+    records = dict(zip(trial.names(2), map(trial.data, (1, 2 * _FRAME + 1)), strict=True))
+    for release_short in (False, True):
+        claimed = list(filter(None, client.claim([4 * MIB] * 2)))
+        expect(len(claimed) == 2, "claim() found no room in an empty store")
+        short = []
+        for slot, data in zip(claimed, records.values(), strict=True):
+            _put_into(slot, data)
+            short.append(slot.cut(0, len(data)))
+        client.storage.shorten(short)
+        expect(client.room() >= room - 2, "shorten() did not free the rest of a claim")
+        client.storage.publish(list(records), short)
+        client.storage.release(short if release_short else claimed)
+        peer.expect(records, "after shorten()", 0, 4 * MIB)
+        client.delete(list(records))
+        expect(client.room() >= room, "a shortened claim did not become free")
 
 
 @rule("storage.immediate", needs=xferkit.Immediate)

@@ -8,7 +8,7 @@ import attrs
 
 import xferkit
 from xferkit import Size, option
-from xferkit_plugins.memory import segment
+from xferkit_plugins.memory import numa, segment
 from xferkit_plugins.memory.storage import MemoryStorage
 
 CONTRACT = 2
@@ -17,6 +17,7 @@ TRAITS = xferkit.Traits(
         xferkit.Bounded,
         xferkit.Evicting,
         xferkit.Expiring,
+        xferkit.Framed,
         xferkit.Guarding,
         xferkit.Immediate,
         xferkit.Lending,
@@ -36,8 +37,8 @@ class Options:
         help="The tier's size, its index included. If unset: the size it has, or else 1GiB.",
         role="capacity",
     )
-    numa_node: int | None = option(
-        None, help="Where a new tier's memory goes. If unset: the GPU's node."
+    numa_node: int | list[int] | None = option(
+        None, help="The node or nodes that a new tier is spread over. If unset: those of the GPUs."
     )
     directory: Path = option(
         Path("/dev/shm"), help="The tmpfs that holds the tier's segment.", role="directory"
@@ -53,7 +54,7 @@ class Options:
             raise xferkit.ConfigError(
                 f"memory.capacity must be from 64KiB to 4TiB, not {self.capacity} bytes."
             )
-        if self.numa_node is not None and not 0 <= self.numa_node < segment.MAX_NODES:
+        if not all(0 <= node < numa.MAX_NODES for node in _nodes(self)):
             raise xferkit.ConfigError(
                 f"memory.numa_node must be a node that `lscpu` lists, not {self.numa_node}."
             )
@@ -82,7 +83,13 @@ def remove(options: Options) -> int:
 
 @xferkit.hookimpl
 def xferkit_storage(options: Options) -> MemoryStorage:
-    return MemoryStorage(segment.Segment(_path(options), options.capacity, options.numa_node))
+    shared = segment.Segment(_path(options), options.capacity, _nodes(options))
+    return MemoryStorage(shared, numa.own_node())
+
+
+def _nodes(options: Options) -> list[int]:
+    named = options.numa_node
+    return [named] if isinstance(named, int) else sorted(set(named or ()))
 
 
 def _path(options: Options) -> Path:

@@ -9,17 +9,17 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import logging
 import mmap
 import os
-import platform
 import stat
 import struct
 import sys
+import time
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
-
-import torch
+from typing import IO
 
 from xferkit import (
     ConfigError,
@@ -30,22 +30,29 @@ from xferkit import (
     Unavailable,
     backoff,
 )
-from xferkit_plugins.memory import limits
-from xferkit_plugins.memory.index import MAX_BORROWERS
+from xferkit_plugins.memory import limits, migration, numa
+from xferkit_plugins.memory.tables import (
+    BUSY,
+    HEADER,
+    MAGIC,
+    MAX_BORROWERS,
+    MAX_ZONES,
+    STATE_AT,
+    VERSION,
+    ZONE_NODES,
+    Geometry,
+)
 
-VERSION = 1
-MAX_NODES = 1024
+log = logging.getLogger("xferkit")
+
 DEFAULT_CAPACITY = 1 << 30
-# Magic, version, and the size, which stays 0 until the segment is ready.
-HEADER = struct.Struct("<8sQQ")
 
-_MAGIC = b"XFERMEM\0"
 _FLOCK = struct.Struct("hhqqi4x")
 # Whoever has the file open shares a lock on this byte. Each borrower locks one before it.
 _IN_USE = MAX_BORROWERS
 _CREATION_TIMEOUT = 300.0
-_MBIND = {"x86_64": 237, "aarch64": 235}
-_PREFER_NODE = 1
+# Ranks that start together each have an old segment open for a moment, and so hinder its migration.
+_MIGRATION_TIMEOUT = 3.0
 _AT_FDCWD, _STATX_INO = -100, 0x100
 # Of `struct statx`: the inode, and the device's two numbers.
 _STATX = struct.Struct("32xQ96xII112x")
@@ -63,14 +70,15 @@ def check() -> None:
 
 
 class Segment:
-    def __init__(self, path: Path, capacity: int | None, node: int | None) -> None:
+    def __init__(self, path: Path, capacity: int | None, nodes: Sequence[int]) -> None:
+        """A new one lies on these NUMA nodes, or with none on those of the GPUs."""
         self.path = path
         self.history_path = _history_of(path)
         self._full_path = os.fsencode(path.absolute())
         self._removed = False
         try:
             with contextlib.ExitStack() as stack:
-                self._fd = _open_as_user(path)
+                self._fd = _open_as_user(path, capacity)
                 self._close = weakref.finalize(self, os.close, self._fd)
                 stack.callback(self._close)
                 _open_segments.add(self)
@@ -80,7 +88,7 @@ class Segment:
                 if not (size := self._ready_size()):
                     usual = _sizes_of_removed.get(self._full_path, DEFAULT_CAPACITY)
                     self.lock(_CREATION_TIMEOUT)
-                    size = self._ready_size() or self._create(capacity or usual, node)
+                    size = self._ready_size() or self._create(capacity or usual, nodes)
                     self.unlock()
                 if capacity not in (None, size):
                     raise ConfigError(
@@ -88,6 +96,8 @@ class Segment:
                         "users one capacity, set another memory.name, or remove it with "
                         "`xferkit cache remove`."
                     )
+                if migration.is_due(self._fd, size):  # An earlier release has just made it.
+                    raise _used_by_earlier_release(path)
                 self._size, self._identity = size, (found.st_ino, found.st_dev)
                 self.memory = self._map(size)
                 stack.pop_all()
@@ -147,18 +157,18 @@ class Segment:
         if not (header := os.pread(self._fd, HEADER.size, 0)):
             return 0
         magic, version, size = HEADER.unpack(header.ljust(HEADER.size, b"\xff"))
-        if magic == _MAGIC and version != VERSION:
+        if magic == MAGIC and version not in (VERSION, migration.OLD_VERSION):
             raise ConfigError(
                 f"{self.path} has layout {version}, and this xferkit reads layout {VERSION}. Set "
                 "another memory.name, or remove that file. It was not changed."
             )
-        if magic != _MAGIC or (size and size != os.fstat(self._fd).st_size):
+        if magic != MAGIC or (size and size != os.fstat(self._fd).st_size):
             raise ConfigError(
                 f"{self.path} is damaged or not xferkit's. Remove it, or set another memory.name."
             )
         return int(size)
 
-    def _create(self, size: int, node: int | None) -> int:
+    def _create(self, size: int, nodes: Sequence[int]) -> int:
         try:
             os.ftruncate(self._fd, 0)
             with contextlib.suppress(OSError):
@@ -173,19 +183,16 @@ class Segment:
                     f"memory limit leaves {left / 2**30:.2f} GiB, and shared memory counts too",
                     "Lower memory.capacity, or raise the limit.",
                 )
-            os.pwrite(self._fd, HEADER.pack(_MAGIC, VERSION, 0), 0)
+            os.pwrite(self._fd, HEADER.pack(MAGIC, VERSION, 0), 0)
             os.ftruncate(self._fd, size)
             with self._map(size) as memory:
-                if node is not None and not _prefer(memory, node):
-                    raise ConfigError(
-                        f"cannot place memory on NUMA node {node}: "
-                        f"{os.strerror(ctypes.get_errno())}. Change or remove memory.numa_node."
-                    )
-                if node is None and (near := gpu_node()) is not None:
-                    _prefer(memory, near)
+                zones = _place(memory, nodes)
                 self._use_huge_pages(size)
                 # All of it now, or a full tmpfs would later kill the process with SIGBUS.
                 os.posix_fallocate(self._fd, 0, size)
+                words = [node + 1 for node in zones] + [0] * (MAX_ZONES - len(zones))
+                ZONE_NODES.pack_into(memory, HEADER.size, *words)
+                memory[STATE_AT + 8 * BUSY] = 1  # Its first user builds the index.
         except BaseException as error:
             os.ftruncate(self._fd, 0)
             if isinstance(error, OSError):
@@ -195,7 +202,7 @@ class Segment:
                     "Lower memory.capacity, or enlarge that file system (in Docker, --shm-size).",
                 ) from None
             raise
-        os.pwrite(self._fd, HEADER.pack(_MAGIC, VERSION, size), 0)
+        os.pwrite(self._fd, HEADER.pack(MAGIC, VERSION, size), 0)
         return size
 
     def _use_huge_pages(self, size: int) -> None:
@@ -251,18 +258,19 @@ def remove(path: Path) -> int:
         ) from None
 
 
-def gpu_node(root: Path = Path("/")) -> int | None:
-    """The NUMA node of this process's GPU, or of all GPUs if they share one. Never starts CUDA."""
-    if torch.cuda.is_initialized():
-        gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
-        buses = [f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"]
-    else:
-        buses = [path.name for path in root.glob("proc/driver/nvidia/gpus/*")]
+def _place(memory: mmap.mmap, nodes: Sequence[int]) -> list[int]:
+    """Gives the node of each zone. Only nodes that the user has named must be had."""
+    geometry = Geometry(len(memory), nodes or numa.gpu_nodes())
     try:
-        nodes = {int((root / f"sys/bus/pci/devices/{bus}/numa_node").read_text()) for bus in buses}
-    except (OSError, ValueError):
-        return None
-    return nodes.pop() if len(nodes) == 1 and min(nodes) >= 0 else None
+        numa.place(memory, geometry)
+    except OSError as error:
+        problem = f"cannot place memory on {error.strerror}: {os.strerror(error.errno or 0)}"
+        if nodes:
+            raise ConfigError(f"{problem}. Change or remove memory.numa_node.") from None
+        if geometry.zones > 1:
+            log.warning("%s. In Docker, pass --cap-add SYS_NICE.", problem)
+        return []
+    return geometry.nodes
 
 
 def _identity_of(path: bytes) -> tuple[int, int] | None:
@@ -279,16 +287,29 @@ def _identity_of(path: bytes) -> tuple[int, int] | None:
     return status.st_ino, status.st_dev
 
 
-def _open_as_user(path: Path) -> int:
-    """Opens the file, and keeps `remove` away. If that is at work, it waits and makes a new one."""
+def _open_as_user(path: Path, capacity: int | None) -> int:
+    """Opens the file, and keeps `remove` away. If that is at work, it waits and makes a new one.
+    A segment of an earlier release is migrated, once nobody else has it open."""
+    began = time.monotonic()
     for _ in backoff(_CREATION_TIMEOUT):
         with contextlib.ExitStack() as stack:
             fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             stack.callback(os.close, fd)
-            if _lock_bytes(fd, fcntl.F_RDLCK, _IN_USE, 1) and os.fstat(fd).st_nlink:
+            if os.fstat(fd).st_uid == os.geteuid() and migration.is_due(fd, capacity):
+                migrated = _lock_bytes(fd, fcntl.F_WRLCK, 0, _IN_USE + 1) and migration.begin(fd)
+                if not migrated and time.monotonic() - began > _MIGRATION_TIMEOUT:
+                    raise _used_by_earlier_release(path)
+            elif _lock_bytes(fd, fcntl.F_RDLCK, _IN_USE, 1) and os.fstat(fd).st_nlink:
                 stack.pop_all()
                 return fd
     raise OSError(errno.EBUSY, "it is being removed")
+
+
+def _used_by_earlier_release(path: Path) -> Unavailable:
+    return Unavailable(
+        f"{path} has the layout of an earlier xferkit, and another process still has it open",
+        "Stop the servers of that release, and its records are kept. Or set another memory.name.",
+    )
 
 
 def _lock_bytes(fd: int, kind: int, start: int, length: int) -> bool:
@@ -301,17 +322,6 @@ def _lock_bytes(fd: int, kind: int, start: int, length: int) -> bool:
 
 def _history_of(path: Path) -> Path:
     return path.with_name(path.name.replace("-memory-", "-history-", 1))
-
-
-def _prefer(memory: mmap.mmap, node: int) -> bool:
-    """On a tmpfs the policy stays with the file, whoever touches its pages."""
-    ctypes.set_errno(errno.ENOSYS)
-    if (number := _MBIND.get(platform.machine())) is None:
-        return False
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    head = map(ctypes.c_long, (number, address, len(memory), _PREFER_NODE))
-    nodes = (1 << node).to_bytes(MAX_NODES // 8, "little")
-    return not _libc.syscall(*head, nodes, ctypes.c_long(MAX_NODES + 1), ctypes.c_long(0))
 
 
 def _leave_locks_to_parent() -> None:

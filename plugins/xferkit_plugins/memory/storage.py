@@ -2,30 +2,46 @@
 
 import contextlib
 import errno
-import math
+import logging
+import operator
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
-from xferkit import DeadlineExceeded, Entry, InputError, Region, Slot, TransferError, UseHistory
-from xferkit_plugins.memory.index import (
+from xferkit import (
+    DeadlineExceeded,
+    Entry,
+    InputError,
+    Region,
+    Slot,
+    SplitSlot,
+    TransferError,
+    UseHistory,
+    copy_slot,
+)
+from xferkit_plugins.memory.index import Index
+from xferkit_plugins.memory.segment import Segment
+from xferkit_plugins.memory.tables import (
+    BATCH,
     BORROWERS,
     BUSY,
     CHANGES,
+    DAMAGED,
+    FRAME,
     MAX_BORROWERS,
+    MIGRATING,
     NAME,
-    PAGE,
     RECORDS,
-    USED_PAGES,
-    Index,
+    Heads,
     Names,
-    Pages,
+    Tables,
 )
-from xferkit_plugins.memory.segment import Segment
+
+log = logging.getLogger("xferkit")
 
 _LOCK_TIMEOUT = 5.0
 # Readers need no lock, so they do not wait long for one whose holder may be stopped.
@@ -33,8 +49,9 @@ _READERS_PATIENCE = 0.05
 _SPIN = 200e-6
 # How often a claim looks for borrowers that have died.
 _LOOK_FOR_DEAD_EVERY = 0.2
-# A listing looks through this many pages at once, and gives this many records.
-_STRETCH, _LISTED = 4096, 480
+# A listing looks through this many frames at once.
+_STRETCH = 4096
+_MAX_SIZE = (1 << 32) - 1
 _MAX_EVICTED_BYTES = NAME.itemsize << 16
 
 
@@ -42,17 +59,18 @@ class MemoryStorage:
     """To hold loans, an object takes one of the segment's 64 borrower numbers. A loan is that
     number's bit on an extent, and counts only while the object's process lives."""
 
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, segment: Segment, node: int | None) -> None:
+        """`node` is the NUMA node of the GPU that it serves."""
         self._segment = segment
-        self._index = Index(segment.memory, UseHistory(segment.history_path))
-        self.region = Region(self._index.data, file=(segment.fileno(), self._index.data_at))
-        self.capacity = self.region.nbytes
-        # A record that has no time of last use expires as if it had been used when `ttl` was set.
-        self._ttl, self._ttl_since = 0.0, math.nan
+        self._tables = tables = Tables(segment.memory)
+        self._index = Index(tables, UseHistory(segment.history_path), node)
+        self.region = Region(tables.data, file=(segment.fileno(), tables.data_at))
+        self.capacity = tables.usable * FRAME
+        self._ttl = 0.0
         self._lock = threading.Lock()  # Guards the segment's lock, and all that follows.
         self._holder: int | None = None  # The thread whose `try_lock` has both locks.
         self._own_bit = 0
-        self._loans = np.zeros(self._index.pages + 1, np.int64)  # This object's, on each extent.
+        self._loans = Counter[int]()  # This object's, on each extent.
         self._noting = threading.Lock()  # Guards the two below, and is never held for long.
         self._evicted, self._evictions = bytearray(), 0
         self._next_look_for_dead = 0.0
@@ -60,7 +78,17 @@ class MemoryStorage:
         self._copies = 0
         self._closed = False
         # Needs no lock. Loans wait here if the segment's lock is not to be had.
-        self._returned: deque[Pages] = deque()
+        self._returned: deque[list[int]] = deque()
+        if node is not None and tables.nodes and node not in tables.nodes:
+            log.warning(
+                "%s lies on NUMA nodes %s, and this GPU is on node %d. Name all in "
+                "memory.numa_node and make the tier anew, or set another memory.name.",
+                *(segment.path, tables.nodes, node),
+            )
+        if tables.state[MIGRATING] or not (tables.state[RECORDS] or any(tables.free)):
+            # A new or migrated segment has no index yet, and no request should wait for that.
+            with contextlib.suppress(DeadlineExceeded), self._locked(even_if_removed=True):
+                pass
 
     def try_lock(self) -> bool:
         if not self._lock.acquire(blocking=False):
@@ -82,7 +110,7 @@ class MemoryStorage:
         self._lock.release()
 
     def expire_after(self, seconds: float) -> None:
-        self._ttl, self._ttl_since = seconds, time.time()
+        self._ttl = seconds
 
     def was_removed(self) -> bool:
         return self._segment.was_removed()
@@ -104,7 +132,7 @@ class MemoryStorage:
             try:
                 for record, slot in zip(records, slots, strict=True):
                     if record and record.nbytes <= slot.nbytes:
-                        _copy(slot, record)
+                        copy_slot(slot, record)
             finally:
                 self.release([record for record in records if record])
         return [record.nbytes if record else None for record in records]
@@ -123,7 +151,7 @@ class MemoryStorage:
         ]
 
     def mark(self) -> int:
-        return self._index.state[CHANGES]
+        return self._tables.state[CHANGES]
 
     def note_changed(self, names: Sequence[str] | None) -> None:
         digests = None if names is None else _digests(names)
@@ -148,17 +176,17 @@ class MemoryStorage:
     def touch(self, names: Sequence[str]) -> None:
         digests = _digests(names)
         with self._locked() as index:
-            pages = self._unexpired(index.find(digests))
-            if np.count_nonzero(pages) < len(pages):
-                pages, digests = pages[pages > 0], digests[pages > 0]
-            index.touch(pages[::-1])
+            heads = self._unexpired(index.find(digests))
+            if np.count_nonzero(heads) < len(heads):
+                heads, digests = heads[heads > 0], digests[heads > 0]
+            index.touch(heads[::-1])
             index.history.note_used(digests.tobytes())
 
     def reorder(self, names: Sequence[str]) -> None:
         digests = _digests(names)
         with self._locked() as index:
-            pages = self._unexpired(index.find(digests))
-            index.touch(pages[pages > 0][::-1])
+            heads = self._unexpired(index.find(digests))
+            index.touch(heads[heads > 0][::-1])
 
     def take_evicted(self) -> list[str]:
         with self._noting:
@@ -171,15 +199,26 @@ class MemoryStorage:
     def claim(self, sizes: Sequence[int]) -> list[Slot | None]:
         if min(sizes, default=1) < 1:
             raise InputError("a record holds 1 byte at least")
+        if max(sizes, default=1) > _MAX_SIZE:
+            raise InputError("a record holds less than 4 GiB")
+        sizes = list(map(operator.index, sizes))
         with self._locked() as index:
             bit = self._borrower_bit()
             if time.monotonic() >= self._next_look_for_dead:
                 self._drop_dead_borrowers()
-            pages = index.claim(sizes, bit, self._note_evicted)
-            if np.count_nonzero(pages) < len(pages) and self._drop_dead_borrowers():
-                again = np.array(sizes)[pages == 0].tolist()
-                pages[pages == 0] = index.claim(again, bit, self._note_evicted)
-            return self._lend(pages)
+            heads = index.claim(sizes, bit, self._note_evicted)
+            if np.count_nonzero(heads) < len(heads) and self._drop_dead_borrowers():
+                again = np.array(sizes)[heads == 0].tolist()
+                heads[heads == 0] = index.claim(again, bit, self._note_evicted)
+            return self._lend(heads)
+
+    def shorten(self, slots: Sequence[Slot]) -> None:
+        heads, sizes = _heads(slots), np.array(list(map(operator.itemgetter(2), slots)), np.intp)
+        with self._locked() as index:
+            self._check_claimed(heads)
+            if np.count_nonzero((sizes < 1) | (sizes > self._tables.size[heads])):
+                raise InputError("a claim can be shortened to 1 byte at least, and cannot grow")
+            index.shorten(heads, sizes)
 
     def publish(self, names: Sequence[str], slots: Sequence[Slot]) -> None:
         if len(set(names)) < len(names):  # The last counts.
@@ -189,19 +228,26 @@ class MemoryStorage:
 
     def release(self, slots: Sequence[Slot]) -> None:
         if slots and (self._copies or not self._closed):
-            self._returned.append(_pages(slots))
+            self._returned.append(_heads(slots).tolist())
             # If the lock is not to be had, the next call that gets it ends these loans.
             with contextlib.suppress(DeadlineExceeded), self._locked(even_if_removed=True):
                 pass
 
     def pages(self) -> Iterator[list[Entry]]:
-        stamp, found = self._index.stamp, list[int]()
+        """The least recently used come first, since `ttl` judges a tier by its first records."""
+        with self._locked() as index:
+            oldest = index.recency.oldest(BATCH, even_on_loan=True)
+            entries = self._entries(oldest)
+        yield entries
+        stamp, listed, found = self._tables.stamp, set(oldest.tolist()), list[int]()
         for start in range(0, len(stamp), _STRETCH):
-            found += (np.flatnonzero(stamp[start : start + _STRETCH]) + start).tolist()
-            while len(found) >= _LISTED:
-                yield self._entries(found[:_LISTED])
-                del found[:_LISTED]
-        yield self._entries(found)
+            heads = np.flatnonzero(stamp[start : start + _STRETCH]) + start
+            found += [head for head in heads.tolist() if head not in listed]
+            while len(found) >= BATCH or (found and start + _STRETCH >= len(stamp)):
+                with self._locked():
+                    entries = self._entries(np.array(found[:BATCH], np.intp))
+                yield entries
+                del found[:BATCH]
 
     def read_starts(self, names: Sequence[str], nbytes: int) -> list[bytes | None]:
         """It copies under the lock and takes no loan, so it does only a few records at a time."""
@@ -209,18 +255,18 @@ class MemoryStorage:
         for at in range(0, len(names), 64):
             digests = _digests(names[at : at + 64])
             with self._locked() as index:
-                for page in index.find(digests).tolist():
-                    offset, length = (page - 1) * PAGE, min(int(index.size[page]), nbytes)
-                    starts.append(bytes(index.data[offset : offset + length]) if page else None)
+                for record in self._slots(index.find(digests)):
+                    runs = record.cut(0, min(nbytes, record.nbytes)).runs if record else ()
+                    starts.append(b"".join(run.view for run in runs) if record else None)
         return starts
 
     def stats(self) -> dict[str, str | int]:
-        state = self._index.state
+        tables = self._tables
         return {
             "path": str(self._segment.path),
-            "capacity_bytes": self._index.pages * PAGE,
-            "used_bytes": state[USED_PAGES] * PAGE,
-            "records": state[RECORDS],
+            "capacity_bytes": self.capacity,
+            "used_bytes": self.capacity - sum(tables.free) * FRAME,
+            "records": tables.state[RECORDS],
             "evictions": self._evictions,
         }
 
@@ -240,7 +286,7 @@ class MemoryStorage:
             for at, (name, slot) in enumerate(zip(names, slots, strict=True)):
                 if room := self.claim([slot.nbytes])[0]:
                     try:
-                        _copy(room, slot)
+                        copy_slot(room, slot)
                         stored[at] = publish(name, room)
                     finally:
                         self.release([room])
@@ -248,63 +294,63 @@ class MemoryStorage:
 
     def _publish(self, names: Sequence[str], slots: Sequence[Slot], mark: int | None) -> list[bool]:
         """With a `mark` they are copies from a slower tier, and late ones are refused."""
-        digests, pages = _digests(names), _pages(slots)
+        digests, heads = _digests(names), _heads(slots)
+        if not len(heads) == len(set(names)) == len(names):
+            raise InputError("each name needs a claimed slot of its own")
         with self._locked() as index:
-            claimed = pages[(self._loans[pages] > 0) & (index.stamp[pages] == 0)]
-            if len(set(claimed.tolist())) == len(pages) == len(set(names)) == len(names):
-                if mark is None:
-                    index.publish(pages, digests)
-                    stored = [True] * len(names)
-                else:
-                    allowed = index.may_take_copies(digests, mark)
-                    index.publish(pages[allowed], digests[allowed])
-                    stored = allowed.tolist()
-            else:
-                stored = None
-        if stored is None:
-            raise InputError("each name needs a claimed slot that has not been published")
-        return stored
+            self._check_claimed(heads)
+            if mark is None:
+                index.publish(heads, digests)
+                return [True] * len(names)
+            allowed = index.may_take_copies(digests, mark)
+            index.publish(heads[allowed], digests[allowed])
+            return list(allowed.tolist())
 
-    def _unexpired(self, pages: Pages) -> Pages:
+    def _check_claimed(self, heads: Heads) -> None:
+        distinct = set(heads.tolist())
+        lent = len(distinct) == len(heads) and distinct <= self._loans.keys()
+        if not lent or np.count_nonzero(self._tables.stamp[heads]):
+            raise InputError("this needs claimed slots that have not been published, each once")
+
+    def _unexpired(self, heads: Heads) -> Heads:
         if self._ttl:
-            pages[self._index.used_at(pages, self._ttl_since) < time.time() - self._ttl] = 0
-        return pages
+            heads[self._index.recency.used_at(heads) < time.time() - self._ttl] = 0
+        return heads
 
-    def _entries(self, found: list[int]) -> list[Entry]:
-        with self._locked() as index:
-            pages = np.array(found, np.intp)
-            pages = pages[index.stamp[pages] > 0]
-            names, sizes = index.names(pages), index.size[pages].tolist()
-            times = index.used_at(pages, self._ttl_since).tolist()
-        return [
-            (name, size, None if math.isnan(used_at) else used_at)
-            for name, size, used_at in zip(names, sizes, times, strict=True)
-        ]
+    def _entries(self, heads: Heads) -> list[Entry]:
+        tables = self._tables
+        heads = heads[tables.stamp[heads] > 0]
+        names = tables.names[heads].tobytes().hex(" ", NAME.itemsize).split()
+        times = self._index.recency.used_at(heads).tolist()
+        return list(zip(names, tables.size[heads].tolist(), times, strict=True))
 
     def _borrow(self, names: Sequence[str], timeout: float) -> list[Slot | None]:
         digests = _digests(names)
         with self._locked(timeout) as index:
-            bit = np.uint64(self._borrower_bit())
-            pages = self._unexpired(index.find(digests))
-            index.loans[pages[pages > 0]] |= bit
-            return self._lend(pages)
+            bit = self._borrower_bit()
+            heads = self._unexpired(index.find(digests))
+            if np.count_nonzero(heads):
+                index.lend(heads[heads > 0], bit)
+            return self._lend(heads)
 
     def _read_unlocked(self, name: str, slot: Slot) -> int | None:
         """With no loan, the copy counts only if the record was the same before and after it."""
-        index, digest = self._index, _digests([name])
+        digest = _digests([name])
 
-        def look() -> tuple[int, int, int]:
-            page = int(self._unexpired(index.peek(digest))[0])
-            return page, int(index.stamp[page]), int(index.size[page])
+        def look() -> tuple[int, int]:
+            head = int(self._unexpired(self._index.peek(digest))[0])
+            return head, int(self._tables.stamp[head])
 
         for _ in range(3):
-            page, _stamp, size = before = look()
-            if not page:
+            head, _stamp = before = look()
+            if not head:
                 break
-            if size <= slot.nbytes:
-                _copy(slot, self.region.slot((page - 1) * PAGE, size))
-            if look() == before:
-                return size
+            with contextlib.suppress(InputError, LookupError):  # Its entry was changed just now.
+                (record,) = self._slots(np.array([head]))
+                if record and record.nbytes <= slot.nbytes:
+                    copy_slot(slot, record)
+                if record and look() == before:
+                    return record.nbytes
         return None
 
     @contextlib.contextmanager
@@ -331,15 +377,10 @@ class MemoryStorage:
         if must_lock:
             self._wait_for_lock(timeout or _LOCK_TIMEOUT)
         try:
-            index.follow_history()
-            if index.state[BUSY]:
-                index.rebuild()
-            # It stays set if this process dies, or is interrupted, halfway through a change.
-            index.state[BUSY] = 1
+            index.catch_up()
             while self._returned:
                 self._end_loans(self._returned.popleft())
             yield index
-            index.state[BUSY] = 0
         finally:
             if must_lock:
                 self.unlock()
@@ -355,21 +396,47 @@ class MemoryStorage:
             self._lock.release()
             raise
 
-    def _lend(self, pages: Pages) -> list[Slot | None]:
-        found = pages[pages > 0]
-        np.add.at(self._loans, found, 1)
-        slots = self.region.slots(((found - 1) * PAGE).tolist(), self._index.size[found].tolist())
-        if len(found) == len(pages):
-            return list(slots)
-        in_turn = iter(slots)
-        return [next(in_turn) if page else None for page in pages.tolist()]
+    def _lend(self, heads: Heads) -> list[Slot | None]:
+        try:
+            slots = self._slots(heads)
+        except LookupError:
+            self._tables.state[BUSY] = 1
+            raise
+        self._loans.update(heads[heads > 0].tolist())
+        return slots
 
-    def _end_loans(self, pages: Pages) -> None:
-        pages = pages[self._loans[pages] > 0]
-        np.subtract.at(self._loans, pages, 1)
-        ended = pages[self._loans[pages] <= 0]
-        self._loans[ended] = 0
-        self._index.end_loans(ended, self._own_bit)
+    def _slots(self, heads: Heads) -> list[Slot | None]:
+        tables, region = self._tables, self.region
+        sizes, offsets, split = tables.size[heads], (heads - 1) * FRAME, tables.split[heads] > 0
+        if np.count_nonzero((offsets + sizes > region.nbytes) & ~split):
+            raise LookupError(DAMAGED)
+        slots: list[Any] = region.unchecked_slots(offsets.tolist(), sizes.tolist())
+        for at in np.flatnonzero(split).tolist():
+            slots[at] = self._split_slot(*slots[at][1:])
+        for at in np.flatnonzero(heads == 0).tolist():
+            slots[at] = None
+        return slots
+
+    def _split_slot(self, offset: int, nbytes: int) -> Slot:
+        offsets, sizes = [], []
+        for start, length in self._index.extents.runs(offset // FRAME + 1):
+            offsets.append((start - 1) * FRAME)
+            sizes.append(length * FRAME)
+        if not sizes:
+            raise LookupError(DAMAGED)
+        sizes[-1] -= -nbytes % FRAME
+        return SplitSlot.of(self.region.unchecked_slots(offsets, sizes))
+
+    def _end_loans(self, heads: list[int]) -> None:
+        """Slots that are not on loan are passed over."""
+        loans, ended = self._loans, []
+        for head in heads:
+            count = loans.pop(head, 0)
+            if count == 1:
+                ended.append(head)
+            elif count:
+                loans[head] = count - 1
+        self._index.end_loans(np.array(ended, np.intp), self._own_bit, all_of_them=not loans)
 
     def _note_evicted(self, names: Names) -> None:
         with self._noting:
@@ -387,16 +454,16 @@ class MemoryStorage:
                     f"{MAX_BORROWERS} connectors move data through {self._segment.path} already, "
                     "which is the limit. Close one, or set another memory.name."
                 )
-            if self._index.state[BORROWERS] >> number & 1:
+            if self._tables.state[BORROWERS] >> number & 1:
                 self._index.drop_borrowers(1 << number)
             self._own_bit = 1 << number
-            self._index.state[BORROWERS] |= self._own_bit
+            self._tables.state[BORROWERS] |= self._own_bit
         return self._own_bit
 
     def _drop_dead_borrowers(self) -> bool:
         """Ends the loans of those that have died. Gives whether there were any."""
         self._next_look_for_dead = time.monotonic() + _LOOK_FOR_DEAD_EVERY
-        others = self._index.state[BORROWERS] & ~self._own_bit
+        others = self._tables.state[BORROWERS] & ~self._own_bit
         numbers = [number for number in range(others.bit_length()) if others >> number & 1]
         if dead := sum(1 << number for number in numbers if self._segment.number_is_free(number)):
             self._index.drop_borrowers(dead)
@@ -409,11 +476,5 @@ def _digests(names: Sequence[str]) -> Names:
     return np.frombuffer(bytes.fromhex("".join(names)), NAME, len(names))
 
 
-def _pages(slots: Sequence[Slot]) -> Pages:
-    return np.array(list(map(itemgetter(1), slots)), np.intp) // PAGE + 1
-
-
-def _copy(target: Slot, source: Slot) -> None:
-    """numpy gives up the GIL, and starts no threads."""
-    into = np.frombuffer(target.view, dtype=np.uint8, count=source.nbytes)
-    into[:] = np.frombuffer(source.view, dtype=np.uint8)
+def _heads(slots: Sequence[Slot]) -> Heads:
+    return np.array(list(map(operator.itemgetter(1), slots)), np.intp) // FRAME + 1

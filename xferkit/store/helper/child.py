@@ -61,8 +61,9 @@ class _Child(logging.Handler):
     def _answer(self, call: HelperCall) -> None:
         arguments: list[Any] = [call.names]
         try:
-            if call.region >= 0:
-                arguments.append(self._regions[call.region].slots(call.offsets, call.sizes))
+            if call.regions is not None:
+                regions = map(self._regions.__getitem__, call.regions)
+                arguments.append(list(map(Region.slot, regions, call.offsets, call.sizes)))
             results = self._plugin.method(call.method)(*arguments)
             if results is not None:
                 results = [printable(r) if isinstance(r, Exception) else r for r in results]

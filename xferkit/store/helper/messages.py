@@ -10,8 +10,8 @@ class HelperCall(msgspec.Struct, array_like=True):
     number: int
     method: str
     names: list[str]
-    # For a read or a write: which of the shared regions the slots lie in, and where.
-    region: int = -1
+    # For a read or a write: which of the shared regions each slot lies in, and where.
+    regions: list[int] | None = None
     offsets: list[int] = []
     sizes: list[int] = []
 

@@ -119,7 +119,7 @@ class Helper:
             return result
         if method in ("read", "write"):
             slots = arguments[1]
-            call.region = self._launcher.regions.index(slots[0].region)
+            call.regions = list(map(self._launcher.regions.index, map(itemgetter(0), slots)))
             call.offsets, call.sizes = (list(map(itemgetter(at), slots)) for at in (1, 2))
         self._calls[call.number] = result
         # If the socket is full, an earlier call has seen to it that the loop goes on sending.

@@ -2,7 +2,6 @@
 
 import contextlib
 import mmap
-import multiprocessing
 import os
 import random
 import signal
@@ -15,71 +14,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xferkit
+from tests.plugins.memory.support import (
+    KIB,
+    connector_of,
+    content,
+    fill,
+    held,
+    name,
+    process,
+    put,
+    tier_of,
+)
 from tests.support import eventually, pattern, poisoned, same
 from xferkit.store import record
-from xferkit_plugins.memory import index, limits, segment
+from xferkit_plugins.memory import extents, holes, index, limits, recency, tables
 
-KIB = 1 << 10
-ROOM = 240  # Pages in a tier of 1 MiB, rounded down to a multiple of 16.
-
-
-@pytest.fixture
-def options(shm_path):
-    return {"directory": shm_path, "capacity": "1MiB"}
-
-
-@pytest.fixture
-def open_tier(options):
-    with contextlib.ExitStack() as stack:
-        yield lambda **more: stack.enter_context(contextlib.closing(tier_of(options | more)))
-
-
-def tier_of(options):
-    return xferkit.open_plugin("storage", "memory", options)
-
-
-def connector_of(options):
-    return xferkit.Connector(storage="memory", memory=options, pool_size="8MiB")
-
-
-def name(number):
-    return record.name_of(b"%d" % number)
-
-
-def content(number, size):
-    return random.Random(number).randbytes(size)
-
-
-def put(tier, number, size=64 * KIB):
-    slot = xferkit.Region(bytearray(content(number, size))).slot(0, size)
-    return tier.write([name(number)], [slot]) == [None]
-
-
-def held(tier, numbers):
-    """Those that the tier holds, after checking their bytes."""
-    lent = dict(zip(numbers, tier.borrow(list(map(name, numbers))), strict=True))
-    found = {number: slot for number, slot in lent.items() if slot}
-    assert all(slot.view == content(number, slot.nbytes) for number, slot in found.items())
-    tier.release(list(found.values()))
-    return list(found)
-
-
-@contextlib.contextmanager
-def process(work, *arguments):
-    """Runs `work(ready, *arguments)` until it is ready, and kills it after the block."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    ours, theirs = context.Pipe()
-    child = context.Process(target=work, args=(theirs.send, *arguments), daemon=True)
-    child.start()
-    try:
-        theirs.close()
-        assert ours.poll(120)
-        ours.recv()
-        yield child
-    finally:
-        child.kill()
-        child.join(60)
+ROOM = 240  # Frames in a tier of 1 MiB, rounded down to a multiple of 16.
 
 
 def save_and_stay(ready, options):
@@ -101,7 +51,7 @@ def stop_halfway(ready, options, method):
         signal.pause()
 
     tier = tier_of(options)
-    setattr(index.Index, method, halt)
+    setattr(*method, halt)
     put(tier, 100)
 
 
@@ -153,10 +103,21 @@ def test_a_killed_process_leaves_no_pin(open_tier, options):
     assert all(put(tier, number) for number in range(8))
     with process(hold_everything, options):
         assert not put(tier, 8)
-    assert put(tier, 9, ROOM * index.PAGE)
+    assert put(tier, 9, ROOM * tables.FRAME)
 
 
-@pytest.mark.parametrize("method", ["_unlink", "_enter", "_append", "_free_unused"])
+@pytest.mark.parametrize(
+    "method",
+    [
+        (index.Index, "_unlink"),
+        (index.Index, "_link"),
+        (recency.Recency, "_append"),
+        (extents.Extents, "free"),
+        (holes.Holes, "_add"),
+        (holes.Holes, "take_whole"),
+    ],
+    ids=lambda method: method[1],
+)
 def test_a_process_killed_in_mid_change_leaves_no_lock_and_no_damage(open_tier, options, method):
     tier = open_tier()
     assert all(put(tier, number) for number in range(15))
@@ -165,7 +126,7 @@ def test_a_process_killed_in_mid_change_leaves_no_lock_and_no_damage(open_tier, 
     assert held(tier, range(1, 15)) == list(range(1, 15))
     assert all(put(tier, number) for number in range(15, 20))
     assert held(tier, range(20))[-14:] == list(range(6, 20))
-    assert put(tier, 20, ROOM * index.PAGE)
+    assert put(tier, 20, ROOM * tables.FRAME)
 
 
 def test_a_stopped_holder_of_the_lock_costs_saves_and_no_load(options, monkeypatch):
@@ -173,7 +134,7 @@ def test_a_stopped_holder_of_the_lock_costs_saves_and_no_load(options, monkeypat
     value = pattern((3000,))
     with xferkit.Connector(storage="memory", memory=options, tier_rest=0.01) as connector:
         connector.save({"k": value}).result()
-        with process(stop_halfway, options, "_enter"):
+        with process(stop_halfway, options, (index.Index, "_link")):
             assert connector.save({"other": value}).result() == {"other": False}
             assert connector.contains(["k", "other"]) == [True, False]
             assert same(connector.load(["k"]).result()["k"], value)
@@ -189,7 +150,7 @@ def test_records_stay_exact_while_writers_are_killed(open_tier, options):
                 seen.update(eventually(lambda s=seed: s in (got := held(tier, range(40))) and got))
         assert survivor.is_alive()
     assert len(seen) > 4
-    assert put(tier, 99, ROOM * index.PAGE)
+    assert put(tier, 99, ROOM * tables.FRAME)
 
 
 STEP = st.tuples(
@@ -211,12 +172,11 @@ def test_the_index_follows_a_model_of_least_recent_use(options, steps, alike):
             if action == "put":
                 slots = tier.claim([size] * len(names))
                 gone = tier.take_evicted()
-                if alike:
-                    assert gone == list(map(name, model))[: len(gone)]
+                assert gone == list(map(name, model))[: len(gone)]
                 model = {n: s for n, s in model.items() if name(n) not in gone}
                 new = {n: slot for n, slot in zip(numbers, slots, strict=True) if slot}
                 for number, slot in new.items():
-                    slot.view[:] = content(number, size)
+                    fill(slot, number)
                     model.pop(number, None)
                     model[number] = size
                 tier.publish(list(map(name, new)), list(new.values()))
@@ -229,11 +189,11 @@ def test_the_index_follows_a_model_of_least_recent_use(options, steps, alike):
                 tier.delete(names)
                 model = {n: s for n, s in model.items() if n not in numbers}
             else:
-                tier._index.state[index.BUSY] = 1
+                tier._tables.state[tables.BUSY] = 1
             assert held(tier, range(25)) == sorted(model)
-            pages = sum(-(-size // index.PAGE) for size in model.values())
+            pages = sum(-(-size // tables.FRAME) for size in model.values())
             stats = tier.stats()
-            assert (stats["records"], stats["used_bytes"]) == (len(model), pages * index.PAGE)
+            assert (stats["records"], stats["used_bytes"]) == (len(model), pages * tables.FRAME)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -304,40 +264,20 @@ def test_another_capacity_or_layout_is_refused_and_changes_nothing(open_tier):
     with pytest.raises(xferkit.ConfigError, match=r"has 1048576 bytes.*capacity is 2097152"):
         open_tier(capacity="2MiB")
     with open(tier.stats()["path"], "r+b", buffering=0) as file:
-        for at, text in ((8, "has layout 2"), (0, "not xferkit's")):
-            os.pwrite(file.fileno(), b"\2", at)
+        for at, text in ((8, "has layout 3"), (0, "not xferkit's")):
+            os.pwrite(file.fileno(), b"\3", at)
             with pytest.raises(xferkit.ConfigError, match=text):
                 open_tier()
     assert held(tier, [0]) == [0]
 
 
 def test_the_65th_user_is_refused_until_one_leaves(open_tier):
-    tiers = [open_tier() for _ in range(index.MAX_BORROWERS + 1)]
+    tiers = [open_tier() for _ in range(tables.MAX_BORROWERS + 1)]
     assert all(put(tier, 0) for tier in tiers[:-1])
     with pytest.raises(xferkit.TransferError, match="64 connectors"):
         put(tiers[-1], 1)
     tiers[0].close()
     assert put(tiers[-1], 1)
-
-
-@pytest.mark.parametrize(("nodes", "expected"), [([1, 1], 1), ([0, 1], None), ([-1], None)])
-def test_the_gpus_numa_node_comes_from_sysfs(tmp_path, monkeypatch, nodes, expected):
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
-    for number, node in enumerate(nodes):
-        bus = f"0000:0{number}:00.0"
-        (tmp_path / "proc/driver/nvidia/gpus" / bus).mkdir(parents=True)
-        (tmp_path / "sys/bus/pci/devices" / bus).mkdir(parents=True)
-        (tmp_path / "sys/bus/pci/devices" / bus / "numa_node").write_text(f"{node}\n")
-    assert segment.gpu_node(tmp_path) == expected
-
-
-def test_a_new_tier_asks_for_the_gpus_numa_node(open_tier, monkeypatch):
-    asked = []
-    monkeypatch.setattr(segment, "gpu_node", lambda: 3)
-    monkeypatch.setattr(segment, "_prefer", lambda memory, node: asked.append((len(memory), node)))
-    open_tier()
-    open_tier()
-    assert asked == [(1 << 20, 3)]
 
 
 GROUPS = {

@@ -1,0 +1,148 @@
+"""When each record was last used, and which ones the eviction policy gives up next.
+
+Each use of a record appends its head to the log, and its stamp is that entry's place. So the
+entries that their stamps still point to are the records, the least recently used first.
+
+Eviction takes the log's oldest record, unless the history has an overdue one. A second place in the
+log, `SIFTED`, says up to where there is none.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from xferkit import UseHistory
+from xferkit_plugins.memory.tables import (
+    BATCH,
+    HISTORY,
+    LOG_END,
+    LOG_START,
+    RECORDS,
+    SIFTED,
+    SIFTED_FOR,
+    TICKS_A_SECOND,
+    Heads,
+    Tables,
+    ticks_now,
+)
+
+# Only so many batches of the log are sifted for one victim.
+_MOST_SIFTED = 16
+_NONE = np.zeros(0, np.intp)
+
+
+class Recency:
+    def __init__(self, tables: Tables, history: UseHistory) -> None:
+        self._tables, self._history = tables, history
+        self._state, self._log, self._stamp = tables.state, tables.log, tables.stamp
+        self._followed = 0
+        # Overdue records that have been found, the oldest first, and the stamp that each had.
+        self._overdue = self._overdue_stamps = _NONE
+
+    def follow_history(self) -> None:
+        """Opens the history that another process has made."""
+        if self._state[HISTORY] != self._followed:
+            self._followed = self._state[HISTORY]
+            self._history.refresh()
+
+    def touch(self, heads: Heads) -> None:
+        """Makes each extent in turn the newest record."""
+        self._tables.used[heads] = ticks_now() % (1 << 32)
+        self._log_all(heads)
+
+    def used_at(self, heads: Heads) -> npt.NDArray[np.float64]:
+        """Each record's last use, as `time.time()`."""
+        now = ticks_now()
+        ages = (np.uint32(now % (1 << 32)) - self._tables.used[heads]).view(np.int32)
+        return (float(now) - ages) / TICKS_A_SECOND
+
+    def oldest(self, count: int, *, even_on_loan: bool = False) -> Heads:
+        """Up to `count` of the least recently used records. None only if there are none."""
+        state, found, after = self._state, _NONE, self._state[LOG_START]
+        while len(found) < count and after < state[LOG_END]:
+            last = min(after + BATCH, state[LOG_END])
+            heads = self._records_in_log(after, last)
+            if after == state[LOG_START]:
+                state[LOG_START] = int(self._stamp[heads[0]]) - 1 if len(heads) else last
+            if not even_on_loan:
+                heads = heads[self._tables.loans[heads] == 0]
+            found, after = np.concatenate((found, heads[: count - len(found)])), last
+        return found
+
+    def victims(self, count: int) -> Heads:
+        """Up to `count` records to evict next. None only if all are on loan."""
+        last = self._history.overdue
+        if not 0 < last <= self._state[LOG_END]:
+            return self.oldest(count)
+        heads, stamps = self._overdue, self._overdue_stamps
+        still = (self._stamp[heads] == stamps) & (self._tables.loans[heads] == 0)
+        self._overdue = heads[still] if np.count_nonzero(still) else self._sift(last)
+        self._overdue_stamps = self._stamp[self._overdue].astype(np.intp)
+        if len(self._overdue):
+            return self._overdue[:count]
+        # Only a few, since more records fall overdue as these are evicted.
+        return self.oldest(min(count, self._state[RECORDS] // 64 + 1))
+
+    def note_evicted(self, count: int) -> None:
+        """Call it once they are no longer counted as records."""
+        self._history.note_evicted(count, self._state[RECORDS] + count, self._state[LOG_END])
+        if identity := self._history.identity:
+            self._state[HISTORY] = self._followed = identity
+
+    def rebuild(self) -> Heads:
+        """Gives the records."""
+        state, records = self._state, np.flatnonzero(self._stamp)
+        state[LOG_START] = state[LOG_END] = state[SIFTED] = 0
+        self._history.move_positions(lambda places: [0] * len(places))
+        self._append(records[np.argsort(self._stamp[records])])
+        return records
+
+    def _log_all(self, heads: Heads) -> None:
+        state, room = self._state, len(self._log) - 1
+        step = room - self._tables.frames
+        for at in range(0, len(heads), step):
+            some = heads[at : at + step]
+            # Early, so that the pause grows with the records and not with the tier.
+            if state[LOG_END] + len(some) > min(4 * state[RECORDS] + 4096, room):
+                self._compact_log()
+            self._append(some)
+
+    def _append(self, heads: Heads) -> None:
+        first = self._state[LOG_END] + 1
+        self._log[first : first + len(heads)] = heads
+        self._stamp[heads] = np.arange(first, first + len(heads), dtype=np.uint32)
+        self._state[LOG_END] += len(heads)
+
+    def _compact_log(self) -> None:
+        state = self._state
+        records = self._records_in_log(state[LOG_START], state[LOG_END])
+        stamps = self._stamp[records].astype(np.uint64)
+
+        def moved(places: Sequence[int]) -> list[int]:
+            return list(stamps.searchsorted(np.array(places, np.uint64), "right").tolist())
+
+        self._history.move_positions(moved)
+        (state[SIFTED],) = moved([state[SIFTED]])
+        state[LOG_START] = state[LOG_END] = 0
+        self._append(records)
+
+    def _records_in_log(self, after: int, last: int) -> Heads:
+        heads = self._log[after + 1 : last + 1].astype(np.intp)
+        return heads[self._stamp[heads] == np.arange(after + 1, last + 1, dtype=np.uint32)]
+
+    def _sift(self, last: int) -> Heads:
+        """The next records on probation, among the log's entries up to `last`."""
+        state, tables, uses = self._state, self._tables, self._history.uses_to_end_probation
+        if state[SIFTED_FOR] != uses or state[SIFTED] > state[LOG_END]:
+            state[SIFTED_FOR], state[SIFTED] = uses, 0
+        for _ in range(_MOST_SIFTED):
+            if (after := max(state[SIFTED], state[LOG_START])) >= last:
+                break
+            state[SIFTED] = min(after + BATCH, last)
+            heads = self._records_in_log(after, state[SIFTED])
+            on_probation = np.array(self._history.on_probation(tables.names[heads].tobytes()), bool)
+            if len(heads := heads[on_probation & (tables.loans[heads] == 0)]):
+                state[SIFTED] = int(self._stamp[heads[0]]) - 1
+                return heads
+        return _NONE
