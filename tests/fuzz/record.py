@@ -78,7 +78,7 @@ def _compare_readers(whole, name):
     slot.view[:] = whole[: record.HEADER_BYTES]
     for kind, part in _EXPECTED:
         row = (0, record.HEADER_BYTES + kind.part_bytes(part), name, kind, part)
-        if found := record.read_expected(slot.view, [row]):
+        if found := record.read_expected(slot.view, *zip(row)):
             header = record.read_header(whole, name, record.HEADER_BYTES + kind.part_bytes(part))
             assert (header.kind, header.part) == (kind, part)
-            assert found == ([header.digest], [header.save_id])
+            assert found == ([header.digest], (header.save_id,))

@@ -219,7 +219,7 @@ class Loop:
                 self._turn_if_free(_CALLERS_TURN)
                 if done() or (now := time.monotonic()) > deadline:
                     break
-                if not self._ready:
+                if self._lock.locked() or not self._ready:
                     time.sleep(min((now - began) / 200, _POLL_EVERY))
         finally:
             self._waiter.release()

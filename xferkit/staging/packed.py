@@ -89,7 +89,7 @@ def pack(raw: memoryview, dtype: torch.dtype) -> list[bytes]:
 def unpack(packed: memoryview, sections: Sections, dtype: torch.dtype, into: memoryview) -> None:
     """Fills all of `into`. It checks no checksum, so damaged bytes may give any values."""
     code, target = code_for(dtype), np.frombuffer(into, dtype=np.uint8)
-    parts = list(sections.split(packed)) if len(sections) == TABLE_BYTES else []
+    parts = list(sections.cut(packed)) if len(sections) == TABLE_BYTES else []
     if code is None or len(target) % 1024 or len(parts) != -(-len(target) // SECTION_BYTES):
         raise TransferError(f"these packed bytes cannot be {len(target)} bytes of {dtype}")
     for section, values in zip(parts, _cut(target), strict=True):

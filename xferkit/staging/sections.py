@@ -5,6 +5,7 @@ so the first layers of a record can be checked and used while its last are still
 packed sections lie one after another, and the length of each is a multiple of 256.
 """
 
+import operator
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -50,25 +51,32 @@ class Sections(bytes):
     def fits(self, nbytes: int) -> bool:
         """Whether it can be the table of a piece that had `nbytes` before packing. Ask this of
         every table from a disk or a peer, before any other use."""
-        if len(self) != TABLE_BYTES or not 0 < nbytes <= MAX_PIECE_BYTES:
-            return False
-        ends, count = _ENDS.unpack_from(self), -(-nbytes // SECTION_BYTES)
-        last = ends[count - 1]
-        return (
-            ends[0] > 0
-            and last < nbytes
-            and not any(self[: _ENDS.size : 4])  # Each end is a multiple of 256.
-            and tuple(sorted(set(ends))) == ends[:count]
-            and ends.count(last) == MAX_SECTIONS - count + 1
-        )
+        return len(self) == TABLE_BYTES and packed_lengths([self], nbytes) is not None
 
-    def split(self, packed: memoryview) -> Iterator[memoryview]:
+    def cut(self, packed: memoryview) -> Iterator[memoryview]:
         spans = pairwise((0, *_ENDS.unpack_from(self)))
         return (packed[start:end] for start, end in spans if start < end)
 
     def matches(self, packed: memoryview) -> bool:
         """Whether these are the packed bytes that it was made for."""
-        return len(packed) == self.nbytes and Sections.of(list(self.split(packed))) == self
+        return len(packed) == self.nbytes and Sections.of(list(self.cut(packed))) == self
+
+
+def packed_lengths(tables: Sequence[bytes], nbytes: int) -> list[int] | None:
+    """The `nbytes` of each table, if all of them fit pieces of this length. It works by column,
+    since a load has to read hundreds before its first layer can start."""
+    if not 0 < nbytes <= MAX_PIECE_BYTES:
+        return None
+    joined, count = b"".join(tables), -(-nbytes // SECTION_BYTES)
+    words, starts = memoryview(joined).cast("I"), [0] * len(tables)
+    for section in range(MAX_SECTIONS):
+        ends = words[section :: TABLE_BYTES // 4].tolist()
+        in_order = all(map(operator.lt, starts, ends)) if section < count else starts == ends
+        # The lowest byte of a multiple of 256 is 0.
+        if not in_order or joined[4 * section :: TABLE_BYTES].count(0) < len(tables):
+            return None
+        starts = ends
+    return starts if max(starts) < nbytes else None
 
 
 # What a piece's stored bytes are checked against: their checksum, or their table if it is packed.

@@ -17,7 +17,7 @@ import attrs
 
 from xferkit.staging.regions import Region, Slot, aligned
 from xferkit.staging.values import Pieces, splits_among
-from xferkit.store.record import HEADER_BYTES, PART_BYTES, StoredKind, names_of
+from xferkit.store.record import HEADER_BYTES, PART_BYTES, StoredKind, names_of, part_sizes
 
 T = TypeVar("T")
 
@@ -146,8 +146,7 @@ class Chunk:
     def pieces(self, values: Sequence[Any], kinds: Sequence[StoredKind]) -> Pieces:
         """The payloads of these records, in their slots. `values` and `kinds` are by key."""
         starts = [part * PART_BYTES for part in self.parts]
-        own = pick(kinds, self.owners)
-        sizes = [min(kind.nbytes - at, PART_BYTES) for kind, at in zip(own, starts, strict=True)]
+        sizes = part_sizes(pick(kinds, self.owners), self.parts)
         if not self.slots:  # They are only to be measured.
             return Pieces(pick(values, self.owners), starts, _NOWHERE, [0] * len(self), sizes)
         splits = {

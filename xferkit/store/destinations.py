@@ -68,13 +68,13 @@ class Destinations:
 
     def check(self, chunk: Chunk) -> Verdict:
         kinds, memory = pick(self.kinds, chunk.owners), chunk.slots[0].region.view
-        rows = zip(chunk.offsets(), chunk.sizes, chunk.names, kinds, chunk.parts, strict=True)
-        if not (expected := record.read_expected(memory, rows)):
+        columns = chunk.offsets(), chunk.sizes, chunk.names, kinds, chunk.parts
+        if not (expected := record.read_expected(memory, *columns)):
             return self._check_each(chunk)
         digests, save_ids = expected
         if max(map(attrgetter("parts"), kinds)) > 1:
             firsts = map(self._save_ids.setdefault, chunk.owners, save_ids)
-            if list(firsts) != save_ids:
+            if list(firsts) != list(save_ids):
                 return self._check_each(chunk)
         return Verdict(chunk, digests)
 

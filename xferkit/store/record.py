@@ -4,8 +4,10 @@ See docs/formats.md.
 """
 
 import functools
+import itertools
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from operator import attrgetter
@@ -15,7 +17,7 @@ import torch
 from xxhash import xxh3_64_intdigest as checksum
 
 from xferkit.errors import XferkitError
-from xferkit.staging.sections import MAX_PIECE_BYTES, TABLE_BYTES, Digest, Sections
+from xferkit.staging.sections import MAX_PIECE_BYTES, TABLE_BYTES, Digest, Sections, packed_lengths
 from xferkit.staging.values import DTYPES, MAX_DIMENSIONS, MAX_VALUE_BYTES, Blocks, dtype_name
 from xferkit.store.tag import TAG_BYTES, Tag
 
@@ -35,7 +37,8 @@ _BODY = struct.Struct(f"{_BEFORE_TAG.format}{TAG_BYTES}s")
 # A packed record's table of sections takes the end of the room for the key.
 _TABLE_END = _SEAL.size + _BEFORE_TAG.size
 _TABLE_AT = _TABLE_END - TABLE_BYTES
-_FRONT = struct.Struct(f"<8sQIIQQ32s{_KIND.size}s")  # The seal and the fields before the key.
+# The seal, the fields before the key, and that table.
+_FRONT = struct.Struct(f"<8sQIIQQ32s{_KIND.size}s{8 + _KEY_BYTES - TABLE_BYTES}x{TABLE_BYTES}s")
 
 
 class BadRecord(XferkitError):
@@ -111,6 +114,13 @@ def kinds_of(values: Sequence[Any]) -> list[StoredKind]:
     return [kind_of(value.dtype, value.shape) for value in values]
 
 
+def part_sizes(kinds: Sequence[StoredKind], parts: Sequence[int]) -> list[int]:
+    """How many bytes of its value each record holds."""
+    if kinds.count(kinds[0]) == parts.count(parts[0]) == len(parts):
+        return [kinds[0].part_bytes(parts[0])] * len(parts)
+    return list(map(StoredKind.part_bytes, kinds, parts))
+
+
 def write_headers(
     memory: memoryview,
     save_id: int,
@@ -134,33 +144,40 @@ def write_headers(
 
 
 def read_expected(
-    memory: memoryview, rows: Iterable[tuple[int, int, str, StoredKind, int]]
-) -> tuple[list[Digest], list[int]] | None:
+    memory: memoryview,
+    offsets: Sequence[int],
+    sizes: Sequence[int],
+    names: Sequence[str],
+    kinds: Sequence[StoredKind],
+    parts: Sequence[int],
+) -> tuple[list[Digest], Sequence[int]] | None:
     """The digests and save ids of records, if each has the sound header that it is expected to.
-    A row is an offset, size, name, kind and part. It takes half the time of `read_header`."""
-    digests, save_ids, unpack = [], [], _FRONT.unpack_from
-    for at, size, name, kind, expected_part in rows:
-        if size < HEADER_BYTES:
+    It works by column, and takes a fifth of the time of `read_header`."""
+    if min(sizes) < HEADER_BYTES:
+        return None
+    fronts = map(_FRONT.unpack_from, itertools.repeat(memory), offsets)
+    magics, seals, versions, own_parts, checksums, save_ids, own_names, own_kinds, tables = zip(
+        *fronts, strict=True
+    )
+    if not (
+        set(magics) == {_MAGIC}
+        and set(versions) <= {PLAIN, PACKED}
+        and own_parts == tuple(parts)
+        and own_kinds == tuple(map(attrgetter("encoded"), kinds))
+        and b"".join(own_names).hex() == "".join(names)
+        and list(seals) == [checksum(memory[at + 16 : at + HEADER_BYTES]) for at in offsets]
+    ):
+        return None
+    digests, lengths = list[Digest](checksums), part_sizes(kinds, parts)
+    packed = defaultdict(list)  # The places of the packed records, by their length before packing.
+    for place in itertools.compress(itertools.count(), map(PACKED.__eq__, versions)):
+        packed[lengths[place]].append(place)
+    for nbytes, places in packed.items():
+        if not (found := packed_lengths([tables[place] for place in places], nbytes)):
             return None
-        magic, seal, version, part, digest, save_id, own_name, encoded = unpack(memory, at)
-        nbytes = min(kind.nbytes - expected_part * PART_BYTES, PART_BYTES)
-        if version == PACKED:
-            digest = Sections(memory[at + _TABLE_AT : at + _TABLE_END])
-            has_its_length = digest.fits(nbytes) and size == HEADER_BYTES + digest.nbytes
-        else:
-            has_its_length = version == PLAIN and size == HEADER_BYTES + nbytes
-        if not (
-            has_its_length
-            and encoded == kind.encoded
-            and part == expected_part
-            and magic == _MAGIC
-            and own_name.hex() == name
-            and seal == checksum(memory[at + 16 : at + HEADER_BYTES])
-        ):
-            return None
-        digests.append(digest)
-        save_ids.append(save_id)
-    return digests, save_ids
+        for place, length in zip(places, found, strict=True):
+            digests[place], lengths[place] = Sections(tables[place]), length
+    return (digests, save_ids) if [HEADER_BYTES + n for n in lengths] == list(sizes) else None
 
 
 def read_header(record: bytes | memoryview, name: str, size: int) -> Header:

@@ -31,14 +31,12 @@ class _PackingCopy(LaneCopy):
         super().__init__(lanes, 0 if sections[0] is _NO_TABLE else sum(pieces.sizes))
         self._count, self._form = len(pieces), (pieces.values[0].dtype, description.run)
         self._most_sections = -(-max(pieces.sizes) // _SECTION_BYTES)
-        tail, places = len(pieces) * packer.ROW_BYTES // 8, description.places
-        described = map(places.__getitem__, map(id, pieces.values))
-        rows = [
-            packer.row(size, start, tail + layout, tail + ids, count, table)
-            for size, start, (layout, ids, count), table in zip(
-                pieces.sizes, pieces.starts, described, sections, strict=True
-            )
-        ]
+        after_rows = (len(pieces) * packer.ROW_BYTES // 8).__add__
+        layouts, ids = (
+            map(after_rows, one) for one in (description.layout_starts, description.id_starts)
+        )
+        counts = description.id_counts
+        rows = map(packer.row, pieces.sizes, pieces.starts, layouts, ids, counts, sections)
         self._table = b"".join([*rows, description.tail])
 
     def _begin(self, receipt: Receipt, table_at: int | None = None) -> Batch:

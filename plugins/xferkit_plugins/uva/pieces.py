@@ -1,11 +1,11 @@
 """What every copy works out about its pieces: where their values lie, and where their slots do."""
 
+import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 import torch
 
 from xferkit import Blocks, PagedCache, Pieces, Slot, SplitSlot
@@ -16,36 +16,41 @@ from xferkit_plugins.uva.tables import PageTable
 # stay within one part.
 PINNED_BYTES = 64 << 30
 
-_ONE_BLOCK = np.zeros(1, dtype=np.int64)
+_BLOCK_0 = bytes(8)
 
 _layouts: weakref.WeakKeyDictionary[PagedCache, PageTable] = weakref.WeakKeyDictionary()
 
 
 class Description:
-    """The `tail` that follows a table's rows: each layout once, and each value's block ids."""
+    """The `tail` that follows a table's rows: each layout once, and then each value's block ids.
+    For each piece, it has the word of the tail at which its layout starts, the same for its ids,
+    and how many those are."""
 
     def __init__(self, pieces: Pieces) -> None:
-        end = 0
-        parts: list[Any] = []
-        layouts: dict[int, tuple[int, PageTable]] = {}
-        # For each value, by its `id`: the words of the tail at which its layout and its ids start,
-        # and how many ids it has.
-        self.places: dict[int, tuple[int, int, int]] = {}
-        for key, value in dict(zip(map(id, pieces.values), pieces.values, strict=True)).items():
-            owner, ids = (
-                (value.cache, value.ids) if isinstance(value, Blocks) else (value, _ONE_BLOCK)
-            )
-            if id(owner) not in layouts:
-                layouts[id(owner)] = end, (layout := layout_of(owner))
-                parts.append(layout.words)
-                end += len(layout.words) // 8
-            self.places[key] = layouts[id(owner)][0], end, len(ids)
-            parts.append(ids.tobytes())
-            end += len(ids)
+        keys = list(map(id, pieces.values))
+        values: dict[int, Any] = dict(zip(keys, pieces.values, strict=True))
+        owners = [one.cache if isinstance(one, Blocks) else one for one in values.values()]
+        ids = [
+            one.ids.tobytes() if isinstance(one, Blocks) else _BLOCK_0 for one in values.values()
+        ]
+        distinct = dict(zip(map(id, owners), owners, strict=True))
+        layouts = list(map(layout_of, distinct.values()))
+        parts = [layout.words for layout in layouts] + ids
         self.tail = b"".join(parts)
+        words = [len(part) // 8 for part in parts]
+        starts = list(itertools.accumulate(words, initial=0))
+        layout_starts = dict(zip(distinct, starts, strict=False))
+        columns = [
+            list(map(layout_starts.__getitem__, map(id, owners))),
+            starts[len(layouts) : -1],
+            words[len(layouts) :],
+        ]
+        if len(values) < len(keys):
+            places = list(map(dict(zip(values, itertools.count())).__getitem__, keys))
+            columns = [list(map(column.__getitem__, places)) for column in columns]
+        self.layout_starts, self.id_starts, self.id_counts = columns
         # How many bytes can be copied as one.
-        edges = {*pieces.sizes, *pieces.starts}
-        self.run = tables.common_run([layout for _, layout in layouts.values()], edges)
+        self.run = tables.common_run(layouts, {*pieces.sizes, *pieces.starts})
 
 
 def layout_of(owner: PagedCache | torch.Tensor) -> PageTable:

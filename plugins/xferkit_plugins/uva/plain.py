@@ -108,17 +108,16 @@ class PlainCopy(LaneCopy):
 
     def _table(self, taken: Sequence[Lane]) -> bytes:
         pieces, pack, rows = self._pieces, _ROW.pack, []
-        values, starts, offsets, sizes = pieces.values, pieces.starts, pieces.offsets, pieces.sizes
-        checksums, places = self._expected or sizes, self._description.places
-        origin = pieces.region.address
+        starts, offsets, sizes = pieces.starts, pieces.offsets, pieces.sizes
+        checksums, origin, found = self._expected or sizes, pieces.region.address, self._description
+        layouts, ids, counts = found.layout_starts, found.id_starts, found.id_counts
         for lane, batch in zip(taken, self._batches, strict=True):
             buffer, sums = lane.address, self.lanes.sums.address
             # A kernel is given its batch's first row, so indices count from there.
             tail = PIECE_WORDS * (len(pieces) - batch.first)
             for i in self._order[batch.first : batch.first + batch.count]:
-                layout, ids, count = places[id(values[i])]
                 address, size = origin + offsets[i] if self._in_place else buffer, sizes[i]
-                value = starts[i], tail + layout, tail + ids, count
+                value = starts[i], tail + layouts[i], tail + ids[i], counts[i]
                 rows.append(pack(address, size, *value, sums, checksums[i]))
                 step = -(-size // _ALIGNMENT) * _ALIGNMENT
                 buffer, sums = buffer + step, sums + step // 16

@@ -48,7 +48,7 @@ class Copy:
 
     def unpack(self, stored, low=0, high=None):
         """Whether each piece failed."""
-        parts = [b"".join([*table.split(memoryview(data))][low:high]) for table, data in stored]
+        parts = [b"".join([*table.cut(memoryview(data))][low:high]) for table, data in stored]
         return self._call(self.packer.unpack, [t for t, _ in stored], parts, low, high)[1]
 
     def _call(self, method, sections, parts=(), low=0, high=None):
