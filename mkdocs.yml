@@ -38,6 +38,7 @@ nav:
       - python.md
       - push.md
       - gpu.md
+      - packing.md
       - uva-toolkit.md
       - adapters.md
       - plugin-guide.md

@@ -253,3 +253,14 @@ def apply_writes(table_at, count, base, row_bytes, unit, WORD: tl.constexpr, WOR
         data = tl.load(source + index, index < words)
         tl.store(target + index, data, index < words)
         first += tl.num_programs(1) * WORDS
+
+
+def settle_cache_keys(names: dict[str, object]) -> None:
+    """Triton's key for a function depends on which of its helpers had their keys before it. So a
+    process that needed its kernels in another order would miss Triton's cache on the disk."""
+    for function in list(names.values()):
+        if isinstance(function, triton.JITFunction):
+            _ = function.cache_key
+
+
+settle_cache_keys(globals())

@@ -6,6 +6,7 @@ streams vary in length. A warp takes room for them from its section's count, wit
 
 `WIDTH` is a value's bytes, and `KEPT` the low bits of a high byte that are no part of a depth.
 `RUN` bytes are contiguous in the pages, and are at most one row. Programs on axis 1 are pieces.
+A few helpers are PTX on a GPU, and spell out what that does for Triton's interpreter.
 """
 
 # Triton reads annotations as types of its own.
@@ -23,6 +24,7 @@ from xferkit_plugins.uva.kernels import (
     _scrambled,
     _stripes_at,
     _swap_pairs,
+    settle_cache_keys,
 )
 
 _PIECE_WORDS = tl.constexpr(tables.PACKED_PIECE_WORDS)
@@ -54,10 +56,15 @@ def _own_tiles(piece, low, WIDTH: tl.constexpr, WARPS: tl.constexpr):
     return section, _rows_in(piece, section, WIDTH), tile % (32 // WIDTH)
 
 
+@triton.constexpr_function
+def _band_bytes(width, kept):
+    return 1024 * (width - 1) + 128 * (kept + 1)
+
+
 @triton.jit
 def _fixed_bytes(rows, WIDTH: tl.constexpr, KEPT: tl.constexpr):
     """What this many rows take without their streams."""
-    return (rows + 31) // 32 * _HEAD_BYTES + (rows + 3) // 4 * (1024 * WIDTH + 128 * KEPT - 896)
+    return (rows + 31) // 32 * _HEAD_BYTES + (rows + 3) // 4 * _band_bytes(WIDTH, KEPT)
 
 
 @triton.jit
@@ -321,7 +328,7 @@ def pack_tiles(
         fixed = _fixed_bytes(rows, WIDTH, KEPT)
         left = tl.where(fixed < length, rows - above, 0)
         head = address + above // 32 * _fixed_bytes(32, WIDTH, KEPT)
-        BAND: tl.constexpr = 1024 * WIDTH + 128 * KEPT - 896
+        BAND: tl.constexpr = _band_bytes(WIDTH, KEPT)
         if WIDTH == 2:
             row = tl.arange(0, 32)[:, None]
             lows_at = (head + _HEAD_BYTES + lane * 8)[None, :] + (row // 4 * BAND + row % 4 * 256)
@@ -348,40 +355,53 @@ def pack_tiles(
 
 
 @triton.jit
+def _load_blocks(address, first, whole, BLOCKS: tl.constexpr):
+    """The 16 stripes of `BLOCKS` blocks. Block 0 stands in for those that are not `whole`."""
+    blocks = first + tl.arange(0, BLOCKS)
+    source, stripes = _stripes_at(address + tl.where(blocks < whole, blocks, 0) * 1024), ()
+    for stripe in tl.static_range(16):
+        stripes += (tl.load(source + stripe * 8),)
+    return stripes
+
+
+@triton.jit
+def _chain(state, scramble, sums, block, stop, UNROLL: tl.constexpr):
+    """Takes in the sums from `block`, as long as `UNROLL` more lie before `stop`."""
+    while block + UNROLL <= stop:
+        index = tl.full((1, 8), block, tl.int32)
+        for ahead in tl.static_range(UNROLL):
+            state = _scrambled(state + tl.gather(sums, index + ahead, 0), scramble)
+        block += UNROLL
+    return state, block
+
+
+@triton.jit
 def _checksum(address, nbytes, keys_at, BLOCKS: tl.constexpr):
-    """Of one packed section. It sums `BLOCKS` blocks at a time, and chains them at once."""
+    """Of one packed section. It chains the sums of `BLOCKS` blocks while it loads the next."""
+    last = (nbytes - 1) // 1024
+    stripes = _load_blocks(address, 0, last, BLOCKS)
     lanes = tl.arange(0, 8)[None, :]
     keys = _at(keys_at, tl.uint64) + 128 + lanes
     state, scramble = tl.load(keys), tl.load(keys + 8)
+
     # The last block is not scrambled, and its last stripe is left to `_digest`.
-    last, offsets = (nbytes - 1) // 1024, 64 * tl.arange(0, 16)
+    offsets, zero = 64 * tl.arange(0, 16), tl.zeros((16, 8), tl.uint64)
     counts = (last * 1024 + offsets < nbytes - 64)[:, None]
-    data, zero = (
-        tl.load(_stripes_at(address + last * 1024 + offsets), counts),
-        lanes.to(tl.uint64) * 0,
-    )
+    data = tl.load(_stripes_at(address + last * 1024 + offsets), counts)
     plain, mixed = _add_stripe(zero, zero, data, _stripes_at(keys_at + offsets), counts)
     rest = tl.sum(mixed + _swap_pairs(plain, 16), 0, keep_dims=True)
 
     stripe_keys, first = _stripes_at(tl.zeros((BLOCKS,), tl.int64) + keys_at), 0
     while first < last:
-        source = _stripes_at(address + tl.minimum(first + tl.arange(0, BLOCKS), last - 1) * 1024)
-        stripes = ()
-        for stripe in tl.static_range(16):
-            stripes += (tl.load(source + stripe * 8),)
         plains, mixes = tl.zeros((BLOCKS, 8), tl.uint64), tl.zeros((BLOCKS, 8), tl.uint64)
         for stripe in tl.static_range(16):
-            plains, mixes = _add_stripe(
-                plains, mixes, stripes[stripe], stripe_keys + stripe * 8, True
-            )
-        sums = mixes + _swap_pairs(plains, BLOCKS)
-        block, stop = 0, tl.minimum(last - first, BLOCKS)
-        while block < stop:
-            state = _scrambled(
-                state + tl.gather(sums, tl.full((1, 8), block, tl.int32), 0), scramble
-            )
-            block += 1
+            own = stripe_keys + stripe * 8
+            plains, mixes = _add_stripe(plains, mixes, stripes[stripe], own, True)
+        sums, stop = mixes + _swap_pairs(plains, BLOCKS), tl.minimum(last - first, BLOCKS)
         first += BLOCKS
+        stripes = _load_blocks(address, first, last, BLOCKS)
+        state, block = _chain(state, scramble, sums, stop * 0, stop, 8)
+        state, block = _chain(state, scramble, sums, block, stop, 1)
     none = tl.zeros((1,), tl.int64)
     return tl.sum(_digest(state + rest, keys, none + address, none + nbytes, none == 0, 1))
 
@@ -468,7 +488,24 @@ def _read_group(streams, at, word, total, ahead, used):
     at += spent.to(tl.int32)
     word, total = tl.where(spent, following, word), tl.where(spent, ahead, total)
     ahead = tl.load(streams + at, spent, ahead)
+    # A depth is the gap between a place and the one before it.
     return places * 0xFFFFFF01 - 0x0101017F, at, word, total, ahead, used & 31
+
+
+@triton.jit
+def _load_band(head, row, rows, WIDTH: tl.constexpr, KEPT: tl.constexpr, WARPS: tl.constexpr):
+    """The low bytes and the planes of the band from `row`, if the tile has one there."""
+    lanes, rows = tl.arange(0, 32 * WARPS), tl.where(row < 32, rows, 0)
+    band = head + (_HEAD_BYTES + row // 4 * _band_bytes(WIDTH, KEPT))
+    planes_at, planes = _at(band + 1024 * (WIDTH - 1), tl.uint32) + lanes % 32, ()
+    for plane in tl.static_range(KEPT + 1):
+        planes += (tl.load(planes_at + plane * 32, row + lanes // 32 * 32 < rows),)
+    if WIDTH == 2:
+        lows = _words_from((band + lanes % 32 * 8)[None, :] + tl.arange(0, 4)[:, None] * 256, 2)
+        lows = tl.load(lows, _exist(row, rows, 2, WARPS))
+    else:
+        lows = planes[0]  # Values of one byte have none, and nothing reads this.
+    return lows, planes
 
 
 @triton.jit
@@ -490,9 +527,9 @@ def unpack_tiles(
     within 65 words of a place in the section.
     """
     LANES: tl.constexpr = 32 * WARPS
-    BAND: tl.constexpr = 1024 * WIDTH + 128 * KEPT - 896
     piece = _piece(table_at, first)
     section, rows, tile = _own_tiles(piece, low, WIDTH, WARPS)
+    # The row's first word has the bits of `check_sections`.
     if (tile * 32 < rows) & (tl.load(piece) % (1 << high) >> low == 0):
         address, length = _room(piece, section, low, buffer_at, pitch)
         lane, above = tl.arange(0, LANES) % 32, (tile + tl.arange(0, LANES) // 32) * 32
@@ -501,6 +538,7 @@ def unpack_tiles(
         drops = tl.load(_at(head, tl.uint32) + lane, left > 0)
         start = tl.load(_at(head + 128, tl.uint16) + lane, left > 0, 0).to(tl.int32)
         top = tl.load(_at(head + 192, tl.uint8) + lane, left > 0).to(tl.uint32)
+        coming = _load_band(head, 0, rows - tile * 32, WIDTH, KEPT, WARPS)
         streams, behind = _at(address + fixed, tl.uint32), tl.minimum(start, (length - fixed) // 4)
         at, used = behind + 1, tl.zeros((LANES,), tl.uint32)
         word, ahead = tl.load(streams + behind), tl.load(streams + at)
@@ -512,14 +550,8 @@ def unpack_tiles(
         shifts = tl.reshape(tl.arange(0, 8), (4, 1, 2)).to(tl.uint32)
         row, stop = 0, tl.minimum(rows - tile * 32, 32)
         while row < stop:
-            band = head + (_HEAD_BYTES + row // 4 * BAND)
-            if WIDTH == 2:
-                lows = _words_from((band + lane * 8)[None, :] + four * 256, 2)
-                lows = tl.load(lows, _exist(row, rows - tile * 32, 2, WARPS))
-            planes = ()
-            for plane in tl.static_range(KEPT + 1):
-                planes_at = _at(band + 1024 * (WIDTH - 1), tl.uint32) + lane
-                planes += (tl.load(planes_at + plane * 32, row < left),)
+            lows, planes = coming
+            coming = _load_band(head, row + 4, rows - tile * 32, WIDTH, KEPT, WARPS)
             groups, deepest = (), tl.zeros((LANES,), tl.uint32)
             for _ in tl.static_range(8):
                 depths, at, word, total, ahead, used = _read_group(
@@ -527,6 +559,7 @@ def unpack_tiles(
                 )
                 groups += (depths,)
                 deepest |= depths
+            # Most bands have no escape.
             if tl.max(deepest & _ESCAPE) != 0:
                 whole = ()
                 for group in tl.static_range(8):
@@ -549,3 +582,6 @@ def unpack_tiles(
             there = _exist(row + four, rows - tile * 32, 2 * WIDTH, WARPS)
             tl.store(_values_at(runs, row, WIDTH, RUN, WARPS, 4), values, there)
             row += 4
+
+
+settle_cache_keys(globals())
