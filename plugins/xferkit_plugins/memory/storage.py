@@ -271,11 +271,25 @@ class MemoryStorage:
         }
 
     def close(self) -> None:
-        """Loans that are left end as those of a dead process do."""
         with self._lock, self._closing:
             self._closed = True
             if not self._copies:
-                self._segment.close()
+                try:
+                    self._end_all_loans()
+                finally:
+                    self._segment.close()
+
+    def _end_all_loans(self) -> None:
+        """This spares the next user a search. If it fails, they end as a dead process's do."""
+        heads, self._loans = np.array(list(self._loans), np.intp), Counter()
+        with contextlib.suppress(DeadlineExceeded, OSError):
+            if len(heads):
+                self._segment.lock(_READERS_PATIENCE)
+                try:
+                    if not self._tables.state[BUSY]:
+                        self._index.end_loans(heads, self._own_bit, all_of_them=True)
+                finally:
+                    self._segment.unlock()
 
     def _write(
         self, names: Sequence[str], slots: Sequence[Slot], publish: Callable[[str, Slot], bool]

@@ -182,8 +182,10 @@ def die_in_a_lookup(ready, options):
 def test_a_neighbour_that_closes_or_dies_between_changes_costs_no_scan(open_tier, options, scans):
     tier, neighbour = open_tier(), open_tier()
     assert put(tier, 0) and put(neighbour, 1) and held(neighbour, [0]) == [0]
+    assert all(neighbour.borrow([name(1)])) and all(neighbour.claim([KIB]))
     scans.clear()
     neighbour.close()
+    assert tier.stats()["used_bytes"] == 128 * KIB
     with process(die_in_a_lookup, options):
         pass
     assert put(open_tier(), 2) and held(tier, range(3)) == [0, 1, 2]
