@@ -3,9 +3,10 @@
 import contextlib
 
 import pytest
+import torch
 
 import xferkit
-from tests.store.tiers import far, name_of, tier
+from tests.store.tiers import far, name_of, near, tier
 from tests.support import eventually, pattern, poisoned, same
 
 SMALL = 64 << 10
@@ -79,3 +80,12 @@ def test_a_read_that_returns_late_spoils_no_other_record(connect, hub):
     assert not any(any(run.view.tobytes().strip(b"\0") for run in one.runs) for one in others)
     hub.release(others)
     eventually(lambda: loads(connector))
+
+
+def test_a_record_shorter_than_its_value_stays_copied_up_from_a_tier_that_cannot_list(connect):
+    numbers = torch.randn(512, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    connect("far", staging="packing").save({"k": numbers}).result()
+    stored, into = far.records[name_of("k", 0)], {"k": torch.zeros_like(numbers)}
+    with connect(staging="packing") as connector:
+        assert same(connector.load(into, into).result()["k"], numbers)
+    assert len(stored) < numbers.nbytes and near.records == {name_of("k", 0): stored}

@@ -41,7 +41,7 @@ class StandIns:
             return backend.start(method, *arguments)
         result: Pending[Any] = Pending()
         begun = self._loop.spawn(self._begin(backend, method, result, *arguments))
-        begun.then(lambda: begun.error and result.set(error=begun.error))
+        begun.then(lambda: result.set(error=begun.error) if begun.error else None)
         return result
 
     def close(self) -> None:
