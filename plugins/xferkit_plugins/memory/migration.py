@@ -30,7 +30,6 @@ from xferkit_plugins.memory.tables import (
     TICKS_A_SECOND,
     VERSION,
     Tables,
-    ticks_now,
 )
 
 OLD_VERSION = 1
@@ -61,16 +60,14 @@ def convert(tables: Tables) -> None:
     """Fills the tables that are true and that version 1 lacks. It changes nothing that it reads.
 
     Version 1 keeps the time of a record's last use in `names`, at its second frame, XORed with the
-    start of its name. A record that has none there is as old as the next one in the order of use.
+    start of its name. Not every record has one.
     """
     tables.split[:] = tables.chain[:] = tables.buckets[:] = 0
-    newest_first = np.flatnonzero(tables.stamp)
-    newest_first = newest_first[np.argsort(tables.stamp[newest_first])[::-1]]
+    heads = np.flatnonzero(tables.stamp)
     starts = tables.names.view(np.uint64)[:: NAME.itemsize // 8]
-    times = starts[np.minimum(newest_first + 1, tables.frames)] ^ starts[newest_first]
-    timed = (times > _EARLIEST) & (times < _LATEST) & (tables.size[newest_first] > FRAME)
-    ticks = np.where(timed, times.astype(np.int64) * TICKS_A_SECOND // 1000, ticks_now())
-    tables.used[newest_first] = np.where(timed, ticks, np.minimum.accumulate(ticks)) % (1 << 32)
+    times = starts[np.minimum(heads + 1, tables.frames)] ^ starts[heads]
+    timed = (times > _EARLIEST) & (times < _LATEST) & (tables.size[heads] > FRAME)
+    tables.used[heads] = np.where(timed, times, 0) * TICKS_A_SECOND // 1000 % (1 << 32)
     tables.state[HOLDERS] = tables.state[BORROWERS]
     tables.state[MIGRATING] = 0
 

@@ -51,11 +51,12 @@ class Recency:
         self._tables.used[heads] = ticks_now() % (1 << 32)
         self._log_all(heads)
 
-    def used_at(self, heads: Heads) -> npt.NDArray[np.float64]:
-        """Each record's last use, as `time.time()`."""
-        now = ticks_now()
-        ages = (np.uint32(now % (1 << 32)) - self._tables.used[heads]).view(np.int32)
-        return (float(now) - ages) / TICKS_A_SECOND
+    def used_at(self, heads: Heads, untimed: float) -> npt.NDArray[np.float64]:
+        """Each record's last use, as `time.time()`. That is `untimed` for one that was migrated
+        with none, and that nobody has used since."""
+        now, used = ticks_now(), self._tables.used[heads]
+        ages = (np.uint32(now % (1 << 32)) - used).view(np.int32)
+        return np.where(used > 0, (float(now) - ages) / TICKS_A_SECOND, untimed)
 
     def oldest(self, count: int, *, even_on_loan: bool = False) -> Heads:
         """Up to `count` of the least recently used records. None only if there are none."""

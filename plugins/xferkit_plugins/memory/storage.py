@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import logging
+import math
 import operator
 import threading
 import time
@@ -66,7 +67,8 @@ class MemoryStorage:
         self._index = Index(tables, UseHistory(segment.history_path), node)
         self.region = Region(tables.data, file=(segment.fileno(), tables.data_at))
         self.capacity = tables.usable * FRAME
-        self._ttl = 0.0
+        # A record that has no time of last use expires as if it had been used when `ttl` was set.
+        self._ttl, self._ttl_since = 0.0, math.nan
         self._lock = threading.Lock()  # Guards the segment's lock, and all that follows.
         self._holder: int | None = None  # The thread whose `try_lock` has both locks.
         self._own_bit = 0
@@ -110,7 +112,7 @@ class MemoryStorage:
         self._lock.release()
 
     def expire_after(self, seconds: float) -> None:
-        self._ttl = seconds
+        self._ttl, self._ttl_since = seconds, time.time()
 
     def was_removed(self) -> bool:
         return self._segment.was_removed()
@@ -328,14 +330,16 @@ class MemoryStorage:
 
     def _unexpired(self, heads: Heads) -> Heads:
         if self._ttl:
-            heads[self._index.recency.used_at(heads) < time.time() - self._ttl] = 0
+            used_at = self._index.recency.used_at(heads, self._ttl_since)
+            heads[used_at < time.time() - self._ttl] = 0
         return heads
 
     def _entries(self, heads: Heads) -> list[Entry]:
         tables = self._tables
         heads = heads[tables.stamp[heads] > 0]
         names = tables.names[heads].tobytes().hex(" ", NAME.itemsize).split()
-        times = self._index.recency.used_at(heads).tolist()
+        used_at = self._index.recency.used_at(heads, self._ttl_since).tolist()
+        times = [None if math.isnan(one) else one for one in used_at]
         return list(zip(names, tables.size[heads].tolist(), times, strict=True))
 
     def _borrow(self, names: Sequence[str], timeout: float) -> list[Slot | None]:

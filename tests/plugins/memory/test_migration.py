@@ -51,8 +51,8 @@ def old(options, monkeypatch):
 def assert_migrated(tier):
     entries = [entry for page in tier.pages() for entry in page]
     assert [entry[:2] for entry in entries] == [(name(n), one[1]) for n, one in RECORDS.items()]
-    ages = [time.time() - used_at for _, _, used_at in entries]
-    assert all(0 <= ages[at] - least < 200 for at, least in enumerate([499, 499, 19, 19]))
+    for (_, _, used_at), (_, _, age) in zip(entries, RECORDS.values(), strict=True):
+        assert 0 <= time.time() - used_at - age < 200 if age else used_at is None
     assert held(tier, RECORDS) == list(RECORDS)
     assert put(tier, 9, tier.capacity - 44 * PAGE) and not tier.take_evicted()
     assert held(tier, [*RECORDS, 9]) == [*RECORDS, 9]
@@ -76,7 +76,7 @@ def test_ranks_that_start_together_all_get_the_records(old, options, monkeypatch
 STEPS = {
     "before the version is written": (os, "pwrite", 2),
     "before the conversion": (migration, "convert", 0),
-    "in the conversion": (migration, "ticks_now", 0),
+    "in the conversion": (migration.np, "minimum", 0),
     "among the holes": (holes.Holes, "_add", 1),
     "before the names are linked": (index.Index, "_link", 0),
 }
