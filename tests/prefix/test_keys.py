@@ -1,3 +1,5 @@
+from array import array
+
 from tests.prefix.caches import BLOCK
 from xferkit.prefix.keys import Medium, Prefixes, Prompt
 
@@ -20,3 +22,10 @@ def test_a_name_covers_all_that_its_kv_depends_on():
     assert shared_blocks(Prompt(TOKENS, media=[Medium(BLOCK, 4, "red")])) == [True, False, False]
     assert shared_blocks(Prompt(TOKENS, salt="tenant")) == [False] * 3
     assert shared_blocks(Prompt(TOKENS, adapter="tuned")) == [False] * 3
+
+
+def test_tokens_in_an_array_have_the_names_that_they_have_in_a_list():
+    tokens = [0, 2**31 - 1, *TOKENS]
+    listed, packed = (Prefixes(Prompt(one), "model", BLOCK) for one in (tokens, array("i", tokens)))
+    ends = range(len(tokens) + 1)
+    assert list(map(packed.digest, ends)) == list(map(listed.digest, ends))

@@ -2,12 +2,14 @@
 
 A rank runs no model. For each token it writes bytes that follow from the prefix, the layer, the
 head and its one weight, and before each step it checks every byte that attention would read. So any
-number of ranks and any layout fit in one process, and one wrong byte raises.
+number of ranks and any layout fit in one process, and one wrong byte raises. Only a request that
+runs under its load may read one. It then samples wrong tokens, and writes wrong KV on every rank.
 
 A "draft" layer's bytes also follow from the next token, as EAGLE's do. Under speculation a rank
 accepts some of each step's drafts, and leaves other bytes in the slots of the rest.
 """
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -29,6 +31,7 @@ from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.engine.core import EngineCore
@@ -46,6 +49,8 @@ from xferkit.vllm.kv import connector
 from xferkit.vllm.metrics import KVStats
 
 BLOCK, WINDOW, HEAD_SIZE, DRAFTS = 16, 40, 8, 3
+# What a request samples after it has read wrong KV.
+WRONG = 31999
 # A circular buffer must hold the tokens since the last multiple of this.
 RING_GROUP = 4
 # What a recurrent layer asks of the chunks of a prefill.
@@ -111,6 +116,9 @@ class Work(NamedTuple):
     rejected: int
     # The first token whose window vLLM rebuilds, if it replays one.
     replay_start: int
+    name: str
+    # Whether its load may still be running.
+    unchecked: bool
 
 
 class OneWeight(torch.nn.ParameterDict):
@@ -122,9 +130,10 @@ class Attention:
     """What the connector reads of a layer."""
 
     _v_scale_float = None
+    use_direct_call = False
 
-    def __init__(self, k_scale):
-        self._k_scale_float = k_scale
+    def __init__(self, k_scale, is_draft_layer):
+        self._k_scale_float, self.is_draft_layer = k_scale, is_draft_layer
 
     def get_attn_backend(self):
         return types.SimpleNamespace(get_name=lambda: "B12X")
@@ -151,6 +160,8 @@ class Rank(WorkerBase):
         self.heads = position * total // self.tp + np.arange(max(total // self.tp, 1))
         self.weights = OneWeight({"version": torch.full((1,), float(config.stand_in_weights))})
         self.model_runner = Runner()
+        # The layers that call no hook, and the requests that read wrong KV in the latest step.
+        self.silent_layers, self.misread = set(), set()
 
     def get_model(self):
         return self.weights
@@ -243,8 +254,10 @@ class Rank(WorkerBase):
             lambda size: torch.full((size,), POISON, dtype=torch.uint8).view(torch.int8),
         )
         self.caches = {name: cache.view(torch.uint8).numpy() for name, cache in caches.items()}
-        module = Attention(self.model.k_scale)
-        self.config.compilation_config.static_forward_context.update(dict.fromkeys(caches, module))
+        self.config.compilation_config.static_forward_context.update(
+            (name, Attention(self.model.k_scale, self.model.layers[number] == "draft"))
+            for name, number in self.numbers.items()
+        )
         with mock.patch.multiple(
             connector,
             get_pp_group=lambda: types.SimpleNamespace(rank_in_group=self.stage),
@@ -278,18 +291,36 @@ class Rank(WorkerBase):
         if hasattr(self, "connector"):
             self.connector.shutdown()
 
-    def step(self, output, work):
+    def forward(self, output, work):
+        """A step of single tokens stands for a graph of the whole step, which calls no hook."""
+        if hasattr(self.glue, "handle_preemptions"):
+            self.glue.handle_preemptions(output)
         for cache in self.caches.values():
             for pair in output.kv_cache_block_copies or ():
                 cache[pair.dst_block_id] = cache[pair.src_block_id]
-        self.glue.pre_forward(output)
-        for one in work:
-            for name, layer in self.numbers.items():
-                number, group = self.groups[name]
-                run = self._recur if group.manager_cls is managers.MambaManager else self._attend
-                run(name, layer, group, np.array(one.table[number]), one)
+        self.misread = set()
+        has_hooks = max(output.num_scheduled_tokens.values(), default=0) > 1
+        drafts = [name for name, n in self.numbers.items() if self.model.layers[n] == "draft"]
+        context = set_forward_context(dict.fromkeys(self.numbers), self.config)
+        with context if has_hooks else contextlib.nullcontext():
+            self.glue.pre_forward(output)
+            for name in (name for name in self.numbers if name not in drafts):
+                if has_hooks and name not in self.silent_layers:
+                    self.connector.wait_for_layer_load(name)
+                self._run_layer(name, work)
         self.glue.finish_forward()
-        return self.glue.post_forward(output.finished_req_ids)
+        for name in drafts:
+            self._run_layer(name, work)
+
+    def spoil(self, work):
+        for name in self.numbers:
+            self._run_layer(name, [one._replace(digests=~one.digests) for one in work])
+
+    def _run_layer(self, name, work):
+        number, group = self.groups[name]
+        run = self._recur if group.manager_cls is managers.MambaManager else self._attend
+        for one in work:
+            run(name, self.numbers[name], group, np.array(one.table[number]), one)
 
     def _salt(self, layer):
         return layer + 100 * int(self.weights["version"].data)
@@ -322,7 +353,9 @@ class Rank(WorkerBase):
         heads = np.arange(spec.num_kv_heads) if callable(self.model.layers[layer]) else self.heads
         expected = _content(digests[at], self._salt(layer), heads, view.shape[3:])
         old = np.count_nonzero(at < start)
-        assert np.array_equal(view[blocks[:old], rows[:old]], expected[:old]), "wrong KV"
+        if not np.array_equal(view[blocks[:old], rows[:old]], expected[:old]):
+            assert work.unchecked, "wrong KV"
+            self.misread.add(work.name)
         view[blocks[old:], rows[old:]] = expected[old:]
 
     def _recur(self, name, layer, group, table, work):
@@ -384,6 +417,8 @@ class Ranks(Executor):
         ]
         self.tokens, self.tables, self.computed = {}, {}, Counter()
         self._requests, self._next, self._sampled = {}, {}, []
+        # For each request, the steps that ran under its load, and those that read wrong KV.
+        self.unchecked, self.misread = Counter(), Counter()
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
         if callable(method):
@@ -405,6 +440,7 @@ class Ranks(Executor):
             for table, more in zip(self.tables[name], blocks or (), strict=False):
                 table += more
         work, sampled = [], []
+        unchecked = getattr(output.kv_connector_metadata, "unchecked", ())
         for name, count in output.num_scheduled_tokens.items():
             tokens, start, request = self.tokens[name], self._next[name], self._requests[name]
             drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
@@ -417,7 +453,8 @@ class Ranks(Executor):
             sampled[-1] = allowed if allowed and sampled[-1] else sampled[-1]
             tokens += sampled[-1]
             digests = _digests(tokens[: end + 1])
-            work.append(Work(digests, self.tables[name], start, rejected, request.replay_start))
+            place = (self.tables[name], start, rejected, request.replay_start)
+            work.append(Work(digests, *place, name, name in unchecked))
             self.computed[name] += count - drafts
         self._sampled = [
             name for name, own in zip(output.num_scheduled_tokens, sampled, strict=True) if own
@@ -425,11 +462,19 @@ class Ranks(Executor):
         output = copy.copy(output)
         output.kv_connector_metadata = _sent(output.kv_connector_metadata)
         names = list(output.num_scheduled_tokens)
-        fields = {"req_ids": names, "sampled_token_ids": sampled}
-        results = [
-            ModelRunnerOutput(**fields, kv_connector_output=_sent(rank.step(output, work)))
-            for rank in self.ranks
-        ]
+        for rank in self.ranks:
+            rank.forward(output, work)
+        misread = set().union(*(rank.misread for rank in self.ranks))
+        self.unchecked.update(unchecked)
+        self.misread.update(misread)
+        for name in misread:
+            sampled[names.index(name)] = [WRONG] * len(sampled[names.index(name)])
+        results = []
+        for rank in self.ranks:
+            rank.spoil([one for one in work if one.name in misread])
+            said = _sent(rank.glue.post_forward(output.finished_req_ids))
+            fields = {"req_ids": names, "sampled_token_ids": sampled, "kv_connector_output": said}
+            results.append(ModelRunnerOutput(**fields))
         self._last = Future()
         self._last.set_result(self.kv_output_aggregator.aggregate(results))
         return self._last
@@ -453,6 +498,15 @@ class Answer:
     def computed(self):
         """How many tokens the ranks ran for it."""
         return self.engine.core.model_executor.computed[self.name]
+
+    @property
+    def overlapped(self):
+        """Whether it was started before its load had been checked."""
+        return bool(self.engine.core.model_executor.unchecked[self.name])
+
+    @property
+    def misread(self):
+        return bool(self.engine.core.model_executor.misread[self.name])
 
 
 class Engine:
@@ -501,6 +555,7 @@ class Engine:
         for outputs in (self.core.step_fn()[0] or {}).values():
             for output in outputs.outputs:
                 answer = self.answers[output.request_id]
+                assert WRONG not in output.new_token_ids, "wrong KV"
                 answer.tokens += output.new_token_ids
                 if output.finish_reason is not None:
                     answer.reason, answer.params = (

@@ -121,26 +121,30 @@ class _Engine:
         return self._llm.llm_engine.vllm_config.cache_config.block_size
 
     def ask(self, tokens, count=1, params=None, lora=None, salt=None):
-        from vllm import SamplingParams
-
         # With this, vLLM would report what prefill had cached in place of what is loaded here.
         params = {k: v for k, v in (params or {}).items() if k != "remote_prefill_cached_tokens"}
-        extra = {"kv_transfer_params": params} if params else None
-        fixed = {"ignore_eos": True, "detokenize": False, "logprobs": 0, **self._sampling}
-        sampling = SamplingParams(max_tokens=count, extra_args=extra, **fixed)
         self._llm.collective_rpc("take_drafts")
         before = self.metric("vllm:spec_decode_num_accepted_tokens_total")
         asked = {"prompt_token_ids": tokens, **({"cache_salt": salt} if salt else {})}
+        sampling = self._sampling_of(count, params)
         [output] = self._llm.generate(asked, sampling, lora_request=lora, use_tqdm=False)
-        answer = output.outputs[0]
-        return Answer(
-            list(answer.token_ids),
-            [one.logprob for step in answer.logprobs for one in step.values()],
-            output.num_cached_tokens,
-            self._llm.collective_rpc("take_drafts")[0],
-            self.metric("vllm:spec_decode_num_accepted_tokens_total") - before,
-            output.kv_transfer_params,
-        )
+        accepted = self.metric("vllm:spec_decode_num_accepted_tokens_total") - before
+        return _answer(output, self._llm.collective_rpc("take_drafts")[0], accepted)
+
+    def ask_together(self, requests):
+        """Each is a prompt, and how many tokens to answer."""
+        prompts = [{"prompt_token_ids": tokens} for tokens, _ in requests]
+        sampling = [self._sampling_of(count) for _, count in requests]
+        return [
+            _answer(one, [], 0) for one in self._llm.generate(prompts, sampling, use_tqdm=False)
+        ]
+
+    def _sampling_of(self, count, params=None):
+        from vllm import SamplingParams
+
+        extra = {"kv_transfer_params": params} if params else None
+        fixed = {"ignore_eos": True, "detokenize": False, "logprobs": 0, **self._sampling}
+        return SamplingParams(max_tokens=count, extra_args=extra, **fixed)
 
     def forget(self):
         """Lets saves end, and empties vLLM's own cache. Some connectors need steps for that."""
@@ -183,6 +187,13 @@ class _Engine:
         samples = [one for family in REGISTRY.collect() for one in family.samples]
         own = (one for one in samples if one.labels.get("plugin", "all") == "all")
         return int(sum(one.value for one in own if one.name == name))
+
+
+def _answer(output, drafts, accepted):
+    answer = output.outputs[0]
+    logprobs = [one.logprob for step in answer.logprobs for one in step.values()]
+    cached, params = output.num_cached_tokens, output.kv_transfer_params
+    return Answer(list(answer.token_ids), logprobs, cached, drafts, accepted, params)
 
 
 def _pin_kernels():

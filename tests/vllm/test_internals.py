@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 import vllm
 from vllm.config import LoRAConfig, VllmConfig
+from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
-from vllm.v1.engine.core import EngineCore, EngineCoreProc
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
 from tests.vllm import engines
@@ -24,9 +25,9 @@ pytestmark = pytest.mark.vllm
 OWNERS = {
     "VllmConfig": VllmConfig,
     "EngineCore": EngineCore,
-    "EngineCoreProc": EngineCore,
     "Executor": engines.Ranks,
     "Scheduler": Scheduler,
+    "KVCacheCoordinator": KVCacheCoordinator,
     "KVCacheManager": KVCacheManager,
     "MambaManager": MambaManager,
     "Request": Request,
@@ -61,11 +62,8 @@ class Renamed:
 
 
 @pytest.fixture
-def start_both(start, tmp_path, monkeypatch):
+def start_both(start, tmp_path):
     """Starts engines that between them need every internal."""
-    monkeypatch.setattr(internals, "EngineCoreProc", EngineCore)
-    step = EngineCoreProc._process_engine_step
-    monkeypatch.setattr(EngineCore, "_process_engine_step", step, raising=False)
     (tmp_path / "model.safetensors").touch()
     memory = {"storage": "memory", "memory": {"directory": str(tmp_path), "capacity": "8MiB"}}
 

@@ -7,6 +7,7 @@ client's word for what an image is, and their root may be random in each process
 import json
 import struct
 import threading
+from array import array
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import NamedTuple
@@ -93,7 +94,14 @@ class Prefixes:
                 chain.append(last)
 
     def _token_bytes(self, start: int, stop: int) -> bytes:
-        return struct.pack(f"<{stop - start}q", *self.prompt.tokens[start:stop])
+        """Eight bytes for each token."""
+        tokens = self.prompt.tokens
+        if not (isinstance(tokens, array) and tokens.typecode == "i"):
+            return struct.pack(f"<{stop - start}q", *tokens[start:stop])
+        # This makes no object for each token. No id is negative, so the upper halves are 0.
+        wide = array("i", bytes(8 * (stop - start)))
+        wide[::2] = array.__getitem__(tokens, slice(start, stop))
+        return wide.tobytes()
 
     def _link(self, before: bytes, ids: bytes, start: int) -> bytes:
         prompt, stop = self.prompt, start + len(ids) // 8

@@ -50,9 +50,6 @@ class Hit:
     runs: tuple[Run, ...] = ()
     # Each token from which on the prefix lies in another tier, with that tier.
     tiers: tuple[tuple[int, str], ...] = ()
-    # The slowest tier that it needs, if that is a slow one, and how many tokens lie there.
-    slow_tier: str | None = None
-    slow_tokens: int = 0
     # How far full attention alone is stored.
     shared: int = 0
 
@@ -138,9 +135,7 @@ class Search:
             end = max((one for one in self._ends if one <= limit), default=self._local)
             if end > self._local:
                 runs += self._runs_for(end)
-        held = Hit(end, (), tiers).tokens_by_tier(self._local)
-        slowest = next(filter(held.__contains__, reversed(slow_tiers)), None)
-        return Hit(end, tuple(runs), tiers, slowest, held[slowest] if slowest else 0, self._shared)
+        return Hit(end, tuple(runs), tiers, self._shared)
 
     def _follow(self, number: int) -> Rounds[int]:
         """Full attention needs every block. Gives the first one that is not stored.

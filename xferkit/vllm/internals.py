@@ -10,8 +10,9 @@ import inspect
 import logging
 import multiprocessing
 import threading
+import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,8 +25,8 @@ from vllm.lora.request import LoRARequest
 from vllm.outputs import RequestError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
-from vllm.v1.engine.core import EngineCore, EngineCoreProc
-from vllm.v1.request import Request
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.worker_base import WorkerBase
 
 from xferkit import ConfigError
@@ -42,11 +43,6 @@ INTERNALS = {
         "_reset_caches": "to tell a sleep, which keeps the store, from an operator's reset",
         "model_executor": "to hear of calls that may change the weights",
     },
-    "EngineCoreProc": {
-        "_process_engine_step": "to start a request as soon as its load has ended",
-        "post_step": "to start a request as soon as its load has ended",
-        "step_with_batch_queue": "to read a queued step's output before the next is scheduled",
-    },
     "Executor": {
         "collective_rpc": "to hear of calls that may change the weights",
         "is_sleeping": "to leave the weights alone while they are not in memory",
@@ -54,13 +50,17 @@ INTERNALS = {
     "Scheduler": {
         "grammar_compile_error_reqs": "to answer bad transfer parameters with their cause",
         "recompute_kv_load_failures": "to answer bad transfer parameters with their cause",
-        "should_schedule": "to read a queued step's output before the next is scheduled",
+        "update_from_output": "to hear whether a load was sound before a step's tokens are taken",
+        "running": "to take back a request whose load failed under its step",
+        "_preempt_request": "to take back a request whose load failed under its step",
     },
+    "KVCacheCoordinator": {"cache_blocks": "to keep unchecked blocks out of vLLM's cache"},
     "KVCacheManager": {"reset_prefix_cache": "to let go of blocks and check weights at a reset"},
     "MambaManager": {"cache_blocks_on_free": "to store the recurrent state of an answer"},
     "Request": {
-        "_all_token_ids": "to stop a prefill where decode can take over its state",
+        "_all_token_ids": "to hash tokens in bulk, and to stop a prefill where decode takes over",
         "abort_immediately": "to free the prefill of a request that was refused",
+        "drop_stale_output": "to drop the tokens that came from a load that failed",
         "num_in_flight_tokens": "to save only what has been computed",
         "prefix_cache_hit_limit": "to keep a prefix hit from skipping a pushed encoder output",
         "prompt_is_token_ids": "to name a prompt that mixes tokens and embeddings",
@@ -147,13 +147,17 @@ class KVCore(Core):
         self._scheduler = _checked("Scheduler", self._core.scheduler)
         self._manager = _checked("KVCacheManager", manager)
         _checked("MambaManager", MambaManager)
-        # An engine in its caller's process has no loop of its own.
-        self.has_loop = isinstance(self._core, EngineCoreProc)
-        if self.has_loop:
-            _checked("EngineCoreProc", self._core)
+        self._coordinator = _checked("KVCacheCoordinator", manager.coordinator)
+        self._cache_blocks = self._coordinator.cache_blocks
+        self._kept_out: set[str] = set()
         # Whether vLLM is clearing its caches for a sleep or a pause, and not on an operator's word.
         self.is_pausing = False
         _wrap(self._core, "_reset_caches", self._around_pausing)
+
+    @property
+    def has_one_connector(self) -> bool:
+        """False within `MultiConnector`, or within any other that wraps xferkit's."""
+        return type(self._scheduler.connector).__name__ == "XferkitConnector"
 
     def around_cache_resets(self, around: Callable[[Callable[[], bool]], bool]) -> None:
         """vLLM tells no connector that its prefix cache is reset."""
@@ -166,23 +170,36 @@ class KVCore(Core):
             error = RequestError("validation_error", cause)
             self._scheduler.grammar_compile_error_reqs[request_id] = error
 
-    def read_output_first(self, when: Callable[[], bool]) -> None:
-        """While `when()` holds, no step is scheduled behind one that is still in the queue."""
+    def before_output_is_read(self, callback: Callable[[Any, Any], None]) -> None:
+        """`callback` gets a step's commands, and what the workers' connectors said, if anything."""
 
-        def around(should_schedule: Callable[[], bool]) -> bool:
-            return should_schedule() and not (when() and self._core.batch_queue)
+        def around(update: Callable[[Any, Any], Any], step: Any, output: Any) -> Any:
+            callback(step.kv_connector_metadata, output.kv_connector_output)
+            return update(step, output)
 
-        _wrap(self._scheduler, "should_schedule", around)
+        _wrap(self._scheduler, "update_from_output", around)
 
-    def step_before_sleeping(self, when: Callable[[], bool]) -> None:
-        """The loop sleeps after a step that computed nothing. With `when()`, it steps first."""
+    def keep_out_of_cache(self, request_id: str, keep_out: bool) -> None:
+        """While this holds, vLLM neither caches nor announces that request's blocks. It asks for
+        every request in every step, so its own method is in place whenever none is kept out."""
+        (self._kept_out.add if keep_out else self._kept_out.discard)(request_id)
+        method = self._cache_others if self._kept_out else self._cache_blocks
+        self._coordinator.cache_blocks = method
 
-        def around(post_step: Callable[[bool], None], model_executed: bool) -> None:
-            post_step(model_executed)
-            if when():
-                self._core._process_engine_step()
+    def take_back(self, request: Any) -> None:
+        """Puts a request back in the queue, and drops what its steps in flight sample. vLLM does
+        so for invalid blocks only from 0.36, and only if its policy for all failed loads is to
+        recompute."""
+        if request.status is RequestStatus.RUNNING:
+            self._scheduler.running.remove(request)
+            self._scheduler._preempt_request(request, time.monotonic())
+            # Else its answer would still say that the tokens of the load were cached.
+            request.num_preemptions -= 1
+        request.drop_stale_output = True
 
-        _wrap(self._core, "post_step", around)
+    def _cache_others(self, request: Any, tokens: int) -> None:
+        if request.request_id not in self._kept_out:
+            self._cache_blocks(request, tokens)
 
     def _around_pausing(self, reset: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         self.is_pausing = True
@@ -303,6 +320,12 @@ def plain_tensors(weight: Any) -> Iterator[torch.Tensor]:
         return
     for one in reversed(inner):
         yield from plain_tensors(one)
+
+
+def token_ids(request: Any) -> Sequence[int]:
+    """The array behind `all_token_ids`, which would make an object of each."""
+    tokens: Sequence[int] = request._all_token_ids
+    return tokens
 
 
 def truncate_prompt(request: Any, tokens: int, hash_block_size: int, lookahead: int) -> None:

@@ -50,6 +50,10 @@ class Weights:
         self._worker.before_weights_load(lambda: self.suspect(written=True))
         self._worker.around_adapter_loads(self._around_adapter_load)
 
+    @property
+    def model(self) -> Any:
+        return self._worker.model
+
     def suspect(self, *, written: bool) -> None:
         self._suspect, self._written = True, self._written or written
 

@@ -6,6 +6,7 @@ make it a hit for everyone. XFERKIT_TEST_SEEDS says how many seeds to try.
 """
 
 import contextlib
+import math
 import os
 import random
 import time
@@ -15,6 +16,8 @@ import pytest
 from tests.vllm.engines import BLOCK, Model, continuation, run
 from tests.vllm.kv.stores import loaded, paths, skipped
 from tests.vllm.servers import prompt
+from xferkit import LayeredLoad
+from xferkit.vllm.kv.speeds import Speeds
 
 pytestmark = pytest.mark.vllm
 
@@ -115,12 +118,23 @@ def short_spans(monkeypatch):
     monkeypatch.setattr("xferkit.prefix.spans.SPAN_TOKENS", 4 * BLOCK)
 
 
-@pytest.mark.parametrize("other", ["full", "window", "state", "draft"])
+@pytest.fixture(autouse=True)
+def early_starts(monkeypatch):
+    """Half of the loads are thought to fit in a step, and the others to be half done at once."""
+    chance = random.Random(0)
+    monkeypatch.setattr(Speeds, "load_seconds", lambda *_: chance.choice([0, math.inf]))
+    monkeypatch.setattr(Speeds, "seconds_a_token", 1.0)
+    monkeypatch.setattr(LayeredLoad, "layers_loaded", 1)
+
+
+@pytest.mark.parametrize("other", ["full", "window", "state", "draft", "full and draft"])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("XFERKIT_TEST_SEEDS", 1))))
 def test_every_request_ends_with_the_right_kv_and_every_block_comes_back(start, store, other, seed):
     chance, model = random.Random(f"{other} {seed}"), Model(layers=(other, "full"))
     if other == "draft":
         model = Model(layers=("state", "draft"), speculation="eagle")
+    elif other == "full and draft":
+        model = Model(layers=("full", "draft"), speculation="eagle")
 
     def change(config):
         config.scheduler_config.policy = "priority"
@@ -146,6 +160,8 @@ def test_every_request_ends_with_the_right_kv_and_every_block_comes_back(start, 
         assert player.engine.counts["hit_tokens"] == player.engine.sources.total()
         player.change_weights(0)
     assert all(sum(engine.counts[name] for engine in engines) for name in ("hits", "recomputes"))
+    misread = any(answer.misread for player in players for _, answer in player.asked)
+    assert misread == other.startswith("full"), "only one group of full attention starts early"
 
     for number in range(4):
         tokens = shared_prompt(number)

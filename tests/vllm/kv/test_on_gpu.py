@@ -4,6 +4,8 @@ import contextlib
 
 import pytest
 
+from tests.vllm.kv import damaged_layers
+from tests.vllm.servers import prompt
 from xferkit.tools.bench.race.heats import check_exact, engine_arguments
 from xferkit.tools.bench.race.models import Shape
 from xferkit.tools.bench.race.process import EngineProcess
@@ -58,3 +60,30 @@ def test_a_loaded_prefix_is_exact(tmp_path, shm_path, case):
     with contextlib.closing(EngineProcess(case, tmp_path / "log", arguments)) as engine:
         check_exact(engine)
         check_exact(engine, 2200)
+
+
+def test_a_layer_that_is_damaged_under_the_pass_changes_no_logprob(tmp_path, shm_path):
+    """A block is one record with a section for each layer, and a load is queued in two stages."""
+    model = Shape(layers=12, hidden=1024, inner=2048, heads=8, kv_heads=8).write(tmp_path / "model")
+    graphs = {"cudagraph_mode": "FULL_AND_PIECEWISE", "cudagraph_capture_sizes": [1, 2, 16, 32]}
+    arguments = {
+        "model": str(model),
+        "load_format": "dummy",
+        "block_size": 64,
+        "max_model_len": 4096,
+        "max_num_batched_tokens": 4096,
+        "kv_cache_memory_bytes": 1 << 30,
+        "enable_prefix_caching": True,
+        "enforce_eager": False,
+        "compilation_config": {"mode": 0, **graphs},
+    }
+    breakable = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
+    with damaged_layers.start(tmp_path, shm_path, "1GiB", breakable, **arguments) as engine:
+        assert damaged_layers.check(engine, shm_path, blocks=56, layers=12), "records are packed"
+
+        # A prompt that is wholly stored has one token to compute, in a graph of the whole step.
+        tokens = prompt(56 * 64 + 1, seed=50)
+        engine.ask(tokens)
+        own = engine.ask(tokens, 8)
+        engine.forget()
+        assert engine.ask(tokens, 8) == own and own.cached == 56 * 64

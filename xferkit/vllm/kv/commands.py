@@ -31,6 +31,8 @@ class RankInfo(KVConnectorHandshakeMetadata):
     # A random name for the rank, and the weights that it started with.
     name: str
     revision: Revision
+    # Whether a step that prefills can wait for a load layer by layer.
+    waits_by_layer: bool
 
 
 def host_name(vllm_config: Any) -> str:
@@ -98,13 +100,28 @@ class SendCommand:
     addresses: Sequence[str]
 
 
+class Start(NamedTuple):
+    """When a request that loads is started. By default, that is after its load has ended."""
+
+    within_step: bool = False
+    by_layer: bool = False
+    # For a load by layer in the background: how many seconds of it fit under the first step.
+    slack: float = 0.0
+
+    @property
+    def is_early(self) -> bool:
+        return self.within_step or self.by_layer
+
+
 @attrs.frozen
 class LoadCommand:
     request: str
+    job: int
+    # Empty for a load that must fail.
     values: Sequence[Values]
     adapter: Adapter | None
-    # Whether to report how long it took.
-    timed: bool
+    from_slow_tier: bool
+    start: Start
 
 
 @attrs.frozen
@@ -140,6 +157,8 @@ Outbound = SaveCommand | TouchCommand | SendCommand
 @attrs.define
 class Commands(Step, KVConnectorMetadata):
     inbound: list[Inbound] = attrs.Factory(list)
+    # The requests that this step computes, although their loads may not have ended.
+    unchecked: list[str] = attrs.Factory(list)
     # These read what this step computes, so they start after its forward pass.
     outbound: list[Outbound] = attrs.Factory(list)
     # Jobs of earlier steps whose pushes are no longer wanted.
@@ -149,8 +168,7 @@ class Commands(Step, KVConnectorMetadata):
     # Sent once, with the host of each rank.
     topology: Topology | None = None
     hosts: tuple[str, ...] = ()
-    # Whether all requests wait for loads, and whether there is no request at all.
-    only_loads: bool = False
+    # Whether there is no request at all.
     idle: bool = False
     # Whether vLLM's prefix cache has been reset since the step before.
     cache_was_reset: bool = False
@@ -170,8 +188,11 @@ class KVReport(KVConnectorWorkerMetadata):
     revisions: list[tuple[int, Revision]] = attrs.Factory(list)
 
     def is_empty(self) -> bool:
-        return not any(attrs.astuple(self, recurse=False))
+        return self == _EMPTY_REPORT
 
     def aggregate(self, other: "KVReport") -> "KVReport":
         pairs = zip(*(attrs.astuple(one, recurse=False) for one in (self, other)), strict=True)
         return KVReport(*(mine + theirs for mine, theirs in pairs))
+
+
+_EMPTY_REPORT = KVReport()

@@ -121,15 +121,24 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
     def get_handshake_metadata(self) -> RankInfo:
         return self._worker.info()
 
+    def handle_preemptions(self, kv_connector_metadata: Commands) -> None:
+        """This is the first call of a step. vLLM prepares the step's inputs only after it."""
+        if kv_connector_metadata.unchecked:
+            self._worker.begin_step(kv_connector_metadata)
+
     def bind_connector_metadata(self, connector_metadata: Commands) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._worker.begin_step(connector_metadata)
+        self._worker.before_pass(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **_: Any) -> None:
         """Loads have started already. vLLM may call this only after the forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only after its load has ended and been checked."""
+        self._worker.before_layer(layer_name)
+
+    def finish_forward(self) -> None:
+        self._worker.after_pass()
 
     def save_kv_layer(self, layer_name: str, *_: Any, **__: Any) -> None:
         """A block is saved with all its layers, after the forward pass. A push may start sooner."""
@@ -178,8 +187,7 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.match(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        return self._scheduler.match(request, num_computed_tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         return self._scheduler.loaded_groups(request)

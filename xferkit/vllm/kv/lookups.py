@@ -17,6 +17,8 @@ _THREADS = 32
 # together may wait for storage.
 _WORK = 0.006
 _WAIT = 0.005
+# A request that is alone in its engine holds up no other. Its search may work so many times longer.
+_ALONE = 8
 # Values in a first round: after a search that found little, after one that found more, and for a
 # far tier, which answers many as quickly as a few.
 _SHORT_ROUND, _LONG_ROUND, _FAR_ROUND = 16, 128, 512
@@ -58,9 +60,9 @@ class Lookups:
     def next_step(self) -> None:
         self._patience = _WAIT
 
-    def start(self, search: Search, local: int) -> Lookup:
+    def start(self, search: Search, local: int, *, is_alone: bool) -> Lookup:
         lookup = Lookup(search, local, time.monotonic() + self._timeout)
-        stop_working, answer = time.monotonic() + _WORK, None
+        stop_working, answer = time.monotonic() + _WORK * (_ALONE if is_alone else 1), None
         while answer := self._next_round(lookup, answer):
             began = time.monotonic()
             if not answer.done() and not self.far:

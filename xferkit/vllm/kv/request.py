@@ -9,7 +9,9 @@ import attrs
 from xferkit.prefix.keys import Medium, Prefixes, Prompt
 from xferkit.prefix.search import Hit
 from xferkit.prefix.spans import Run
+from xferkit.vllm import internals
 from xferkit.vllm.identity import Adapter
+from xferkit.vllm.kv.commands import Start
 from xferkit.vllm.kv.lookups import Lookup
 
 # The KV group, the block and the number of tokens of a snapshot of recurrent state.
@@ -25,8 +27,8 @@ class Phase(enum.Enum):
 
 _MOVES = {
     Phase.NEW: {Phase.LOADING, Phase.ACTIVE, Phase.FINISHED},
-    Phase.LOADING: {Phase.ACTIVE, Phase.NEW, Phase.FINISHED},  # To NEW when the load fails.
-    Phase.ACTIVE: {Phase.NEW, Phase.FINISHED},  # To NEW on preemption.
+    Phase.LOADING: {Phase.ACTIVE, Phase.FINISHED},
+    Phase.ACTIVE: {Phase.NEW, Phase.FINISHED},  # To NEW on preemption, and when its load fails.
     Phase.FINISHED: set(),
 }
 
@@ -51,6 +53,12 @@ class RequestState:
     # The tokens that vLLM's own cache had, and the step in which it last said so.
     local: int = 0
     asked_in_step: int = -1
+    # How far its latest load reaches, the slowest tier that it needs, and when the request starts.
+    promised_tokens: int = 0
+    slowest_tier: str = ""
+    start: Start = Start()
+    # Whether it may start, or has started, while some rank has not ended its load.
+    unchecked: bool = False
     # Set while a load has failed on some rank: how many tokens are sound.
     sound: int | None = None
     load_seconds: float = 0.0
@@ -122,5 +130,6 @@ def prompt_of(request: Any, adapter: str | None, media_digests: Sequence[str]) -
         Medium(feature.mm_position.offset, feature.mm_position.length, digest)
         for feature, digest in zip(request.mm_features, media_digests, strict=True)
     ]
+    tokens = internals.token_ids(request)
     embeddings, is_token = request.prompt_embeds, request.prompt_is_token_ids or ()
-    return Prompt(request.all_token_ids, request.cache_salt, adapter, media, embeddings, is_token)
+    return Prompt(tokens, request.cache_salt, adapter, media, embeddings, is_token)

@@ -72,10 +72,12 @@ class Saves:
 
     def step(
         self,
-        progress: Iterable[tuple[RequestState, int]],
+        progress: Sequence[tuple[RequestState, int]],
         snapshots: Mapping[str, Sequence[Snapshot]],
     ) -> None:
         """`progress` has the tokens that each request will have computed after this step."""
+        if not (progress or self._offers or self._untouched):
+            return
         engine, room = self._engine, self._room()
         adding, replacing = _Batch(overwrite=False), _Batch(overwrite=True)
         for state, computed in progress:
@@ -100,6 +102,11 @@ class Saves:
                 TouchCommand(engine.start_job([], lambda _: None), prefixes)
             )
             self._untouched = []
+
+    def resume(self, state: RequestState) -> None:
+        """For a request whose steps were left out of `step`, and which may have no more."""
+        if state.prefixes and state.may_save:
+            self._take_over(state)
 
     def finish(self, state: RequestState) -> None:
         """Call it before the request's blocks are freed."""

@@ -15,7 +15,14 @@ from xferkit.prefix.groups import Group, GroupKind
 from xferkit.prefix.keys import Prefixes
 from xferkit.prefix.search import Hit, Search
 from xferkit.vllm import client_params, identity, internals
-from xferkit.vllm.kv.commands import Commands, ExpectCommand, GiveUpCommand, KVReport, RankInfo
+from xferkit.vllm.kv.commands import (
+    Commands,
+    ExpectCommand,
+    GiveUpCommand,
+    KVReport,
+    RankInfo,
+    Start,
+)
 from xferkit.vllm.kv.engine import KVEngine
 from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.groups import has_several_schedulers
@@ -23,7 +30,7 @@ from xferkit.vllm.kv.handoff import Handoff
 from xferkit.vllm.kv.loads import Loads
 from xferkit.vllm.kv.lockstep import Lockstep
 from xferkit.vllm.kv.lookups import Lookups
-from xferkit.vllm.kv.pace import Pace
+from xferkit.vllm.kv.overlap import Overlap, can_overlap
 from xferkit.vllm.kv.request import Phase, RequestState, Snapshot, prompt_of
 from xferkit.vllm.kv.revisions import KVRevisions
 from xferkit.vllm.kv.saves import Saves
@@ -60,10 +67,16 @@ class Scheduler:
         self._events = Events(vllm_config, engine)
         self._states: dict[str, RequestState] = {}
         self._step = 0
-        self._loads, self._speeds = Loads(engine), Speeds()
+        self._slow_tiers, self._speeds = setup.slow_tiers(), Speeds()
+        self._loads = Loads(engine, self._slow_tiers, self._check)
         self._saves = Saves(engine, self._events)
-        self._pace = Pace(vllm_config, core)
-        self._slow_tiers = setup.slow_tiers()
+        self._overlap: Overlap | None = None
+        alone = core.has_one_connector
+        if setup.settings.overlap_loads and can_overlap(
+            vllm_config, engine, is_only_connector=alone
+        ):
+            self._overlap = Overlap(vllm_config, infos, self._speeds, self._slow_tiers)
+            core.before_output_is_read(self._before_output)
         self._declinable_tiers = self._slow_tiers if setup.settings.decline_slow_loads else []
         self._lookups: Lookups | None = None
         self._handoff: Handoff | None = None
@@ -113,9 +126,20 @@ class Scheduler:
         if self._handoff and request.kv_transfer_params:
             self._named(state)
 
-    def match(self, request: Any, local: int) -> int | None:
-        """How many tokens past `local` will be loaded, or None if that is not known yet."""
+    def match(self, request: Any, local: int) -> tuple[int | None, bool]:
+        """How many tokens past `local` will be loaded, or None if that is not known yet, and
+        whether the request must wait for them."""
+        if request.request_id in self._loads.running:  # It was preempted under its load.
+            return None, False
         state = self._state_of(request)
+        state.start = Start()
+        tokens = self._match(state, local)
+        # vLLM enters a request's blocks in its cache before it says that it has allocated them.
+        self._core.keep_out_of_cache(request.request_id, state.start.is_early)
+        return tokens, bool(tokens) and not state.start.within_step
+
+    def _match(self, state: RequestState, local: int) -> int | None:
+        request = state.request
         if state.phase is Phase.ACTIVE:  # It was preempted.
             state.move(Phase.NEW)
             state.load_seconds = 0.0
@@ -139,16 +163,27 @@ class Scheduler:
             return None
         if self._engine.sparse_groups:
             self._mark_fork(state)
-        if state.hit.tokens > local and self._loads.is_coming(state):
+        if state.hit.tokens <= local:
+            return 0
+        if self._loads.is_coming(state):
             return None
-        return max(state.hit.tokens - local, 0)
+        by_tier = state.hit.tokens_by_tier(local)
+        state.slowest_tier = max(by_tier, key=self._engine.tiers.index, default="")
+        # A hand-off sends blocks as soon as they are computed.
+        if self._overlap and not (self._handoff and request.kv_transfer_params):
+            alone, free = len(self._states) == 1, not self._loads.running
+            state.start = self._overlap.start_of(state, is_alone=alone, link_is_free=free)
+        return state.hit.tokens - local
 
     def allocated(self, request: Any, external: int) -> None:
         state = self._state_of(request)
         if state.phase is not Phase.NEW:
             return
-        state.move(Phase.LOADING if external else Phase.ACTIVE)
-        from_store = bool(external) and state.local + external == state.hit.tokens
+        state.move(Phase.LOADING if external and not state.start.within_step else Phase.ACTIVE)
+        state.promised_tokens = state.local + external
+        state.unchecked = bool(external) and state.start.is_early
+        self._core.keep_out_of_cache(request.request_id, state.unchecked)
+        from_store = bool(external) and state.promised_tokens == state.hit.tokens
         if not state.load_failed:
             state.found = state.hit
         if not from_store:
@@ -169,8 +204,8 @@ class Scheduler:
             log.warning("failing request %r: %s", name, state.rejection)
             self._handoff.decode.reject(state)
             inbound += [ExpectCommand(name), GiveUpCommand(name, fatal=True)]
-        elif external and not (from_store and self._loads.start(state)):
-            inbound += [ExpectCommand(name), GiveUpCommand(name)]
+        elif external:
+            self._loads.start(state)
 
     def loaded_groups(self, request: Any) -> tuple[int, ...]:
         if self._state_of(request).from_prefill:
@@ -191,14 +226,23 @@ class Scheduler:
         return sources
 
     def build(self, output: Any) -> Commands:
-        progress, prompt_tokens = [], 0
+        progress, unchecked, prompt_tokens = [], [], 0
+        block_state = output.kv_connector_block_state
+        snapshots = block_state.boundary_state_offloads if block_state else {}
+        follows_all = bool(snapshots or self._handoff)
         for name, scheduled in output.num_scheduled_tokens.items():
             state = self._states[name]
             request = state.request
             if scheduled > 1:
                 prompt_tokens += scheduled
+            # In most steps most requests complete no block.
+            if request.num_computed_tokens + scheduled < state.save_at and not follows_all:
+                continue
             if request.mm_features and not state.prefixes:
                 self._overlook_media(request)
+            if state.unchecked:
+                unchecked.append(name)
+                continue
             # Another connector loads for it in this very step. Whether that load failed is known
             # only after a save would have begun.
             if state.asked_in_step == self._step and (
@@ -209,19 +253,17 @@ class Scheduler:
             progress.append(
                 (state, min(request.num_computed_tokens + scheduled, request.num_tokens))
             )
-        if progress:
+        if output.num_scheduled_tokens:
             self._revisions.cache_is_filled = True
         if self._handoff:
             self._handoff.step(progress)
         if self._lookups:
-            block_state = output.kv_connector_block_state
-            self._saves.step(progress, block_state.boundary_state_offloads if block_state else {})
+            self._saves.step(progress, snapshots)
             self._lookups.next_step()
-            self._speeds.step_began(prompt_tokens)
+            # A step that waits for a load says nothing of how quickly the model computes.
+            self._speeds.step_began(0 if unchecked else prompt_tokens)
         commands = self._engine.take_commands()
-        commands.computes = bool(progress)
-        commands.only_loads = all(state.phase is Phase.LOADING for state in self._states.values())
-        self._pace.only_loads = commands.only_loads
+        commands.computes, commands.unchecked = bool(output.num_scheduled_tokens), unchecked
         self._revisions.describe(commands)
         if not self._states and not (self._handoff and self._handoff.busy):
             commands.idle = True  # This may be the last step for a long time.
@@ -235,26 +277,27 @@ class Scheduler:
         return self._events.take()
 
     def absorb(self, report: KVReport | None, loads_ended: set[str]) -> set[str]:
-        """Gives the requests whose loads have ended on every rank."""
+        """Gives the requests that every rank has let go, most of them at their load's end."""
         if self._lockstep:
             awaited = self._engine.busy or self._revisions.unknown
             report, loads_ended = self._lockstep.merge(
                 report or KVReport(), loads_ended, awaited=awaited
             )
         if report:
-            self._engine.absorb(report)
-            self._events.evicted(report.evicted)
-            self._revisions.hear(report.revisions)
             for name, sound in report.sound_tokens:
                 if state := self._states.get(name):
                     state.sound = sound if state.sound is None else min(sound, state.sound)
             for name, seconds in report.load_seconds:
                 if state := self._states.get(name):
                     state.load_seconds = max(seconds, state.load_seconds)
+            self._engine.absorb(report)
+            self._events.evicted(report.evicted)
+            self._revisions.hear(report.revisions)
         for name in loads_ended:
-            self._loads.ended(name)
             if (state := self._states.get(name)) and state.phase is Phase.LOADING:
-                self._load_ended(state)
+                state.move(Phase.ACTIVE)
+                if not state.unchecked:
+                    self._load_ended(state)
         return loads_ended
 
     def ends_with_snapshots(self, request: Any, snapshots: Sequence[Snapshot]) -> None:
@@ -264,7 +307,8 @@ class Scheduler:
         """The request's blocks may be freed at once: a job holds those that it still needs."""
         state = self._state_of(request)
         del self._states[request.request_id]
-        if state.phase is Phase.LOADING:
+        self._core.keep_out_of_cache(request.request_id, False)
+        if state.phase is Phase.LOADING or state.unchecked:
             self._engine.commands.inbound.append(GiveUpCommand(request.request_id))
         state.move(Phase.FINISHED)
         self._saves.finish(state)
@@ -385,7 +429,8 @@ class Scheduler:
             search = Search(
                 engine, state.prefixes, engine.key_label, engine.tiers, wanted, lookups.first_round
             )
-            state.lookup, state.hit = lookups.start(search, state.local), Hit()
+            state.lookup = lookups.start(search, state.local, is_alone=len(self._states) == 1)
+            state.hit = Hit()
         lookup = state.lookup
         if not lookup.ended:
             return False
@@ -430,16 +475,41 @@ class Scheduler:
             else:
                 state.may_save = False
 
+    def _before_output(self, commands: Commands, output: Any) -> None:
+        """vLLM tells a connector of a step only after it has taken the step's tokens."""
+        if not commands.unchecked:
+            return
+        if output and (report := output.kv_connector_worker_meta):
+            output.kv_connector_worker_meta = None
+            self.absorb(report, set())
+        for name in commands.unchecked:
+            if (state := self._states.get(name)) and state.unchecked:  # A rank's load is stuck.
+                self._core.take_back(state.request)
+
+    def _check(self, state: RequestState) -> None:
+        """Every rank has ended this request's load. If it still waits, `absorb` goes on."""
+        request, was_unchecked, state.unchecked = state.request, state.unchecked, False
+        if not was_unchecked or state.has_finished:
+            return
+        self._core.keep_out_of_cache(request.request_id, False)
+        if state.phase is Phase.LOADING:
+            return
+        if state.sound is None:
+            computed = min(request.num_computed_tokens, request.num_tokens)
+            self._engine.manager.cache_blocks(request, computed)
+            if computed > state.promised_tokens:
+                self._saves.resume(state)
+        self._load_ended(state)
+
     def _load_ended(self, state: RequestState) -> None:
-        self._pace.load_ended()
         if self._handoff:
             self._handoff.decode.finish(state, delivered=state.sound is None)
         if state.sound is not None:
             return self._recompute(state, state.sound)
-        state.move(Phase.ACTIVE)
-        self._tokens.loaded(state.hit.tokens_by_tier(state.local), self._speeds.seconds_a_token)
-        if (tier := state.hit.slow_tier) and state.load_seconds:
-            self._speeds.loaded(tier, state.hit.slow_tokens, state.load_seconds)
+        by_tier = state.hit.tokens_by_tier(state.local)
+        self._tokens.loaded(by_tier, self._speeds.seconds_a_token)
+        if state.load_seconds and (tokens := by_tier.get(state.slowest_tier)):
+            self._speeds.loaded(state.slowest_tier, tokens, state.load_seconds)
 
     def _recompute(self, state: RequestState, sound: int) -> None:
         """Does what vLLM does under `kv_load_failure_policy="recompute"`. Told of the failure, vLLM
@@ -450,11 +520,14 @@ class Scheduler:
         state.forget_blocks()
         # If vLLM's policy is to compute a request that was meant to fail, it must not fail again.
         rejected, state.rejection = state.rejection, None
-        if [group.kind for group in engine.groups] == [GroupKind.FULL] and sound > state.local:
+        is_plain = [group.kind for group in engine.groups] == [GroupKind.FULL]
+        if is_plain and state.local < sound <= request.num_computed_tokens:
             # The next attempt finds these in vLLM's own cache.
             engine.manager.cache_blocks(request, sound)
         else:
             sound = state.local
         if not rejected:
-            self._metrics.count(recomputes=1, lost_tokens=request.num_computed_tokens - sound)
+            self._metrics.count(recomputes=1, lost_tokens=state.promised_tokens - sound)
+        if state.start.is_early:
+            self._core.take_back(request)
         engine.discard(request, sound)

@@ -1,6 +1,8 @@
-"""Measures loading and computing, so that a request never waits for a tier that is slower."""
+"""Measures loading and computing, to tell which is quicker and how much of a load a step hides."""
 
 import logging
+import math
+import statistics
 import time
 from collections import defaultdict, deque
 from typing import NamedTuple
@@ -48,6 +50,12 @@ class Speeds:
 
     def loaded(self, tier: str, tokens: int, seconds: float) -> None:
         self._loads[tier].append(_Sample(tokens, seconds))
+
+    def load_seconds(self, tier: str, tokens: int) -> float:
+        """What such a load is likely to take, or infinity until the tier has been measured."""
+        # A longer load may have been all delay, so a shorter one is taken to be no quicker.
+        times = [one.seconds * max(tokens / one.tokens, 1) for one in self._loads[tier]]
+        return statistics.median(times) if times else math.inf
 
     def worth_loading(self, tier: str, tokens: int) -> bool:
         """True unless the tier's last loads, at least two, all say that computing is quicker."""

@@ -1,11 +1,13 @@
 """The worker half: turns commands into connector calls, and reports how they ended.
 
-Every method only enqueues or polls, but for those that vLLM calls around a sleep.
+Every method only enqueues or polls, but in a step that computes a request under its load, and but
+for those that vLLM calls around a sleep.
 """
 
 import concurrent.futures
 import contextlib
 import logging
+import math
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -36,6 +38,7 @@ from xferkit.vllm.kv.commands import (
     host_name,
 )
 from xferkit.vllm.kv.groups import EngineGroup
+from xferkit.vllm.kv.layers import Arriving, LayerWaits
 from xferkit.vllm.kv.layout import Layout
 from xferkit.vllm.kv.pushes import RankHandoff
 from xferkit.vllm.metrics import Deltas
@@ -53,10 +56,7 @@ ShardsOf = Callable[[int, int, int], list[Heads]]
 
 # In an idle engine, a long load starts with a share of its values, and with this many at least.
 # They move while the rest is made ready.
-_HEAD_START, _HEAD_START_SHARE = 16, 8
-# An engine with nothing to compute sleeps between its steps. It learns sooner that a load from
-# memory has ended if such a step waits for that a little.
-_IDLE_WAIT = 0.003
+_HEAD_START, _HEAD_START_SHARE = 12, 16
 
 
 class _Form(NamedTuple):
@@ -72,12 +72,29 @@ class _Form(NamedTuple):
 
 
 @attrs.define
+class _Progress:
+    """Of a load from storage."""
+
+    command: LoadCommand
+    # Each key's first token and blocks.
+    rows: list[Row] = attrs.Factory(list)
+    arriving: list[Arriving] = attrs.Factory(list)
+    began: float = attrs.Factory(time.monotonic)
+    ended: float | None = None
+    # The share of its layers that have landed, and when the last will by the pace of those.
+    landed: float = 0.0
+    due: float = math.inf
+
+    def note_end(self, _: object) -> None:
+        self.ended = time.monotonic()
+
+
+@attrs.define
 class _Inbound:
     futures: list[Operation[Any]]
-    # For a load from storage: each key's first token and blocks.
-    rows: Sequence[Row] = ()
-    # How long it took: 0 if it is not timed, and None until a timed one has ended.
-    seconds: float | None = 0.0
+    progress: _Progress | None = None
+    # Whether vLLM holds its request back until this rank lets it go.
+    is_awaited: bool = True
     given_up: GiveUpCommand | None = None
     # For a hand-off: what names its pushes, and whether the other instance will announce more.
     nonce: str | None = None
@@ -116,17 +133,22 @@ class Worker:
             setup.settings.tiers and events and events.enable_kv_cache_events
         )
         self._loads_need_no_wait = _blocks_come_idle(vllm_config, kv_cache_config, groups)
-        self._on_gpu = self._may_wait = self._computed = False
+        self._begun: Commands | None = None
+        self._computed = False
         self._idle_stream: torch.cuda.Stream | None = None
         self._layout: Layout
         self._topology: Topology
         self._hosts: tuple[str, ...] = ()
         self._weights: Weights
+        self._waits: LayerWaits
         self._first_revision: Revision | None = None
         self._name = uuid.uuid4().hex
         self._inbound: dict[str, _Inbound] = {}
+        # The loads that this step's output must not leave without.
+        self._unchecked: dict[str, _Inbound] = {}
         self._outbound: dict[int, _Outbound] = {}
-        self._last_load_end = 0.0
+        # When a load last ended, from a slow tier and from another.
+        self._last_load_end = {True: 0.0, False: 0.0}
         self._report = KVReport()
 
     def register(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
@@ -136,6 +158,7 @@ class Worker:
         )
         self._weights = Weights(self._vllm_config, self._settings.weights_id, self._rank)
         revisions.in_this_process[self._name] = self._weights
+        self._waits = LayerWaits(self._vllm_config, self._weights.model, self._layout.layers[0])
         self._prepare()
 
     def reconnect(self) -> None:
@@ -152,8 +175,7 @@ class Worker:
             self._handoff = RankHandoff(
                 self._vllm_config, self._connector, self._layout, self._rank, timeout
             )
-        self._on_gpu = any(sample.device.type == "cuda" for sample in samples)
-        if self._loads_need_no_wait and self._on_gpu:
+        if self._loads_need_no_wait and any(one.device.type == "cuda" for one in samples):
             self._idle_stream = torch.cuda.Stream(samples[0].device)
 
     def info(self) -> RankInfo:
@@ -169,10 +191,14 @@ class Worker:
             host_name(self._vllm_config),
             self._name,
             self._first_revision,
+            self._waits.by_layer,
         )
 
     def begin_step(self, commands: Commands) -> None:
         """Loads start before the step's forward pass, so that they run beside it."""
+        if commands is self._begun:
+            return
+        self._begun = commands
         if commands.topology:
             self._topology, self._hosts = commands.topology, commands.hosts
         if commands.idle:
@@ -201,6 +227,25 @@ class Worker:
                 else:
                     inbound.given_up = GiveUpCommand(command.request)
 
+    def before_pass(self, commands: Commands) -> None:
+        # A load that has been given up fails, whatever the pass makes of its pages.
+        self._unchecked = {
+            request: inbound
+            for request in commands.unchecked
+            if (inbound := self._inbound.get(request)) and not inbound.given_up
+        }
+        if self._unchecked:
+            own = (inbound.progress for inbound in self._unchecked.values() if inbound.progress)
+            self._waits.before_pass([one for progress in own for one in progress.arriving])
+
+    def before_layer(self, name: str) -> None:
+        self._waits.before_layer(name)
+
+    def after_pass(self) -> None:
+        if self._unchecked and not self._waits.after_pass():
+            for request, inbound in self._unchecked.items():
+                inbound.given_up = GiveUpCommand(request)
+
     def layer_computed(self, name: str) -> None:
         if self._handoff and self._handoff.marks:
             self._handoff.marks.mark(name)
@@ -208,23 +253,25 @@ class Worker:
     def end_step(self, commands: Commands) -> None:
         for command in commands.outbound:
             self._outbound[command.job] = self._start_outbound(command)
-        self._may_wait, self._computed = commands.only_loads and self._on_gpu, commands.computes
+        self._computed = commands.computes
 
     def poll(self) -> tuple[set[str], set[str]]:
-        """The requests whose load has ended, and those among them that must fail."""
+        """The requests that need wait no longer, and those among them that must fail."""
         ended: set[str] = set()
         fatal: set[str] = set()
         if not (self._inbound or self._outbound):
             return ended, fatal
-        if self._may_wait:
-            self._wait_a_moment()
+        if self._unchecked:
+            self._await_verdicts()
         self._connector.poll()
         for request, inbound in list(self._inbound.items()):
-            if self._has_ended(request, inbound):
+            if has_ended := self._has_ended(request, inbound):
+                del self._inbound[request]
+            if inbound.is_awaited and (has_ended or self._rest_fits(inbound)):
+                inbound.is_awaited = False
                 ended.add(request)
                 if inbound.given_up and inbound.given_up.fatal:
                     fatal.add(request)
-                del self._inbound[request]
         for job, outbound in list(self._outbound.items()):
             self._poll_outbound(job, outbound)
         if self._reports_evictions and (ended or self._report.done):
@@ -253,34 +300,66 @@ class Worker:
             _abandon(inbound.futures)
         self._connector.close()
 
-    def _wait_a_moment(self) -> None:
-        self._may_wait, deadline = False, time.monotonic() + _IDLE_WAIT
-        oldest = next(iter(self._inbound.values()), None)
-        if oldest and not oldest.expects_more and oldest.seconds is not None:
-            for future in oldest.futures:
+    def _await_verdicts(self) -> None:
+        """The scheduler drops the output of a request whose load outlasts this."""
+        unchecked, self._unchecked = self._unchecked, {}
+        deadline = time.monotonic() + self._settings.timeout
+        for request, inbound in unchecked.items():
+            for future in inbound.futures:
                 with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
-                    future.exception(deadline - time.monotonic())
+                    future.exception(max(deadline - time.monotonic(), 0))
+                if not future.done():
+                    inbound.given_up = GiveUpCommand(request)
+
+    def _rest_fits(self, inbound: _Inbound) -> bool:
+        """Whether a load in the background will end before its request's first step needs it."""
+        progress = inbound.progress
+        if not (progress and progress.arriving) or inbound.given_up:
+            return False
+        (load, layers), now = progress.arriving[-1], time.monotonic()
+        if (landed := load.layers_loaded / layers) > progress.landed:
+            began = self._turn_began(progress)
+            progress.landed, progress.due = landed, began + (now - began) / landed
+        slack = progress.command.start.slack
+        if progress.command.from_slow_tier:  # The other layers may all come at the very end.
+            slack *= progress.landed
+        # One that is overdue may be stuck.
+        return 0 <= progress.due - now <= slack
 
     def _has_ended(self, request: str, inbound: _Inbound) -> bool:
         futures = inbound.futures
-        broken = inbound.given_up or any(map(_failed, futures))
-        if broken:
-            _abandon(futures)
         # Until a future is done it may still write to the request's blocks.
-        if not all(future.done() for future in futures) or inbound.seconds is None:
+        is_done = all(future.done() for future in futures)
+        if broken := bool(inbound.given_up) or any(map(_failed, futures)):
+            _abandon(futures)
+        if not is_done:
             return False
         if broken:
             _log_failure(futures)
             self._report.sound_tokens.append((request, 0))
             if self._handoff and inbound.nonce:
                 self._handoff.give_up(inbound.nonce)
-        elif inbound.rows and sum(len(future.result()) for future in futures) < len(inbound.rows):
+        elif inbound.progress:
+            self._report_load(inbound.progress, futures)
+        if inbound.progress:
+            self._report.read.append(inbound.progress.command.job)
+            self._report.done.append(inbound.progress.command.job)
+        return broken or not inbound.expects_more
+
+    def _report_load(self, progress: _Progress, futures: Sequence[Operation[Any]]) -> None:
+        request, ended = progress.command.request, progress.ended or time.monotonic()
+        if sum(len(future.result()) for future in futures) < len(progress.rows):
             hits = {key for future in futures for key in future.result()}
-            sound = min(token for token, key, _ in inbound.rows if key not in hits)
+            sound = min(token for token, key, _ in progress.rows if key not in hits)
             self._report.sound_tokens.append((request, sound))
-        elif inbound.seconds:
-            self._report.load_seconds.append((request, inbound.seconds))
-        return bool(broken) or not inbound.expects_more
+        elif (seconds := ended - self._turn_began(progress)) > 0:
+            self._report.load_seconds.append((request, seconds))
+        is_slow = progress.command.from_slow_tier
+        self._last_load_end[is_slow] = max(self._last_load_end[is_slow], ended)
+
+    def _turn_began(self, progress: _Progress) -> float:
+        """The time in which a load waited for earlier ones says nothing of its speed."""
+        return max(progress.began, self._last_load_end[progress.command.from_slow_tier])
 
     def _poll_outbound(self, job: int, outbound: _Outbound) -> None:
         report, futures = self._report, outbound.futures
@@ -300,39 +379,37 @@ class Worker:
             del self._outbound[job]
 
     def _load(self, command: LoadCommand) -> _Inbound:
-        if not (self._weights.fit and self._weights.runs_adapter(command.adapter)):
-            return _Inbound([], given_up=GiveUpCommand(command.request))
+        progress, start, weights = _Progress(command), command.start, self._weights
+        inbound = _Inbound([], progress, is_awaited=not start.within_step)
+        if not (command.values and weights.fit and weights.runs_adapter(command.adapter)):
+            inbound.given_up = GiveUpCommand(command.request)
+            return inbound
         *rest, last = command.values
-        stages = [command.values]
-        count, is_idle = last.run.values, not (self._inbound or self._computed)
-        if count > 2 * _HEAD_START and is_idle and not command.timed:
+        layers = len(self._layout.layers[0]) if start.by_layer else 1
+        stages = [(command.values, layers)]
+        count = sum(one.run.values for one in command.values)
+        ahead = max(_HEAD_START, count // _HEAD_START_SHARE)
+        is_idle = not (self._inbound or self._computed)
+        if is_idle and count > 3 * ahead and not command.from_slow_tier:
             # The tail goes first, since a load marks its keys as used, and the head must be newest.
-            before, tail = last.split(count - max(_HEAD_START, count // _HEAD_START_SHARE))
-            stages = [[tail], [*rest, before]]
-        futures, rows = [], list[Row]()
+            before, tail = last.split(max(last.run.values - ahead, 0))
+            stages = [([tail], 1), ([*rest, before] if before.keys else rest, layers)]
         # A load waits for the work on the current stream, which may be a long prefill.
         stream = self._idle_stream if self._computed else None
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-            for stage in stages:
-                own = self._rows([stage], self._topology.shards_for)
-                into = {key: blocks for _, key, blocks in own}
-                futures.append(self._connector.load(into, into))
-                rows += own
-        inbound = _Inbound(futures, rows)
-        if command.timed:
-            self._time(inbound, futures[0])
+            for values, layers in stages:
+                rows = self._rows([values], self._topology.shards_for)
+                into = {key: blocks for _, key, blocks in rows}
+                if start.is_early:
+                    load = self._connector.load_by_layer(into, layers)
+                    progress.arriving.append(Arriving(load, layers))
+                    inbound.futures.append(load)
+                else:
+                    inbound.futures.append(self._connector.load(into, into))
+                progress.rows += rows
+        if command.from_slow_tier:  # It may be declined, so a late poll must not count against it.
+            inbound.futures[-1].add_done_callback(progress.note_end)
         return inbound
-
-    def _time(self, inbound: _Inbound, load: concurrent.futures.Future[Any]) -> None:
-        """Measures the storage's own time, without the waits for earlier loads and for a poll."""
-        began, inbound.seconds = time.monotonic(), None
-
-        def ended(_: object) -> None:
-            now = time.monotonic()
-            inbound.seconds = now - max(began, self._last_load_end)
-            self._last_load_end = now
-
-        load.add_done_callback(ended)
 
     def _start_outbound(self, command: Outbound) -> _Outbound:
         if not self._weights.fit:
