@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import time
 from pathlib import Path
 
 from tests.vllm.offline import Offline
@@ -66,6 +67,7 @@ def check(engine, shm, blocks, layers):
 
 def _hurry_loads(worker):
     """Lets every load run under its step, and counts the layers that wait for one."""
+    from xferkit.vllm import metrics
     from xferkit.vllm.kv import layers, lookups, speeds
 
     def before_layer(waits, name):
@@ -76,6 +78,8 @@ def _hurry_loads(worker):
     layers.LayerWaits.before_layer = before_layer
     speeds.Speeds.load_seconds = lambda *_: 0.0
     lookups._WAIT = lookups._WORK = 30
+    metrics._INTERVAL = 0
+    time.sleep(1)  # The metrics are next read after the usual interval.
 
 
 def _take_waits(worker):
@@ -97,10 +101,10 @@ def _records(shm):
 
 
 def _read(memory, at):
-    _, _, version, part, _, _, name, kind = record._FRONT.unpack_from(memory, at)
+    _, _, version, part, _, _, name, kind, table = record._FRONT.unpack_from(memory, at)
     size = record._decode_kind(kind).part_bytes(part)
     if version == record.PACKED:
-        size = Sections(memory[at + record._TABLE_AT : at + record._TABLE_END]).nbytes
+        size = Sections(table).nbytes
     return name, record.verify(memory[at : at + record.HEADER_BYTES + size], name.hex())
 
 
