@@ -216,10 +216,10 @@ class Loop:
         began = time.monotonic()
         try:
             while not self._closed:
-                self._turn_if_free(_CALLERS_TURN)
+                had_turn = self._turn_if_free(_CALLERS_TURN)
                 if done() or (now := time.monotonic()) > deadline:
                     break
-                if self._lock.locked() or not self._ready:
+                if not (had_turn and self._ready):
                     time.sleep(min((now - began) / 200, _POLL_EVERY))
         finally:
             self._waiter.release()
@@ -363,7 +363,8 @@ class Loop:
         self._tasks -= 1
         result.set(value, error)
 
-    def _turn_if_free(self, limit: float) -> None:
+    def _turn_if_free(self, limit: float) -> bool:
+        """False if another thread has the loop."""
         # The thread that holds the lock looks at the inbox again after it has let go.
         while self._lock.acquire(blocking=False):
             try:
@@ -371,7 +372,8 @@ class Loop:
             finally:
                 self._lock.release()
             if not self._inbox:
-                return
+                return True
+        return False
 
     def _turn(self, limit: float) -> None:
         if self._closed:
@@ -382,8 +384,10 @@ class Loop:
             _run_guarded(self._gather_events)
             if not self._ready:
                 break
-            self.progressed_at = time.monotonic()
+            self.progressed_at = began = time.monotonic()
             self._run_steps(end)
+            if began - _CALLERS_TURN < self._polled_at:
+                self.expect_caller()  # The time that a caller spent here is no part of its absence.
             if time.monotonic() >= end:
                 break
         if self._closes_when_idle and not (self._tasks or self._ready or self._inbox):
@@ -444,6 +448,12 @@ class Loop:
             setting = (ctypes.c_long * 4)(0, 0, *divmod(nanoseconds, 10**9))
             _libc.timerfd_settime(self._timer, 0, setting, None)
 
+    def _own_limit(self) -> float:
+        """A caller that polls has work of its own, such as launching a model. It would wait 5 ms
+        for the GIL at each of its calls while this thread runs, so the two take turns."""
+        has_caller = self._waiter.locked() or time.monotonic() < self._polled_at + _DEFER
+        return _CALLERS_TURN if has_caller and not self._eager else math.inf
+
     def _serve(self, prepare_thread: Callable[[], object] | None) -> None:
         try:
             if prepare_thread:
@@ -454,11 +464,11 @@ class Loop:
                 with self._lock:
                     if (self._timer, select.EPOLLIN) in events:
                         self._timer_due = None  # Only setting it again silences it.
-                    self._turn(_CALLERS_TURN if sleepers else math.inf)
+                    self._turn(_CALLERS_TURN if sleepers else self._own_limit())
                 for sleeper in sleepers:
                     sleeper.release()
                 if self._inbox:
-                    self._turn_if_free(math.inf)
+                    self._turn_if_free(self._own_limit())
         finally:
             with self._lock:
                 self._stop()

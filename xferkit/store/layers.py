@@ -28,6 +28,9 @@ from xferkit.store.record import HEADER_BYTES, PART_BYTES, count_parts
 
 # A stage costs the host about as long as the link takes for a tenth of these bytes.
 _MOST_STAGES, _LEAST_STAGE_BYTES = 32, 64 << 20
+# Planning a record takes a fifth of the time that the link takes for it. So in a long load that
+# share of the first records goes ahead, whole, and keeps the link busy while the others are planned.
+_HEAD_START_SHARE, _LONG_LOAD = 5, 200
 _LONGEST_POLL = 200e-6
 
 
@@ -78,8 +81,7 @@ class Layers:
         for form in self.forms:
             for part in range(count_parts(form.nbytes)):
                 size = HEADER_BYTES + min(form.nbytes - part * PART_BYTES, PART_BYTES)
-                chunks = -(-len(form.owners) // max(min(limit // size, MAX_RECORDS), 1))
-                length = -(-len(form.owners) // chunks)
+                length = max(min(limit // size, MAX_RECORDS), 1)
                 for at in range(0, len(form.owners), length):
                     own = form.owners[at : at + length]
                     chunk = Chunk(keys, own, [part] * len(own), [size] * len(own))
@@ -166,7 +168,8 @@ class LayeredLoad(Attended[dict[str, Value]]):
             return self._promises[-1][0] > layer or self.done()
 
         self._check_process()
-        self._loop.turn()
+        if layer:  # Nothing should come between the first layer and the model.
+            self._loop.turn()
         if not is_promised():
             self._loop.attend(is_promised, math.inf)
             # The load has deadlines of its own, so this ends.
@@ -191,7 +194,8 @@ class Stages:
     ) -> None:
         self._job, self._layers, self._new_mark = job, layers, new_mark
         self._promises = future._promises
-        self._stop = 0  # The layers before this one are being queued.
+        # The layers before `_stop` are being queued, and for a new copy those before `_reach`.
+        self._stop, self._reach = 0, layers.count
         # The copies that have sections left, with their records and how many sections are queued.
         self._open: dict[Unpacking, tuple[Chunk, int]] = {}
         self._mark: Mark | None = None
@@ -202,12 +206,16 @@ class Stages:
     ) -> None:
         layers = self._layers
         stages = max(min(_MOST_STAGES, layers.count, layers.nbytes // _LEAST_STAGE_BYTES), 1)
+        if self._new_mark and len(first := chunks[0][1]) >= _LONG_LOAD:
+            ahead = len(first) // _HEAD_START_SHARE
+            chunks[0] = 0, first[ahead:]
+            await start(first[:ahead])
         for stage in range(1, stages + 1):
             self._job.check()
             stop = -(-layers.count * stage // stages)
             for copy in list(self._open):
                 self._queue(copy, stop)
-            self._stop = stop
+            self._stop = self._reach = stop
             while chunks and (chunks[0][0] < stop or stage == stages):
                 await start(chunks.popleft()[1])
             self._promise()
@@ -221,7 +229,7 @@ class Stages:
             try:
                 if isinstance(copy, Unpacking):
                     self._open[copy] = chunk, 0
-                    self._queue(copy, self._stop)
+                    self._queue(copy, self._reach)
                 else:
                     copy.start()
                     self._mark_is_stale = True
