@@ -123,6 +123,25 @@ def test_a_record_from_a_slower_tier_takes_only_its_packed_room_in_memory(connec
     assert len(hits) == 4 and all(same(into[key], values[key]) for key in values)
 
 
+def test_a_read_claims_the_room_that_records_lately_took_and_copes_with_a_longer_one(
+    connect, monkeypatch
+):
+    values = {str(n): kv(1024, 256, seed=n % 2) for n in range(4)}
+    values["noise"] = pattern((1024, 256), torch.bfloat16)
+    connect("far", staging="packing").save(values).result()
+    connector, rooms, read = connect(["memory", "far"], pool_size="8MiB"), [], far.read
+    monkeypatch.setattr(
+        far, "read", lambda names, slots: rooms.append(slots[0].nbytes) or read(names, slots)
+    )
+    for keys in (["0", "1"], ["2", "3", "noise"]):
+        hits, into = load_into(connector, {key: values[key] for key in keys})
+        assert list(hits) == keys and all(same(into[key], values[key]) for key in keys)
+    plain, packed = (len(far.records[name_of(key, 0)]) for key in ("noise", "0"))
+    assert rooms[0] == rooms[-1] == plain and packed in rooms and not connector.stats()["corrupt"]
+    far.records.clear()
+    assert holds(connector, values)
+
+
 @pytest.mark.parametrize("storage", ["far", "memory"])
 def test_a_value_that_outgrows_its_room_is_saved_as_it_is(connect, monkeypatch, storage):
     value, steady = kv(1024, 256), kv(1024, 256, seed=1)

@@ -60,6 +60,17 @@ def test_what_follows_a_wait_sees_that_layer(saved, storage, config):
     assert same(target[:, 4], poisoned(target[:, 4].shape, torch.bfloat16))
 
 
+def test_the_records_that_go_ahead_in_a_long_load_arrive_like_the_others(saved, monkeypatch):
+    monkeypatch.setattr(layers, "_LONG_LOAD", 2)
+    monkeypatch.setattr(layers, "_HEAD_START_SHARE", 2)
+    connector, source, target = saved("memory")
+    load = connector.load_by_layer(values(target))
+    for layer in range(LAYERS):
+        load.wait_for_layer(layer)
+        assert same(used(target[layer]), used(source[layer]))
+    assert load.result().keys() == KEYS.keys()
+
+
 def test_several_tensors_can_make_one_layer(saved):
     connector, source, target = saved("memory")
     load = connector.load_by_layer(values(target), layers=2)

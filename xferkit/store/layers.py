@@ -24,12 +24,12 @@ from xferkit.staging.sections import MAX_SECTIONS, SECTION_BYTES
 from xferkit.staging.values import Blocks, Value
 from xferkit.store.chunk import MAX_RECORDS, Chunk
 from xferkit.store.job import Attended, Job
-from xferkit.store.record import HEADER_BYTES, PART_BYTES, count_parts
+from xferkit.store.record import HEADER_BYTES, MAX_RECORD_BYTES, PART_BYTES, count_parts
 
 # A stage costs the host about as long as the link takes for a tenth of these bytes.
 _MOST_STAGES, _LEAST_STAGE_BYTES = 32, 64 << 20
-# Planning a record takes a fifth of the time that the link takes for it. So in a long load that
-# share of the first records goes ahead, whole, and keeps the link busy while the others are planned.
+# Planning a record takes a fifth of the time that the link takes for it. So in a long load, that
+# share of the first records goes ahead whole. It keeps the link busy while the others are planned.
 _HEAD_START_SHARE, _LONG_LOAD = 5, 200
 _LONGEST_POLL = 200e-6
 
@@ -61,6 +61,7 @@ class Layers:
             step = tensors // (count or tensors)
             ends = [blocks * end for end in cache.page_ends[step - 1 :: step]]
             self.forms.append(_Form(own, ends[-1], ends))
+        self.forms.sort(key=lambda form: -len(form.owners))
         self.count = min((len(form.ends) for form in self.forms), default=0)
         self.nbytes = sum(len(form.owners) * form.nbytes for form in self.forms)
         self._form_of = {owner: form for form in self.forms for owner in form.owners}
@@ -75,15 +76,20 @@ class Layers:
         """How many layers wait for no record."""
         return min([self.count, *(layer for layer, _ in self._awaited)])
 
-    def chunks(self, keys: Sequence[str], limit: int) -> deque[tuple[int, Chunk]]:
-        """Each has one part of values of one form, and comes with the first layer that it holds."""
+    def chunks(self, keys: Sequence[str], limit: int, ahead: int = 0) -> deque[tuple[int, Chunk]]:
+        """Each has one part of values of one form, and comes with the first layer that it holds.
+        With `ahead`, the first has that many records."""
         planned = []
         for form in self.forms:
             for part in range(count_parts(form.nbytes)):
                 size = HEADER_BYTES + min(form.nbytes - part * PART_BYTES, PART_BYTES)
-                length = max(min(limit // size, MAX_RECORDS), 1)
-                for at in range(0, len(form.owners), length):
-                    own = form.owners[at : at + length]
+                owners, groups = form.owners, []
+                if ahead and not planned:
+                    groups, owners = [owners[:ahead]], owners[ahead:]
+                count = -(-len(owners) // max(min(limit // size, MAX_RECORDS), 1))
+                length = -(-len(owners) // count)
+                groups += [owners[at : at + length] for at in range(0, len(owners), length)]
+                for own in groups:
                     chunk = Chunk(keys, own, [part] * len(own), [size] * len(own))
                     planned.append((_first_layer(form, part), chunk))
         return deque(sorted(planned, key=lambda pair: pair[0]))
@@ -202,14 +208,16 @@ class Stages:
         self._mark_is_stale = False
 
     async def drive(
-        self, chunks: deque[tuple[int, Chunk]], start: Callable[[Chunk], Awaitable[None]]
+        self, keys: Sequence[str], limit: int, start: Callable[[Chunk], Awaitable[None]]
     ) -> None:
-        layers = self._layers
+        """Calls `start` with each chunk of up to `limit` bytes, when its first layer is due."""
+        layers, ahead = self._layers, 0
+        if self._new_mark and (most := len(layers.forms[0].owners)) >= _LONG_LOAD:
+            ahead = min(most // _HEAD_START_SHARE, MAX_RECORDS, limit // MAX_RECORD_BYTES)
+        chunks = layers.chunks(keys, limit, ahead)
+        if ahead:
+            await start(chunks.popleft()[1])
         stages = max(min(_MOST_STAGES, layers.count, layers.nbytes // _LEAST_STAGE_BYTES), 1)
-        if self._new_mark and len(first := chunks[0][1]) >= _LONG_LOAD:
-            ahead = len(first) // _HEAD_START_SHARE
-            chunks[0] = 0, first[ahead:]
-            await start(first[:ahead])
         for stage in range(1, stages + 1):
             self._job.check()
             stop = -(-layers.count * stage // stages)

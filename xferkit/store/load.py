@@ -122,10 +122,10 @@ class Load(Job[dict[str, Value]]):
         limit = min(self._chunk_bytes, max(layers.nbytes // _LAYERED_CHUNKS, _LAYERED_CHUNK_BYTES))
         if self._hub and self._promises_early:
             limit = layers.nbytes * 2  # The stages cut it across its records.
-        chunks = layers.chunks(self._keys, limit)
         if self._stages:
-            await self._stages.drive(chunks, self._start)
-        for _, chunk in chunks:
+            await self._stages.drive(self._keys, limit, self._start)
+            return
+        for _, chunk in layers.chunks(self._keys, limit):
             await self._start(chunk)
             await self.loop.next_poll()  # The first layers are announced meanwhile.
 
@@ -202,16 +202,24 @@ class Load(Job[dict[str, Value]]):
             await self.loop.within(1.5 * tier.round_trip, Pending[None]())
             self.check()
 
-    async def _read(self, tier: OrderedTier, chunk: Chunk, changed: set[str]) -> Chunk:
+    async def _read(
+        self, tier: OrderedTier, chunk: Chunk, changed: set[str], *, may_guess: bool = True
+    ) -> Chunk:
         """Loads what it can from one tier, and copies that to the faster tiers."""
-        room, hub = await self._room_for(tier, chunk)
+        room, hub = await self._room_for(tier, chunk, may_guess)
+        cramped = chunk[:0]  # The values of which a record is longer than was guessed.
         with room:
             began, mark = time.monotonic(), self._mark()
             sizes = await tier.call("read", chunk.names, room.chunk.slots, room=room)
             tier.observe("read_seconds", began)
             found = room.chunk
-            if sizes != chunk.sizes:
+            if sizes != found.sizes:
                 found = found.placed(self._filled(tier, found.slots, sizes))
+            if hub:
+                self.tiers.size_guesses.note(chunk, sizes)
+                rows = zip(chunk.owners, room.chunk.sizes, sizes, chunk.sizes, strict=True)
+                if owners := [o for o, had, n, most in rows if type(n) is int and had < n <= most]:
+                    cramped, found = chunk.of_values(owners), found.of_values(owners, wanted=False)
             loaded = await self._accept(tier, chunk, found)
             may_copy_up = tier is not self.tiers.all[0]
             if hub and len(loaded) and found is not room.chunk:
@@ -221,6 +229,9 @@ class Load(Job[dict[str, Value]]):
                 await self._copy_up(tier, current, room, hub, changed, mark)
         if found is room.chunk:
             return loaded
+        if len(cramped):
+            again = await self._read(tier, cramped, changed, may_guess=False)
+            loaded = Chunk.join(self._keys, [loaded, again])
         # Only the whole record can tell a wrong destination from damage.
         for at, size in enumerate(sizes):
             if type(size) is int and size > chunk.sizes[at]:
@@ -229,9 +240,8 @@ class Load(Job[dict[str, Value]]):
                 if size > MAX_RECORD_BYTES:
                     await self._drop(tier, {larger.names[0]: "it is longer than any record"})
                 elif larger.owners[0] not in self._missed:
-                    loaded = Chunk.join(
-                        self._keys, [loaded, await self._read(tier, larger, changed)]
-                    )
+                    again = await self._read(tier, larger, changed, may_guess=False)
+                    loaded = Chunk.join(self._keys, [loaded, again])
         return loaded
 
     def _filled(
@@ -247,14 +257,17 @@ class Load(Job[dict[str, Value]]):
             for slot, size in zip(slots, sizes, strict=True)
         ]
 
-    async def _room_for(self, tier: OrderedTier, chunk: Chunk) -> tuple[Room, Hub | None]:
+    async def _room_for(
+        self, tier: OrderedTier, chunk: Chunk, may_guess: bool
+    ) -> tuple[Room, Hub | None]:
         """Room in the hub if possible, since the records are then copied up already."""
         tiers, hub = self.tiers, self.tiers.hub
         if not tier.readable:
             raise TierDown(f'storage "{tier.name}" is resting after a failure')
         may_claim = tiers.reads_into_hub and self._into.all_given
         if hub and hub.framed and may_claim and hub.tier not in (tier, self._locked):
-            room = await hub.claim(hub.tier.fitting(chunk, self._into.kinds))
+            wanted = tiers.size_guesses.guess(chunk) if may_guess else chunk
+            room = await hub.claim(hub.tier.fitting(wanted, self._into.kinds))
             if len(room.chunk) == len(chunk):
                 return room, hub
             room.let_go()

@@ -17,6 +17,7 @@ from xferkit.store.hub import Hub
 from xferkit.store.opening import Backends
 from xferkit.store.order import Order
 from xferkit.store.room import PoolRooms
+from xferkit.store.sizes import SizeGuesses
 from xferkit.store.stand_ins import MAX_CALL_BYTES
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Tiers:
         """All that it opens is closed with `stack`."""
         settings = registry.settings
         self.stager, self.metrics, self.timeout = stager, metrics, settings.timeout
-        self.watchers = Watchers()
+        self.watchers, self.size_guesses = Watchers(), SizeGuesses()
         # A small save or a delete would otherwise overtake a large save of the same key.
         self.key_order = Order()
         # Saves and loads each have their own threads, so that neither queues behind the other.

@@ -52,15 +52,6 @@ class Values(NamedTuple):
     keys: list[str]
     blocks: list[int]
 
-    def split(self, count: int) -> tuple["Values", "Values"]:
-        """The first `count` values, and the others."""
-        first, at = self.run.first(count), count * self.run.width
-        second = self.run._replace(start=first.stop)
-        return (
-            Values(first, self.keys[:count], self.blocks[:at]),
-            Values(second, self.keys[count:], self.blocks[at:]),
-        )
-
 
 class Prefix(NamedTuple):
     """Values of one request, the adapter that they were named after, and whose they are."""

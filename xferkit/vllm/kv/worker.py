@@ -54,10 +54,6 @@ Row = tuple[int, str, Blocks]
 # Takes a rank, a group and a number of shards, as `Topology.shards_for` does.
 ShardsOf = Callable[[int, int, int], list[Heads]]
 
-# In an idle engine, a long load starts with a share of its values, and with this many at least.
-# They move while the rest is made ready.
-_HEAD_START, _HEAD_START_SHARE = 12, 16
-
 
 class _Form(NamedTuple):
     """Values that have the same layers, heads and number of blocks."""
@@ -78,7 +74,7 @@ class _Progress:
     command: LoadCommand
     # Each key's first token and blocks.
     rows: list[Row] = attrs.Factory(list)
-    arriving: list[Arriving] = attrs.Factory(list)
+    arriving: Arriving | None = None
     began: float = attrs.Factory(time.monotonic)
     ended: float | None = None
     # The share of its layers that have landed, and when the last will by the pace of those.
@@ -236,7 +232,7 @@ class Worker:
         }
         if self._unchecked:
             own = (inbound.progress for inbound in self._unchecked.values() if inbound.progress)
-            self._waits.before_pass([one for progress in own for one in progress.arriving])
+            self._waits.before_pass([progress.arriving for progress in own if progress.arriving])
 
     def before_layer(self, name: str) -> None:
         self._waits.before_layer(name)
@@ -316,7 +312,7 @@ class Worker:
         progress = inbound.progress
         if not (progress and progress.arriving) or inbound.given_up:
             return False
-        (load, layers), now = progress.arriving[-1], time.monotonic()
+        (load, layers), now = progress.arriving, time.monotonic()
         if (landed := load.layers_loaded / layers) > progress.landed:
             began = self._turn_began(progress)
             progress.landed, progress.due = landed, began + (now - began) / landed
@@ -384,29 +380,17 @@ class Worker:
         if not (command.values and weights.fit and weights.runs_adapter(command.adapter)):
             inbound.given_up = GiveUpCommand(command.request)
             return inbound
-        *rest, last = command.values
-        layers = len(self._layout.layers[0]) if start.by_layer else 1
-        stages = [(command.values, layers)]
-        count = sum(one.run.values for one in command.values)
-        ahead = max(_HEAD_START, count // _HEAD_START_SHARE)
-        is_idle = not (self._inbound or self._computed)
-        if is_idle and count > 3 * ahead and not command.from_slow_tier:
-            # The tail goes first, since a load marks its keys as used, and the head must be newest.
-            before, tail = last.split(max(last.run.values - ahead, 0))
-            stages = [([tail], 1), ([*rest, before] if before.keys else rest, layers)]
+        progress.rows = self._rows([command.values], self._topology.shards_for)
+        into = {key: blocks for _, key, blocks in progress.rows}
         # A load waits for the work on the current stream, which may be a long prefill.
         stream = self._idle_stream if self._computed else None
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-            for values, layers in stages:
-                rows = self._rows([values], self._topology.shards_for)
-                into = {key: blocks for _, key, blocks in rows}
-                if start.is_early:
-                    load = self._connector.load_by_layer(into, layers)
-                    progress.arriving.append(Arriving(load, layers))
-                    inbound.futures.append(load)
-                else:
-                    inbound.futures.append(self._connector.load(into, into))
-                progress.rows += rows
+            if start.is_early:
+                layers = len(self._layout.layers[0]) if start.by_layer else 1
+                progress.arriving = Arriving(self._connector.load_by_layer(into, layers), layers)
+                inbound.futures.append(progress.arriving.load)
+            else:
+                inbound.futures.append(self._connector.load(into, into))
         if command.from_slow_tier:  # It may be declined, so a late poll must not count against it.
             inbound.futures[-1].add_done_callback(progress.note_end)
         return inbound
