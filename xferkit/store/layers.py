@@ -79,7 +79,7 @@ class Layers:
     def chunks(self, keys: Sequence[str], limit: int, ahead: int = 0) -> deque[tuple[int, Chunk]]:
         """Each has one part of values of one form, and comes with the first layer that it holds.
         With `ahead`, the first has that many records."""
-        planned = []
+        planned: list[tuple[int, Chunk]] = []
         for form in self.forms:
             for part in range(count_parts(form.nbytes)):
                 size = HEADER_BYTES + min(form.nbytes - part * PART_BYTES, PART_BYTES)

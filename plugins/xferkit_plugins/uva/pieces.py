@@ -55,9 +55,9 @@ class Description:
 
 def layout_of(owner: PagedCache | torch.Tensor) -> PageTable:
     if isinstance(owner, torch.Tensor):
-        layout = tables.describe([owner.unsqueeze(0)])
+        own = tables.describe([owner.unsqueeze(0)])
         # Its one run may have any length, which matters only to the piece that ends it.
-        return attrs.evolve(layout, run=1024) if owner.is_contiguous() else layout
+        return attrs.evolve(own, run=1024) if owner.is_contiguous() else own
     if (layout := _layouts.get(owner)) is None:
         layout = _layouts[owner] = tables.describe(owner.layers)
     return layout

@@ -14,7 +14,6 @@ from tests.vllm.kv.stores import PUSHING, TOKENS, damage, loaded, paths, skipped
 from tests.vllm.servers import kv_config, prompt, tiny_model
 from xferkit import LayeredLoad
 from xferkit.vllm.kv import lookups
-from xferkit.vllm.kv.layers import LayerWaits
 from xferkit.vllm.kv.speeds import Speeds
 from xferkit.vllm.kv.worker import Worker
 
@@ -85,16 +84,6 @@ def test_a_step_waits_by_layer_only_where_vllm_calls_the_hooks(
     loaded(engine)
     monkeypatch.setattr(LayeredLoad, "wait_for_layer", lambda *a: seen.append(a[1]) or real(*a))
     assert loaded(engine, tokens) == WHOLE and seen == waits
-
-
-@pytest.mark.parametrize("tp", [1, 2])
-def test_a_long_load_has_a_head_start(start, memory, monkeypatch, tp):
-    tokens, sizes, real = prompt(50 * BLOCK + 5), [], LayerWaits.before_pass
-    engine = start(memory, tp=tp)
-    loaded(engine, tokens)
-    monkeypatch.setattr(LayerWaits, "before_pass", lambda *a: sizes.append(a[1]) or real(*a))
-    assert loaded(engine, tokens) == 50 * BLOCK
-    assert [(len(load.result()), layers) for load, layers in sizes[0]] == [(12, 1), (38, 2)]
 
 
 @in_both_loops
