@@ -439,7 +439,7 @@ class Ranks(Executor):
         for name, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
             for table, more in zip(self.tables[name], blocks or (), strict=False):
                 table += more
-        work, sampled = [], []
+        work, sampled, counts = [], [], {}
         unchecked = getattr(output.kv_connector_metadata, "unchecked", ())
         for name, count in output.num_scheduled_tokens.items():
             tokens, start, request = self.tokens[name], self._next[name], self._requests[name]
@@ -455,7 +455,7 @@ class Ranks(Executor):
             digests = _digests(tokens[: end + 1])
             place = (self.tables[name], start, rejected, request.replay_start)
             work.append(Work(digests, *place, name, name in unchecked))
-            self.computed[name] += count - drafts
+            counts[name] = count - drafts
         self._sampled = [
             name for name, own in zip(output.num_scheduled_tokens, sampled, strict=True) if own
         ]
@@ -465,6 +465,7 @@ class Ranks(Executor):
         for rank in self.ranks:
             rank.forward(output, work)
         misread = set().union(*(rank.misread for rank in self.ranks))
+        self.computed.update({name: counts[name] for name in counts.keys() - misread})
         self.unchecked.update(unchecked)
         self.misread.update(misread)
         for name in misread:
@@ -496,7 +497,7 @@ class Answer:
 
     @property
     def computed(self):
-        """How many tokens the ranks ran for it."""
+        """How many tokens the ranks ran for it, but for those that came from wrong KV."""
         return self.engine.core.model_executor.computed[self.name]
 
     @property

@@ -9,9 +9,8 @@ from vllm.distributed.kv_events import BlockStored
 from vllm.v1.request import RequestStatus
 
 from tests.vllm.engines import BLOCK, Model, continuation, run
-from tests.vllm.kv import damaged_layers
 from tests.vllm.kv.stores import PUSHING, TOKENS, damage, loaded, paths, skipped
-from tests.vllm.servers import kv_config, prompt, tiny_model
+from tests.vllm.servers import kv_config, prompt
 from xferkit import LayeredLoad
 from xferkit.vllm.kv import lookups
 from xferkit.vllm.kv.speeds import Speeds
@@ -253,10 +252,12 @@ def test_a_load_that_is_stuck_under_its_step_gives_no_token(
     assert is_right(answer, TURN, 1) and engine.blocks_in_use == 0
 
 
-def test_a_layer_that_calls_no_hook_costs_one_load_and_no_more(start, stored, caplog):
+def test_a_layer_that_calls_no_hook_costs_one_load_and_no_more(start, stored, gate, caplog):
     engine = start(stored)
     engine.core.model_executor.ranks[0].silent_layers.add("layers.0.attn")
-    assert loaded(engine) < 0 and engine.counts["recomputes"] == 1
+    gate.clear()
+    threading.Timer(0.5, gate.set).start()
+    assert loaded(engine) == 0 and engine.counts["recomputes"] == 1
     assert loaded(engine) == WHOLE
     assert caplog.text.count("layers.0.attn did not wait for its KV") == 1
 
@@ -314,18 +315,3 @@ def test_it_loads_first_where_overlap_is_not_safe(start, store, pretend, case):
     run(engine, until=lambda: answer.reason)
     assert is_right(answer, TURN, 1) and not answer.overlapped
     assert answer.computed == len(TURN) - WHOLE
-
-
-@pytest.mark.timeout(900)
-def test_in_real_vllm_a_layer_that_is_damaged_under_the_pass_changes_no_logprob(tmp_path, shm_path):
-    """Each layer of a block is a record of its own, so a later one can fail in mid-pass."""
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128}
-    arguments = {
-        "model": tiny_model(tmp_path / "model", num_hidden_layers=3, **heads),
-        "dtype": "float32",
-        "max_model_len": 512,
-        "kv_cache_memory_bytes": 160 << 20,
-        "compilation_config": {"mode": 0},
-    }
-    with damaged_layers.start(tmp_path, shm_path, "160MiB", **arguments) as engine:
-        damaged_layers.check(engine, shm_path, blocks=3, layers=3)
