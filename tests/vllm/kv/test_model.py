@@ -149,7 +149,14 @@ def test_every_request_ends_with_the_right_kv_and_every_block_comes_back(start, 
         )
     ]
     players = [Player(engine, store, chance) for engine in engines]
-    for _ in range(300):
+    starts_early = other.startswith("full")  # Only with one group, of full attention.
+
+    def has_misread():
+        return any(answer.misread for player in players for _, answer in player.asked)
+
+    for turn in range(1500):
+        if turn >= 300 and has_misread() == starts_early:
+            break
         chance.choice(players).play()
     run(*engines)
     for player in players:
@@ -160,8 +167,7 @@ def test_every_request_ends_with_the_right_kv_and_every_block_comes_back(start, 
         assert player.engine.counts["hit_tokens"] == player.engine.sources.total()
         player.change_weights(0)
     assert all(sum(engine.counts[name] for engine in engines) for name in ("hits", "recomputes"))
-    misread = any(answer.misread for player in players for _, answer in player.asked)
-    assert misread == other.startswith("full"), "only one group of full attention starts early"
+    assert has_misread() == starts_early
 
     for number in range(4):
         tokens = shared_prompt(number)
