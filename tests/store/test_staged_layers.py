@@ -1,5 +1,6 @@
 """`load_by_layer`, on a GPU, on a CPU, and with a stand-in for a GPU."""
 
+import types
 from pathlib import Path
 
 import pytest
@@ -121,6 +122,23 @@ def test_a_layer_waits_only_for_the_sections_that_hold_it(held, monkeypatch):
     monkeypatch.setattr(packing_staging.Unpacking, "_unpack", look)
     connector.load_by_layer(values(target)).result()
     assert seen == sorted(seen) and set(seen) >= {1, 2, 3, 4, 5, 6}
+
+
+def test_stages_stay_one_ahead_of_a_model_that_has_begun(held, connect, monkeypatch):
+    _, source, target = held
+    connector = connect("memory", staging="packing", interruptible=False)
+    packing_staging.device.link.clear()
+    waiting = types.SimpleNamespace(query=lambda: False, hold_stream=lambda: None)
+    monkeypatch.setattr(packing_staging.Staging, "mark", lambda *_: waiting)
+    with connector._store._tiers.loop._lock:  # Nothing is queued before the first wait.
+        load = connector.load_by_layer(values(target))
+        load._wanted = 1
+    for layer in range(LAYERS):
+        load.wait_for_layer(layer)
+        eventually(lambda: load._promises[-1][0] >= min(layer + 2, LAYERS))  # noqa: B023
+        assert load._promises[-1][0] <= layer + 2
+    packing_staging.device.link.set()
+    assert len(load.result()) == 3 and same(used(target[-1]), used(source[-1]))
 
 
 def test_layers_count_as_loaded_only_when_the_device_has_got_there(held):

@@ -7,9 +7,13 @@ A value's flat form runs layer by layer, so the first record of every key has th
 computes during the load. So `Stages` *promises* a layer as soon as its copies are queued on the
 device, with a mark that the model's stream can wait for. It cuts packed records at their sections,
 so that a layer waits for little more than its own bytes.
+
+The thread that queues the stages also has to launch the model. So once that has begun, the stages
+stay only one ahead of it.
 """
 
 import bisect
+import functools
 import math
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -26,8 +30,8 @@ from xferkit.store.chunk import MAX_RECORDS, Chunk
 from xferkit.store.job import Attended, Job
 from xferkit.store.record import HEADER_BYTES, MAX_RECORD_BYTES, PART_BYTES, count_parts
 
-# A stage costs the host about as long as the link takes for a tenth of these bytes.
-_MOST_STAGES, _LEAST_STAGE_BYTES = 32, 64 << 20
+# More stages would cost the host more time than they save the model.
+_MOST_STAGES, _LEAST_STAGE_BYTES = 16, 64 << 20
 # Planning a record takes a fifth of the time that the link takes for it. So in a long load, that
 # share of the first records goes ahead whole. It keeps the link busy while the others are planned.
 _HEAD_START_SHARE, _LONG_LOAD = 5, 200
@@ -146,6 +150,7 @@ class LayeredLoad(Attended[dict[str, Value]]):
         # So many layers will have landed at each mark. Only the loop appends.
         self._promises: list[tuple[int, Mark | None]] = [(0, None)]
         self._passed = 0
+        self._wanted = 0  # How many layers the caller has asked for.
 
     @property
     def layers_loaded(self) -> int:
@@ -174,8 +179,8 @@ class LayeredLoad(Attended[dict[str, Value]]):
             return self._promises[-1][0] > layer or self.done()
 
         self._check_process()
-        if layer:  # Nothing should come between the first layer and the model.
-            self._loop.turn()
+        self._wanted = max(self._wanted, layer + 1)
+        self._loop.turn()
         if not is_promised():
             self._loop.attend(is_promised, math.inf)
             # The load has deadlines of its own, so this ends.
@@ -199,7 +204,7 @@ class Stages:
         new_mark: Callable[[], Mark] | None,
     ) -> None:
         self._job, self._layers, self._new_mark = job, layers, new_mark
-        self._promises = future._promises
+        self._future, self._promises = future, future._promises
         # The layers before `_stop` are being queued, and for a new copy those before `_reach`.
         self._stop, self._reach = 0, layers.count
         # The copies that have sections left, with their records and how many sections are queued.
@@ -218,13 +223,17 @@ class Stages:
         if ahead:
             await start(chunks.popleft()[1])
         stages = max(min(_MOST_STAGES, layers.count, layers.nbytes // _LEAST_STAGE_BYTES), 1)
-        for stage in range(1, stages + 1):
+        # The first and the last are half as long, since nothing hides the wait for those.
+        halves = [*range(1, 2 * stages, 2), 2 * stages] if stages > 1 else [2]
+        stops = sorted({-(-layers.count * half // (2 * stages)) for half in halves})
+        for number, stop in enumerate(stops):
+            if number > 1:
+                await self._job.loop.until(functools.partial(self._has_begun, stops[number - 2]))
             self._job.check()
-            stop = -(-layers.count * stage // stages)
             for copy in list(self._open):
                 self._queue(copy, stop)
             self._stop = self._reach = stop
-            while chunks and (chunks[0][0] < stop or stage == stages):
+            while chunks and (chunks[0][0] < stop or stop == layers.count):
                 await start(chunks.popleft()[1])
             self._promise()
             await self._job.loop.pause()
@@ -255,6 +264,14 @@ class Stages:
     def arrived(self, chunk: Chunk) -> None:
         self._layers.arrived(chunk)
         self._promise()
+
+    def _has_begun(self, layer: int) -> bool:
+        """Whether the model has asked for this layer, or the link has got to it. It is true too
+        while no model runs, and while earlier layers are held up by a slower tier."""
+        future = self._future
+        if not future._wanted or future._wanted > layer or self._job.stopped:
+            return True
+        return future.layers_loaded >= layer or self._promises[-1][0] < layer
 
     def _queue(self, copy: Unpacking, stop: int) -> None:
         chunk, queued = self._open[copy]

@@ -26,7 +26,9 @@ TRAITS = xferkit.Traits(capabilities=(xferkit.Packing, xferkit.Queueing, xferkit
 
 @attrs.frozen(kw_only=True)
 class Options:
-    streams: int = option(2, help="How many batches are in flight at once, each way, on a GPU.")
+    streams: int = option(
+        4, help="How many batches are in flight at once to a GPU. From it, two at most are."
+    )
     buffer_size: Size = option(
         64 << 20, help="The most that a batch holds. Each one in flight takes this much GPU memory."
     )

@@ -159,9 +159,9 @@ class UvaStaging:
 
     def _lanes_of(self, device: torch.device, outward: bool) -> Lanes:
         if (lanes := self._lanes.get((device.index, outward))) is None:
-            lanes = lanes_of(
-                self._open_gpu(device.index), outward, self._streams, self._batch_bytes
-            )
+            # Only a load must keep the link busy while its kernels wait behind a model's.
+            count = min(self._streams, 2) if outward else self._streams
+            lanes = lanes_of(self._open_gpu(device.index), outward, count, self._batch_bytes)
             self._lanes[device.index, outward] = lanes
         return lanes
 
