@@ -81,7 +81,7 @@ def read_trace(path: Path) -> list[Request]:
             ) from None
     if not any(request.hash_ids for request in requests):
         raise InputError(f"{path} has no request with any hash_ids.")
-    return requests
+    return sorted(requests, key=lambda request: request.timestamp)
 
 
 def default_sizes(requests: Sequence[Request]) -> list[int]:

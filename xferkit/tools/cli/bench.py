@@ -5,9 +5,9 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 from rich.console import Console
@@ -24,6 +24,7 @@ from xferkit.tools.cli.output import add_json_flag, print_json, print_table
 
 if TYPE_CHECKING:
     from xferkit.tools.bench.choice import Finder
+    from xferkit.tools.bench.replay import Request
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,13 +40,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--trace", type=Path, metavar="FILE", help="replay these requests: JSON lines of hash_ids"
     )
     hits.add_argument(
-        "--blocks", metavar="N,N", help="the capacities, in blocks (default: 1000,4000,...)"
+        "--gpu-blocks",
+        type=int,
+        metavar="N",
+        help="replay on vLLM's scheduler, with a GPU cache of N blocks in front of all tiers",
+    )
+    hits.add_argument(
+        "--blocks", metavar="N,N", help="the first tier's capacities (default: 1000,4000,...)"
     )
     hits.add_argument(
         "--block-size",
         default="64MiB",
         metavar="SIZE",
-        help="one block's KV, to show sizes (default: 64MiB, 512 tokens of an 8B model)",
+        help="one block's KV, on one rank (default: 64MiB, 512 tokens of an 8B model)",
+    )
+    hits.add_argument(
+        "--block-tokens", type=int, default=512, metavar="N", help="a block's tokens (default: 512)"
+    )
+    hits.add_argument(
+        "--at-once", type=int, default=1, metavar="N", help="requests in each batch (default: 1)"
     )
 
 
@@ -83,8 +96,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.trace:
         return _run_trace(args)
-    if args.blocks:
-        raise InputError("--blocks are the capacities for a trace. Add --trace FILE.")
+    if args.blocks or args.gpu_blocks is not None:
+        raise InputError("--blocks and --gpu-blocks are capacities for a trace. Add --trace FILE.")
     from xferkit.tools.bench.choice import find_benchmarks
 
     return run_cases(args, find_benchmarks)
@@ -121,12 +134,15 @@ def _run_trace(args: argparse.Namespace) -> int:
     block_size, requests = _size("--block-size", args.block_size), replay.read_trace(args.trace)
     sizes = _counts(args.blocks, replay.MAX_BLOCKS) if args.blocks else None
     values, points = merge_file({"config": args.config}), []
-    tiers = args.names or ["memory"]
+    if args.gpu_blocks is None:
+        runs, columns = _tiers_alone(args, requests, values), _columns_alone
+    else:
+        runs, columns = _in_engine(args, requests, values, block_size), _columns_in_engine
     try:
-        for tier, blocks in itertools.product(tiers, sizes or replay.default_sizes(requests)):
-            title = f"{tier}, {blocks:,} blocks"
-            with scratch_in(args.dir) as scratch, _progress(title, len(requests), 100) as advance:
-                points.append(replay.measure(requests, values, tier, blocks, scratch, advance))
+        for name, blocks in itertools.product(runs, sizes or replay.default_sizes(requests)):
+            title = f"{name}, {blocks:,} blocks"
+            with scratch_in(args.dir) as scratch, _progress(title, len(requests), 20) as advance:
+                points.append(runs[name](blocks, scratch, advance))
     finally:
         if points and args.json:
             print_json([attrs.asdict(one) | {"bytes": one.blocks * block_size} for one in points])
@@ -134,13 +150,62 @@ def _run_trace(args: argparse.Namespace) -> int:
             rows = [
                 (
                     *(one.tier, f"{one.blocks:,}", show_size(one.blocks * block_size)),
-                    *(f"{one.hit_ratio:.3f}", f"{one.lru_hit_ratio:.3f}"),
-                    f"{one.hit_ratio / one.lru_hit_ratio:.2f}x" if one.lru_hit_ratio else "",
+                    *columns(one).values(),
                 )
                 for one in points
             ]
-            print_table(("tier", "blocks", "size", "hit ratio", "with LRU", "gain"), rows)
+            print_table(("tier", "blocks", "size", *columns(points[0])), rows)
     return 0
+
+
+def _tiers_alone(
+    args: argparse.Namespace, requests: "Sequence[Request]", values: Mapping[str, Any]
+) -> dict[str, Callable[..., Any]]:
+    from xferkit.tools.bench import replay
+
+    print(
+        "This is each tier alone, with no engine. For a server's hits, add --gpu-blocks N.",
+        file=sys.stderr,
+    )
+    tiers = args.names or ["memory"]
+    return {tier: functools.partial(replay.measure, requests, values, tier) for tier in tiers}
+
+
+def _in_engine(
+    args: argparse.Namespace, requests: "Sequence[Request]", values: Mapping[str, Any], size: int
+) -> dict[str, Callable[..., Any]]:
+    from xferkit.config.config import Config
+    from xferkit.tools.bench import hits, replay
+
+    if not 2 <= args.gpu_blocks <= replay.MAX_BLOCKS:
+        raise InputError(f"--gpu-blocks must be from 2 to {replay.MAX_BLOCKS}.")
+    if args.block_tokens % hits.PAGE_TOKENS or not 0 < args.block_tokens <= 8192:
+        raise InputError(f"--block-tokens must be a multiple of {hits.PAGE_TOKENS}, up to 8192.")
+    if args.at_once < 1:
+        raise InputError("--at-once must be 1 or more.")
+    config = Config(**values)
+    if args.names or not config.settings.storage:
+        config = config.narrow(storage=args.names or ["memory"])
+    config.validate()
+    hits.require_vllm()
+    if cut := sum(len(one.hash_ids) >= args.gpu_blocks for one in requests):
+        print(f"{cut:,} prompts are cut short to fit the GPU's cache.", file=sys.stderr)
+    if config.settings.packing:
+        print(f"Packing is modelled: KV takes 1/{hits.PACKING} of its room.", file=sys.stderr)
+    load = hits.Load(requests, args.gpu_blocks, args.block_tokens, size, args.at_once)
+    return {config.settings.tiers[0]: functools.partial(hits.measure, load, config)}
+
+
+def _columns_alone(point: Any) -> dict[str, str]:
+    own, lru = point.hit_ratio, point.lru_hit_ratio
+    gain = f"{own / lru:.2f}x" if lru else ""
+    return {"hit ratio": f"{own:.3f}", "with LRU": f"{lru:.3f}", "gain": gain}
+
+
+def _columns_in_engine(point: Any) -> dict[str, str]:
+    shares = {"computed": point.computed, "hit in GPU": point.gpu}
+    shares |= {f"hit in {name}": share for name, share in point.tiers.items()}
+    return {name: f"{share:.3f}" for name, share in shares.items()}
 
 
 def _counts(text: str, most: int) -> list[int]:
