@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.vllm.kv.test_on_gpu import MLA, SMALL, WINDOW
+from tests.vllm.kv.test_on_gpu import FP8, MLA, SMALL, WINDOW
 from tests.vllm.offline import Offline
 from tests.vllm.servers import kv_config, prompt
 
@@ -37,7 +37,7 @@ FAMILIES = {
         {"gdn_prefill_backend": "triton", "prefix_match_unit": 64},
     ),
     "sliding windows": (WINDOW, None, {}),
-    "fp8": ({}, None, {"kv_cache_dtype": "fp8"}),
+    "fp8": ({}, None, FP8),
 }
 SPECULATING = [name for name, (_, method, _) in FAMILIES.items() if method]
 HANDED_OVER = "gated-delta with MTP"

@@ -35,6 +35,8 @@ MLA = {
     "v_head_dim": 128,
     "head_dim": 64,
 }
+# By itself, vLLM 0.36 takes a kernel for fp8 that needs the CuTe DSL.
+FP8 = {"kv_cache_dtype": "fp8", "attention_config": {"flash_attn_version": 3}}
 # The model's changes, its tiers, and vLLM's arguments. Small blocks are stored in spans.
 CASES = {
     "dense from memory": ({}, ["memory"], {}),
@@ -43,7 +45,7 @@ CASES = {
         ["file"],
         {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.06},
     ),
-    "fp8 in 16-token blocks": ({}, ["memory", "file"], {"kv_cache_dtype": "fp8", "block_size": 16}),
+    "fp8 in 16-token blocks": ({}, ["memory", "file"], FP8 | {"block_size": 16}),
     "sliding windows": (WINDOW, ["memory"], {}),
     "MLA": (MLA, ["memory"], {}),
 }
