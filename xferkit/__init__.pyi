@@ -25,6 +25,7 @@ from .contracts.staging import PackingCopy as PackingCopy
 from .contracts.staging import Queueing as Queueing
 from .contracts.staging import Staging as Staging
 from .contracts.staging import Unpacking as Unpacking
+from .contracts.storage import MAX_RETAIN_SECONDS as MAX_RETAIN_SECONDS
 from .contracts.storage import Allocating as Allocating
 from .contracts.storage import Bounded as Bounded
 from .contracts.storage import Entry as Entry
@@ -35,6 +36,8 @@ from .contracts.storage import Guarding as Guarding
 from .contracts.storage import Immediate as Immediate
 from .contracts.storage import Lending as Lending
 from .contracts.storage import Listing as Listing
+from .contracts.storage import Pressure as Pressure
+from .contracts.storage import Ranking as Ranking
 from .contracts.storage import Registering as Registering
 from .contracts.storage import Reordering as Reordering
 from .contracts.storage import Storage as Storage

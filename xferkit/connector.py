@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 
+from xferkit.contracts.storage import Pressure
 from xferkit.errors import ConfigError, InputError
 from xferkit.push.driver.sender import Ticket
 from xferkit.push.pushes import Pushes
@@ -106,6 +107,28 @@ class Connector:
         Unlike a load or a save, it does not count toward how often a key has been used.
         """
         return self._storage().touch(sizes)
+
+    def mark_spare(self, sizes: Mapping[str, int]) -> Operation[None]:
+        """Says that the caller holds these values elsewhere, so a full `memory` tier evicts them
+        before all others: the last call's first, and its last key first. Give them as to `touch`.
+
+        The mark ends with anyone's next load, save or touch of the key, and when this connector
+        closes or dies. Other tiers ignore it.
+        """
+        return self._storage().mark_spare(sizes)
+
+    def retain(self, sizes: Mapping[str, int], seconds: float) -> Operation[None]:
+        """Keeps stored keys in `memory` for so long, a day at most. With 0 it releases them.
+
+        Give them as to `touch`, which is all that this is to other tiers. Beyond `retain_share` of
+        the tier, the keys that were retained longest ago are released, the last of a call first.
+        """
+        return self._storage().retain(sizes, seconds)
+
+    def pressure(self) -> Pressure:
+        """Whether `memory` is full, and how many connectors use it. It takes no lock. It gives
+        `(False, 0)` unless `memory` is the first tier."""
+        return self._storage().pressure()
 
     def delete(self, keys: Iterable[str]) -> None:
         """Removes each key from every tier. Waits for storage."""

@@ -69,6 +69,9 @@ class Settings:
     ttl: Lifetime | None = option(
         None, help="How long a stored record lasts after its last use. For ever if unset."
     )
+    retain_share: float = option(
+        0.25, help="The most of the memory tier that retained records may take, from 0 to 1."
+    )
     staging: tuple[str, ...] = option(
         (), help='Staging plugins to use in place of "host" (CPU) and "uva" (CUDA).'
     )
@@ -139,6 +142,10 @@ class Settings:
             raise ConfigError('listen is set, but transport is not. Set transport, such as "tcp".')
         if self.secret == "":
             raise ConfigError("secret is empty. Set a long random one, or remove the key.")
+        if not 0 <= self.retain_share <= 1:
+            raise ConfigError(
+                f"retain_share must be from 0 to 1, such as 0.25, not {self.retain_share}."
+            )
         self._check_tier_names()
         Peers(self.peers)
 

@@ -1,12 +1,23 @@
 """The contract of `xferkit_storage`."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from xferkit.staging.regions import Region, Slot
 
 # A record's name, the bytes that it takes, and when it was last used: as `time.time()`, or None.
 Entry = tuple[str, int, float | None]
+# The longest that one call may retain a record.
+MAX_RETAIN_SECONDS = 86400
+
+
+class Pressure(NamedTuple):
+    """How contested a tier is."""
+
+    # It is nearly full, or has lately had to evict.
+    is_full: bool
+    # How many open connectors, of any process, have saved to it or loaded from it.
+    users: int
 
 
 class Storage(Protocol):
@@ -64,6 +75,30 @@ class Reordering(Protocol):
 
     def reorder(self, names: Sequence[str]) -> None:
         """As `touch`, but counts no use."""
+
+
+@runtime_checkable
+class Ranking(Protocol):
+    """`Evicting` and `Lending` storage that lets callers say what goes first, and what stays. The
+    core uses this only in the first tier. Both changes skip absent records, and may skip those of
+    4 KiB or less."""
+
+    def mark_spare(self, names: Sequence[str]) -> None:
+        """These are evicted before all others, the last name first. Retained ones are skipped.
+
+        A record becomes ordinary when anyone writes, touches, reorders or retains it, and soon
+        after this object is closed or its process dies.
+        """
+
+    def retain(self, names: Sequence[str], seconds: float, share: float) -> None:
+        """These are not evicted for so long from now, and 0 releases them. They can be deleted.
+
+        The retained records of all processes then take at most `share` of the capacity. Those of
+        earlier calls give way to these, and among these the last name gives way first.
+        """
+
+    def pressure(self) -> Pressure:
+        """It is asked at every step of an engine, from any thread, and never waits."""
 
 
 @runtime_checkable

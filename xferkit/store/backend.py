@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
 
-from xferkit.contracts.storage import Immediate, Lending
+from xferkit.contracts.storage import Immediate, Lending, Ranking
 from xferkit.errors import TransferError, Unavailable
 from xferkit.registry import Registry
 from xferkit.runtime.loop import Loop, Pending
@@ -17,6 +17,8 @@ Method = Literal[
     "delete",
     "touch",
     "reorder",
+    "mark_spare",
+    "retain",
     "borrow",
     "claim",
     "shorten",
@@ -82,6 +84,7 @@ class InProcess(StoragePlugin):
         super().__init__(registry, name)
         self.lends = self.offers(Lending)
         self._immediate = self.lends and self.offers(Immediate)
+        self.ranks = self.offers(Ranking)
         self._loop = loop
         self._threads = Threads(name, THREADS)
 

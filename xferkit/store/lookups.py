@@ -1,9 +1,12 @@
-"""The jobs that move no bytes: finding keys, marking them as used, and deleting them."""
+"""The jobs that move no bytes: finding keys, saying which to keep, and deleting them."""
 
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from itertools import compress
 
+from xferkit.contracts.storage import Ranking
+from xferkit.store.backend import InProcess, Method
 from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick
 from xferkit.store.job import Job
@@ -53,12 +56,58 @@ class Touch(Job[None]):
         self._keys, self._sizes = list(sizes), list(sizes.values())
 
     async def run(self) -> None:
+        await self.tiers.touch(await self._names(), "reorder")
+
+    async def _names(self) -> list[str]:
+        """The one to keep longest comes first."""
         every, chunks = Chunk.of(self._keys, range(len(self._keys)), self._sizes), []
         for chunk in every.cut(1 << 62):
             chunks.append(chunk)
             if len(chunk.names) < len(every):
                 await self.loop.pause()
-        await self.tiers.touch(Chunk.join(self._keys, chunks).newest_first(), "reorder")
+        return Chunk.join(self._keys, chunks).newest_first()
+
+    async def _tell_hub(self, method: Method, batches: list[list[str]], *more: object) -> None:
+        """It is only advice, so a hub that is down misses it."""
+        assert self.tiers.hub
+        with contextlib.suppress(TierDown):
+            for number, batch in enumerate(batches):
+                if number:
+                    await self.loop.pause()
+                await self.tiers.hub.tier.call(method, batch, *more)
+
+
+class MarkSpare(Touch):
+    async def run(self) -> None:
+        if ranking_of(self.tiers):
+            await self._tell_hub("mark_spare", _batches(await self._names()))
+
+
+class Retain(Touch):
+    def __init__(
+        self, tiers: Tiers, sizes: Mapping[str, int], seconds: float, share: float
+    ) -> None:
+        super().__init__(tiers, sizes)
+        self._seconds, self._share = seconds, share
+
+    async def run(self) -> None:
+        """The head comes last, since earlier calls give way at the bound."""
+        tiers, names, others = self.tiers, await self._names(), self.tiers.all
+        if ranking_of(tiers):
+            await self._tell_hub("retain", _batches(names)[::-1], self._seconds, self._share)
+            others = tiers.slow
+        if self._seconds:
+            await tiers.each(tier.touch(names, "reorder") for tier in others)
+
+
+def ranking_of(tiers: Tiers) -> Ranking | None:
+    """The hub's storage, if it has that capability."""
+    backend = tiers.hub.tier.backend if tiers.hub else None
+    return backend.storage if isinstance(backend, InProcess) and backend.ranks else None
+
+
+def _batches(names: list[str]) -> list[list[str]]:
+    return [names[at : at + MAX_RECORDS] for at in range(0, len(names), MAX_RECORDS)]
 
 
 class Delete(Job[None]):

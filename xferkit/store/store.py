@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
-from xferkit.contracts.storage import Guarding
+from xferkit.contracts.storage import MAX_RETAIN_SECONDS, Guarding, Pressure
 from xferkit.errors import InputError
 from xferkit.registry import Registry
 from xferkit.runtime.backoff import backoff
@@ -20,7 +20,7 @@ from xferkit.staging.values import MAX_VALUE_BYTES, Blocks, Value, check_values
 from xferkit.store.job import Job
 from xferkit.store.layers import LayeredLoad, Layers
 from xferkit.store.load import Load
-from xferkit.store.lookups import Delete, Locate, Touch
+from xferkit.store.lookups import Delete, Locate, MarkSpare, Retain, Touch, ranking_of
 from xferkit.store.opening import close_when
 from xferkit.store.renewal import Renewal
 from xferkit.store.save import Save
@@ -34,6 +34,7 @@ class Store:
     def __init__(self, registry: Registry, stager: Stager, metrics: Metrics) -> None:
         self._jobs: set[Job[Any]] = set()  # Any thread adds to it, so it is read through a copy.
         self._closing = False
+        self._retain_share = registry.settings.retain_share
         self._swapping = threading.Lock()  # Keeps a renewal and `close` apart.
         self._renewal: Renewal | None = None
         with contextlib.ExitStack() as stack:
@@ -95,12 +96,23 @@ class Store:
         return self._start(Locate, _keys(keys), _keys(fallbacks))
 
     def touch(self, sizes: Mapping[str, int]) -> Operation[None]:
-        if not isinstance(sizes, Mapping) or not all(
-            type(size) is int and 0 <= size <= MAX_VALUE_BYTES for size in sizes.values()
-        ):
-            raise InputError('touch takes a dict of keys to sizes, like {"a": tensor.nbytes}')
-        _keys(sizes)
-        return self._start(Touch, sizes)
+        return self._start(Touch, _sizes("touch", sizes))
+
+    def mark_spare(self, sizes: Mapping[str, int]) -> Operation[None]:
+        return self._start(MarkSpare, _sizes("mark_spare", sizes))
+
+    def retain(self, sizes: Mapping[str, int], seconds: float) -> Operation[None]:
+        is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
+        if not (is_number and 0 <= seconds <= MAX_RETAIN_SECONDS):
+            raise InputError(
+                f"retain takes from 0 to {MAX_RETAIN_SECONDS} seconds, not {seconds!r:.80}. "
+                "To keep keys for longer, call it again in time."
+            )
+        return self._start(Retain, _sizes("retain", sizes), seconds, self._retain_share)
+
+    def pressure(self) -> Pressure:
+        ranking = ranking_of(self._tiers)
+        return ranking.pressure() if ranking else Pressure(is_full=False, users=0)
 
     def delete(self, keys: Iterable[str]) -> Operation[None]:
         return self._start(Delete, _keys(keys))
@@ -211,6 +223,15 @@ class Store:
     def _forget_unless_begun(self, job: Job[Any]) -> None:
         if not job.begun:
             self._jobs.discard(job)
+
+
+def _sizes(method: str, sizes: Mapping[str, int]) -> Mapping[str, int]:
+    if not isinstance(sizes, Mapping) or not all(
+        type(size) is int and 0 <= size <= MAX_VALUE_BYTES for size in sizes.values()
+    ):
+        raise InputError(f'{method} takes a dict of keys to sizes, like {{"a": tensor.nbytes}}')
+    _keys(sizes)
+    return sizes
 
 
 def _keys(keys: Iterable[object]) -> list[str]:

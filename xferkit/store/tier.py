@@ -24,12 +24,23 @@ _CHANGING: dict[Method, int] = {
     "delete": 4,
     "touch": 2,
     "reorder": 2,
+    "mark_spare": 2,
+    "retain": 2,
     "claim": 4,
     "shorten": 4,
     "publish": 4,
     "note_changed": 4,
     "publish_copies": 4,
     "write_copies": 8,
+}
+_WITHOUT_RESULTS = {
+    "touch",
+    "reorder",
+    "mark_spare",
+    "retain",
+    "shorten",
+    "publish",
+    "note_changed",
 }
 _WARN_EVERY = 10.0
 # A change may wait 5 s for a lock that a frozen process holds. Replacing its helper sooner would
@@ -128,7 +139,7 @@ class Tier:
             raise self.fail(call.error, reading=reading, slow=_was_slow(began))
         if method == "contains":
             self._lookup_seconds.append(time.monotonic() - began)
-        if method in ("touch", "reorder", "shorten", "publish", "note_changed"):
+        if method in _WITHOUT_RESULTS:
             return [None] * len(items)
         if len(results := list(() if call.value is None else call.value)) != len(items):
             problem = TransferError(f"it gave {len(results)} results for {len(items)} records")

@@ -39,6 +39,7 @@ def opens(trial: Trial) -> None:
         xferkit.Lending,
         xferkit.Listing,
         xferkit.Registering,
+        xferkit.Ranking,
         xferkit.Reordering,
     )
 

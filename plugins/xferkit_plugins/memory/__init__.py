@@ -22,6 +22,7 @@ TRAITS = xferkit.Traits(
         xferkit.Immediate,
         xferkit.Lending,
         xferkit.Listing,
+        xferkit.Ranking,
         xferkit.Reordering,
         xferkit.Reporting,
     ),

@@ -19,13 +19,17 @@ from xferkit import UseHistory
 from xferkit_plugins.memory import migration
 from xferkit_plugins.memory.extents import Extents
 from xferkit_plugins.memory.recency import Recency
+from xferkit_plugins.memory.retention import Retention
+from xferkit_plugins.memory.spares import Spares
 from xferkit_plugins.memory.tables import (
     BATCH,
     BORROWERS,
     BUSY,
     CHANGES,
     DAMAGED,
+    EVICTED_AT,
     HOLDERS,
+    MARKERS,
     MIGRATING,
     NAME,
     RECORDS,
@@ -33,6 +37,7 @@ from xferkit_plugins.memory.tables import (
     Names,
     Tables,
     frames_for,
+    ticks_now,
 )
 
 _LONGEST_CHAIN = 16
@@ -45,7 +50,11 @@ class Index:
 
     def __init__(self, tables: Tables, history: UseHistory, node: int | None) -> None:
         self.history = history
-        self.extents, self.recency = Extents(tables, node), Recency(tables, history)
+        self._spares, self._retention = Spares(tables), Retention(tables)
+        self.extents, self.recency = (
+            Extents(tables, node),
+            Recency(tables, history, self._retention),
+        )
         self._tables, self._state = tables, tables.state
 
     def catch_up(self) -> None:
@@ -78,6 +87,33 @@ class Index:
         with self._tables.changing():
             self.recency.touch(heads)
 
+    def mark_spare(self, heads: Heads, borrower_bit: int) -> None:
+        """The last is evicted first."""
+        tables = self._tables
+        heads = heads[tables.has_note(heads) & ~self._retention.holds(heads)]
+        with tables.changing():
+            self.recency.touch(heads)
+            self._spares.mark(heads, borrower_bit)
+        self.history.note_spare(tables.names[heads].tobytes())
+
+    def end_marks(self, borrower_bits: int) -> None:
+        """Their spare records become the newest, and the one that would have gone first, oldest."""
+        if self._state[MARKERS] & borrower_bits:
+            with self._tables.changing():
+                for heads in self._spares.of(borrower_bits):
+                    self.recency.log_anew(heads)
+                self._state[MARKERS] &= ~borrower_bits
+
+    def retain(self, heads: Heads, seconds: float, limit: int) -> None:
+        """The first is kept longest. `limit` is the most frames that may be retained."""
+        heads = np.array(list(dict.fromkeys(heads[self._tables.has_note(heads)].tolist())), np.intp)
+        with self._tables.changing():
+            if seconds:
+                self.recency.touch(heads[::-1])
+                self._retention.retain(heads, seconds, limit, self.recency.records)
+            else:
+                self._retention.release(heads)
+
     def lend(self, heads: Heads, borrower_bit: int) -> None:
         self._state[HOLDERS] |= borrower_bit
         self._tables.loans[heads] |= np.uint64(borrower_bit)
@@ -94,8 +130,10 @@ class Index:
 
     def publish(self, heads: Heads, names: Names) -> None:
         """Makes claimed extents records. No two may have one name."""
-        self.remove(self.find(names))
+        replaced = self.find(names)
         with self._tables.changing():
+            self._retention.inherit(heads, replaced)
+            self._remove(replaced)
             self._tables.names[heads] = names
             self._state[RECORDS] += len(heads)
             self.recency.touch(heads)
@@ -124,11 +162,8 @@ class Index:
 
     def remove(self, heads: Heads) -> None:
         """Takes records' names away. Their frames stay until nobody has them on loan."""
-        if np.count_nonzero(heads):
-            heads = np.array(list(set(heads.tolist()) - {0}), np.intp)
-            with self._tables.changing():
-                self._unlink(heads)
-                self.extents.free(heads[self._tables.loans[heads] == 0])
+        with self._tables.changing():
+            self._remove(heads)
 
     def end_loans(self, heads: Heads, borrower_bits: int, *, all_of_them: bool) -> None:
         """The heads must differ."""
@@ -148,6 +183,7 @@ class Index:
         """Frees their numbers. Only if one has left loans behind is the table searched for them."""
         if self._state[HOLDERS] & borrower_bits:
             self.end_loans(np.flatnonzero(self._tables.loans), borrower_bits, all_of_them=True)
+        self.end_marks(borrower_bits)
         self._state[BORROWERS] &= ~borrower_bits
 
     def rebuild(self) -> None:
@@ -158,21 +194,31 @@ class Index:
             self.extents.rebuild()
             records = self.recency.rebuild()
             self._state[RECORDS] = len(records)
+            self._retention.rebuild(records)
             tables.buckets[:] = 0
             self._link(records, tables.names[records])
+
+    def _remove(self, heads: Heads) -> None:
+        if np.count_nonzero(heads):
+            heads = np.array(list(set(heads.tolist()) - {0}), np.intp)
+            self._unlink(heads)
+            self.extents.free(heads[self._tables.loans[heads] == 0])
 
     def _evict(self, evicted: Evicted, frames: int) -> bool:
         tables, any_evicted = self._tables, False
         while frames > 0 and (records := self._state[RECORDS]):
             likely = frames * records // (tables.usable - sum(tables.free))
-            victims = self.recency.victims(min(likely + likely // 8 + 16, BATCH))
+            count = min(likely + likely // 8 + 16, BATCH)
+            spare = self._spares.newest(count)
+            victims = spare if len(spare) else self.recency.victims(count)
             if not len(victims):
                 break
             freed = list(accumulate(frames_for(tables.size[victims].astype(np.intp)).tolist()))
             victims = victims[: bisect_left(freed, frames) + 1]
             evicted(self._unlink(victims))
             self.extents.free(victims)
-            self.recency.note_evicted(len(victims))
+            self.recency.note_evicted(0 if len(spare) else len(victims))
+            self._state[EVICTED_AT] = ticks_now()
             frames, any_evicted = frames - freed[len(victims) - 1], True
         return any_evicted
 
@@ -191,6 +237,7 @@ class Index:
     def _unlink(self, heads: Heads) -> Names:
         tables, chain = self._tables, self._tables.chain
         tables.stamp[heads] = 0
+        self._retention.release(heads)
         names: Names = tables.names[heads]
         buckets = self._bucket(names)
         first = tables.buckets[buckets] == heads

@@ -26,6 +26,7 @@ from xferkit_plugins.memory.tables import (
     MAGIC,
     MIGRATING,
     NAME,
+    RETAINED_UNTIL,
     STATE_AT,
     TICKS_A_SECOND,
     VERSION,
@@ -68,6 +69,7 @@ def convert(tables: Tables) -> None:
     times = starts[np.minimum(heads + 1, tables.frames)] ^ starts[heads]
     timed = (times > _EARLIEST) & (times < _LATEST) & (tables.size[heads] > FRAME)
     tables.used[heads] = np.where(timed, times, 0) * TICKS_A_SECOND // 1000 % (1 << 32)
+    tables.note_words[heads[tables.has_note(heads)] + 1, RETAINED_UNTIL] = 0
     tables.state[HOLDERS] = tables.state[BORROWERS]
     tables.state[MIGRATING] = 0
 

@@ -142,11 +142,10 @@ class Segment:
         return _lock_bytes(self._fd, fcntl.F_WRLCK, number, 1)
 
     def number_is_free(self, number: int) -> bool:
-        """Whether no other object has it."""
-        found = fcntl.fcntl(
-            self._fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, number, 1, 0)
-        )
-        return bool(_FLOCK.unpack(found)[0] == fcntl.F_UNLCK)
+        """Whether no other object has it. False if that cannot be told, as after `close`."""
+        lock = ctypes.create_string_buffer(_FLOCK.pack(fcntl.F_WRLCK, 0, number, 1, 0))
+        failed = _libc.fcntl(self._fd, fcntl.F_OFD_GETLK, lock)
+        return not failed and _FLOCK.unpack_from(lock)[0] == fcntl.F_UNLCK
 
     def close(self) -> None:
         """The mapping stays for as long as a slot refers to it."""

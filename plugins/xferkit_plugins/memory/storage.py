@@ -17,6 +17,7 @@ from xferkit import (
     DeadlineExceeded,
     Entry,
     InputError,
+    Pressure,
     Region,
     Slot,
     SplitSlot,
@@ -32,14 +33,19 @@ from xferkit_plugins.memory.tables import (
     BUSY,
     CHANGES,
     DAMAGED,
+    EVICTED_AT,
     FRAME,
+    MARKERS,
     MAX_BORROWERS,
     MIGRATING,
     NAME,
     RECORDS,
+    RETAINED,
+    TICKS_A_SECOND,
     Heads,
     Names,
     Tables,
+    ticks_now,
 )
 
 log = logging.getLogger("xferkit")
@@ -50,6 +56,8 @@ _READERS_PATIENCE = 0.05
 _SPIN = 200e-6
 # How often a claim looks for borrowers that have died.
 _LOOK_FOR_DEAD_EVERY = 0.2
+# The tier counts as full while less than this share is free, and for so long after an eviction.
+_NEARLY_FULL, _FULL_FOR = 1 / 16, 10.0
 # A listing looks through this many frames at once.
 _STRETCH = 4096
 _MAX_SIZE = (1 << 32) - 1
@@ -76,6 +84,8 @@ class MemoryStorage:
         self._noting = threading.Lock()  # Guards the two below, and is never held for long.
         self._evicted, self._evictions = bytearray(), 0
         self._next_look_for_dead = 0.0
+        # For `pressure`: the other borrowers, when they were last looked at, and how many lived.
+        self._seen_alive = (0, -math.inf, 0)
         self._closing = threading.Lock()  # Guards changes to the two below.
         self._copies = 0
         self._closed = False
@@ -190,6 +200,28 @@ class MemoryStorage:
             heads = self._unexpired(index.find(digests))
             index.touch(heads[heads > 0][::-1])
 
+    def mark_spare(self, names: Sequence[str]) -> None:
+        digests = _digests(names)
+        with self._locked() as index:
+            bit = self._borrower_bit()
+            index.mark_spare(self._unexpired(index.find(digests)), bit)
+
+    def retain(self, names: Sequence[str], seconds: float, share: float) -> None:
+        digests, limit = _digests(names), int(share * self._tables.usable)
+        with self._locked() as index:
+            index.retain(self._unexpired(index.find(digests)), seconds, limit)
+
+    def pressure(self) -> Pressure:
+        tables, now = self._tables, time.monotonic()
+        others = tables.state[BORROWERS] & ~self._own_bit
+        seen, seen_at, alive = self._seen_alive
+        if others != seen or now - seen_at >= _LOOK_FOR_DEAD_EVERY:
+            alive = (others & ~self._dead_among(others)).bit_count()
+            self._seen_alive = others, now, alive
+        has_evicted = 0 <= ticks_now() - tables.state[EVICTED_AT] < _FULL_FOR * TICKS_A_SECOND
+        is_full = has_evicted or sum(tables.free) < _NEARLY_FULL * tables.usable
+        return Pressure(is_full, alive + bool(self._own_bit))
+
     def take_evicted(self) -> list[str]:
         with self._noting:
             evicted, self._evicted = self._evicted, bytearray()
@@ -238,7 +270,7 @@ class MemoryStorage:
     def pages(self) -> Iterator[list[Entry]]:
         """The least recently used come first, since `ttl` judges a tier by its first records."""
         with self._locked() as index:
-            oldest = index.recency.oldest(BATCH, even_on_loan=True)
+            oldest = index.recency.oldest(BATCH)
             entries = self._entries(oldest)
         yield entries
         stamp, listed, found = self._tables.stamp, set(oldest.tolist()), list[int]()
@@ -269,6 +301,7 @@ class MemoryStorage:
             "capacity_bytes": self.capacity,
             "used_bytes": self.capacity - sum(tables.free) * FRAME,
             "records": tables.state[RECORDS],
+            "retained_bytes": tables.state[RETAINED] * FRAME,
             "evictions": self._evictions,
         }
 
@@ -282,14 +315,15 @@ class MemoryStorage:
                     self._segment.close()
 
     def _end_all_loans(self) -> None:
-        """This spares the next user a search. If it fails, they end as a dead process's do."""
+        """Its marks end too. If this fails, both end as a dead process's do."""
         heads, self._loans = np.array(list(self._loans), np.intp), Counter()
         with contextlib.suppress(DeadlineExceeded, OSError):
-            if len(heads):
+            if len(heads) or self._tables.state[MARKERS] & self._own_bit:
                 self._segment.lock(_READERS_PATIENCE)
                 try:
                     if not self._tables.state[BUSY]:
                         self._index.end_loans(heads, self._own_bit, all_of_them=True)
+                        self._index.end_marks(self._own_bit)
                 finally:
                     self._segment.unlock()
 
@@ -479,13 +513,15 @@ class MemoryStorage:
         return self._own_bit
 
     def _drop_dead_borrowers(self) -> bool:
-        """Ends the loans of those that have died. Gives whether there were any."""
+        """Ends the loans and marks of those that have died. Gives whether there were any."""
         self._next_look_for_dead = time.monotonic() + _LOOK_FOR_DEAD_EVERY
-        others = self._tables.state[BORROWERS] & ~self._own_bit
-        numbers = [number for number in range(others.bit_length()) if others >> number & 1]
-        if dead := sum(1 << number for number in numbers if self._segment.number_is_free(number)):
+        if dead := self._dead_among(self._tables.state[BORROWERS] & ~self._own_bit):
             self._index.drop_borrowers(dead)
         return bool(dead)
+
+    def _dead_among(self, bits: int) -> int:
+        numbers = [number for number in range(bits.bit_length()) if bits >> number & 1]
+        return sum(1 << number for number in numbers if self._segment.number_is_free(number))
 
 
 def _digests(names: Sequence[str]) -> Names:

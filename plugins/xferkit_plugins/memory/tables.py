@@ -5,10 +5,11 @@ frames. An *extent* holds a record, or is claimed for one, and is made of one ru
 Each table has an entry for every frame, and an extent's is that of its first frame, its *head*.
 
 `size`, `stamp`, `names`, `loans`, `used` and `split` are the truth, with the notes of split
-extents. They are written so that they are true after every single store. The rest only makes things
-fast, and is rebuilt from them if a process dies in the middle of a change.
+and retained extents. They are written so that they are true after every single store. The rest only
+makes things fast, and is rebuilt from them if a process dies in the middle of a change.
 
 Only a head needs a name. So any other frame's place in `names` can hold a *note* of eight words.
+A record's own note is at its second frame, so one of a single frame is never spare or retained.
 """
 
 import contextlib
@@ -24,6 +25,11 @@ import numpy.typing as npt
 FRAME = 4096
 NAME = np.dtype("S32")
 NOTE_WORDS = NAME.itemsize // 4
+# The last words of a record's note: the borrower that marked it spare, its place in the order of
+# retention, and the tick at which that ends. The first words are for a split extent's runs.
+MARKED_BY, SERIAL, RETAINED_UNTIL = range(NOTE_WORDS - 3, NOTE_WORDS)
+# It is set in the log's entry of a spare record. No frame's number is as high.
+SPARE_FLAG = np.uint32(1 << 31)
 MAX_BORROWERS = 64
 MAX_ZONES = 8
 # numpy keeps the GIL for so many elements, and the segment is locked meanwhile.
@@ -42,12 +48,16 @@ STATE_AT = 64
 # The words of `state`. `BORROWERS` has a bit for each number that is taken, and `HOLDERS` for each
 # that may have a loan. The log's entries are those after `LOG_START`, up to `LOG_END`.
 BUSY, BORROWERS, LOG_START, LOG_END, RECORDS, HOLDERS = range(6)
+# A bit for each borrower that may have marked a record spare, and how often the log was made anew.
+MARKERS, RENUMBERINGS = range(6, 8)
 # The history's identity, its `uses_to_end_probation` at the last sifting, and where that stopped.
 HISTORY, SIFTED_FOR, SIFTED = range(8, 11)
 # How many names have ever been put into the ring of changes.
 CHANGES = 11
 # Set while the tables are still those of version 1.
 MIGRATING = 12
+# The frames of retained records, the last `SERIAL` that was given, and the last eviction's tick.
+RETAINED, RETENTIONS, EVICTED_AT = range(13, 16)
 # The first of one word for each zone, which counts its free frames.
 _FREE = 16
 
@@ -95,6 +105,7 @@ class Tables(Geometry):
         self.ring = np.frombuffer(memory, np.uint32, (FRAME - _RING_AT) // 4, _RING_AT)
         self.loans, self.names = table(np.uint64), table(NAME)
         self.notes = self.names.view(np.uint32).data
+        self.note_words = self.names.view(np.uint32).reshape(entries, NOTE_WORDS)
         # An extent's bytes, and its place in the log, which is 0 unless it is a record.
         self.size, self.stamp = table(np.uint32), table(np.uint32)
         self.used, self.chain = table(np.uint32), table(np.uint32)
@@ -106,6 +117,9 @@ class Tables(Geometry):
         self.has_holes = table(np.uint8, self.zones * self.lists_a_zone)
         self.hole_edges, self.split = table(np.uint8, entries + 1), table(np.uint8)
         self.data = view[self.data_at : self.data_at + self.frames * FRAME]
+
+    def has_note(self, heads: Heads) -> npt.NDArray[np.bool_]:
+        return self.size[heads] > FRAME
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:

@@ -16,7 +16,12 @@ Time is counted in *epochs*. One ends whenever the tier has evicted a sixteenth 
 A prefix keeps losing its tail first. Whoever uses a block uses all before it, so a head is never
 older than its tail and never has fewer uses.
 
+A *spare* record is one that an engine holds, and will save again before it lets go. That save is no
+sign of demand, so the next use after the mark only renews the record's age.
+
 The history is only advice. Whatever becomes of its file, no record is lost or changed.
 """
 
 EPOCHS_A_TURNOVER = 16
+# What an entry of the journal says of its record.
+WRITTEN, USED, SPARE = range(3)

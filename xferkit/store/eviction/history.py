@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from xferkit.errors import InputError
-from xferkit.store.eviction import EPOCHS_A_TURNOVER
+from xferkit.store.eviction import EPOCHS_A_TURNOVER, SPARE, USED, WRITTEN
 
 log = logging.getLogger("xferkit")
 
@@ -78,18 +78,18 @@ class UseHistory:
     def note_used(self, digests: bytes) -> None:
         """A save or a load has asked for these records, and the tier holds them. This only copies
         them to the journal, so it may stand on a load's path."""
-        _check_whole(digests)
-        if file := self._file:
-            with self._noting:
-                file.append(digests, may_be_new=True)
+        self._note(digests, USED)
 
     def note_written(self, digests: bytes) -> None:
         """Keeps records off probation while they may still wait for a slower tier. One that was
         here before gets another use, and the others stay unknown until their save has ended."""
         _check_whole(digests)
-        if (file := self._file) and self.uses_to_end_probation:
-            with self._noting:
-                file.append(digests, may_be_new=False)
+        if self.uses_to_end_probation:
+            self._note(digests, WRITTEN)
+
+    def note_spare(self, digests: bytes) -> None:
+        """These records take no room until their next use, and that use does not count."""
+        self._note(digests, SPARE)
 
     def note_evicted(self, count: int, records: int, position: int) -> None:
         """`records` is how many the tier holds, and `position` that of the newest."""
@@ -123,6 +123,12 @@ class UseHistory:
                 self._file = _File.open(self._path)
         except (OSError, ValueError):
             self._file = None
+
+    def _note(self, digests: bytes, kind: int) -> None:
+        _check_whole(digests)
+        if file := self._file:
+            with self._noting:
+                file.append(digests, kind)
 
     def _start(self, records: int) -> "_File | None":
         if not self._path or records not in _RECORDS or time.monotonic() < self._retry_at:
@@ -166,7 +172,7 @@ class _File:
         self._ring = ring = self._ring_length(self.records)
         flags_at = _HEADER_BYTES + ring * _DIGEST
         self._digests = memoryview(memory)[_HEADER_BYTES:flags_at]
-        self._may_be_new = memoryview(memory)[flags_at : flags_at + ring]
+        self._kinds = memoryview(memory)[flags_at : flags_at + ring]
         self.table = table.Table(memory, flags_at + ring, self.records)
 
     @classmethod
@@ -196,14 +202,14 @@ class _File:
         finally:
             os.close(fd)
 
-    def append(self, digests: bytes, *, may_be_new: bool) -> None:
+    def append(self, digests: bytes, kind: int) -> None:
         """If two processes do this at once with no lock, one's uses are lost."""
         noted = self.header[_NOTED] % (1 << 62)
         while digests:
             at = noted % self._ring
             count = min(len(digests) // _DIGEST, self._ring - at)
             self._digests[at * _DIGEST : (at + count) * _DIGEST] = digests[: count * _DIGEST]
-            self._may_be_new[at : at + count] = bytes([may_be_new]) * count
+            self._kinds[at : at + count] = bytes([kind]) * count
             digests, noted = digests[count * _DIGEST :], noted + count
         self.header[_NOTED] = noted
 
@@ -215,7 +221,7 @@ class _File:
             if not (count := min(noted - applied, self._ring - at, _BATCH)):
                 break
             digests = bytes(self._digests[at * _DIGEST : (at + count) * _DIGEST])
-            self.table.note(digests, bytes(self._may_be_new[at : at + count]), header[_NOW])
+            self.table.note(digests, bytes(self._kinds[at : at + count]), header[_NOW])
             applied += count
         header[_APPLIED] = applied
 

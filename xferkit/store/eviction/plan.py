@@ -62,15 +62,17 @@ class Planner:
         self._mean_hits: Floats = state["mean_hits"][0]
         self._stakes: Floats = state["stakes"][0]
 
-    def count_new(self, count: int) -> None:
-        self._alive[0, 0] += count
+    def count_new(self, ranks: Numbers) -> None:
+        """Records of these ranks start at age 0."""
+        self._alive[:, 0] += np.bincount(ranks, minlength=RANKS)
 
-    def count_hits(self, ranks: Numbers, ages: Numbers, new_ranks: Numbers) -> None:
-        """Records of these ranks and ages were used again, and start anew at age 0."""
-        cells = ranks.astype(np.intp) * HORIZON + ages
-        np.add.at(self._hits.reshape(-1), cells, 1.0)
-        np.add.at(self._alive.reshape(-1), cells, -1.0)
-        self._alive[:, 0] += np.bincount(new_ranks, minlength=RANKS)
+    def count_gone(self, ranks: Numbers, ages: Numbers) -> None:
+        np.add.at(self._alive.reshape(-1), ranks.astype(np.intp) * HORIZON + ages, -1.0)
+
+    def count_hits(self, ranks: Numbers, ages: Numbers) -> None:
+        """Records of these ranks and ages were used again, and so have those ages no more."""
+        np.add.at(self._hits.reshape(-1), ranks.astype(np.intp) * HORIZON + ages, 1.0)
+        self.count_gone(ranks, ages)
 
     def end_epoch(self, records: int) -> tuple[int, int]:
         """Gives the rank that ends probation and the epochs that it lasts, or zeros for LRU."""

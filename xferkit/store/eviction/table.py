@@ -9,14 +9,15 @@ import mmap
 import numpy as np
 import numpy.typing as npt
 
-from xferkit.store.eviction import EPOCHS_A_TURNOVER, plan
-from xferkit.store.eviction.plan import HORIZON, RANKS
+from xferkit.store.eviction import EPOCHS_A_TURNOVER, SPARE, USED, plan
+from xferkit.store.eviction.plan import HORIZON, RANKS, Numbers
 
 # One forgotten block can cost a whole prefix. Half this room loses 6% of the hits on real traffic.
 _SLOTS_A_RECORD = 6 * HORIZON // EPOCHS_A_TURNOVER
 _CHOICES = 4
 # A slot is one word, so that it is read with one access. `tag` is 30 bits of the record's key and
 # two of its rank. The epochs of its last use and of its last rise in rank are kept modulo 65,536.
+# A spare record's `ranked_in` is one more than its `used_in`, which no other record's can be.
 _SLOT = np.dtype([("tag", np.uint32), ("used_in", np.uint16), ("ranked_in", np.uint16)])
 # A bucket is fetched as one element, which costs one cache miss.
 _BUCKET = np.dtype((np.void, _CHOICES * _SLOT.itemsize))
@@ -46,16 +47,22 @@ class Table:
         )
         self._buckets = self._words.view(_BUCKET)
 
-    def note(self, digests: bytes, may_be_new: bytes, now: int) -> None:
-        """Notes a use of each record. One that is not remembered counts only if it `may_be_new`."""
-        keys, epoch = _keys(digests), _epoch(now)
-        if len(distinct := dict(zip(keys.tolist(), may_be_new, strict=True))) < len(keys):
-            keys, may_be_new = np.array(list(distinct), np.uint64), bytes(distinct.values())
-        slots, known = self._find(keys, epoch)
-        if np.count_nonzero(known):
-            self._use_again(slots[known], epoch)
-        if np.count_nonzero(new := ~known & np.frombuffer(may_be_new, np.bool_)):
-            self._enter(keys[new], slots[new], epoch)
+    def note(self, digests: bytes, kinds: bytes, now: int) -> None:
+        """Applies entries of the journal. A record's uses among them count as one, and one that is
+        not remembered is entered only if it was `USED`."""
+        keys, epoch = _keys(digests).tolist(), _epoch(now)
+        entries = list(zip(keys, kinds, strict=True))
+        if uses := {key: kind == USED for key, kind in entries if kind != SPARE}:
+            used = np.array(list(uses), np.uint64)
+            slots, known = self._find(used, epoch)
+            if np.count_nonzero(known):
+                self._use_again(slots[known], epoch)
+            if np.count_nonzero(new := ~known & np.array(list(uses.values()))):
+                self._enter(used[new], slots[new], epoch)
+        if SPARE in kinds:
+            spare = [key for key, kind in dict(entries).items() if kind == SPARE]
+            slots, known = self._find(np.array(spare, np.uint64), epoch)
+            self._set_aside(slots[known], epoch)
 
     def ranks_below(self, digests: bytes, rank: int, now: int) -> Flags:
         """False for a record that is not remembered, since its uses may have gone unseen."""
@@ -76,17 +83,25 @@ class Table:
 
     def _use_again(self, slots: Slots, epoch: np.uint16) -> None:
         entries = self._words[slots].view(_SLOT)
-        ranks = np.minimum(entries["tag"] & _RANK_BITS, RANKS - 1)
-        ages = np.minimum(epoch - entries["used_in"], HORIZON - 1)
-        counts = epoch - entries["ranked_in"] >= _EPOCHS_BETWEEN_USES[ranks]
-        new_ranks = np.minimum(np.where(counts, ranks + 1, ranks), RANKS - 1)
-        self.planner.count_hits(ranks, ages, new_ranks)
+        ranks, ages, spare = _read(entries, epoch)
+        counts = ~spare & (epoch - entries["ranked_in"] >= _EPOCHS_BETWEEN_USES[ranks])
+        new_ranks = np.minimum(ranks + counts, RANKS - 1)
+        self.planner.count_hits(ranks[~spare], ages[~spare])
+        self.planner.count_new(new_ranks)
         entries["tag"] = entries["tag"] & ~_RANK_BITS | new_ranks
-        entries["used_in"] = entries["ranked_in"][counts] = epoch
+        entries["used_in"] = entries["ranked_in"][counts | spare] = epoch
+        self._words[slots] = entries.view(np.uint64)
+
+    def _set_aside(self, slots: Slots, epoch: np.uint16) -> None:
+        entries = self._words[slots].view(_SLOT)
+        ranks, ages, spare = _read(entries, epoch)
+        self.planner.count_gone(ranks[~spare], ages[~spare])
+        entries["used_in"] = epoch
+        entries["ranked_in"] = entries["used_in"] + np.uint16(1)
         self._words[slots] = entries.view(np.uint64)
 
     def _enter(self, keys: Keys, slots: Slots, epoch: np.uint16) -> None:
-        self.planner.count_new(len(keys))
+        self.planner.count_new(np.zeros(len(keys), np.uint8))
         for _ in range(_CHOICES):  # Of several that want one slot, all but one must try again.
             entries = np.empty(len(keys), _SLOT)
             entries["tag"] = _tags(keys)
@@ -95,6 +110,15 @@ class Table:
             if not len(keys := keys[self._words[slots] != words]):
                 return
             slots, _ = self._find(keys, epoch)
+
+
+def _read(entries: npt.NDArray[np.void], epoch: np.uint16) -> tuple[Numbers, Numbers, Flags]:
+    """Each record's rank and age, and whether it is spare."""
+    return (
+        np.minimum(entries["tag"] & _RANK_BITS, RANKS - 1),
+        np.minimum(epoch - entries["used_in"], HORIZON - 1),
+        entries["ranked_in"] - entries["used_in"] == 1,
+    )
 
 
 def _keys(digests: bytes) -> Keys:
