@@ -53,15 +53,21 @@ class Connector:
         _open_connectors.add(self)
 
     def save(
-        self, values: Mapping[str, Value], *, overwrite: bool = True, tag: Tag | None = None
+        self,
+        values: Mapping[str, Value],
+        *,
+        overwrite: bool = True,
+        tag: Tag | None = None,
+        write_behind: bool = False,
     ) -> Operation[dict[str, bool]]:
         """Stores each value under its key. The result says which were stored.
 
         Earlier keys outlive later ones in a full store, so list a prefix from its head. Without
         `overwrite`, a key that is stored already is only marked as used. `tag` says whose the
-        values are, so that `xferkit cache` can show and purge them by model and by salt.
+        values are, so that `xferkit cache` can show and purge them by model and by salt. With
+        `write_behind` it is done once a first tier of `memory` has them, and the others follow.
         """
-        return self._storage().save(values, overwrite, tag)
+        return self._storage().save(values, overwrite, tag, wait=not write_behind)
 
     def load(
         self,

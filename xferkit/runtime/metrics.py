@@ -28,7 +28,7 @@ COUNTERS = {
     "retirements": "Pools that were replaced to get quarantined memory back.",
     "recomputes": "vLLM requests that were computed because their load failed.",
     "declined_loads": "vLLM requests that were computed because loading would have been slower.",
-    "skipped_writes": "Records that a slower tier never got, because it fell too far behind.",
+    "skipped_writes": "Records that a slower tier did not get, because it was slow, down or full.",
     "rejections": "vLLM requests that were failed for their transfer parameters.",
     "bytes_loaded": "Bytes of hits.",
     "bytes_saved": "Bytes stored.",
@@ -41,6 +41,7 @@ GAUGES = {
     "quarantined_bytes": "Pool memory that a late write may still touch.",
     "used_bytes": "How much a tier holds, for all who share it.",
     "capacity_bytes": "How much a tier may hold.",
+    "queued_writes": "Records that wait to be written from `memory` to a slower tier.",
     "up": "0 while a tier is left alone after a failure.",
 }
 HISTOGRAMS = {

@@ -9,11 +9,11 @@ bytes that were current only when it read them. This is about one connector's ow
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from operator import and_, attrgetter, not_
 from typing import Any
 
-from xferkit.runtime.loop import Budget, Pending
+from xferkit.runtime.loop import Pending
 from xferkit.store.backend import Method
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick
 from xferkit.store.order import Order
@@ -25,6 +25,9 @@ _MAX_STALE = 1 << 16
 _MAX_UNTOUCHED = 1 << 16
 # The pause before a failed removal is tried again doubles between these.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 300.0
+
+# Gives those records of a write that ran out of time which need not be removed.
+MayStay = Callable[[Chunk], Awaitable[Chunk]]
 
 
 class Watchers:
@@ -67,9 +70,13 @@ class OrderedTier(Tier):
         self._removing_stale = False
         # The names of each copy from a slower tier that is under way, and what has changed since.
         self._copies: dict[object, tuple[set[str], set[str]]] = {}
-        self._untouched = 0  # How many records wait to be marked as used.
-        # Bounds the chunks that are being copied to it from the hub.
-        self.behind = Budget(4)
+        # The end of the last marking as used that was asked for. And for each method, the names
+        # that wait for their turn, the newest last, with the end of that turn.
+        self._touched: Pending[None] = Pending()
+        self._touched.set()
+        self._untouched: dict[Method, tuple[dict[str, None], Pending[None]]] = {}
+        # Hears of records that have been used, the head of a prefix first.
+        self.on_use: Callable[[Sequence[str]], None] = lambda names: None
 
     def trusts(self, names: Sequence[str]) -> list[bool]:
         """Which records this tier may be asked for."""
@@ -81,7 +88,11 @@ class OrderedTier(Tier):
 
     def take_over(self, earlier: "OrderedTier") -> None:
         """Goes on hiding what the same tier had missed before it was opened anew."""
-        self._mark_stale(earlier._stale.copy())
+        self.hide(earlier._stale.copy())
+
+    def hide(self, names: Iterable[str]) -> None:
+        """As `drop_older`, but they are removed later, unless they are written first."""
+        self._mark_stale(names)
         if self._stale:
             self._remove_stale_soon()
 
@@ -107,7 +118,12 @@ class OrderedTier(Tier):
         return list(map(and_, map(bool, found), self.trusts(names)))
 
     async def write(
-        self, method: Method, chunk: Chunk, room: Room, too_late: Callable[[], bool]
+        self,
+        method: Method,
+        chunk: Chunk,
+        room: Room,
+        too_late: Callable[[], bool],
+        may_stay: MayStay | None = None,
     ) -> Chunk:
         """Writes or publishes records, and gives those that were stored.
 
@@ -115,7 +131,7 @@ class OrderedTier(Tier):
         connector. So no write starts then, and one that lands is removed.
         """
         async with self._order.change(chunk.names):
-            stored = chunk[:0] if too_late() else await self._write(method, chunk, room)
+            stored = chunk[:0] if too_late() else await self._write(method, chunk, room, may_stay)
             if too_late():
                 await self._delete(stored.names)
         return stored
@@ -172,11 +188,26 @@ class OrderedTier(Tier):
             await self._loop.pause()
 
     async def touch(self, names: Sequence[str], method: Method = "touch") -> None:
-        """Marks records as used, the first as the newest. A tier that is far behind skips it."""
-        if not self.backend.evicts or self._untouched > _MAX_UNTOUCHED:
+        """Marks records as used, the first as the newest. Calls that have to wait for an earlier
+        one are merged, and a tier that is far behind skips them."""
+        self.on_use(names)
+        if not self.backend.evicts:
             return
-        self._untouched += len(names)
+        if method in self._untouched:
+            waiting, ended = self._untouched[method]
+            if len(waiting) < _MAX_UNTOUCHED:
+                for name in waiting.keys() & names:
+                    del waiting[name]
+                waiting.update(dict.fromkeys(reversed(names)))
+                await ended
+            return
+        earlier, ended = self._touched, Pending[None]()
+        self._touched = ended
         try:
+            if not earlier.done:
+                self._untouched[method] = dict.fromkeys(reversed(names)), ended
+                await earlier
+                names = list(reversed(self._untouched.pop(method)[0]))
             for number, batch in enumerate(reversed(_batches(names))):
                 if number:
                     await self._loop.pause()
@@ -184,15 +215,17 @@ class OrderedTier(Tier):
         except TierDown:
             pass
         finally:
-            self._untouched -= len(names)
+            ended.set()
 
-    async def _write(self, method: Method, chunk: Chunk, room: Room) -> Chunk:
+    async def _write(
+        self, method: Method, chunk: Chunk, room: Room, may_stay: MayStay | None = None
+    ) -> Chunk:
         began = time.monotonic()
         try:
             errors = await self.call(method, chunk.names, chunk.slots, room=room)
         except TierDown as down:
             if down.overdue:
-                down.overdue.then(lambda: self._loop.spawn(self._remove_overdue(chunk.names)))
+                down.overdue.then(lambda: self._loop.spawn(self._remove_overdue(chunk, may_stay)))
             return chunk[:0]
         stored = chunk
         if errors.count(None) < len(errors):
@@ -236,10 +269,14 @@ class OrderedTier(Tier):
         if self.may_probe:
             self._loop.within(pause, Pending[None]()).then(lambda: self._loop.spawn(remove()))
 
-    async def _remove_overdue(self, names: Sequence[str]) -> None:
+    async def _remove_overdue(self, chunk: Chunk, may_stay: MayStay | None) -> None:
         """An overdue write has returned, and may have replaced what another connector wrote."""
-        self._mark_stale(names)
+        self._mark_stale(names := chunk.names)
         async with self._order.change(names):
+            if may_stay:
+                self._mark_current((kept := await may_stay(chunk)).names)
+                if not (names := chunk.without(kept).names):
+                    return
             # This call ignores the rest that the write's own failure has begun.
             call = self.backend.start("delete", names)
             if await self._loop.within(self._settings.timeout, call) and not call.error:

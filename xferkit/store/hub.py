@@ -1,6 +1,7 @@
 """The first tier, when it lends its memory: records are staged in place."""
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,16 +27,36 @@ class Hub:
         self._loop = loop
         self._releasing = Budget(4)
 
-    async def borrow(self, chunk: Chunk) -> Room:
-        """Lends those of the records that it holds. Raises `TierDown` or `Locked`."""
-        lent = chunk.placed(await self._lend("borrow", chunk.names))
+    async def borrow(self, chunk: Chunk, *, patient: bool = False) -> Room:
+        """Lends those of the records that it holds. Raises `TierDown`, or `Locked`, which takes
+        `tier_timeout` if `patient`."""
+        names = chunk.names
+        lent = chunk.placed(await (self.lend(names) if patient else self._lend("borrow", names)))
         return self._room(lent.where(self.tier.trusts(lent.names)), lent.slots)
+
+    async def lend(self, names: Sequence[str]) -> list[Slot | None]:
+        """As a patient `borrow`, for a caller that will `release` the loans."""
+        deadline = time.monotonic() + self.tier.timeout
+        while True:
+            try:
+                return await self._lend("borrow", names)
+            except Locked:
+                if time.monotonic() > deadline:
+                    raise
+
+    def release(self, loans: Sequence[Slot]) -> None:
+        if loans:
+            self._loop.spawn(self._release(loans))
+
+    def count_users(self) -> int:
+        """The connectors that move data through it, or 1 if it cannot say."""
+        return 1
 
     async def unchanged(self, chunk: Chunk) -> Chunk:
         """Those of these records on loan that it still holds under their names. A loan keeps a
         record from eviction and its slot from reuse, so the others were replaced or removed."""
         try:
-            with await self.borrow(chunk) as room:
+            with await self.borrow(chunk, patient=True) as room:
                 now = dict(zip(room.chunk.names, room.chunk.offsets(), strict=True))
         except (TierDown, Locked):
             return chunk[:0]
@@ -72,7 +93,7 @@ class Hub:
             raise
 
     def _room(self, chunk: Chunk, loans: Sequence[Slot]) -> Room:
-        return Room(chunk, lambda: loans and self._loop.spawn(self._release(loans)))
+        return Room(chunk, lambda: self.release(loans))
 
     async def _release_late(self, call: Pending[list[Slot | None]]) -> None:
         if not call.error:

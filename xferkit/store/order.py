@@ -1,7 +1,7 @@
 """Makes changes that have a name in common take turns. A name is a key's or a record's."""
 
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from xferkit.runtime.loop import Pending
 
@@ -12,13 +12,17 @@ class Order:
         self._last_change: dict[str, Pending[None]] = {}
         # A change that runs alone, as most do, is entered there only if another comes.
         self._alone: tuple[Sequence[str], Pending[None]] | None = None
+        # By the end of each change that is under way: when additions may follow it.
+        self._admitting: dict[Pending[None], Pending[None]] = {}
         # The end of each addition that is under way, and its names.
         self._additions: dict[Pending[None], Sequence[str]] = {}
 
     @contextlib.asynccontextmanager
-    async def change(self, names: Sequence[str]) -> AsyncIterator[None]:
-        """Encloses a change. It begins when all that came earlier for these names has ended."""
+    async def change(self, names: Sequence[str]) -> AsyncIterator[Callable[[], None]]:
+        """Encloses a change. It begins when all that came earlier for these names has ended. It
+        gives a function that lets additions follow before its end."""
         ended: Pending[None] = Pending()
+        admitting = self._admitting[ended] = Pending()
         last_change, earlier = self._last_change, self._changes_of(names)
         if self._additions:
             own = set(names)
@@ -30,7 +34,7 @@ class Order:
         try:
             for end in earlier:
                 await end
-            yield
+            yield admitting.set
         finally:
             if self._alone and self._alone[1] is ended:
                 self._alone = None
@@ -38,6 +42,7 @@ class Order:
                 for name in names:
                     if last_change.get(name) is ended:
                         del last_change[name]
+            self._admitting.pop(ended).set()
             ended.set()
 
     @contextlib.asynccontextmanager
@@ -46,8 +51,8 @@ class Order:
         ended: Pending[None] = Pending()
         self._additions[ended] = names
         try:
-            for end in self._changes_of(names):
-                await end
+            for admitting in [self._admitting[end] for end in self._changes_of(names)]:
+                await admitting
             yield
         finally:
             del self._additions[ended]

@@ -3,9 +3,7 @@
 import contextlib
 import os
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from operator import attrgetter
 from typing import Any
@@ -15,7 +13,8 @@ from xferkit.staging.device import worth_packing
 from xferkit.staging.sections import Sections
 from xferkit.staging.values import Value
 from xferkit.store import copies, record
-from xferkit.store.backend import Locked, Method
+from xferkit.store.backend import Method
+from xferkit.store.behind import Ticket, WriteBehind
 from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick, windows
 from xferkit.store.hub import Hub
@@ -23,12 +22,7 @@ from xferkit.store.job import Job
 from xferkit.store.record import HEADER_BYTES, MAX_RECORD_BYTES, UNKNOWN, StoredKind
 from xferkit.store.room import Room
 from xferkit.store.tag import Tag
-from xferkit.store.tier import TierDown
 from xferkit.store.tiers import Tiers
-
-_MAX_RECORDS_BEHIND = 1 << 16
-# How often a record that others keep replacing in the hub is copied down.
-_MOST_COPIES = 3
 
 
 class Save(Job[dict[str, bool]]):
@@ -36,10 +30,20 @@ class Save(Job[dict[str, bool]]):
 
     Without `overwrite` a key stands for one value only, so a slower tier that falls behind only
     loses records. With it, a tier that misses a record must not serve the older one.
+
+    Its records go to the slower tiers' queues when the hub has them all, so that the head goes
+    first. But a save that *streams* hands over each chunk and waits for it, which keeps it from
+    evicting its own records. It does so if it is large or replaces values, and is to `wait`.
     """
 
     def __init__(
-        self, tiers: Tiers, keys: list[str], values: list[Value], overwrite: bool, tag: Tag | None
+        self,
+        tiers: Tiers,
+        keys: list[str],
+        values: list[Value],
+        overwrite: bool,
+        tag: Tag | None,
+        wait: bool,
     ) -> None:
         super().__init__(tiers, values)
         self._keys, self._values, self._overwrite = keys, values, overwrite
@@ -57,17 +61,39 @@ class Save(Job[dict[str, bool]]):
         self._measured: dict[str, Sections] = {}
         self._outgrown: set[str] = set()
         self._unread = 1  # Chunks that have not been gathered, and one for the plan.
-        self._backlog = tiers.backlog if overwrite else Budget(4 * tiers.backlog.limit)
+        self._waits = wait
+        self._streams = bool(tiers.queues) and wait and overwrite
+        self._backlog = tiers.backlog if overwrite else Budget(2 * tiers.backlog.limit)
+        self._in_hub: list[Chunk] = []  # What has not been handed over to the queues.
+        self._tickets: list[tuple[WriteBehind, Ticket]] = []
+        # Lets saves without `overwrite` follow, unless a record has passed the hub by.
+        self._admit_additions: Callable[[], None] | None = None
 
     async def run(self) -> dict[str, bool]:
-        order = self.tiers.key_order
-        async with (order.change if self._overwrite else order.addition)(self._keys):
-            return await self._save()
+        tiers, order = self.tiers, self.tiers.key_order
+        async with (order.change if self._overwrite else order.addition)(self._keys) as admit:
+            self._admit_additions = admit if tiers.hub else None
+            used = await self._save()
+        if tiers.hub and tiers.queues:
+            await tiers.hub.tier.touch(used)
+            await tiers.each(self._mark_when_written(queue, used) for queue in tiers.queues)
+        else:
+            await tiers.touch(used)
+        return self._result()
+
+    def stop(
+        self, result: dict[str, bool] | None = None, error: BaseException | None = None
+    ) -> None:
+        super().stop(result, error)
+        while error and self._tickets:
+            queue, ticket = self._tickets.pop()
+            queue.cancel(ticket)
 
     def drop_values(self) -> None:
         self._values = []
 
-    async def _save(self) -> dict[str, bool]:
+    async def _save(self) -> list[str]:
+        """Gives its records' names in the order for marking them as used."""
         tiers = self.tiers
         for planned in self._plan() if self._overwrite else [await self._skip_stored()]:
             for chunk in planned.cut(self._chunk_bytes):
@@ -81,14 +107,17 @@ class Save(Job[dict[str, bool]]):
         every = Chunk.join(self._keys, self._planned)
         order = every.newest_first()  # While the copies run.
         await self.join()
+        if self._in_hub:
+            in_hub = Chunk.join(self._keys, self._in_hub).of_values(self._failed, wanted=False)
+            for queue in tiers.queues:
+                self._hand_over(queue, in_hub)
         await self._remove_torn(every)
-        await tiers.touch(order)
-        return self._result()
+        return order
 
     async def _start(self, chunk: Chunk) -> None:
         tiers, hub = self.tiers, self.tiers.hub
         self._unread += 1
-        if hub and tiers.slow:
+        if self._streams:
             await self._backlog.take(chunk.nbytes, self.rank)
         await (tiers.saving if hub else tiers.writing).take(chunk.nbytes, self.rank)
         self.spawn(self._through_hub(hub, chunk) if hub else self._through_pool(chunk))
@@ -133,17 +162,19 @@ class Save(Job[dict[str, bool]]):
             self._kept.update(kept.owners)
             if len(kept) < len(every):  # Otherwise a prefix's new tail could evict its head.
                 await tiers.each(tier.touch(kept.newest_first()) for tier in asked)
-            if tiers.hub and tiers.slow:
-                self.spawn(self._write_behind(tiers.hub, kept))
-        return every.without(kept)
+        new = every.without(kept)
+        self._streams = bool(tiers.queues) and self._waits and new.nbytes > self._backlog.limit
+        if len(kept):
+            self.spawn(self._write_behind(kept))
+        return new
 
     async def _through_hub(self, hub: Hub, chunk: Chunk) -> None:
         tiers = self.tiers
         with contextlib.ExitStack() as stack:
-            if tiers.slow:
+            if self._streams:
                 stack.callback(self._backlog.give, chunk.nbytes)
-                if self._overwrite:
-                    stack.enter_context(tiers.watchers.changing(chunk.names))
+            if tiers.slow and self._overwrite:
+                stack.enter_context(tiers.watchers.changing(chunk.names))
             try:
                 in_hub = await self._fill_hub(hub, chunk, stack)
             finally:
@@ -152,8 +183,7 @@ class Save(Job[dict[str, bool]]):
             if len(in_hub) < len(chunk):
                 await self._pass_by_hub(hub, chunk.without(in_hub))
             self._count_read()
-            if tiers.slow:
-                await self._write_behind(hub, in_hub)
+            await self._write_behind(in_hub)
             if self._overwrite and len(in_hub):
                 await self._shut_out_copies(hub, in_hub)
 
@@ -184,6 +214,7 @@ class Save(Job[dict[str, bool]]):
         if not self.tiers.slow:
             self._failed.update(chunk.owners)
             return
+        self._admit_additions = None
         for smaller in chunk.cut(self.tiers.chunk_bytes):
             self._unread += 1
             await self.tiers.writing.take(smaller.nbytes, self.rank)
@@ -199,6 +230,8 @@ class Save(Job[dict[str, bool]]):
                 self._count_read()
                 self._failed.update(chunk.owners)
                 return
+            if self._overwrite:
+                await tiers.withdraw(chunk.names)
             with self.loop.urgent(), await tiers.pool.take(await self._measure(chunk)) as room:
                 await self._fill(room)
                 chunk = self._restart_outgrown(chunk)
@@ -218,61 +251,49 @@ class Save(Job[dict[str, bool]]):
         if seals:
             await copies.confirm_save(tiers, taken, seals)
 
-    async def _write_behind(self, hub: Hub, chunk: Chunk) -> None:
-        """Copies records from the hub to the slower tiers. Without `overwrite` they are not on
-        loan while they wait their turn, so a slow tier can lose some, but can never clog the hub.
-        With it, `backlog` bounds them."""
+    async def _write_behind(self, chunk: Chunk) -> None:
+        """For records that the hub has."""
         tiers = self.tiers
-        if tiers.records_behind > _MAX_RECORDS_BEHIND and not self._overwrite:
-            tiers.metrics.count(skipped_writes=len(chunk))
+        if not (tiers.queues and len(chunk)):
             return
-        tiers.records_behind += len(chunk)
-        try:
-            await self.loop.pause()  # Whoever waits for the values to be free hears of it first.
-            if self._overwrite:
-                # The slowest first, or its older value could be copied up over this one.
-                for tier in reversed(tiers.slow):
-                    await self._fill_tier(hub, tier, chunk)
-            else:
-                await tiers.each(self._fill_tier(hub, tier, chunk) for tier in tiers.slow)
-        finally:
-            tiers.records_behind -= len(chunk)
+        if not self._streams:
+            self._in_hub.append(chunk)
+            for tier in tiers.slow if self._overwrite else ():
+                tier.hide(chunk.names)
+        elif self._overwrite:
+            # The slowest first, or its older value could be copied up over this one.
+            for queue in reversed(tiers.queues):
+                await self._hand_over(queue, chunk).ended
+                await self._drop_older(queue.tier, chunk.without(self._for_tier(queue.tier, chunk)))
+        else:
+            for ticket in [self._hand_over(queue, chunk) for queue in tiers.queues]:
+                await ticket.ended
 
-    async def _fill_tier(self, hub: Hub, tier: OrderedTier, chunk: Chunk) -> None:
-        if not self._overwrite and tier.writable:
-            present = chunk.where(await tier.contains(chunk.names))
-            # Parts of two saves do not make a value. So unless all parts of a value are in this
-            # chunk and in that tier, they are written again.
-            found = Counter(present.owners)
-            whole = [owner for owner, count in found.items() if count == self._kinds[owner].parts]
-            chunk = chunk.of_values(whole, wanted=False)
-        smaller = chunk.cut(self.tiers.behind_chunk_bytes)
-        await self.tiers.each(self._copy_down(hub, tier, one) for one in smaller)
+    def _hand_over(self, queue: WriteBehind, chunk: Chunk) -> Ticket:
+        self.check()
+        too_late = self.future.cancelled if self._waits else lambda: False
+        ticket = Ticket(replaces=self._overwrite, awaited=self._waits, too_late=too_late)
+        self._tickets.append((queue, ticket))
+        if self._waits:
+            writing = contextlib.ExitStack()
+            writing.enter_context(self.awaited_by_cancel())
+            ticket.ended.then(writing.close)
+        queue.add(self._for_tier(queue.tier, chunk), self._kinds, ticket)
+        return ticket
 
-    async def _copy_down(self, hub: Hub, tier: OrderedTier, chunk: Chunk) -> None:
-        """A neighbour's later change may reach the tier before this write does. It reaches the hub
-        earlier still, so what is replaced there is copied again, and what is gone is taken back."""
-        missed, overtaken = chunk, chunk[:0]
-        await tier.behind.take(1, self.rank)
-        try:
-            for attempt in range(_MOST_COPIES):
-                if not len(chunk) or not tier.writable or self.stopped:
-                    break
-                with await hub.borrow(chunk) as room:
-                    written = await self._write_to(tier, room)
-                    current = await hub.unchanged(written)
-                if not attempt:
-                    missed, overtaken = chunk.without(written), written
-                chunk, overtaken = written.without(current), overtaken.without(current)
-        except (TierDown, Locked, CancelledError):
-            pass
-        finally:
-            tier.behind.give(1)
-        if len(missed) and not (tier.read_only or self.stopped):
-            self.tiers.metrics.count(skipped_writes=len(tier.fitting(missed, self._kinds)))
-        if len(overtaken):
-            await tier.drop_older(overtaken.names)
-        await self._drop_older(tier, missed)
+    def _for_tier(self, tier: OrderedTier, chunk: Chunk) -> Chunk:
+        return chunk[:0] if tier.read_only else tier.fitting(chunk, self._kinds)
+
+    async def _mark_when_written(self, queue: WriteBehind, names: list[str]) -> None:
+        """A prefix is written from its head, which would otherwise be the first to be evicted."""
+        tier, loop = queue.tier, self.loop
+        tickets = [ticket for own, ticket in self._tickets if own is queue]
+        if tickets and not self._waits:
+            tickets[-1].ended.then(lambda: loop.spawn(tier.touch(names)))
+        else:
+            for ticket in tickets:
+                await ticket.ended
+            await tier.touch(names)
 
     async def _write_to(self, tier: OrderedTier, room: Room) -> Chunk:
         chunk = tier.fitting(room.chunk, self._kinds)
@@ -345,6 +366,8 @@ class Save(Job[dict[str, bool]]):
         if not self._unread:
             self.drop_values()
             self.outcome.free_values()
+            if self._admit_additions:
+                self._admit_additions()
 
     async def _remove_torn(self, every: Chunk) -> None:
         """A value of several records is stored whole or not at all."""

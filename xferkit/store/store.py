@@ -35,6 +35,7 @@ class Store:
         self._jobs: set[Job[Any]] = set()  # Any thread adds to it, so it is read through a copy.
         self._closing = False
         self._retain_share = registry.settings.retain_share
+        self._deadline = math.inf  # For the work in flight, once the end has begun.
         self._swapping = threading.Lock()  # Keeps a renewal and `close` apart.
         self._renewal: Renewal | None = None
         with contextlib.ExitStack() as stack:
@@ -47,14 +48,14 @@ class Store:
         metrics.count(saves=0, failed_saves=0, skipped_writes=0, bytes_saved=0)
 
     def save(
-        self, values: Mapping[str, object], overwrite: bool, tag: Tag | None
+        self, values: Mapping[str, object], overwrite: bool, tag: Tag | None, wait: bool
     ) -> Operation[dict[str, bool]]:
         if not isinstance(values, Mapping):
             raise InputError('save takes a dict of keys to values, like {"a": tensor}')
         if not isinstance(tag, Tag | None):
             raise InputError(f"tag takes what Tag.of() gives, not a {type(tag).__name__}")
         keys, sources = _keys(values), check_values(values, writable=False)
-        return self._start(Save, keys, sources, overwrite, tag)
+        return self._start(Save, keys, sources, overwrite, tag, wait)
 
     def load(
         self,
@@ -132,11 +133,15 @@ class Store:
             stats[name] = stats.get(name, 0) + value
         for tier in self._tiers.all:
             stats["plugins"].setdefault(tier.name, {}).update(tier.stats())
+        for queue in self._tiers.queues:
+            stats["plugins"][queue.tier.name]["queued_writes"] = len(queue)
 
     def drain(self) -> None:
         """Waits for the jobs that have begun, but not for those that other threads start later."""
-        begun = self._jobs.copy()
-        self._wait_for(lambda: begun.isdisjoint(self._jobs.copy()))
+        begun, queues = self._jobs.copy(), self._tiers.queues
+        self._wait_for(
+            lambda: begun.isdisjoint(self._jobs.copy()) and not any(queue.busy for queue in queues)
+        )
 
     def close(self) -> None:
         with self._swapping:
@@ -181,13 +186,12 @@ class Store:
         old_stack.close()
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
-        """Gives up when nothing has made progress for `timeout`."""
-        loop, began = self._tiers.loop, time.monotonic()
+        """An exit and the `close` that follows it have one `timeout` between them."""
+        self._deadline = min(self._deadline, time.monotonic() + self._tiers.timeout)
         for tier in self._tiers.all:
-            tier.may_probe = False  # A probe would count as progress.
+            tier.may_probe = False
         for _ in backoff(math.inf):
-            deadline = max(began, loop.progressed_at) + self._tiers.timeout
-            if condition() or time.monotonic() > deadline:
+            if condition() or time.monotonic() > self._deadline:
                 return
 
     def _all_done(self) -> bool:

@@ -91,6 +91,8 @@ class Tier:
         configured = settings.tier(name)
         self.read_only = bool(configured and configured.read_only)
         self.timeout = min(settings.tier_timeout, settings.timeout)
+        # How long records wait in its write-behind while it keeps failing.
+        self.longest_outage = max(settings.timeout, 2 * settings.tier_rest)
         self.may_probe = True
         self.stand_ins: StandIns | None = None  # Set if it may be passed split slots.
         self._loop = loop

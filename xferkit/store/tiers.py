@@ -12,6 +12,7 @@ from xferkit.runtime.metrics import Metrics
 from xferkit.runtime.threads import Threads
 from xferkit.staging.stager import Stager
 from xferkit.store.backend import Method
+from xferkit.store.behind import WriteBehind
 from xferkit.store.changes import OrderedTier, Watchers
 from xferkit.store.hub import Hub
 from xferkit.store.opening import Backends
@@ -31,6 +32,8 @@ _MAX_SAVING = 4 << 30
 # are sealed only after the copy.
 _MAX_GPU_LOAD_CHUNK, _MAX_GPU_SAVE_CHUNK = 640 << 20, 256 << 20
 _MAX_CPU_CHUNK = 32 << 20
+# The share of the hub that the write-behinds of all its connectors may keep from eviction.
+_SHARE_BEHIND = 1 / 4
 
 
 class Tiers:
@@ -74,6 +77,12 @@ class Tiers:
                 tier.fail(ConnectionError(f"{why}: {problem}"), reading=True)
         self.hub = Hub(loop, self.all[0], backends.hub, backends.hub_mark) if backends.hub else None
         self.slow = self.all[1:] if self.hub else self.all
+        self.queues: list[WriteBehind] = []
+        if hub := self.hub:
+            for tier in self.slow:
+                queue = WriteBehind(loop, hub, tier, metrics, _SHARE_BEHIND / len(self.slow))
+                self.queues.append(queue)
+                stack.callback(queue.close)
         self.pool = PoolRooms(loop, backends.pool, settings.timeout)
         for region in backends.regions:
             stager.register(region)
@@ -109,7 +118,13 @@ class Tiers:
         with self.watchers.changing(names):
             if self.hub and self.slow:
                 await self.hub.tier.delete(names)
+                await self.withdraw(names)
             return [tier.name for tier in reversed(self.all) if not await tier.delete(names)]
+
+    async def withdraw(self, names: Sequence[str]) -> None:
+        """Ends the write-behind of these records."""
+        for queue in self.queues:
+            await queue.withdraw(names)
 
     def _share_out(self) -> None:
         """Sets how much may be in flight. Among several tiers, one that hangs on all that it was
@@ -122,11 +137,9 @@ class Tiers:
         self.loading = Budget(min(hub // 4, _MAX_LOADING))
         self.saving = Budget(min(hub // 4, _MAX_SAVING))
         self.hub_chunk_bytes = min(hub // 16, _MAX_CPU_CHUNK)
-        self.behind_chunk_bytes = min(hub // 32, MAX_CALL_BYTES)
         self.gpu_load_chunk_bytes = min(hub // 16, _MAX_GPU_LOAD_CHUNK)
         self.gpu_save_chunk_bytes = min(hub // 16, _MAX_GPU_SAVE_CHUNK)
-        # What has been saved to the hub and not yet to the slower tiers.
+        # What replaces a value in the hub, while its save waits for the slower tiers.
         self.backlog = Budget(hub // 8)
-        self.records_behind = 0
         # Room in the hub evicts something even if the read then misses. A large hub can spare it.
         self.reads_into_hub = hub >= 4 * self.reading.limit

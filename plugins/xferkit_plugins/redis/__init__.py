@@ -10,7 +10,8 @@ from xferkit_plugins.redis.options import DEFAULT_PREFIX, Options
 
 CONTRACT = 2
 TRAITS = xferkit.Traits(
-    capabilities=(xferkit.Expiring, xferkit.Listing, xferkit.Reporting), helper=True
+    capabilities=(xferkit.Evicting, xferkit.Expiring, xferkit.Listing, xferkit.Reporting),
+    helper=True,
 )
 
 

@@ -8,6 +8,7 @@ import itertools
 import logging
 import math
 import re
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -27,8 +28,8 @@ log = logging.getLogger("xferkit.redis")
 _BYTES_PER_CONNECTION = 8 << 20
 # Replies that say nothing of their record: the server is busy, loading or failing over.
 _NOT_NOW = (redis.ConnectionError, redis.TimeoutError, redis.exceptions.ClusterError)
-# How a server says that it will not run the scripts of `RedisChanges`.
-_NO_SCRIPTS = re.compile(r"permission|can't run this command|unknown command|same slot", re.I)
+# How a server says that it will not run a command, or the scripts of `RedisChanges`.
+_NOT_ALLOWED = re.compile(r"permission|can't run this command|unknown command|same slot", re.I)
 
 
 class RedisStorage:
@@ -47,6 +48,9 @@ class RedisStorage:
         # The command that reads, and what follows the key in it.
         self._get, self._get_ending = "GET", list[str]()
         self._ttl_ms: str | None = None
+        self._may_touch = not read_only
+        # The records that the server has seen used just now, which need no `touch` for a while.
+        self._fresh, self._fresh_until, self._fresh_seconds = set[str](), 0.0, 1.0
         if not read_only and not server.evicts():
             log.warning(
                 'storage "redis": %s never evicts these records, so it will fill up. Set its '
@@ -57,6 +61,7 @@ class RedisStorage:
     def expire_after(self, seconds: float) -> None:
         """The server expires the records. A load renews one, unless this tier is read-only."""
         self._ttl_ms = str(math.ceil(seconds * 1000))
+        self._fresh_seconds = min(seconds / 10, 1.0)
         if not self._read_only:
             self._get, self._get_ending = "GETEX", ["PX", self._ttl_ms]
 
@@ -68,16 +73,40 @@ class RedisStorage:
         return [reply == 1 for reply in replies]
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
-        return self._side_by_side(lambda part: self._read(names[part], slots[part]), slots)
+        sizes = self._side_by_side(lambda part: self._read(names[part], slots[part]), slots)
+        self._freshen(names)
+        return sizes
 
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
         def write_some(part: slice) -> list[Exception | None]:
             return self._change(names[part], [slot.view for slot in slots[part]])
 
-        return self._side_by_side(write_some, slots)
+        errors = self._side_by_side(write_some, slots)
+        self._freshen(names)
+        return errors
 
     def delete(self, names: Sequence[str]) -> list[Exception | None]:
         return self._change(names, None)
+
+    def touch(self, names: Sequence[str]) -> None:
+        """With `ttl` it renews them too. The server notes a use only to the second."""
+        if not (self._may_touch and (names := self._freshen(names))):
+            return
+        command, *ending = ("PEXPIRE", self._ttl_ms) if self._ttl_ms else ("TOUCH",)
+        keys = self._keys(names)[::-1]
+        replies = self._send_directly([(command, key, *ending) for key in keys], keys)
+        for error in filter(lambda one: isinstance(one, Exception), self._explained(replies)):
+            if self._may_touch and _NOT_ALLOWED.search(str(error)):
+                self._may_touch = False
+                log.warning(
+                    'storage "redis" cannot run %s, so the server may evict records that a faster '
+                    "tier is serving: %s",
+                    *(command, error),
+                )
+
+    def take_evicted(self) -> list[str]:
+        """The server evicts by itself, and does not say what."""
+        return []
 
     def pages(self) -> Iterator[list[Entry]]:
         with self._talking():
@@ -102,6 +131,14 @@ class RedisStorage:
         self._closed = True
         self._threads.close(timeout=0.2)
         self._server.client.close()
+
+    def _freshen(self, names: Sequence[str]) -> list[str]:
+        """Notes that these are used now, and gives those that had not just been."""
+        if (now := time.monotonic()) > self._fresh_until:
+            self._fresh, self._fresh_until = set(), now + self._fresh_seconds
+        others = list(itertools.filterfalse(self._fresh.__contains__, names))
+        self._fresh.update(others)
+        return others
 
     def _read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
         keys = self._keys(names)
@@ -151,7 +188,7 @@ class RedisStorage:
         keys, refusal = self._keys(names), None
         if changes := self._changes:
             errors = changes.apply(keys, values, self._ttl_ms)
-            refusal = next((one for one in errors if one and _NO_SCRIPTS.search(str(one))), None)
+            refusal = next((one for one in errors if one and _NOT_ALLOWED.search(str(one))), None)
             if not refusal:
                 return self._explained(errors)
         commands: list[Command] = [("DEL", key) for key in keys]

@@ -1,4 +1,5 @@
-"""Drives several connectors on shared tiers, under cancels, timeouts, kills, damage and eviction.
+"""Drives several connectors on shared tiers, under cancels, timeouts, kills, damage and eviction,
+and behind tiers that are slow or keep failing.
 
     python -m tests.store.model --seeds 0 50 --setups memory+file/helpers
 

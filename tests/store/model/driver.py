@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import inspect
 import itertools
 import multiprocessing
 import os
@@ -98,6 +99,11 @@ class Driver:
             weights[self.stall] = 1.5
         if "memory" in self.tiers:
             weights[self.lock_memory] = 1
+        if (
+            len(self.tiers) > 1
+            and "write_behind" in inspect.getfullargspec(xferkit.Connector.save).kwonlyargs
+        ):
+            weights[self.lag] = 2
         if self.settings.get("helpers"):
             weights[self.kill_helper] = 1
         # Even a short run meets every fault.
@@ -115,11 +121,11 @@ class Driver:
     def some_keys(self):
         return self.dice.sample(list(SIZES), self.dice.choice([1, 1, 2, 3]))
 
-    def save(self, user, keys, overwrite=True):
+    def save(self, user, keys, overwrite=True, **more):
         versions = {key: self.new_version() for key in keys}
         values = {key: content(key, version) for key, version in versions.items()}
         call = self.history.begin("save" if overwrite else "fill", user, keys, versions)
-        self.pending[call] = user.save(values, overwrite=overwrite), values
+        self.pending[call] = user.save(values, overwrite=overwrite, **more), values
         return call
 
     def load(self, user, keys):
@@ -244,6 +250,39 @@ class Driver:
         user.close()
         self.finish(self.load(self.dice.choice(self.users), keys))
 
+    def lag(self):
+        """A connector's last tier is slow, or fails now and then. Its own loads must be current all
+        the while. Afterwards the tier has each of its records, or the loss was counted."""
+        self.finish()
+        gate = Path(tempfile.mkdtemp(dir=self.folder))
+        fault = gate / self.dice.choice(["slow", "flaky"])
+        fault.touch()
+        self.options["gated"] = self.options["file"] | {"gate": gate}
+        user, first = self.connect([*self.tiers[:-1], "gated"]), len(self.history.calls)
+        for _ in range(10):
+            keys, roll = self.some_keys(), self.dice.random()
+            if roll < 0.6:
+                behind = self.dice.random() < 0.7
+                self.finish(self.save(user, keys, overwrite=roll < 0.35, write_behind=behind))
+            else:
+                self.finish(self.load(user, keys) if roll < 0.9 else self.delete(user, keys))
+        self.wait_until_written(user)
+        skipped = user.stats()["skipped_writes"]
+        extra = [f"extra {self.new_version()}" for _ in range(40)]
+        for key in extra:
+            user.save({key: torch.ones(8)}, overwrite=False, write_behind=True).result()
+        self.wait_until_written(user)
+        with self.connect(self.tiers[-1:], helpers=False) as below:
+            lost = below.contains(extra).count(False)
+        assert lost <= user.stats()["skipped_writes"] - skipped, "records were lost uncounted"
+        assert not lost or fault.name == "flaky", "a tier that is only slow has lost records"
+        fault.unlink()
+        self.wait_until_up(user)
+        user.close()
+        for call in self.history.calls[first:] if fault.name == "flaky" else ():
+            call.replaced.clear()  # The tier may have missed it.
+        self.finish(self.load(self.dice.choice(self.users), list(SIZES)))
+
     def kill(self):
         versions = {key: self.new_version() for key in self.some_keys()}
         call = self.history.begin("save", "victim", versions, versions)
@@ -273,6 +312,7 @@ class Driver:
         self.finish()
         eventually(lambda: user.contains(["absent"]) and not psutil.pid_exists(pid))
         self.wait_until_up(user)
+        self.wait_until_written(user)
         if len(self.tiers) > 1:
             for call in struck:
                 call.replaced.clear()  # A tier may have missed it.
@@ -309,6 +349,11 @@ class Driver:
         user, ballast = self.dice.choice(self.users), torch.from_numpy(_NOISE[: MIB // 2])
         count = self.dice.choice([3, 6, 9, 36] if "memory" in self.tiers else [3, 6, 9])
         user.save({f"ballast {self.new_version()}": ballast for _ in range(count)}).result()
+
+    def wait_until_written(self, user):
+        eventually(
+            lambda: not any(one.get("queued_writes") for one in user.stats()["plugins"].values())
+        )
 
     def wait_until_up(self, user):
         eventually(lambda: all(one.get("up", 1) for one in user.stats()["plugins"].values()))

@@ -1,9 +1,11 @@
 """The `file` plugin, with writes that can be held up from another process.
 
 A write that begins while the file `hold` is in the gate's folder makes the file `held`, and waits
-for the file `release`.
+for the file `release`. While the file `slow` is there each write takes a while, and while the file
+`flaky` is, some lookups and writes fail, a write before or after it has landed.
 """
 
+import itertools
 import time
 from pathlib import Path
 
@@ -25,17 +27,31 @@ class Options:
 class Gated:
     def __init__(self, options):
         self.capacity, self._gate = options.capacity, options.gate
+        self._calls = itertools.count()
         file = {"path": options.path, "capacity": options.capacity}
         self._file = xferkit.open_plugin("storage", "file", file)
-        for method in ("contains", "read", "delete", "touch", "take_evicted", "close"):
+        for method in ("read", "delete", "touch", "take_evicted", "close"):
             setattr(self, method, getattr(self._file, method))
+
+    def contains(self, names):
+        self._fail_now_and_then()
+        return self._file.contains(names)
 
     def write(self, names, slots):
         if (self._gate / "hold").exists():
             (self._gate / "held").touch()
             while self._gate.exists() and not (self._gate / "release").exists():
                 time.sleep(0.002)
-        return self._file.write(names, slots)
+        if (self._gate / "slow").exists():
+            time.sleep(0.05)
+        self._fail_now_and_then()
+        errors = self._file.write(names, slots)
+        self._fail_now_and_then()
+        return errors
+
+    def _fail_now_and_then(self):
+        if (self._gate / "flaky").exists() and next(self._calls) % 5 == 3:
+            raise ConnectionError("it is flaky")
 
 
 @xferkit.hookimpl
