@@ -154,6 +154,17 @@ def test_the_first_records_outlast_a_flood_and_a_skipped_head_is_written_when_us
     eventually(lambda: all(stored(kept)))
 
 
+def test_a_queued_record_is_not_lost_by_becoming_spare(connect, writes):
+    connector, keys = connect(TIERS), [str(number) for number in range(50)]
+    neighbour = connect("memory")
+    add(connector, keys, BLOCK)
+    connector.mark_spare(dict.fromkeys(keys, BLOCK.nbytes)).result()
+    add(neighbour, (f"flood {number}" for number in range(400)), BLOCK)
+    writes.set()
+    drain(connector)
+    assert all(stored(keys))
+
+
 def test_a_value_that_lost_a_part_is_not_found(connect, monkeypatch):
     connector, write = connect(TIERS, hub="512MiB"), far.write
     connector._store._tiers.queues[0]._write_share = 1
@@ -234,8 +245,10 @@ def test_closing_does_not_wait_for_a_backlog_that_keeps_moving(connect, monkeypa
         return write(names, slots)
 
     monkeypatch.setattr(far, "write", slow)
-    for number in range(400):
-        connector.save({str(number): BLOCK}, overwrite=False, write_behind=True)
+    saves = [
+        connector.save({str(n): BLOCK}, overwrite=False, write_behind=True) for n in range(400)
+    ]
+    eventually(lambda: storage != TIERS or all(save.done() for save in saves))
     connector.close()
     assert 0 < len(far.records) < 400
     if storage == TIERS:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from xferkit.contracts.storage import Framed
+from xferkit.contracts.storage import Framed, Ranking
 from xferkit.runtime.loop import Budget, Loop, Pending
 from xferkit.staging.regions import Region, Slot
 from xferkit.store.backend import InProcess, Locked, Method
@@ -24,6 +24,9 @@ class Hub:
         self.region = region
         # Whether its slots may be split, and its claims can be shortened.
         self.framed = isinstance(tier.backend, InProcess) and tier.backend.offers(Framed)
+        self.ranking: Ranking | None = None
+        if isinstance(tier.backend, InProcess) and tier.backend.ranks:
+            self.ranking = tier.backend.storage
         self._loop = loop
         self._releasing = Budget(4)
 
@@ -50,7 +53,7 @@ class Hub:
 
     def count_users(self) -> int:
         """The connectors that move data through it, or 1 if it cannot say."""
-        return 1
+        return max(self.ranking.pressure().users, 1) if self.ranking else 1
 
     async def unchanged(self, chunk: Chunk) -> Chunk:
         """Those of these records on loan that it still holds under their names. A loan keeps a

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 
 from xferkit.contracts.storage import Ranking
-from xferkit.store.backend import InProcess, Method
+from xferkit.store.backend import Method
 from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick
 from xferkit.store.job import Job
@@ -102,8 +102,7 @@ class Retain(Touch):
 
 def ranking_of(tiers: Tiers) -> Ranking | None:
     """The hub's storage, if it has that capability."""
-    backend = tiers.hub.tier.backend if tiers.hub else None
-    return backend.storage if isinstance(backend, InProcess) and backend.ranks else None
+    return tiers.hub.ranking if tiers.hub else None
 
 
 def _batches(names: list[str]) -> list[list[str]]:

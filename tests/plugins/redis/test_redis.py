@@ -131,6 +131,25 @@ def test_ttl_is_renewed_by_a_load_and_reaches_records_from_before_it_was_set(ser
 
 
 @system
+@system
+@pytest.mark.parametrize("ttl", [None, 3600])
+def test_a_hit_in_memory_is_a_use_for_the_server(server, shm_path, ttl):
+    memory = {"directory": shm_path, "capacity": "16MiB"}
+    tiers = {"storage": ["memory", "redis"], "memory": memory, "redis": server.options}
+    with xferkit.Connector(**tiers, ttl=ttl, helpers=False) as connector:
+        connector.save({"hot": torch.ones(8), "cold": torch.ones(8)}).result()
+        by_name = {key[-64:].decode(): key for key in server.keys()}  # noqa: SIM118
+        hot, cold = (by_name[connector.record_name(key)] for key in ("hot", "cold"))
+
+        def is_fresher():
+            assert connector.load(["hot"]).result()
+            if ttl:
+                return server.admin.pttl(hot) > server.admin.pttl(cold) + 200
+            return server.admin.object("idletime", hot) + 1 < server.admin.object("idletime", cold)
+
+        eventually(is_fresher)
+
+
 def test_tls_with_a_password_and_a_client_certificate(start, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
     files, port = cloud.certificates(tmp_path), free_port(2)
