@@ -41,6 +41,7 @@ from .contracts.storage import Ranking as Ranking
 from .contracts.storage import Registering as Registering
 from .contracts.storage import Reordering as Reordering
 from .contracts.storage import Storage as Storage
+from .contracts.storage import Touching as Touching
 from .errors import ConfigError as ConfigError
 from .errors import DeadlineExceeded as DeadlineExceeded
 from .errors import InputError as InputError

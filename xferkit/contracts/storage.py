@@ -69,6 +69,14 @@ class Evicting(Protocol):
 
 
 @runtime_checkable
+class Touching(Protocol):
+    """Storage whose server evicts by itself and does not say what, so it cannot be `Evicting`."""
+
+    def touch(self, names: Sequence[str]) -> None:
+        """Tells the server of a use, such as a hit in a faster tier. Skips absent records."""
+
+
+@runtime_checkable
 class Reordering(Protocol):
     """`Evicting` storage that counts how often a record is used. `touch` stands for a save or a
     load, and this for `Connector.touch`, with which a caller only puts a prefix in order."""

@@ -9,7 +9,8 @@ up to 480, by column. Each chunk gets *room* in pinned host memory, and then mak
 
 If the first tier lends its memory, it is the *hub*, and its records are the room. A load from it
 needs no call at all. A save ends there as far as the caller's values go, and the slower tiers are
-filled from it afterwards. Without a hub, room comes from the connector's pool.
+filled from it afterwards, each by a queue in `behind.py`. Without a hub, room comes from the
+connector's pool.
 
 Every decision is made in coroutines on one `Loop`, so the store's state needs no locks. The loop
 never waits. Whatever can wait runs somewhere else, and the loop hears of its end:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from xferkit.contracts import Reporting
-from xferkit.contracts.storage import Bounded, Evicting, Listing, Registering, Reordering
+from xferkit.contracts.storage import Bounded, Evicting, Listing, Registering, Reordering, Touching
 from xferkit.registry import Registry
 from xferkit.staging.regions import Region
 from xferkit.store.expiry import Sweeper
@@ -19,7 +19,8 @@ class StoragePlugin:
     def __init__(self, registry: Registry, name: str) -> None:
         self.storage = registry.open("storage", name)
         self._traits = registry.traits(name)
-        self.evicts = self.offers(Evicting)
+        self.evicts = self.offers(Evicting) or self.offers(Touching)
+        self._names_evicted = self.offers(Evicting)
         self.capacity: int | None = self.storage.capacity if self.offers(Bounded) else None
         self._reports, self._reorders = self.offers(Reporting), self.offers(Reordering)
         tier, ttl = registry.settings.tier(name), registry.settings.ttl
@@ -42,7 +43,7 @@ class StoragePlugin:
                 self.storage.register(region)
 
     def take_evicted(self) -> Sequence[str]:
-        return self.storage.take_evicted() if self.evicts else ()
+        return self.storage.take_evicted() if self._names_evicted else ()
 
     def stats(self) -> Mapping[str, str | int | float]:
         return self.storage.stats() if self._reports else {}

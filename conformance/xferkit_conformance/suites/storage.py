@@ -41,6 +41,7 @@ def opens(trial: Trial) -> None:
         xferkit.Registering,
         xferkit.Ranking,
         xferkit.Reordering,
+        xferkit.Touching,
     )
 
 

@@ -10,7 +10,7 @@ from xferkit_plugins.redis.options import DEFAULT_PREFIX, Options
 
 CONTRACT = 2
 TRAITS = xferkit.Traits(
-    capabilities=(xferkit.Evicting, xferkit.Expiring, xferkit.Listing, xferkit.Reporting),
+    capabilities=(xferkit.Expiring, xferkit.Listing, xferkit.Reporting, xferkit.Touching),
     helper=True,
 )
 

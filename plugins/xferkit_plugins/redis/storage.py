@@ -104,10 +104,6 @@ class RedisStorage:
                     *(command, error),
                 )
 
-    def take_evicted(self) -> list[str]:
-        """The server evicts by itself, and does not say what."""
-        return []
-
     def pages(self) -> Iterator[list[Entry]]:
         with self._talking():
             yield from listing.pages(self._server, self._prefix)
