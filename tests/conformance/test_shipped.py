@@ -9,6 +9,8 @@ EVICTING = ["storage.capacity", "storage.evicts-oldest", "storage.evictions-repo
 EVICTING += ["storage.bounded"]
 LENDING = ["storage.publish", "storage.borrow-pins", "storage.loans-return", "storage.immediate"]
 LENDING += ["storage.scattered-room", "storage.shorten"]
+RANKING = ["storage.spare-first", "storage.spare-ends", "storage.retain", "storage.retain-bound"]
+RANKING += ["storage.pressure"]
 REVOKING = ["write.grants", "write.revoke", "write.revoke-mid-write"]
 # The connector's rules for these two would repeat those of `tcp` and `file`, which use them.
 ONLY = {"host": ["staging.*"], "zmq": ["reservation.*", "notify.*"]}
@@ -22,7 +24,7 @@ PACKING += ["staging.changed-value"]
     ("name", "capabilities"),
     [
         ("file", EVICTING),
-        ("memory", EVICTING + LENDING),
+        ("memory", EVICTING + LENDING + RANKING),
         ("host", []),
         ("tcp", REVOKING),
         ("shm", ["write.sharing"]),

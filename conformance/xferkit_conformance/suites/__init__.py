@@ -9,6 +9,7 @@ from xferkit_conformance.suites import (  # noqa: F401  # Importing a module dec
     storage,
     storage_capabilities,
     storage_listing,
+    storage_ranking,
     write,
 )
 

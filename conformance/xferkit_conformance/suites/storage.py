@@ -38,8 +38,8 @@ def opens(trial: Trial) -> None:
         xferkit.Immediate,
         xferkit.Lending,
         xferkit.Listing,
-        xferkit.Registering,
         xferkit.Ranking,
+        xferkit.Registering,
         xferkit.Reordering,
         xferkit.Touching,
     )

@@ -13,7 +13,7 @@ from xferkit_conformance.suites.storage_client import POOL, Client
 from xferkit_conformance.trial import SMALL_CAPACITY, Trial
 
 _FRAME = 4096
-_FIT = SMALL_CAPACITY // MIB  # How many records of 1 MiB fill the store.
+FIT = SMALL_CAPACITY // MIB  # How many records of 1 MiB fill the store.
 
 
 class Borrower(Client):
@@ -40,7 +40,7 @@ class Borrower(Client):
 
     def room(self, keep: bool = False) -> int:
         """How many MiB can be claimed."""
-        slots = [slot for _ in range(2 * _FIT) for slot in self.claim([MIB]) if slot]
+        slots = [slot for _ in range(2 * FIT) for slot in self.claim([MIB]) if slot]
         if not keep:
             self.storage.release(slots)
         return len(slots)
@@ -78,7 +78,7 @@ def _bytes_of(slot: Slot | None) -> bytes | None:
     return b"".join(run.view for run in slot.runs) if slot else None
 
 
-def _fill(trial: Trial, client: Client, count: int) -> list[str]:
+def fill(trial: Trial, client: Client, count: int) -> list[str]:
     data, names = trial.data(MIB), trial.names(count)
     for name in names:
         client.put({name: data})
@@ -103,11 +103,11 @@ def allocate(trial: Trial) -> None:
 def capacity(trial: Trial) -> None:
     """The capacity holds for all processes together."""
     client, peer = Client(trial), trial.peer(Client)
-    data, names = trial.data(MIB), trial.names(3 * _FIT // 2)
+    data, names = trial.data(MIB), trial.names(3 * FIT // 2)
     for index, name in enumerate(names):
         (peer if index % 2 else client).put({name: data})
     kept = [name for name, there in zip(names, client.contains(names), strict=True) if there]
-    expect(len(kept) <= _FIT, f"two processes keep {len(kept)} MiB in a capacity of {_FIT} MiB")
+    expect(len(kept) <= FIT, f"two processes keep {len(kept)} MiB in a capacity of {FIT} MiB")
     expect(names[-1] in kept, "a full store dropped the record that was just written")
     for name in kept:
         client.expect({name: data}, "in a full store")
@@ -137,17 +137,17 @@ def _expect_oldest_evicted(trial: Trial, method: str) -> None:
     """No record here has more uses than the two that are marked, so a policy that counts uses must
     keep those two as well."""
     client = Client(trial)
-    early = _fill(trial, client, _FIT // 2)
+    early = fill(trial, client, FIT // 2)
     used = early[:2]
     time.sleep(0.02)  # A file's times are as coarse as the kernel's tick.
     getattr(client.storage, method)([used[0], *trial.names(1), used[1]])
     time.sleep(0.02)
-    for _ in range(_FIT):
-        _fill(trial, client, 1)
+    for _ in range(FIT):
+        fill(trial, client, 1)
         there = client.contains(early)
         if not all(there):
             break
-    expect(not all(there), f"nothing was evicted, with {_FIT * 3 // 2} MiB in {_FIT} MiB")
+    expect(not all(there), f"nothing was evicted, with {FIT * 3 // 2} MiB in {FIT} MiB")
     expect(all(there[:2]), "a record that was just touched was evicted before older ones")
 
 
@@ -155,10 +155,10 @@ def _expect_oldest_evicted(trial: Trial, method: str) -> None:
 def evictions_reported(trial: Trial) -> None:
     """`take_evicted` names each evicted record once."""
     client = Client(trial)
-    names = _fill(trial, client, _FIT + 8)
+    names = fill(trial, client, FIT + 8)
     gone = {name for name, there in zip(names, client.contains(names), strict=True) if not there}
     told = set(client.storage.take_evicted())
-    expect(gone, f"nothing was evicted, with {len(names)} MiB in {_FIT} MiB")
+    expect(gone, f"nothing was evicted, with {len(names)} MiB in {FIT} MiB")
     expect(not gone - told, f"take_evicted() left out {len(gone - told)} of {len(gone)} names")
     expect(not told - gone, "take_evicted() named a record that was not evicted")
     expect(not client.storage.take_evicted(), "take_evicted() gave the same names again")
@@ -197,7 +197,7 @@ def borrow_pins(trial: Trial) -> None:
     peer.put({overwritten: other})
     peer.delete([deleted])
     evicting = trial.offers(client.storage, xferkit.Evicting)
-    for name in trial.names(_FIT + 8 if evicting else _FIT // 2):
+    for name in trial.names(FIT + 8 if evicting else FIT // 2):
         peer.put({name: other})
     fates = ("overwritten", "deleted", "crowded out")
     for slot, data, fate in zip(lent, records.values(), fates, strict=True):
@@ -212,7 +212,7 @@ def loans_return(trial: Trial) -> None:
     room = client.room()
     expect(room, "claim() found no room in an empty store")
     expect(client.room() >= room, "slots that were claimed and released did not become free")
-    names, peer = _fill(trial, client, 4), trial.peer(Borrower)
+    names, peer = fill(trial, client, 4), trial.peer(Borrower)
     peer.hold(names)
     peer.room(True)
     peer.kill()
@@ -226,7 +226,7 @@ def scattered_room(trial: Trial) -> None:
     """Free frames take a record wherever they lie, and no other record is evicted or changed."""
     client, peer = Borrower(trial), trial.peer(Client)
     small = MIB // 4
-    slots = [slot for _ in range(8 * _FIT) for slot in client.claim([small]) if slot]
+    slots = [slot for _ in range(8 * FIT) for slot in client.claim([small]) if slot]
     expect(len(slots) >= 64, f"claim() found room for only {len(slots)} records of 256 KiB")
     slots.sort(key=lambda slot: slot.offset)
     kept = dict(zip(trial.names(len(slots[::2])), slots[::2], strict=True))
@@ -276,7 +276,7 @@ def immediate(trial: Trial) -> None:
     """Methods work under the lock. `try_lock` never waits for a frozen process, and a killed one's
     lock comes free."""
     client, holder = Borrower(trial), trial.peer(Borrower)
-    (name,) = _fill(trial, client, 1)
+    (name,) = fill(trial, client, 1)
     client.lock()
     expect(client.contains([name]) == [True], "contains() missed a record under the lock")
     client.storage.release([slot for slot in (*client.borrow([name]), *client.claim([1])) if slot])

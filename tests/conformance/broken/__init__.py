@@ -43,6 +43,6 @@ def breaks(rule, seen, *, hook=None, slow=False, gpu=False, offers=()):
 
 
 def load():
-    for kind in ("storage", "framed", "staging", "write", "control"):
+    for kind in ("storage", "framed", "ranking", "staging", "write", "control"):
         importlib.import_module(f"{__name__}.{kind}")
     return FAULTS
