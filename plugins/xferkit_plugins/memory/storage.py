@@ -186,19 +186,10 @@ class MemoryStorage:
         return [None] * len(names)
 
     def touch(self, names: Sequence[str]) -> None:
-        digests = _digests(names)
-        with self._locked() as index:
-            heads = self._unexpired(index.find(digests))
-            if np.count_nonzero(heads) < len(heads):
-                heads, digests = heads[heads > 0], digests[heads > 0]
-            index.touch(heads[::-1])
-            index.history.note_used(digests.tobytes())
+        self._touch(names, self._index.history.note_used)
 
     def reorder(self, names: Sequence[str]) -> None:
-        digests = _digests(names)
-        with self._locked() as index:
-            heads = self._unexpired(index.find(digests))
-            index.touch(heads[heads > 0][::-1])
+        self._touch(names, self._index.history.note_reordered)
 
     def mark_spare(self, names: Sequence[str]) -> None:
         digests = _digests(names)
@@ -326,6 +317,15 @@ class MemoryStorage:
                         self._index.end_marks(self._own_bit)
                 finally:
                     self._segment.unlock()
+
+    def _touch(self, names: Sequence[str], note: Callable[[bytes], None]) -> None:
+        digests = _digests(names)
+        with self._locked() as index:
+            heads = self._unexpired(index.find(digests))
+            if np.count_nonzero(heads) < len(heads):
+                heads, digests = heads[heads > 0], digests[heads > 0]
+            index.touch(heads[::-1])
+            note(digests.tobytes())
 
     def _write(
         self, names: Sequence[str], slots: Sequence[Slot], publish: Callable[[str, Slot], bool]

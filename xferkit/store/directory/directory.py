@@ -202,12 +202,12 @@ class RecordDirectory:
         return [_error_in(outcomes[name]) for name in names]
 
     def touch(self, names: Sequence[str]) -> None:
-        present = self._mark(names)
         self._history.refresh()
-        self._history.note_used(bytes.fromhex("".join(present)))
+        self._history.note_used(bytes.fromhex("".join(self._mark(names))))
 
     def reorder(self, names: Sequence[str]) -> None:
-        self._mark(names)
+        self._history.refresh()
+        self._history.note_reordered(bytes.fromhex("".join(self._mark(names))))
 
     def take_evicted(self) -> list[str]:
         names = []

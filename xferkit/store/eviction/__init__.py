@@ -23,5 +23,5 @@ The history is only advice. Whatever becomes of its file, no record is lost or c
 """
 
 EPOCHS_A_TURNOVER = 16
-# What an entry of the journal says of its record.
-WRITTEN, USED, SPARE = range(3)
+# What an entry of the journal says of its record. Of the first three, a later one says more.
+REORDERED, WRITTEN, USED, SPARE = range(4)

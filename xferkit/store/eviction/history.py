@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from xferkit.errors import InputError
-from xferkit.store.eviction import EPOCHS_A_TURNOVER, SPARE, USED, WRITTEN
+from xferkit.store.eviction import EPOCHS_A_TURNOVER, REORDERED, SPARE, USED, WRITTEN
 
 log = logging.getLogger("xferkit")
 
@@ -79,6 +79,11 @@ class UseHistory:
         """A save or a load has asked for these records, and the tier holds them. This only copies
         them to the journal, so it may stand on a load's path."""
         self._note(digests, USED)
+
+    def note_reordered(self, digests: bytes) -> None:
+        """A caller still wants these records. They get no further use, but the history must know:
+        it would otherwise take a conversation that goes on for one that has ended."""
+        self._note(digests, REORDERED)
 
     def note_written(self, digests: bytes) -> None:
         """Keeps records off probation while they may still wait for a slower tier. One that was

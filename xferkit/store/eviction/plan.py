@@ -110,6 +110,8 @@ class Planner:
             return 0, 0
         room = [_up_to_each_age(row) for row in self._mean_alive]
         hits = [_up_to_each_age(row) for row in self._mean_hits]
+        # Every plan has the youngest hits, and their number only tells how often a caller repeats.
+        hits = [np.maximum(row - row[SHORTEST_PROBATION], 0) for row in hits]
         lru_age = float(np.interp(records, _total(room), _AGES))
         best = (1 + _LEAST_GAIN) * np.interp(lru_age, _AGES, _total(hits))
         probations = np.arange(SHORTEST_PROBATION, min(math.ceil(lru_age), EPOCHS_A_TURNOVER))

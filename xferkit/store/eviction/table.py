@@ -5,11 +5,12 @@ large enough that this is nearly always one that is past the horizon anyway.
 """
 
 import mmap
+from operator import itemgetter
 
 import numpy as np
 import numpy.typing as npt
 
-from xferkit.store.eviction import EPOCHS_A_TURNOVER, SPARE, USED, plan
+from xferkit.store.eviction import EPOCHS_A_TURNOVER, REORDERED, SPARE, USED, plan
 from xferkit.store.eviction.plan import HORIZON, RANKS, Numbers
 
 # One forgotten block can cost a whole prefix. Half this room loses 6% of the hits on real traffic.
@@ -52,12 +53,13 @@ class Table:
         not remembered is entered only if it was `USED`."""
         keys, epoch = _keys(digests).tolist(), _epoch(now)
         entries = list(zip(keys, kinds, strict=True))
-        if uses := {key: kind == USED for key, kind in entries if kind != SPARE}:
-            used = np.array(list(uses), np.uint64)
+        others = [entry for entry in entries if entry[1] != SPARE]
+        if uses := dict(sorted(others, key=itemgetter(1))):
+            used, kind = np.array(list(uses), np.uint64), np.array(list(uses.values()))
             slots, known = self._find(used, epoch)
             if np.count_nonzero(known):
-                self._use_again(slots[known], epoch)
-            if np.count_nonzero(new := ~known & np.array(list(uses.values()))):
+                self._use_again(slots[known], kind[known] != REORDERED, epoch)
+            if np.count_nonzero(new := ~known & (kind == USED)):
                 self._enter(used[new], slots[new], epoch)
         if SPARE in kinds:
             spare = [key for key, kind in dict(entries).items() if kind == SPARE]
@@ -81,10 +83,10 @@ class Table:
             best = np.maximum(best, np.where(its_own, _FOUND, ages) * _CHOICES + choice)
         return buckets * _CHOICES + best % _CHOICES, best >= _FOUND * _CHOICES
 
-    def _use_again(self, slots: Slots, epoch: np.uint16) -> None:
+    def _use_again(self, slots: Slots, is_use: Flags, epoch: np.uint16) -> None:
         entries = self._words[slots].view(_SLOT)
         ranks, ages, spare = _read(entries, epoch)
-        counts = ~spare & (epoch - entries["ranked_in"] >= _EPOCHS_BETWEEN_USES[ranks])
+        counts = is_use & ~spare & (epoch - entries["ranked_in"] >= _EPOCHS_BETWEEN_USES[ranks])
         new_ranks = np.minimum(ranks + counts, RANKS - 1)
         self.planner.count_hits(ranks[~spare], ages[~spare])
         self.planner.count_new(new_ranks)
