@@ -82,7 +82,7 @@ class Reordering(Protocol):
     load, and this for `Connector.touch`, with which a caller only puts a prefix in order."""
 
     def reorder(self, names: Sequence[str]) -> None:
-        """As `touch`, but counts no use."""
+        """As `touch`, but counts no use. It still shows that the records are wanted."""
 
 
 @runtime_checkable

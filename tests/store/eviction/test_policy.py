@@ -18,7 +18,7 @@ from tests.store.eviction.traffic import (
     names,
     options_for,
 )
-from xferkit.store.eviction import plan, table
+from xferkit.store.eviction import REORDERED, SPARE, USED, plan, table
 from xferkit.tools.bench.replay import LruCache, replay
 
 
@@ -85,9 +85,29 @@ def test_the_history_forgets_hardly_any_record_long_before_its_horizon():
     known, chance = table.Table(bytearray(table.size_for(3200)), 0, 3200), random.Random(0)
     epochs = [chance.randbytes(32 * 200) for _ in range(plan.HORIZON)]
     for now, digests in enumerate(epochs):
-        known.note(digests, b"\1" * 200, now)
+        known.note(digests, bytes([USED]) * 200, now)
     halfway = b"".join(epochs[plan.HORIZON // 2 - 25 : plan.HORIZON // 2 + 25])
     assert known.ranks_below(halfway, 1, now).mean() > 0.998
+
+
+@pytest.mark.parametrize(
+    ("kinds", "ends_probation", "hits"),
+    [
+        ([USED], True, 1),
+        ([REORDERED, REORDERED], False, 2),
+        ([SPARE, USED], False, 0),
+        ([SPARE, SPARE, USED, USED], True, 1),
+    ],
+)
+def test_a_touch_is_a_hit_but_no_use_and_a_spare_records_return_is_neither(
+    kinds, ends_probation, hits
+):
+    known, name = table.Table(bytearray(table.size_for(256)), 0, 256), bytes(range(32))
+    for step, kind in enumerate([USED, *kinds]):
+        known.note(name, bytes([kind]), 5 * step)
+    assert known.ranks_below(name, 1, 5 * step).tolist() == [not ends_probation]
+    assert known.planner._hits.sum() == hits
+    assert known.planner._alive.sum() == 1
 
 
 @pytest.mark.parametrize("keep", [0, 16, 4096])
@@ -114,7 +134,7 @@ def test_with_no_room_for_a_history_the_tier_is_lru_and_says_so_once(
     assert not list(Path(shm_path).rglob("*history*"))
 
 
-@pytest.mark.parametrize("method", ["note_used", "note_written", "on_probation"])
+@pytest.mark.parametrize("method", ["note_used", "note_written", "note_spare", "on_probation"])
 def test_the_history_refuses_a_part_of_a_name(tmp_path, method):
     history = xferkit.UseHistory(tmp_path / "history")
     history.note_evicted(1, 1000, 1)
