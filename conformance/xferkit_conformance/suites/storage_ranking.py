@@ -15,6 +15,9 @@ _LONG = 3600.0
 
 
 class Ranker(Client):
+    def fill(self, count: int) -> None:
+        fill(self._trial, self, count)
+
     def mark_spare(self, names: Sequence[str]) -> None:
         self.storage.mark_spare(names)
 
@@ -97,11 +100,11 @@ def pressure(trial: Trial) -> None:
     """`pressure` tells a full store, and counts the live processes that have used it."""
     client, peer = Ranker(trial), trial.peer(Ranker)
     fill(trial, client, 1)
-    fill(trial, peer, 1)
+    peer.fill(1)
     ask = client.storage.pressure
     expect(not ask().is_full, "a store that is nearly empty says that it is full")
     trial.eventually(lambda: ask().users == 2, "two processes have written, but users is not 2")
-    fill(trial, peer, FIT + 2)
+    peer.fill(FIT + 2)
     expect(ask().is_full, "a store that has just evicted says that it is not full")
     peer.kill()
     trial.eventually(lambda: ask().users == 1, "a killed process still counts as a user")
