@@ -7,7 +7,6 @@ import argparse
 import contextlib
 from pathlib import Path
 
-from xferkit.config.options import parse_size
 from xferkit.tools.bench import hits
 from xferkit.tools.bench.replay import read_trace
 
@@ -48,6 +47,8 @@ class Simple(NoWorker):
         )
 
 
+# They store every page alike, so one short page can stand for a block.
+SCALE = hits.Scale(pages=1, page_tokens=16, page_bytes=4096, record_pages=1)
 PEERS = {
     "offload": ("OffloadingConnector", {}, Offloading),
     "offload-arc": ("OffloadingConnector", {"eviction_policy": "arc"}, Offloading),
@@ -57,10 +58,9 @@ PEERS = {
 
 def computed(load, peer, blocks):
     connector, options, rank = PEERS[peer]
-    scale = hits.Scale.of(load)
-    options = options | {"cpu_bytes_to_use": blocks * scale.pages * scale.page_bytes}
-    with contextlib.closing(hits.start(load, connector, options, rank)) as engine:
-        asked = hits.play(load, engine, lambda: None)
+    options = options | {"cpu_bytes_to_use": blocks * SCALE.page_bytes}
+    with contextlib.closing(hits.start(load, SCALE, connector, options, rank)) as engine:
+        asked = hits.play(load, SCALE, engine, lambda: None)
         return engine.computed / asked
 
 
@@ -71,10 +71,9 @@ def main():
     parser.add_argument("--gpu-blocks", type=int, required=True)
     parser.add_argument("--blocks", required=True)
     parser.add_argument("--block-tokens", type=int, default=512)
-    parser.add_argument("--block-size", type=parse_size, default="64MiB")
     parser.add_argument("--at-once", type=int, default=1)
     args = parser.parse_args()
-    shape = (args.gpu_blocks, args.block_tokens, args.block_size, args.at_once)
+    shape = (args.gpu_blocks, args.block_tokens, SCALE.page_bytes, args.at_once)
     load = hits.Load(read_trace(args.trace), *shape)
     for peer in args.peers:
         for blocks in map(int, args.blocks.split(",")):

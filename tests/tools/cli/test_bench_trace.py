@@ -1,4 +1,5 @@
 import json
+import sys
 
 import msgspec
 import pytest
@@ -34,6 +35,24 @@ def test_through_a_connector_the_memory_tier_beats_lru(cli, tmp_path):
     assert float(gain.removesuffix("x")) > 1.3
 
 
+def test_requests_are_replayed_in_the_order_of_their_times(cli, tmp_path):
+    """Eight chats take turns, and only two fit. In the file's order, most turns would hit."""
+    lines = [
+        json.dumps({"timestamp": 10 * turn + chat, "hash_ids": [f"{chat}-{n}" for n in range(30)]})
+        for chat in range(8)
+        for turn in range(3)
+    ]
+    _, out, _ = cli("bench", "--trace", write(tmp_path / "t", lines), "--blocks=64", "--json")
+    assert json.loads(out)[0]["hit_ratio"] == 0
+
+
+def test_a_gpu_cache_needs_vllm(cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    trace = write(tmp_path / "t", ['{"hash_ids": [1]}'])
+    status, out, err = cli("bench", "--trace", trace, "--gpu-blocks=9")
+    assert (status, out) == (2, "") and "Install vLLM" in err
+
+
 @pytest.mark.parametrize(
     ("lines", "arguments", "text"),
     [
@@ -44,6 +63,10 @@ def test_through_a_connector_the_memory_tier_beats_lru(cli, tmp_path):
         (['{"hash_ids": [1]}'], ["--block-size=x"], "--block-size must be"),
         (['{"hash_ids": [1]}'], ["outsider"], "does not evict"),
         (['{"hash_ids": [1]}'], ["memroy"], "memory"),
+        (['{"hash_ids": [1]}'], ["--gpu-blocks=0"], "--gpu-blocks must be"),
+        (['{"hash_ids": [1]}'], ["--gpu-blocks=9", "--block-tokens=100"], "multiple of 64"),
+        (['{"hash_ids": [1]}'], ["--gpu-blocks=9", "--at-once=0"], "--at-once must be"),
+        (['{"hash_ids": [1]}'], ["--gpu-blocks=9", "memroy"], "memory"),
     ],
 )
 def test_bad_input_is_explained(cli, tmp_path, outsider, lines, arguments, text):

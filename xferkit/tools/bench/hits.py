@@ -16,9 +16,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import psutil
 
 from xferkit.config.config import Config
-from xferkit.config.options import parse_size, with_role
+from xferkit.config.options import with_role
+from xferkit.config.units import show_size
 from xferkit.errors import InputError
 from xferkit.prefix.spans import MAX_SMALL_BLOCK_BYTES, SPAN_TOKENS
 from xferkit.registry import Registry
@@ -44,6 +46,8 @@ class Load:
     block_tokens: int
     block_bytes: int
     at_once: int
+    # Whether a tier may be replayed in the room that its real records take.
+    may_evict: bool = False
 
 
 @attrs.frozen
@@ -98,13 +102,12 @@ def measure(
     load: Load, values: Mapping[str, Any], blocks: int, scratch: Path, advance: Callable[[], None]
 ) -> Point:
     """The config's first tier has the room of so many unpacked `blocks`."""
-    from xferkit.tools.bench.modelless import Rank
-
+    scale = Scale.of(load)
     with (
-        _in_scratch_areas(load, values, blocks, scratch) as config,
-        contextlib.closing(start(load, "XferkitConnector", dict(config), Rank)) as engine,
+        _in_scratch_areas(load, scale, values, blocks, scratch) as config,
+        contextlib.closing(start(load, scale, "XferkitConnector", dict(config))) as engine,
     ):
-        asked = play(load, engine, advance)
+        asked = play(load, scale, engine, advance)
     settings, computed = config.settings, engine.computed / asked
     tiers = {name: engine.counts["hit_tokens", name] / asked for name in settings.tiers}
     loaded = (engine.counts["hit_tokens", "all"] - engine.counts["lost_tokens", "all"]) / asked
@@ -112,22 +115,30 @@ def measure(
     return Point(settings.tiers[0], blocks, settings.packing, computed, gpu, tiers, 1 - computed)
 
 
-def start(load: Load, connector: str, options: Mapping[str, Any], rank: type) -> "Engine":
-    from xferkit.tools.bench.modelless import Engine
+def start(
+    load: Load, scale: Scale, connector: str, options: Mapping[str, Any], rank: type | None = None
+) -> "Engine":
+    """`rank` is for a connector whose worker half cannot run on a CPU."""
+    from xferkit.tools.bench.modelless import Engine, Rank
 
-    scale = Scale.of(load)
+    needed = load.gpu_blocks * scale.pages * scale.page_bytes
+    if needed > psutil.virtual_memory().available:
+        raise InputError(
+            f"the replay's GPU cache would take {show_size(needed)}, which this host does not have "
+            "free. Lower --gpu-blocks."
+        )
     return Engine(
         {"kv_connector": connector, "kv_role": "kv_both", "kv_connector_extra_config": options},
-        functools.partial(rank, page_bytes=scale.page_bytes),
+        functools.partial(rank or Rank, page_bytes=scale.page_bytes),
         blocks=load.gpu_blocks * scale.pages,
         block_tokens=scale.page_tokens,
         step_tokens=_STEP_TOKENS * scale.pages * scale.page_tokens // load.block_tokens,
     )
 
 
-def play(load: Load, engine: "Engine", advance: Callable[[], None]) -> int:
+def play(load: Load, scale: Scale, engine: "Engine", advance: Callable[[], None]) -> int:
     """Gives the tokens of all prompts. `advance` is called after each request."""
-    scale, asked = Scale.of(load), 0
+    asked = 0
     tokens_of: dict[int | str, int] = {}
 
     def prompt(request: Request) -> list[int]:
@@ -151,23 +162,23 @@ def play(load: Load, engine: "Engine", advance: Callable[[], None]) -> int:
 
 @contextlib.contextmanager
 def _in_scratch_areas(
-    load: Load, values: Mapping[str, Any], blocks: int, scratch: Path
+    load: Load, scale: Scale, values: Mapping[str, Any], blocks: int, scratch: Path
 ) -> Iterator[Config]:
     """The config with each tier scaled down, and apart from any that is in use."""
-    config, registry, scale, tiers = Config(**values), Registry(values), Scale.of(load), []
+    config, registry = Config(**values), Registry(values)
+    tiers: list[dict[str, Any]] = []
     settings = config.settings
     whole_trace = len({block for one in load.requests for block in one.hash_ids})
     with contextlib.ExitStack() as stack:
         for tier in filter(None, map(settings.tier, settings.tiers)):
-            options, table = registry.options_class(tier.name), registry.table(tier.name)
-            limits = registry.options_with_role(tier.name, "capacity").values()
+            directories = set(with_role(registry.options_class(tier.name), "directory"))
+            unset = dict.fromkeys(directories - set(registry.table(tier.name)), scratch)
+            own = config.narrow(**{tier.name: unset})
             real_bytes = blocks * load.block_bytes
             if tiers:
-                sizes = (parse_size(str(limit)) for limit in limits if limit)
-                real_bytes = next(sizes, 2 * whole_trace * load.block_bytes)
-            unset = dict.fromkeys(set(with_role(options, "directory")) - set(table), scratch)
+                limits = Registry(own).options_with_role(tier.name, "capacity").values()
+                real_bytes = min([2 * whole_trace * load.block_bytes, *filter(None, limits)])
             capacity = scale.capacity(load, real_bytes, settings.packing)
-            own = config.narrow(**{tier.name: unset})
             area = stack.enter_context(own.scratch(tier.name, capacity))
             if not area.confined:
                 raise InputError(
@@ -179,7 +190,12 @@ def _in_scratch_areas(
                     f'storage "{tier.name}" does not evict within a capacity of its own, so '
                     '--blocks cannot size it. Put "memory" or "file" first.'
                 )
-            tiers.append({"plugin": tier.plugin, "name": tier.name, "options": area.options})
+            if not (directories or area.capacity or load.may_evict):
+                raise InputError(
+                    f'storage "{tier.name}" has no scratch area with room of its own, so the '
+                    "replay could evict real records. Add --may-evict, or name the other tiers."
+                )
+            tiers.append(attrs.asdict(tier) | {"options": area.options, "optional": False})
         # A step takes no time here, so every load would seem slower than computing.
         own_values = narrow(config, storage=tiers, decline_slow_loads=False, weights_id="replay")
         yield Config(**own_values)

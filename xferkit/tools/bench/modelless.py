@@ -5,6 +5,7 @@ computes nothing and takes no time, so this shows which tokens hit, and says not
 """
 
 import copy
+import functools
 import tempfile
 import time
 import types
@@ -42,12 +43,12 @@ _ANSWER_TOKENS = 2
 _STALL_SECONDS = 120
 
 
-def connect(config: Any, cache_config: Any, caches: Any, stage: int = 0, position: int = 0) -> Any:
+def _connect(config: Any, cache_config: Any, caches: Any) -> Any:
     """Makes a rank's connector with no process group. Gives what a model runner calls it by."""
     with mock.patch.multiple(
         connector,
-        get_pp_group=lambda: types.SimpleNamespace(rank_in_group=stage),
-        get_tensor_model_parallel_rank=lambda: position,
+        get_pp_group=lambda: types.SimpleNamespace(rank_in_group=0),
+        get_tensor_model_parallel_rank=lambda: 0,
     ):
         own = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
     with mock.patch.object(glue, "get_kv_transfer_group", lambda: own):
@@ -105,7 +106,7 @@ class Rank(WorkerBase):
             lambda size: torch.zeros(size, dtype=torch.int8),
         )
         self.config.compilation_config.static_forward_context[_LAYER] = _Attention()
-        self._glue = connect(self.config, configs[0], caches)
+        self._glue = _connect(self.config, configs[0], caches)
 
     def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Any]:
         return {(0, 0): self._glue.kv_connector.get_handshake_metadata()}
@@ -155,11 +156,21 @@ class _OneRank(Executor):
         result = ModelRunnerOutput(
             req_ids=list(output.num_scheduled_tokens),
             sampled_token_ids=sampled,
-            kv_connector_output=self.rank.step(copy.copy(output)),
+            kv_connector_output=self.rank.step(output),
         )
         done: Future[Any] = Future()
         done.set_result(self.kv_output_aggregator.aggregate([result]))
         return done
+
+
+@functools.cache
+def _base_config() -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 1}
+        model = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes)
+        model.save_pretrained(folder)
+        arguments = EngineArgs(folder, skip_tokenizer_init=True, enforce_eager=True)
+        return arguments.create_engine_config()
 
 
 class Engine:
@@ -172,12 +183,7 @@ class Engine:
         block_tokens: int,
         step_tokens: int,
     ) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            sizes = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 1}
-            model = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes)
-            model.save_pretrained(folder)
-            arguments = EngineArgs(folder, skip_tokenizer_init=True, enforce_eager=True)
-            config = arguments.create_engine_config()
+        config = copy.deepcopy(_base_config())
         config.make_rank, config.kv_transfer_config = make_rank, KVTransferConfig(**kv_transfer)
         cache, scheduler = config.cache_config, config.scheduler_config
         cache.block_size, cache.kv_cache_layout = block_tokens, None
@@ -208,7 +214,8 @@ class Engine:
         while core.scheduler.has_requests():
             outputs, has_computed = core.step_fn()
             for one in (outputs or {}).values():
-                self._count(one.scheduler_stats)
+                if one.scheduler_stats:
+                    self._count(one.scheduler_stats.kv_connector_stats or {})
             if has_computed:
                 deadline = time.monotonic() + _STALL_SECONDS
             else:
@@ -220,8 +227,8 @@ class Engine:
         self.core.scheduler.shutdown()
         self.core.model_executor.shutdown()
 
-    def _count(self, stats: Any) -> None:
-        for key, value in (stats and stats.kv_connector_stats or {}).items():
+    def _count(self, stats: Mapping[str, Any]) -> None:
+        for key, value in stats.items():
             if key.startswith("counter|"):
                 _, name, tier, _ = key.split("|")
                 self.counts[name, tier] += value

@@ -1,8 +1,8 @@
-"""Replays a request trace on a real tier, to show the hit ratio at a capacity.
+"""Reads a request trace, and replays it on one tier alone, to compare its eviction with LRU.
 
 A block of the trace is stored as a tiny value, since hits depend only on how many fit. The calls
 are those of the vLLM adapter, with no GPU cache in front. They are made one after another, as fast
-as possible, in the order that the trace's times give.
+as possible, in the order that the trace's times give. `hits.py` has the replay behind an engine.
 """
 
 import contextlib

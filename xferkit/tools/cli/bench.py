@@ -192,7 +192,9 @@ def _in_engine(
         print(f"{cut:,} prompts are cut short to fit the GPU's cache.", file=sys.stderr)
     if config.settings.packing:
         print(f"Packing is modelled: KV takes 1/{hits.PACKING} of its room.", file=sys.stderr)
-    load = hits.Load(requests, args.gpu_blocks, args.block_tokens, size, args.at_once)
+    load = hits.Load(
+        requests, args.gpu_blocks, args.block_tokens, size, args.at_once, args.may_evict
+    )
     return {config.settings.tiers[0]: functools.partial(hits.measure, load, config)}
 
 
