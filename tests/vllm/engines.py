@@ -45,6 +45,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import WorkerBase
 
 from tests.support import POISON
+from xferkit.connector import _open_connectors
 from xferkit.vllm.kv import connector
 from xferkit.vllm.metrics import KVStats
 
@@ -593,10 +594,15 @@ class Engine:
         self.core.model_executor.shutdown()
 
 
+def _writes_behind():
+    stores = [one._store for one in list(_open_connectors) if one._close.alive and one._store]
+    return any(queue.busy for store in stores for queue in store._tiers.queues)
+
+
 def run(*engines, until=None):
-    """Steps the engines until they have nothing left to do."""
+    """Steps the engines until they have nothing left to do, and slower tiers have caught up."""
     deadline = time.monotonic() + 50
-    while not (until() if until else all(engine.idle for engine in engines)):
+    while not (until() if until else all(one.idle for one in engines) and not _writes_behind()):
         assert time.monotonic() < deadline, "the engines did not get there in time"
         for engine in engines:
             engine.step()

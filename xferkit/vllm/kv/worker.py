@@ -415,7 +415,8 @@ class Worker:
         futures = []
         for tag, own in by_tag.items():
             values = {key: blocks for _, key, blocks in self._rows(own, self._shards_to_save)}
-            futures.append(self._connector.save(values, overwrite=overwrite, tag=tag))
+            saving = self._connector.save(values, overwrite=overwrite, tag=tag, write_behind=True)
+            futures.append(saving)
         return futures
 
     def _shards_to_save(self, rank: int, group: int, _: int) -> list[Heads]:
