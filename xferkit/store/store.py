@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import threading
-import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
@@ -35,7 +34,7 @@ class Store:
         self._jobs: set[Job[Any]] = set()  # Any thread adds to it, so it is read through a copy.
         self._closing = False
         self._retain_share = registry.settings.retain_share
-        self._deadline = math.inf  # For the work in flight, once the end has begun.
+        self._overdue: set[Job[Any]] | None = None  # Set if an exit has waited for them in vain.
         self._swapping = threading.Lock()  # Keeps a renewal and `close` apart.
         self._renewal: Renewal | None = None
         with contextlib.ExitStack() as stack:
@@ -139,9 +138,10 @@ class Store:
     def drain(self) -> None:
         """Waits for the jobs that have begun, but not for those that other threads start later."""
         begun, queues = self._jobs.copy(), self._tiers.queues
-        self._wait_for(
+        if not self._wait_for(
             lambda: begun.isdisjoint(self._jobs.copy()) and not any(queue.busy for queue in queues)
-        )
+        ):
+            self._overdue = begun
 
     def close(self) -> None:
         with self._swapping:
@@ -152,7 +152,10 @@ class Store:
                 renewal.close()
             # Nobody hides these records once this connector is gone.
             loop.post(lambda: [loop.spawn(tier.remove_stale()) for tier in tiers.all])
-            self._wait_for(lambda: not self._jobs and loop.idle)
+            if (overdue := self._overdue) is None:
+                self._wait_for(lambda: not self._jobs and loop.idle)
+            else:  # What is left from before the exit has had its time.
+                self._wait_for(lambda: self._jobs.copy() <= overdue)
         finally:  # After a Ctrl-C too.
             self._closing = True
             for job in self._jobs.copy():
@@ -185,14 +188,10 @@ class Store:
                 break
         old_stack.close()
 
-    def _wait_for(self, condition: Callable[[], bool]) -> None:
-        """An exit and the `close` that follows it have one `timeout` between them."""
-        self._deadline = min(self._deadline, time.monotonic() + self._tiers.timeout)
+    def _wait_for(self, condition: Callable[[], bool]) -> bool:
         for tier in self._tiers.all:
             tier.may_probe = False
-        for _ in backoff(math.inf):
-            if condition() or time.monotonic() > self._deadline:
-                return
+        return any(condition() for _ in backoff(self._tiers.timeout))
 
     def _all_done(self) -> bool:
         return all(job.future.done() for job in self._jobs.copy())
