@@ -130,10 +130,10 @@ class Store:
         """Adds the gauges to a snapshot of the metrics."""
         for name, value in self._tiers.pool.stats().items():
             stats[name] = stats.get(name, 0) + value
+        queued = {queue.tier: len(queue) for queue in self._tiers.queues}
         for tier in self._tiers.all:
-            stats["plugins"].setdefault(tier.name, {}).update(tier.stats())
-        for queue in self._tiers.queues:
-            stats["plugins"][queue.tier.name]["queued_writes"] = len(queue)
+            own = stats["plugins"].setdefault(tier.name, {})
+            own.update(tier.stats(), queued_writes=queued.get(tier, 0))
 
     def drain(self) -> None:
         """Waits for the jobs that have begun, but not for those that other threads start later."""
