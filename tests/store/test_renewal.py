@@ -1,6 +1,8 @@
 """A `memory` tier whose file is removed or replaced under a connector."""
 
+import gc
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -58,6 +60,21 @@ def test_servers_and_their_helpers_move_to_one_new_segment(connect, shm_path, tm
     eventually(lambda: holds(first, OLD))
     assert first.save(NEW).result() == {"a": True}
     assert second.locate(["a"]).result() == ["memory"] and holds(second, NEW)
+
+
+def test_the_old_segment_is_unmapped_even_if_a_thread_let_go_of_it_late(connect, shm_path):
+    connector = connect("memory")
+    circle = [connector._store._tiers]
+    circle.append(circle)
+    segment_of(connector).unlink()
+    eventually(lambda: has_a_new_hub(connector, circle[0]) and circle[0].loop._closed)
+    time.sleep(0.1)
+    gc.disable()
+    try:
+        circle = None
+        eventually(lambda: lets_go(shm_path))
+    finally:
+        gc.enable()
 
 
 def test_the_new_segment_may_wait_for_the_old_ones_room(connect, shm_path, monkeypatch):

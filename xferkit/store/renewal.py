@@ -10,6 +10,7 @@ and when the first one opens late, all are opened once more to make it the hub.
 
 import gc
 import logging
+import math
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,9 @@ from xferkit.runtime.threads import Threads
 log = logging.getLogger("xferkit")
 
 _LOOK_EVERY, _AFTER_FAILURE = 0.25, 10.0
+# The old mapping lasts as long as any slot refers to it, and another thread may still hold one at
+# first. So garbage is collected this many looks after a renewal.
+_COLLECT_AFTER = (0, 4, 32, 256)
 
 
 class Renewal:
@@ -40,11 +44,15 @@ class Renewal:
         self._thread.close(timeout=1)
 
     def _run(self) -> None:
+        looks = math.inf
         while not self._closed.wait(_LOOK_EVERY):
+            looks += 1
             try:
                 if self._is_due():
                     self._renew(Registry(self._config))
-                    gc.collect()  # A mapping lasts as long as any slot refers to it.
+                    looks = 0
+                if looks in _COLLECT_AFTER:
+                    gc.collect()
             except Exception as error:
                 log.warning("cannot open the tiers anew: %s", error)
                 self._closed.wait(_AFTER_FAILURE)
