@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import vllm
 from vllm.config import LoRAConfig, VllmConfig
-from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_coordinator import UnitaryKVCacheCoordinator
 from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.kv_cache_utils import FreeKVCacheBlockQueue
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.engine.core import EngineCore
@@ -27,8 +29,10 @@ OWNERS = {
     "EngineCore": EngineCore,
     "Executor": engines.Ranks,
     "Scheduler": Scheduler,
-    "KVCacheCoordinator": KVCacheCoordinator,
+    "KVCacheCoordinator": UnitaryKVCacheCoordinator,
     "KVCacheManager": KVCacheManager,
+    "BlockPool": BlockPool,
+    "FreeKVCacheBlockQueue": FreeKVCacheBlockQueue,
     "MambaManager": MambaManager,
     "Request": Request,
     "Worker": engines.Rank,
@@ -79,7 +83,10 @@ def start_both(start, tmp_path):
 
 @pytest.mark.parametrize(("owner", "name"), EVERY)
 def test_start_up_names_one_that_is_missing(start_both, monkeypatch, owner, name):
-    monkeypatch.setattr(OWNERS[owner], name, Renamed(OWNERS[owner], name), raising=False)
+    if owner == "hints":  # A module has no descriptors.
+        monkeypatch.delattr(internals.hints, name)
+    else:
+        monkeypatch.setattr(OWNERS[owner], name, Renamed(OWNERS[owner], name), raising=False)
     with pytest.raises(ConfigError, match=f"has no {owner}.{name}, which xferkit needs to "):
         start_both()
 

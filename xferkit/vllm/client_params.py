@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from xferkit import InputError
+from xferkit import MAX_RETAIN_SECONDS, InputError
 
 log = logging.getLogger("xferkit")
 
@@ -32,11 +32,27 @@ def max_saved(request: Any) -> int:
     return _limit(request, "max_offload_tokens")
 
 
+def retained_seconds(request: Any) -> float | None:
+    """For how long its KV is to be retained, if the client says so."""
+    params = _given(request)
+    given = params.get("retain") if isinstance(params, Mapping) else None
+    if given is None:
+        return None
+    if type(given) not in (int, float) or not given >= 0:
+        log.warning("ignoring retain=%.80r. Give a number of seconds, 0 or more.", given)
+        return None
+    return float(min(given, MAX_RETAIN_SECONDS))
+
+
+def _given(request: Any) -> object:
+    """The request's own copy is cleared when a hand-off finds fault with another field."""
+    extra = request.sampling_params and request.sampling_params.extra_args
+    return extra.get("kv_transfer_params") if extra else None
+
+
 def _limit(request: Any, name: str) -> int:
     """A limit that cannot be read may have been meant to forbid everything, so it does."""
-    # The request's own copy is cleared when a hand-off finds fault with another field.
-    extra = request.sampling_params and request.sampling_params.extra_args
-    params = extra.get("kv_transfer_params") if extra else None
+    params = _given(request)
     if params is None:
         return sys.maxsize
     if not isinstance(params, Mapping):

@@ -7,12 +7,13 @@ is missing stops the start, because most of them guard against a wrong answer.
 
 import functools
 import inspect
+import itertools
 import logging
 import multiprocessing
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from vllm.outputs import RequestError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.kv_offload.cpu import hints
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.worker_base import WorkerBase
 
@@ -42,6 +44,7 @@ INTERNALS = {
     "EngineCore": {
         "_reset_caches": "to tell a sleep, which keeps the store, from an operator's reset",
         "model_executor": "to hear of calls that may change the weights",
+        "shutdown": "to save what only the GPU holds while the workers still run",
     },
     "Executor": {
         "collective_rpc": "to hear of calls that may change the weights",
@@ -54,17 +57,33 @@ INTERNALS = {
         "running": "to take back a request whose load failed under its step",
         "_preempt_request": "to take back a request whose load failed under its step",
     },
-    "KVCacheCoordinator": {"cache_blocks": "to keep unchecked blocks out of vLLM's cache"},
+    "KVCacheCoordinator": {
+        "cache_blocks": "to keep unchecked blocks out of vLLM's cache",
+        "find_longest_cache_hit": "to know which free blocks a waiting request will keep",
+    },
+    "BlockPool": {
+        "get_new_blocks": "to forget what a block held before it is overwritten",
+        "free_block_queue": "to save blocks before vLLM reuses them",
+    },
+    "FreeKVCacheBlockQueue": {
+        "iter_blocks_after": "to save blocks before vLLM reuses them",
+        "remove": "to keep a save from changing the order in which blocks are reused",
+        "prepend_n": "to keep a save from changing the order in which blocks are reused",
+        "append_n": "to keep a save from changing the order in which blocks are reused",
+    },
     "KVCacheManager": {"reset_prefix_cache": "to let go of blocks and check weights at a reset"},
+    "hints": {"parse_cpu_actions": "to read a router's hints as vLLM's own offloader does"},
     "MambaManager": {"cache_blocks_on_free": "to store the recurrent state of an answer"},
     "Request": {
         "_all_token_ids": "to hash tokens in bulk, and to stop a prefill where decode takes over",
         "abort_immediately": "to free the prefill of a request that was refused",
         "drop_stale_output": "to drop the tokens that came from a load that failed",
+        "kv_hints": "to retain and release what a router asks for",
         "num_in_flight_tokens": "to save only what has been computed",
         "prefix_cache_hit_limit": "to keep a prefix hit from skipping a pushed encoder output",
         "prompt_is_token_ids": "to name a prompt that mixes tokens and embeddings",
         "resumable": "to leave out requests whose tokens may be replaced",
+        "session_id": "to name a lease whose hint does not",
         "shared_prefix_boundary": "to keep windows and states where prompts fork",
         "skip_reading_external_kv": "to load nothing for a request that needs every position",
         "update_block_hashes": "to keep vLLM's cache from serving another picture under a uuid",
@@ -147,8 +166,12 @@ class KVCore(Core):
         self._scheduler = _checked("Scheduler", self._core.scheduler)
         self._manager = _checked("KVCacheManager", manager)
         _checked("MambaManager", MambaManager)
+        _checked("hints", hints)
         self._coordinator = _checked("KVCacheCoordinator", manager.coordinator)
         self._cache_blocks = self._coordinator.cache_blocks
+        self._pool = _checked("BlockPool", manager.block_pool)
+        self._queue = _checked("FreeKVCacheBlockQueue", self._pool.free_block_queue)
+        self._call_workers = self._executor.collective_rpc
         self._kept_out: set[str] = set()
         # Whether vLLM is clearing its caches for a sleep or a pause, and not on an operator's word.
         self.is_pausing = False
@@ -162,6 +185,50 @@ class KVCore(Core):
     def around_cache_resets(self, around: Callable[[Callable[[], bool]], bool]) -> None:
         """vLLM tells no connector that its prefix cache is reset."""
         _wrap(self._manager, "reset_prefix_cache", around)
+
+    def before_shutdown(self, callback: Callable[[], None]) -> None:
+        """vLLM tells a scheduler's connector only after it has stopped the workers."""
+
+        def around(shutdown: Callable[[], None]) -> None:
+            try:
+                callback()
+            finally:
+                shutdown()
+
+        _wrap(self._core, "shutdown", around)
+
+    def call_workers(self, function: Callable[..., None], timeout: float, *arguments: Any) -> None:
+        """Waits while each worker runs `function(worker, *arguments)`, between two steps."""
+        self._call_workers(function, timeout=timeout, args=arguments)
+
+    def after_allocations(self, callback: Callable[[Sequence[Any]], None]) -> None:
+        def around(allocate: Callable[[int], Sequence[Any]], count: int) -> Sequence[Any]:
+            callback(blocks := allocate(count))
+            return blocks
+
+        _wrap(self._pool, "get_new_blocks", around)
+
+    def free_blocks(self, but: Collection[int] = ()) -> Iterator[Any]:
+        """In the order in which vLLM will reuse them."""
+        return (one for one in self._queue.iter_blocks_after(None) if one.block_id not in but)
+
+    def cached_blocks(self, request: Any, tokens: int) -> Sequence[Any]:
+        """Those of the first KV group that vLLM's cache has for a request's first tokens."""
+        blocks: Sequence[Sequence[Any]]
+        blocks, *_ = self._coordinator.find_longest_cache_hit(request.block_hashes, tokens)
+        return blocks[0]
+
+    def move_in_queue(self, blocks: Iterable[Any], *, to_head: bool) -> None:
+        """Those that are free and cached will be reused in this order, first or last of all."""
+        free = [one for one in blocks if not one.ref_cnt and one.block_hash is not None]
+        empty = []
+        if to_head:  # Blocks that hold nothing still go before them.
+            empty = list(
+                itertools.takewhile(lambda one: one.block_hash is None, self.free_blocks())
+            )
+        for block in empty + free:
+            self._queue.remove(block)
+        (self._queue.prepend_n if to_head else self._queue.append_n)(empty + free)
 
     def explain_failure(self, request_id: str, cause: str) -> None:
         """Has vLLM answer with status 400 and the cause. Of a failed load it says only "Internal
@@ -326,6 +393,17 @@ def token_ids(request: Any) -> Sequence[int]:
     """The array behind `all_token_ids`, which would make an object of each."""
     tokens: Sequence[int] = request._all_token_ids
     return tokens
+
+
+def lease_hints(request: Any) -> tuple[list[str], dict[str, float]]:
+    """The leases that a request's hints release, and the seconds of those that they retain."""
+    if request.kv_hints is None:
+        return [], {}
+    if VERSION < (0, 36):
+        released, retained = hints.parse_cpu_actions(request.kv_hints)
+        return released, retained
+    actions = hints.parse_cpu_actions(request.kv_hints, request.session_id)
+    return actions.releases + actions.invalidations, actions.retains
 
 
 def truncate_prompt(request: Any, tokens: int, hash_block_size: int, lookahead: int) -> None:

@@ -395,7 +395,7 @@ async def test_odd_bodies_are_served_and_one_past_the_limit_is_refused():
         assert (sum(counts(prefills)), sum(counts(decodes))) == (len(split), len(split + alone))
 
 
-LIMITS = {"max_offload_tokens": 0, "max_load_tokens": 7}
+LIMITS = {"max_offload_tokens": 0, "max_load_tokens": 7, "retain": 60}
 FORGED = {"do_remote_prefill": True, "transfer_id": "forged", "remote_host": "forged"}
 PLACES = [
     lambda params: params,

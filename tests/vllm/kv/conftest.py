@@ -21,6 +21,12 @@ def memory(shm_path):
 
 
 @pytest.fixture
+def small(shm_path):
+    """A tier with room for about 120 blocks."""
+    return {"storage": "memory", "memory": {"directory": shm_path, "capacity": "1MiB"}}
+
+
+@pytest.fixture
 def gate(monkeypatch):
     """While it is shut, no save can read a block and no load can fill one."""
     gate = threading.Event()

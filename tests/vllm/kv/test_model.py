@@ -17,6 +17,7 @@ from tests.vllm.engines import BLOCK, Model, continuation, run
 from tests.vllm.kv.stores import loaded, paths, skipped
 from tests.vllm.servers import prompt
 from xferkit import LayeredLoad
+from xferkit.vllm.kv.spares import Spares
 from xferkit.vllm.kv.speeds import Speeds
 
 pytestmark = pytest.mark.vllm
@@ -26,6 +27,8 @@ LONGEST = 20 * BLOCK
 
 class Player:
     """Does to one engine what its users and its operator may do."""
+
+    prompts = 4
 
     def __init__(self, engine, store, chance):
         self.engine, self.store, self.chance = engine, store, chance
@@ -47,7 +50,7 @@ class Player:
 
     def ask(self):
         chance = self.chance
-        tokens = shared_prompt(chance.randrange(4))[: chance.randrange(1, LONGEST)]
+        tokens = shared_prompt(chance.randrange(self.prompts))[: chance.randrange(1, LONGEST)]
         more = {"priority": chance.randrange(3), "prompt_logprobs": chance.choice([None] * 9 + [1])}
         self.asked.append((tokens, self.engine.add(tokens, chance.randrange(1, 40), **more)))
 
@@ -105,6 +108,15 @@ class Player:
         share = self.chance.choice([0.05, 0.3, 1])
         with contextlib.suppress(FileNotFoundError):
             return [path for path in paths(self.store) if self.chance.random() < share]
+        return []
+
+
+class PlayerOnMemory(Player):
+    """It asks for more than its tier holds, which loses records enough."""
+
+    prompts = 12
+
+    def some_records(self):
         return []
 
 
@@ -178,3 +190,36 @@ def test_every_request_ends_with_the_right_kv_and_every_block_comes_back(start, 
             for path in paths(store):
                 path.unlink()
             assert skipped(engines[0], tokens) == loaded(engines[1], tokens) == LONGEST
+
+
+@pytest.mark.parametrize("other", ["full", "draft"])
+@pytest.mark.parametrize("seed", range(2 * int(os.environ.get("XFERKIT_TEST_SEEDS", 1))))
+def test_an_engine_alone_on_a_small_full_tier_saves_only_the_right_kv(
+    start, small, monkeypatch, other, seed
+):
+    chance, saved_again, save = random.Random(f"{other} {seed}"), [], Spares._save
+
+    def noting(spares, values, head):
+        saved_again.extend(values)
+        save(spares, values, head)
+
+    def change(config):
+        config.scheduler_config.policy = "priority"
+
+    monkeypatch.setattr(Spares, "_save", noting)
+    small["memory"]["capacity"] = "512KiB"
+    model = Model(layers=("full", other), speculation="eagle" if other == "draft" else None)
+    sizes = {"blocks": 50, "batch": 4 * BLOCK, "tp": 1 + seed // 2 % 2, "overlap": seed % 2 == 0}
+    engine = start(small, model, change=change, **sizes)
+    player = PlayerOnMemory(engine, small, chance)
+    for _ in range(400):
+        player.play()
+    run(engine)
+    for tokens, answer in player.asked:
+        assert answer.tokens == continuation(tokens, len(answer.tokens))
+        assert answer.reason in ("length", "abort")
+    assert engine.blocks_in_use == engine.counts["corrupt"] == 0
+    assert saved_again and engine.counts["hits"]
+    for number in range(player.prompts):
+        loaded(engine, shared_prompt(number))
+        assert loaded(engine, shared_prompt(number)) >= LONGEST - BLOCK

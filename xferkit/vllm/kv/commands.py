@@ -52,6 +52,12 @@ class Values(NamedTuple):
     keys: list[str]
     blocks: list[int]
 
+    def part(self, first: int, stop: int) -> "Values":
+        """Its values from number `first` up to `stop`."""
+        run, low, high = self.run, first * self.run.width, stop * self.run.width
+        own = run._replace(start=run.start + low, stop=run.start + high)
+        return Values(own, self.keys[first:stop], self.blocks[low:high])
+
 
 class Prefix(NamedTuple):
     """Values of one request, the adapter that they were named after, and whose they are."""
@@ -80,6 +86,19 @@ class SaveCommand:
 class TouchCommand:
     job: int
     prefixes: Sequence[Prefix]
+
+
+@attrs.frozen
+class SpareCommand:
+    job: int
+    prefixes: Sequence[Prefix]
+
+
+@attrs.frozen
+class RetainCommand:
+    job: int
+    prefixes: Sequence[Prefix]
+    seconds: float
 
 
 @attrs.frozen
@@ -142,7 +161,7 @@ class GiveUpCommand:
 
 
 Inbound = LoadCommand | ExpectCommand | ReceiveCommand | GiveUpCommand
-Outbound = SaveCommand | TouchCommand | SendCommand
+Outbound = SaveCommand | TouchCommand | SpareCommand | RetainCommand | SendCommand
 
 
 @attrs.define

@@ -16,7 +16,15 @@ from xferkit.prefix.groups import Group
 from xferkit.prefix.shards import Topology
 from xferkit.vllm import identity, internals
 from xferkit.vllm.hashes import digest
-from xferkit.vllm.kv.commands import Commands, KVReport, RankInfo, Values, host_name
+from xferkit.vllm.kv.commands import (
+    Commands,
+    KVReport,
+    Outbound,
+    Prefix,
+    RankInfo,
+    Values,
+    host_name,
+)
 from xferkit.vllm.kv.request import RequestState
 
 
@@ -28,6 +36,7 @@ class _RanksJob:
     on_done: Callable[[bool], None]
     unread: int
     undone: int
+    on_read: Callable[[], None] | None
     failed: bool = False
 
 
@@ -66,6 +75,9 @@ class KVEngine(Geometry):
         self._numbers = itertools.count()
         # How many blocks jobs hold, and how many of those are new.
         self.held = self.held_new = 0
+        # How many of its ranks the tiers have seen. A replica of another's heads only ever loads.
+        hosts, ranks = self.commands.hosts, range(self.topology.ranks)
+        self.ranks_in_tier = sum(self.topology.is_first_replica(rank, 0, hosts) for rank in ranks)
 
     @property
     def busy(self) -> bool:
@@ -101,6 +113,12 @@ class KVEngine(Geometry):
         assert state.prefixes
         keys = spans.keys_of(run, self.groups[run.group], state.prefixes, self.key_label)
         return Values(run, keys, [block.block_id for block in blocks])
+
+    def prefix(
+        self, state: RequestState, placed: Iterable[tuple[spans.Run, Sequence[Any]]]
+    ) -> Prefix:
+        values = [self.values(state, *pair) for pair in placed]
+        return Prefix(values, state.adapter, self.tag_of_salt(state.request.cache_salt))
 
     def stop_prefill_at(self, request: Any, tokens: int) -> None:
         """State cannot be wound back, so prefill must not see the tokens that decode runs."""
@@ -138,16 +156,37 @@ class KVEngine(Geometry):
         request.num_computed_tokens = 0
 
     def start_job(
-        self, blocks: list[Any], on_done: Callable[[bool], None], new_blocks: int | None = None
+        self,
+        blocks: list[Any],
+        on_done: Callable[[bool], None],
+        new_blocks: int | None = None,
+        on_read: Callable[[], None] | None = None,
     ) -> int:
-        """Holds blocks until every rank has read them. `on_done` learns whether all succeeded."""
+        """Holds blocks until every rank has read them, and then calls `on_read`. `on_done` learns
+        whether all succeeded."""
         self.hold(blocks)
         job, ranks = next(self._numbers), self.topology.ranks
         new = len(blocks) if new_blocks is None else new_blocks
-        self._jobs[job] = _RanksJob(blocks, new, on_done, ranks, ranks)
+        self._jobs[job] = _RanksJob(blocks, new, on_done, ranks, ranks, on_read)
         self.held += len(blocks)
         self.held_new += new
         return job
+
+    def hold_until_read(self, number: int, blocks: Sequence[Any]) -> None:
+        """Adds blocks to a job, if that is still reading. They are let go after its own."""
+        if (job := self._jobs.get(number)) and job.unread:
+            self.hold(blocks)
+            job.blocks = [*blocks, *job.blocks]
+            self.held += len(blocks)
+
+    def tell(
+        self,
+        command: Callable[[int, list[Prefix]], Outbound],
+        prefixes: list[Prefix],
+        on_done: Callable[[bool], None] = lambda _: None,
+    ) -> None:
+        """Sends a command that reads no block."""
+        self.commands.outbound.append(command(self.start_job([], on_done), prefixes))
 
     def drop_job(self, number: int) -> None:
         """For a job that no worker has heard of."""
@@ -186,6 +225,8 @@ class KVEngine(Geometry):
         self.held -= len(job.blocks)
         self.held_new -= job.new_blocks
         job.blocks = []
+        if job.on_read:
+            job.on_read()
 
 
 def _topology(parallel: Any, infos: Sequence[RankInfo]) -> Topology:

@@ -20,13 +20,13 @@ _MAX_REMEMBERED = 1 << 18
 class Events:
     def __init__(self, vllm_config: Any, engine: KVEngine) -> None:
         config = vllm_config.kv_events_config
-        self._enabled = bool(config and config.enable_kv_cache_events)
+        self.enabled = bool(config and config.enable_kv_cache_events)
         self._engine = engine
         self._announced: dict[str, tuple[int, tuple[Any, ...]]] = {}
         self._pending: list[Any] = []
 
     def stored(self, request: Any, saved: Sequence[Values]) -> None:
-        if not self._enabled:
+        if not self.enabled:
             return
         engine = self._engine
         for run, keys, _ in saved:

@@ -44,6 +44,7 @@ class Loads:
         job = engine.start_job(spare + own if state.start.is_early else spare, ended, new_blocks=0)
         engine.release(spare)
         self.running[name] = state
+        engine.ranks_in_tier = engine.topology.ranks
         if prefix:
             self._bringers[prefix] = state
         is_slow = state.slowest_tier in self._slow_tiers

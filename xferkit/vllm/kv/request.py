@@ -67,6 +67,8 @@ class RequestState:
     # Why the request's transfer parameters are unusable, if they are.
     rejection: str | None = None
 
+    # The seconds for which its values are to be retained, by the name of the lease.
+    leases: dict[str, float] = attrs.Factory(dict)
     may_save: bool = True
     # For each KV group, the first block that has not been handed to a save. Empty before the first.
     next_unsaved: list[int] = attrs.Factory(list)
@@ -82,6 +84,9 @@ class RequestState:
     saved: list[Run] = attrs.Factory(list)
     saves_in_flight: int = 0
     saves_since_touch: int = 0
+    last_save: int = -1
+    # The blocks that it had at its end, if a save still held some of them.
+    left_blocks: Sequence[Any] = ()
 
     @property
     def handed_digest(self) -> str | None:

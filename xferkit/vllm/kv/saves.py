@@ -21,7 +21,9 @@ from xferkit.prefix.spans import Run, consecutive, ending_at, lay_out, span_widt
 from xferkit.vllm.kv.commands import Prefix, SaveCommand, TouchCommand
 from xferkit.vllm.kv.engine import KVEngine
 from xferkit.vllm.kv.events import Events
+from xferkit.vllm.kv.leases import Leases
 from xferkit.vllm.kv.request import Phase, RequestState, Snapshot
+from xferkit.vllm.kv.spares import Spare, Spares
 
 # Seconds between two offers of blocks that were loaded.
 _REFILL_EVERY = 1.0
@@ -37,6 +39,7 @@ class _Batch:
     requests: list[tuple[RequestState, Placed]] = attrs.Factory(list)
     blocks: list[Any] = attrs.Factory(list)
     prefixes: list[Prefix] = attrs.Factory(list)
+    spares: list[Spare] = attrs.Factory(list)
     job: int = -1
 
     def add(self, state: RequestState, placed: Placed) -> None:
@@ -48,9 +51,8 @@ class _Batch:
 
 
 class Saves:
-    def __init__(self, engine: KVEngine, events: Events) -> None:
-        self._engine = engine
-        self._events = events
+    def __init__(self, engine: KVEngine, events: Events, spares: Spares, leases: Leases) -> None:
+        self._engine, self._events, self._spares, self._leases = engine, events, spares, leases
         self._next_refill = 0.0
         self._shards = [engine.topology.shards(group) for group in range(len(engine.groups))]
         self._windows = [
@@ -96,11 +98,9 @@ class Saves:
             self._send(self._offers.pop())
         if self._untouched:
             prefixes = [
-                self._prefix(one, [(run, ()) for run in one.saved]) for one in self._untouched
+                engine.prefix(one, [(run, ()) for run in one.saved]) for one in self._untouched
             ]
-            engine.commands.outbound.append(
-                TouchCommand(engine.start_job([], lambda _: None), prefixes)
-            )
+            engine.tell(TouchCommand, prefixes)
             self._untouched = []
 
     def resume(self, state: RequestState) -> None:
@@ -110,9 +110,22 @@ class Saves:
 
     def finish(self, state: RequestState) -> None:
         """Call it before the request's blocks are freed."""
+        # Otherwise it has computed nothing in the blocks that it has.
+        if state.prefixes and state.may_save and state.next_unsaved:
+            self._offer(state)
+        if not state.saves_in_flight:
+            self._leases.ended(state)
+
+    def withdraw_offers(self) -> None:
+        """The blocks that wait for the next step may be wiped by then, or need other keys."""
+        while self._offers:
+            batch = self._offers.pop()
+            self._engine.drop_job(batch.job)
+            for state, _ in batch.requests:
+                self._leases.ended(state)
+
+    def _offer(self, state: RequestState) -> None:
         engine, request = self._engine, state.request
-        if not (state.prefixes and state.may_save and state.next_unsaved):
-            return  # It has computed nothing in the blocks that it has.
         table, pool = engine.table(request), engine.manager.block_pool
         placed: Placed = []
         new: Placed = []
@@ -124,17 +137,20 @@ class Saves:
             batch.add(state, placed)
             done = functools.partial(self._saved, batch)
             batch.job = engine.start_job(batch.blocks, done, sum(len(blocks) for _, blocks in new))
+            state.last_save = batch.job
             self._offers.append(batch)
         elif state.taken_over_tokens:
             # Its load marked the head of its prefix as used before the tail was saved. So the load
             # counts as a save, after which the head must be marked again.
             state.saves_since_touch += 1
+        # A save holds the request's tail, so vLLM would reuse its head first, without which the
+        # tail is of no use. The order is put right when the save has ended. If the tier may not
+        # have the tail, that is too late.
+        if state.saves_in_flight and self._spares.takes(state) and not state.load_failed:
+            engine.hold_until_read(state.last_save, table[0])
+        elif state.saves_in_flight and len(table) == 1:
+            state.left_blocks = table[0][::-1]
         self._touch(state)
-
-    def withdraw_offers(self) -> None:
-        """The blocks that wait for the next step may be wiped by then, or need other keys."""
-        while self._offers:
-            self._engine.drop_job(self._offers.pop().job)
 
     def _room(self) -> int:
         """How many more new blocks saves may hold. Slow storage must not starve the engine."""
@@ -145,7 +161,8 @@ class Saves:
         its head, so the head would otherwise be evicted first."""
         if state.saves_since_touch > 1 and not state.saves_in_flight and state.prefixes:
             state.saves_since_touch = 1
-            self._untouched.append(attrs.evolve(state, saved=state.saved[:]))
+            if not self._spares.takes(state):
+                self._untouched.append(attrs.evolve(state, saved=state.saved[:]))
 
     def _new_blocks(
         self, state: RequestState, computed: int, snapshots: Sequence[Snapshot]
@@ -254,7 +271,7 @@ class Saves:
         engine = self._engine
         state.taken_over_tokens = tokens = min(max(state.local, state.hit.tokens), state.max_saved)
         state.next_unsaved = [0] * len(engine.groups)
-        refills = bool(state.hit.tokens) and self._may_refill()
+        refills = bool(state.hit.tokens) and (bool(state.leases) or self._may_refill())
         for number in engine.full_groups:
             group = engine.groups[number]
             known = tokens // group.block_size
@@ -270,10 +287,14 @@ class Saves:
             from_cache = self._as_stored(state.request, head)
             loaded = [run for run in found if run.shards == self._shards[number]]
             state.saved += from_cache + loaded
-            state.taken_over += from_cache
-            if refills:
-                whole = [run.first((known - run.start) // run.width) for run in loaded]
-                state.taken_over += [run for run in whole if run.values]
+            whole = [run.first((known - run.start) // run.width) for run in loaded]
+            whole = [run for run in whole if run.values]
+            state.taken_over += from_cache + whole if refills else from_cache
+            if self._spares.takes(state):
+                # They are saved when vLLM lets go of them, so no offer need bring them back now.
+                placed = self._place(from_cache + whole, engine.table(state.request))
+                self._spares.mark(self._spares.add(engine.prefix(state, placed)))
+                state.taken_over = []
         if self._windows and not state.load_failed:
             windows = self._windows_at(engine.hit_within(tokens), engine.table(state.request))
             state.saved += windows
@@ -330,23 +351,28 @@ class Saves:
             placed += [(one, own[one.start : one.stop]) for one in kept]
         return placed
 
-    def _prefix(self, state: RequestState, placed: Placed) -> Prefix:
-        values = [self._engine.values(state, *pair) for pair in placed]
-        return Prefix(values, state.adapter, self._engine.tag_of_salt(state.request.cache_salt))
-
     def _send(self, batch: _Batch) -> None:
-        batch.prefixes = [self._prefix(*pair) for pair in batch.requests]
+        batch.prefixes = [self._engine.prefix(*pair) for pair in batch.requests]
+        for (state, _), prefix in zip(batch.requests, batch.prefixes, strict=True):
+            state.last_save = batch.job
+            if self._spares.takes(state):
+                batch.spares += self._spares.add(prefix)
         self._engine.commands.outbound.append(
             SaveCommand(batch.job, batch.prefixes, batch.overwrite)
         )
 
     def _saved(self, batch: _Batch, succeeded: bool) -> None:
         step = self._engine.step_tokens
+        self._spares.mark(batch.spares)
         for (state, _), prefix in zip(batch.requests, batch.prefixes, strict=True):
             if succeeded:
                 self._events.stored(state.request, prefix.values)
             state.saves_in_flight -= 1
+            if state.left_blocks and not state.saves_in_flight:
+                self._spares.requeue(state.left_blocks)
             prompt = state.request.num_prompt_tokens - self._engine.lookahead
             just_past_prompt = 0 < state.save_at - prompt <= step
             if state.may_save and (state.phase is Phase.FINISHED or just_past_prompt):
                 self._touch(state)
+            if state.has_finished and not state.saves_in_flight:
+                self._leases.ended(state)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from xferkit import Connector, Metrics
+from xferkit import Connector, Metrics, Pressure
 from xferkit.prefix.groups import Group, GroupKind
 from xferkit.prefix.keys import Prefixes
 from xferkit.prefix.search import Hit, Search
@@ -20,6 +20,7 @@ from xferkit.vllm.kv.commands import (
     ExpectCommand,
     GiveUpCommand,
     KVReport,
+    Prefix,
     RankInfo,
     Start,
 )
@@ -27,6 +28,7 @@ from xferkit.vllm.kv.engine import KVEngine
 from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.groups import has_several_schedulers
 from xferkit.vllm.kv.handoff import Handoff
+from xferkit.vllm.kv.leases import Leases
 from xferkit.vllm.kv.loads import Loads
 from xferkit.vllm.kv.lockstep import Lockstep
 from xferkit.vllm.kv.lookups import Lookups
@@ -34,7 +36,9 @@ from xferkit.vllm.kv.overlap import Overlap, can_overlap
 from xferkit.vllm.kv.request import Phase, RequestState, Snapshot, prompt_of
 from xferkit.vllm.kv.revisions import KVRevisions
 from xferkit.vllm.kv.saves import Saves
+from xferkit.vllm.kv.spares import Spares
 from xferkit.vllm.kv.speeds import Speeds
+from xferkit.vllm.kv.worker import save_now
 from xferkit.vllm.media import Media
 from xferkit.vllm.metrics import Deltas, TokenCounts, log_tiers
 from xferkit.vllm.setup import Setup
@@ -69,7 +73,10 @@ class Scheduler:
         self._step = 0
         self._slow_tiers, self._speeds = setup.slow_tiers(), Speeds()
         self._loads = Loads(engine, self._slow_tiers, self._check)
-        self._saves = Saves(engine, self._events)
+        self._spares = Spares(engine, core, self._pressure, enabled=self._can_spare())
+        self._leases = Leases(engine)
+        self._saves = Saves(engine, self._events, self._spares, self._leases)
+        self._rank_names = [info.name for info in infos]
         self._overlap: Overlap | None = None
         alone = core.has_one_connector
         if setup.settings.overlap_loads and can_overlap(
@@ -89,6 +96,7 @@ class Scheduler:
         )
         self._connect()
         core.around_cache_resets(self._around_cache_reset)
+        core.before_shutdown(self._before_shutdown)
 
     def disconnect(self) -> None:
         """Closes its tiers and ports, which a process checkpoint could not hold."""
@@ -103,6 +111,7 @@ class Scheduler:
             self._connect()
 
     def close(self) -> None:
+        self._before_shutdown()
         self.disconnect()
         self._adapters.close()
         self._media.close()
@@ -110,7 +119,8 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         """Whether the engine must keep stepping, though it may have no request."""
-        return self._engine.busy or self._saves.busy or bool(self._handoff and self._handoff.busy)
+        parts = (self._engine, self._saves, self._spares, self._handoff)
+        return any(part and part.busy for part in parts)
 
     @property
     def frees_soon(self) -> bool:
@@ -119,6 +129,8 @@ class Scheduler:
     def arrived(self, request: Any) -> None:
         state = self._state_of(request)
         self._media.start(request)
+        if self._lookups:
+            self._leases.arrived(state)
         # A far tier's answer takes longer than a step, so it is asked for while the request waits.
         if self._lookups and self._lookups.far and not self._lockstep and self._named(state):
             self._looked_up(state)
@@ -133,7 +145,10 @@ class Scheduler:
             return None, False
         state = self._state_of(request)
         state.start = Start()
-        tokens = self._match(state, local)
+        can_wait = not (state.load_failed or state.rejection)
+        tokens = None if can_wait and self._spares.has_held_back else self._match(state, local)
+        if can_wait and tokens is not None and self._spares.holds_back(state):
+            tokens, state.start = None, Start()
         # vLLM enters a request's blocks in its cache before it says that it has allocated them.
         self._core.keep_out_of_cache(request.request_id, state.start.is_early)
         return tokens, bool(tokens) and not state.start.within_step
@@ -181,6 +196,7 @@ class Scheduler:
             return
         state.move(Phase.LOADING if external and not state.start.within_step else Phase.ACTIVE)
         state.promised_tokens = state.local + external
+        self._spares.started(state)
         state.unchecked = bool(external) and state.start.is_early
         self._core.keep_out_of_cache(request.request_id, state.unchecked)
         from_store = bool(external) and state.promised_tokens == state.hit.tokens
@@ -259,6 +275,7 @@ class Scheduler:
             self._handoff.step(progress)
         if self._lookups:
             self._saves.step(progress, snapshots)
+            self._spares.step()
             self._lookups.next_step()
             # A step that waits for a load says nothing of how quickly the model computes.
             self._speeds.step_began(0 if unchecked else prompt_tokens)
@@ -330,6 +347,37 @@ class Scheduler:
             for theirs in self._lockstep.gather(dict(own), dict[tuple[int, int], RankInfo]):
                 ranks.update(theirs)
         return [ranks[place] for place in sorted(ranks)]
+
+    def _can_spare(self) -> bool:
+        engine = self._engine
+        return bool(
+            engine.tiers
+            and engine.manager.enable_caching
+            # Windows and states are moved and freed with no word to a connector.
+            and [group.kind for group in engine.groups] == [GroupKind.FULL]
+            # Whether another host's tier is full or shared cannot be seen from here.
+            and len(engine.near_ranks) == engine.topology.ranks
+            # Several schedulers would each decide by what they see at their own time.
+            and not self._lockstep
+            # A router would hear that a record is evicted, and not that it is back.
+            and not self._events.enabled
+        )
+
+    def _pressure(self) -> Pressure:
+        return self._index.pressure() if self._index else Pressure(False, 0)
+
+    def _before_shutdown(self) -> None:
+        """The engine may be stopping for a step that failed, and left its blocks unfilled."""
+        self._save_now(self._spares.take_all(only_marked=True))
+
+    def _save_now(self, prefixes: Sequence[Prefix]) -> None:
+        """vLLM's cache is about to be lost, and there may be no further step before that."""
+        if prefixes:
+            timeout = 2 * self._setup.settings.timeout
+            try:
+                self._core.call_workers(save_now, timeout, self._rank_names, prefixes)
+            except Exception as error:
+                log.warning("the KV that only the GPU held could not be saved: %r", error)
 
     def _connect(self) -> None:
         setup = self._setup
@@ -455,6 +503,7 @@ class Scheduler:
         self._adapters.forget()
         self._saves.withdraw_offers()
         self._revisions.cache_was_reset()
+        self._save_now(self._spares.take_all())
         for state in self._states.values():
             if state.phase is not Phase.LOADING:  # Every request now starts from nothing.
                 state.start_over()
@@ -469,6 +518,7 @@ class Scheduler:
     def _rename_all(self) -> None:
         """Keys have changed. A request that has KV under the old ones goes on without the store."""
         self._saves.withdraw_offers()
+        self._spares.take_all()
         for state in self._states.values():
             if state.phase is Phase.NEW or not state.request.num_computed_tokens:
                 state.start_over()

@@ -10,6 +10,7 @@ import logging
 import math
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -31,8 +32,10 @@ from xferkit.vllm.kv.commands import (
     Outbound,
     Prefix,
     RankInfo,
+    RetainCommand,
     SaveCommand,
     SendCommand,
+    SpareCommand,
     Values,
     first_port_offset,
     host_name,
@@ -154,6 +157,7 @@ class Worker:
         )
         self._weights = Weights(self._vllm_config, self._settings.weights_id, self._rank)
         revisions.in_this_process[self._name] = self._weights
+        _in_this_process[self._name] = self
         self._waits = LayerWaits(self._vllm_config, self._weights.model, self._layout.layers[0])
         self._prepare()
 
@@ -280,12 +284,18 @@ class Worker:
         report, self._report = self._report, KVReport()
         return report
 
+    def save_now(self, prefixes: Sequence[Prefix]) -> None:
+        """Waits until the blocks have been read, or for `timeout`. None is read afterwards."""
+        futures = self._start_outbound(SaveCommand(-1, prefixes, overwrite=False)).futures
+        self._await_reads(futures)
+        for future in futures:
+            if not future.values_free:
+                future.cancel()
+
     def release_caches(self) -> None:
         """vLLM is about to unmap the KV cache, so nothing may touch it afterwards."""
         reading = [future for one in self._outbound.values() for future in one.futures]
-        for _ in backoff(self._settings.timeout):
-            if all(future.values_free for future in reading):
-                break
+        self._await_reads(reading)
         writing = [future for one in self._inbound.values() for future in one.futures]
         for future in (*reading, *writing):
             if not future.values_free:
@@ -295,6 +305,11 @@ class Worker:
         for inbound in self._inbound.values():
             _abandon(inbound.futures)
         self._connector.close()
+
+    def _await_reads(self, futures: Sequence[Operation[Any]]) -> None:
+        for _ in backoff(self._settings.timeout):
+            if all(future.values_free for future in futures):
+                break
 
     def _await_verdicts(self) -> None:
         """The scheduler drops the output of a request whose load outlasts this."""
@@ -405,7 +420,11 @@ class Worker:
         refused = len(prefixes) < len(command.prefixes)
         if isinstance(command, SaveCommand):
             return _Outbound(self._save(prefixes, command.overwrite), refused)
-        return _Outbound([self._connector.touch(self._sizes(prefixes))], refused)
+        connector, sizes = self._connector, self._sizes(prefixes)
+        if isinstance(command, RetainCommand):
+            return _Outbound([connector.retain(sizes, command.seconds)], refused)
+        mark = connector.mark_spare if isinstance(command, SpareCommand) else connector.touch
+        return _Outbound([mark(sizes)], refused)
 
     def _save(self, prefixes: Iterable[Prefix], overwrite: bool) -> list[Operation[Any]]:
         """One call for each salt."""
@@ -456,6 +475,16 @@ class Worker:
             nbytes = form.width * self._layout.block_bytes[form.group]
             rows += zip(form.places, form.keys, [nbytes] * len(form.keys), strict=True)
         return {key: nbytes for _, key, nbytes in sorted(rows, key=itemgetter(0))}
+
+
+# By the name in their `RankInfo`.
+_in_this_process: weakref.WeakValueDictionary[str, Worker] = weakref.WeakValueDictionary()
+
+
+def save_now(_: object, ranks: Sequence[str], prefixes: Sequence[Prefix]) -> None:
+    """A scheduler has vLLM call this in each worker, when there will be no step to save in."""
+    for worker in filter(None, map(_in_this_process.get, ranks)):
+        worker.save_now(prefixes)
 
 
 def receives_pushes(kv_transfer_config: Any, setup: Setup) -> bool:
