@@ -9,6 +9,7 @@ from tests.vllm.engines import BLOCK, Model, continuation, run
 from tests.vllm.kv.stores import PUSHING, answered, loaded, paths, skipped
 from tests.vllm.servers import prompt
 from xferkit.vllm.kv import spares
+from xferkit.vllm.kv.lookups import Lookups
 from xferkit.vllm.kv.scheduler import Scheduler
 
 pytestmark = pytest.mark.vllm
@@ -36,6 +37,18 @@ def test_the_gpu_and_the_tier_together_hold_what_neither_could(start, small, tp,
     small["memory"]["capacity"] = f"{tp}MiB"
     engine = start(small, blocks=GPU, tp=tp, overlap=overlap)
     assert second_round(engine) == [WHOLE] * 8
+
+
+def test_a_lookup_that_began_on_arrival_goes_on_past_a_head_that_only_the_gpu_has(
+    start, small, monkeypatch
+):
+    monkeypatch.setattr(Lookups, "far", True)
+    engine, head = start(small, blocks=GPU), prompt(2 * BLOCK, seed=50)
+    prompts = [head + tokens for tokens in PROMPTS]
+    fill(engine)
+    for tokens in prompts:
+        skipped(engine, tokens)
+    assert [skipped(engine, tokens) for tokens in prompts] == [WHOLE + 2 * BLOCK] * 8
 
 
 def test_a_model_with_windows_writes_through(start, small, monkeypatch):

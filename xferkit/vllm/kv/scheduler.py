@@ -489,6 +489,11 @@ class Scheduler:
                 self._metrics.count(declined_loads=1)
             elif state.hit.tokens < lookup.search.longest:
                 self._metrics.count(misses=1)
+        # A full tier may lack the head that vLLM's cache has, and yet hold the rest.
+        ended_in_head = lookup.used and max(lookup.local, state.hit.shared) < state.local
+        if ended_in_head and not engine.sparse_groups:
+            state.lookup = None
+            return self._looked_up(state)
         return True
 
     def _around_cache_reset(self, reset: Callable[[], bool]) -> bool:
