@@ -149,6 +149,13 @@ def test_what_only_the_gpu_holds_is_saved_before_it_is_lost(start, small, end):
     assert [skipped(engine, tokens) for tokens in PROMPTS[:2:-1]] == [WHOLE] * 5
 
 
+def test_a_tier_that_is_smaller_than_the_gpu_keeps_the_latest_prompt_at_a_reset(start, small):
+    engine = start(small, blocks=4 * GPU)
+    second_round(engine)
+    skipped(engine, latest := prompt(WHOLE + 1, seed=50))
+    assert loaded(engine, latest) == WHOLE
+
+
 def test_a_shutdown_saves_nothing_of_a_step_that_never_ran(start, small):
     engine = start(small, blocks=GPU)
     fill(engine)

@@ -285,17 +285,24 @@ class Worker:
         return report
 
     def save_now(self, prefixes: Sequence[Prefix]) -> None:
-        """Waits until the blocks have been read, or for `timeout`. None is read afterwards."""
-        futures = self._start_outbound(SaveCommand(-1, prefixes, overwrite=False)).futures
-        self._await_reads(futures)
-        for future in futures:
-            if not future.values_free:
-                future.cancel()
+        """Waits until the blocks have been read, or for `timeout`. None is read afterwards.
+
+        One save of more than the tier holds would evict those of its first values that were stored
+        already. So it saves the last half, then half of the rest, and so on."""
+        deadline = time.monotonic() + self._settings.timeout
+        while prefixes and time.monotonic() < deadline:
+            half = len(prefixes) // 2
+            futures = self._start_outbound(SaveCommand(-1, prefixes[half:], False)).futures
+            prefixes = prefixes[:half]
+            self._await_reads(futures, max(deadline - time.monotonic(), 0))
+            for future in futures:
+                if not future.values_free:
+                    future.cancel()
 
     def release_caches(self) -> None:
         """vLLM is about to unmap the KV cache, so nothing may touch it afterwards."""
         reading = [future for one in self._outbound.values() for future in one.futures]
-        self._await_reads(reading)
+        self._await_reads(reading, self._settings.timeout)
         writing = [future for one in self._inbound.values() for future in one.futures]
         for future in (*reading, *writing):
             if not future.values_free:
@@ -306,8 +313,8 @@ class Worker:
             _abandon(inbound.futures)
         self._connector.close()
 
-    def _await_reads(self, futures: Sequence[Operation[Any]]) -> None:
-        for _ in backoff(self._settings.timeout):
+    def _await_reads(self, futures: Sequence[Operation[Any]], seconds: float) -> None:
+        for _ in backoff(seconds):
             if all(future.values_free for future in futures):
                 break
 
