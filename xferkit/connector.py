@@ -238,8 +238,8 @@ class Connector:
         return stats
 
     def close(self) -> None:
-        """Cancels receives and unsent tickets, waits for pushes, saves and loads unless they stall
-        for `timeout`, and then releases everything. May be called twice."""
+        """Cancels receives and unsent tickets, waits up to `timeout` for pushes, saves and loads,
+        and then releases everything. May be called twice."""
         if self._close.detach() and self._pid == os.getpid():
             self._stack.close()
             self._store = None  # Its tiers' memory stays mapped for as long as it is referred to.
