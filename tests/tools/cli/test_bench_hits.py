@@ -12,6 +12,13 @@ pytestmark = pytest.mark.vllm
 SHAPES = {"large blocks": [], "spans": ["--block-tokens=128", "--block-size=512KiB"]}
 
 
+@pytest.fixture(autouse=True)
+def _own_log_settings(monkeypatch):
+    """The replay would set these for good, and the servers of later tests would log nothing."""
+    monkeypatch.setenv("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "ERROR")
+
+
 def two_rounds(blocks):
     """Prompts of 20 blocks. Each comes twice in a row, and the whole round comes twice."""
     return [list(range(at, at + 20)) for at in range(0, blocks, 20) for _ in range(2)] * 2
