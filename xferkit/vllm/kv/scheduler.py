@@ -38,9 +38,10 @@ from xferkit.vllm.kv.revisions import KVRevisions
 from xferkit.vllm.kv.saves import Saves
 from xferkit.vllm.kv.spares import Spares
 from xferkit.vllm.kv.speeds import Speeds
+from xferkit.vllm.kv.startup import log_start
 from xferkit.vllm.kv.worker import save_now
 from xferkit.vllm.media import Media
-from xferkit.vllm.metrics import Deltas, TokenCounts, log_tiers
+from xferkit.vllm.metrics import Deltas, TokenCounts
 from xferkit.vllm.setup import Setup
 
 log = logging.getLogger("xferkit")
@@ -384,13 +385,13 @@ class Scheduler:
         with contextlib.ExitStack() as stack:
             if setup.settings.tiers:
                 self._index = index = stack.enter_context(setup.open_index())
-                log_tiers("KV", setup.config, index.stats())
                 self._lookups = Lookups(index, setup.settings.tier_timeout)
                 stack.callback(self._lookups.close)
             if setup.settings.transport:
                 parts = (self._engine, self._core, self._metrics)
                 self._handoff = Handoff(self._vllm_config, setup, *parts)
                 stack.callback(self._handoff.close)
+            log_start(self._vllm_config, setup, self._engine, self._index, self._handoff)
             self._connections = stack.pop_all()
 
     def _state_of(self, request: Any) -> RequestState:
