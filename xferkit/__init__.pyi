@@ -56,6 +56,7 @@ from .registry import installed_plugins as installed_plugins
 from .registry import open_plugin as open_plugin
 from .runtime.address import Address as Address
 from .runtime.backoff import backoff as backoff
+from .runtime.future import Fault as Fault
 from .runtime.future import Operation as Operation
 from .runtime.metrics import Metrics as Metrics
 from .runtime.threads import Threads as Threads

@@ -46,7 +46,7 @@ def test_it_finds_the_longest_prefix_that_is_stored_in_any_form():
                 keys, fallbacks = rounds.send(tiers)
                 tiers = list(map(stored.get, keys))
                 tiers += [stored.get(key) if None in tiers else None for key in fallbacks]
-        hit = search.hit((), None)
+        hit = search.hit()
         end = min(set(range(first, BLOCKS + 1)) - covered)
         assert hit.tokens == end * BLOCK, seed
         assert all(records(run) <= stored.keys() for run in hit.runs), seed

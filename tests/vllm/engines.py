@@ -495,6 +495,7 @@ class Answer:
     tokens: list = attrs.Factory(list)
     reason: str | None = None
     params: dict | None = None
+    error: object = None
 
     @property
     def computed(self):
@@ -560,6 +561,7 @@ class Engine:
                 assert WRONG not in output.new_token_ids, "wrong KV"
                 answer.tokens += output.new_token_ids
                 if output.finish_reason is not None:
+                    answer.error = output.error
                     answer.reason, answer.params = (
                         str(output.finish_reason),
                         output.kv_transfer_params,

@@ -12,7 +12,7 @@ is sent the tier that holds each of their keys, or None.
 """
 
 import itertools
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import attrs
@@ -53,10 +53,10 @@ class Hit:
     # How far full attention alone is stored.
     shared: int = 0
 
-    def tokens_by_tier(self, local: int) -> dict[str, int]:
+    def tokens_by_tier(self, local: int, stop: int | None = None) -> dict[str, int]:
         """Where its tokens lie, but for the first `local`, which the engine's own cache has."""
         counts: dict[str, int] = {}
-        stop = self.tokens
+        stop = self.tokens if stop is None else stop
         for first, tier in reversed(self.tiers):
             if (start := max(first, local)) < stop:
                 counts[tier] = counts.get(tier, 0) + stop - start
@@ -78,10 +78,13 @@ class Search:
         tiers: Sequence[str],
         wanted: range,
         first_round: int,
+        suffixes: Callable[[int, int], tuple[str, ...]] | None = None,
     ) -> None:
         """`label` starts every key, and `tiers` go from the fastest to the slowest. The `wanted`
         tokens reach from the end of what the engine has to the end of the longest possible hit.
-        Most searches miss at once, so the `first_round` asks for only that many values."""
+        Most searches miss at once, so the `first_round` asks for only that many values.
+        `suffixes` takes the place of `Geometry.suffixes`."""
+        self._suffixes_of = suffixes or geometry.suffixes
         self._geometry, self._prefixes, self._label = geometry, prefixes, label
         self._tier_order, self._first_round = tiers, first_round
         self._named_tokens = len(prefixes.prompt.tokens) - geometry.lookahead
@@ -123,13 +126,14 @@ class Search:
             slowest = self._slowest([self._tier_order[0], *(one.tier for one in found)])
             self._tiers = [(0, slowest)]
 
-    def hit(self, slow_tiers: Sequence[str], worth_loading: Callable[[str, int], bool]) -> Hit:
-        """The result of `run`. It ends before any of the slow tiers that is not worth loading."""
-        geometry, limit, tiers = self._geometry, self._limit, tuple(self._tiers)
-        held = Hit(limit, (), tiers).tokens_by_tier(self._local)
-        for tier in filter(held.__contains__, slow_tiers):
-            if not worth_loading(tier, held[tier]):
-                limit = min(limit, next(first for first, name in tiers if name == tier))
+    def tokens_by_tier(self) -> dict[str, int]:
+        """Where the tokens that `run` has found lie."""
+        return Hit(self._limit, (), tuple(self._tiers)).tokens_by_tier(self._local)
+
+    def hit(self, declined: Collection[str] = ()) -> Hit:
+        """The result of `run`. It ends before any of the `declined` tiers."""
+        geometry, tiers = self._geometry, tuple(self._tiers)
+        limit = min([self._limit, *(first for first, name in tiers if name in declined)])
         end, runs = max(geometry.hit_within(limit), self._local), list(self._runs)
         if geometry.sparse_groups:
             end = max((one for one in self._ends if one <= limit), default=self._local)
@@ -302,7 +306,7 @@ class Search:
         self._pieces.update(dict.fromkeys(missing))
         for forms in (slice(1), slice(1, None)):
             asked = [
-                (piece, shards, geometry.suffixes(piece[0], shards))
+                (piece, shards, self._suffixes_of(piece[0], shards))
                 for piece in missing
                 for shards in geometry.shardings[piece[0]][forms]
             ]
@@ -339,7 +343,7 @@ class Search:
         return max(filter(None, tiers), key=self._tier_order.index)
 
     def _suffixes(self, run: Run) -> tuple[str, ...]:
-        return self._geometry.suffixes(run.group, run.shards)
+        return self._suffixes_of(run.group, run.shards)
 
     def _keys(self, run: Run) -> list[str]:
         suffixes = self._suffixes(run)

@@ -7,6 +7,7 @@ however it ended, the caller's memory is never touched again.
 
 import contextlib
 import copy
+import enum
 import logging
 import math
 import os
@@ -26,6 +27,13 @@ _MAX_CALLBACK_THREADS = 64
 _LOCK_PATIENCE = 0.5
 
 
+class Fault(enum.StrEnum):
+    """Why a tier did not give a record that it may have."""
+
+    DOWN = "down"
+    DAMAGED = "damaged"
+
+
 class Operation(Future[R]):
     """A `concurrent.futures.Future` that can be cancelled at any time before it is done.
 
@@ -35,6 +43,8 @@ class Operation(Future[R]):
     def __init__(self, withdraw: Callable[[], object] | None = None) -> None:
         """`withdraw` asks the operation's owner to stop it, which it does by `Outcome.decide`."""
         super().__init__()
+        # For a load or a lookup that is done, the tiers that failed it.
+        self.faults: dict[str, Fault] = {}
         self._withdraw = withdraw
         self._pid = os.getpid()
         self._guard = threading.Lock()  # Guards the five below.

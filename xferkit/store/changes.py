@@ -110,11 +110,15 @@ class OrderedTier(Tier):
 
     async def contains(self, names: Sequence[str]) -> list[bool]:
         """All False if the tier is down."""
-        calls = [self._loop.spawn(self.call("contains", batch)) for batch in _batches(names)]
         try:
-            found = [answer for call in calls for answer in await call]
+            return await self.look_up(names)
         except TierDown:
             return [False] * len(names)
+
+    async def look_up(self, names: Sequence[str]) -> list[bool]:
+        """Raises `TierDown`."""
+        calls = [self._loop.spawn(self.call("contains", batch)) for batch in _batches(names)]
+        found = [answer for call in calls for answer in await call]
         return list(map(and_, map(bool, found), self.trusts(names)))
 
     async def write(

@@ -12,13 +12,14 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from xferkit.contracts.staging import Fence
-from xferkit.runtime.future import Operation, Outcome
+from xferkit.runtime.future import Fault, Operation, Outcome
 from xferkit.runtime.loop import Loop, Pending
 from xferkit.runtime.threads import Threads
 from xferkit.staging.copies import AnyCopy, CopyOnThread, run
 from xferkit.staging.device import DeviceStaging
 from xferkit.staging.stager import fences_passed, late_fence
 from xferkit.staging.values import Value
+from xferkit.store.tier import Tier
 from xferkit.store.tiers import Tiers
 
 R = TypeVar("R")
@@ -82,6 +83,11 @@ class Job(Generic[R]):
 
     async def run(self) -> R:
         raise NotImplementedError
+
+    def blame(self, tier: Tier, fault: Fault) -> None:
+        """Once the outcome is fixed, the caller may be reading the faults."""
+        if not self.stopped:
+            self.future.faults.setdefault(tier.name, fault)
 
     def drop_values(self) -> None:
         """Lets go of the caller's values, since this job may outlive its future."""

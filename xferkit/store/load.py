@@ -7,7 +7,7 @@ from itertools import compress
 from operator import attrgetter, eq, not_
 from typing import Any
 
-from xferkit.runtime.future import Operation
+from xferkit.runtime.future import Fault, Operation
 from xferkit.runtime.loop import Pending
 from xferkit.staging.copies import CopyOnThread
 from xferkit.staging.regions import Slot
@@ -166,7 +166,7 @@ class Load(Job[dict[str, Value]]):
         except Locked:
             self._locked, remaining = hub.tier, tiers.all
         except TierDown:
-            self._all_answered = False
+            self._got_no_answer(hub.tier)
         finally:
             tiers.loading.give(in_flight)
         if len(loaded) < len(chunk):
@@ -188,10 +188,14 @@ class Load(Job[dict[str, Value]]):
                             await self._stagger(tier, trusted.nbytes)
                             chunk = chunk.without(await self._read(tier, trusted, changed))
                     except TierDown:
-                        self._all_answered = False
+                        self._got_no_answer(tier)
         finally:
             tiers.reading.give(nbytes)
         self._missed.update(chunk.owners)
+
+    def _got_no_answer(self, tier: OrderedTier) -> None:
+        self._all_answered = False
+        self.blame(tier, Fault.DOWN)
 
     async def _stagger(self, tier: OrderedTier, nbytes: int) -> None:
         """Reads that start together share the link and end together, and it would then idle for a
@@ -250,7 +254,7 @@ class Load(Job[dict[str, Value]]):
         """The part of each slot that a read has filled with a whole record."""
         tier.count(misses=sizes.count(None))
         if errors := [one for one in sizes if isinstance(one, Exception)]:
-            self._all_answered = False
+            self._got_no_answer(tier)
             tier.report("failures", f"cannot read a record: {errors[0]}", len(errors))
         return [
             None if isinstance(size, Exception | None) or size > slot.nbytes else slot.cut(0, size)
@@ -329,7 +333,7 @@ class Load(Job[dict[str, Value]]):
             self._begun.add(owner)
             self.spawn(self._start_later_parts(owner))
         for problem in verdict.unreadable:
-            self._all_answered = False
+            self._got_no_answer(tier)
             tier.report("failures", problem)
         loaded, damaged = verdict.usable, verdict.damaged
         if len(loaded):
@@ -394,6 +398,7 @@ class Load(Job[dict[str, Value]]):
 
     async def _drop(self, tier: OrderedTier, damaged: dict[str, str]) -> None:
         """Removes damaged records, so that they are saved anew."""
+        self.blame(tier, Fault.DAMAGED)
         for name, why in damaged.items():
             tier.report("corrupt", f"dropping record {name}: {why}")
         await tier.delete(list(damaged))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 
 from xferkit.contracts.storage import Ranking
+from xferkit.runtime.future import Fault
 from xferkit.store.backend import Method
 from xferkit.store.changes import OrderedTier
 from xferkit.store.chunk import MAX_RECORDS, Chunk, pick
@@ -41,10 +42,13 @@ class Locate(Job[list[str | None]]):
                     return found
         return found
 
-    @staticmethod
-    async def _ask(tier: OrderedTier, names: Sequence[str]) -> list[bool]:
+    async def _ask(self, tier: OrderedTier, names: Sequence[str]) -> list[bool]:
         began, asked = time.monotonic(), tier.readable
-        found = await tier.contains(names)
+        try:
+            found = await tier.look_up(names)
+        except TierDown:
+            found = [False] * len(names)
+            self.blame(tier, Fault.DOWN)
         if asked:
             tier.observe("lookup_seconds", began)
         return found

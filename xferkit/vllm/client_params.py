@@ -2,17 +2,36 @@
 
 import logging
 import sys
-from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from xferkit import MAX_RETAIN_SECONDS, InputError
+from xferkit import InputError
 
 log = logging.getLogger("xferkit")
 
 T = TypeVar("T")
 Text = Annotated[str, msgspec.Meta(min_length=1, max_length=256, pattern=r"^[!-~]+\Z")]
+_Tokens = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Wishes(msgspec.Struct, frozen=True):
+    """What a client may ask of the store, in `kv_transfer_params`. Other fields are ignored."""
+
+    max_load_tokens: _Tokens | None = None
+    max_offload_tokens: _Tokens | None = None
+    retain: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    explain: bool | None = None
+
+    @property
+    def max_loaded(self) -> int:
+        """How many tokens may be loaded."""
+        return sys.maxsize if self.max_load_tokens is None else self.max_load_tokens
+
+    @property
+    def max_saved(self) -> int:
+        """How many tokens from the start may be saved, as KV or as encoder outputs."""
+        return sys.maxsize if self.max_offload_tokens is None else self.max_offload_tokens
 
 
 def convert(given: object, kind: type[T]) -> T:
@@ -22,46 +41,18 @@ def convert(given: object, kind: type[T]) -> T:
         raise InputError(f"{error}"[:200]) from None
 
 
-def max_loaded(request: Any) -> int:
-    """How many tokens may be loaded."""
-    return _limit(request, "max_load_tokens")
+def wishes(request: Any) -> Wishes:
+    # The request's own copy is cleared when a hand-off finds fault with another field.
+    extra = request.sampling_params and request.sampling_params.extra_args
+    given = extra.get("kv_transfer_params") if extra else None
+    return Wishes() if given is None else convert(given, Wishes)
 
 
 def max_saved(request: Any) -> int:
-    """How many tokens from the start may be saved, as KV or as encoder outputs."""
-    return _limit(request, "max_offload_tokens")
-
-
-def retained_seconds(request: Any) -> float | None:
-    """For how long its KV is to be retained, if the client says so."""
-    params = _given(request)
-    given = params.get("retain") if isinstance(params, Mapping) else None
-    if given is None:
-        return None
-    if type(given) not in (int, float) or not given >= 0:
-        log.warning("ignoring retain=%.80r. Give a number of seconds, 0 or more.", given)
-        return None
-    return float(min(given, MAX_RETAIN_SECONDS))
-
-
-def _given(request: Any) -> object:
-    """The request's own copy is cleared when a hand-off finds fault with another field."""
-    extra = request.sampling_params and request.sampling_params.extra_args
-    return extra.get("kv_transfer_params") if extra else None
-
-
-def _limit(request: Any, name: str) -> int:
-    """A limit that cannot be read may have been meant to forbid everything, so it does."""
-    params = _given(request)
-    if params is None:
-        return sys.maxsize
-    if not isinstance(params, Mapping):
-        log.warning("taking %s as 0, since kv_transfer_params=%.80r is no object", name, params)
+    """For a connector that leaves it to another to refuse the request. What cannot be read may have
+    been meant to forbid everything, so it does."""
+    try:
+        return wishes(request).max_saved
+    except InputError as error:
+        log.warning("storing nothing for a request. Its kv_transfer_params: %s", error)
         return 0
-    given = params.get(name)
-    if given is None:
-        return sys.maxsize
-    if type(given) is not int or given < 0:
-        log.warning("taking %s=%.80r as 0. Give a whole number of tokens, 0 or more.", name, given)
-        return 0
-    return given

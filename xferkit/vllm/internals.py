@@ -80,6 +80,7 @@ INTERNALS = {
         "drop_stale_output": "to drop the tokens that came from a load that failed",
         "kv_hints": "to retain and release what a router asks for",
         "num_in_flight_tokens": "to save only what has been computed",
+        "prefill_stats": "to count the very tokens that vLLM counts as missed",
         "prefix_cache_hit_limit": "to keep a prefix hit from skipping a pushed encoder output",
         "prompt_is_token_ids": "to name a prompt that mixes tokens and embeddings",
         "resumable": "to leave out requests whose tokens may be replaced",
@@ -231,11 +232,15 @@ class KVCore(Core):
         (self._queue.prepend_n if to_head else self._queue.append_n)(empty + free)
 
     def explain_failure(self, request_id: str, cause: str) -> None:
-        """Has vLLM answer with status 400 and the cause. Of a failed load it says only "Internal
-        server error", and its one way to say more was made for bad grammars."""
+        """Of a failed load, vLLM says only "Internal server error"."""
         if not self._scheduler.recompute_kv_load_failures:
-            error = RequestError("validation_error", cause)
-            self._scheduler.grammar_compile_error_reqs[request_id] = error
+            self.refuse(request_id, cause)
+
+    def refuse(self, request_id: str, cause: str) -> None:
+        """Has vLLM end a request after the next step, with status 400 and the cause. Its one way to
+        do so was made for bad grammars."""
+        error = RequestError("validation_error", cause)
+        self._scheduler.grammar_compile_error_reqs[request_id] = error
 
     def before_output_is_read(self, callback: Callable[[Any, Any], None]) -> None:
         """`callback` gets a step's commands, and what the workers' connectors said, if anything."""

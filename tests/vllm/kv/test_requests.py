@@ -1,10 +1,12 @@
 """What a client may ask of the store for one request, and what vLLM is told of its hit."""
 
+import math
+
 import pytest
 
 from tests.vllm.engines import BLOCK, Model, continuation, run
 from tests.vllm.kv.stores import TOKENS, loaded, paths, skipped
-from tests.vllm.servers import prompt
+from tests.vllm.servers import kv_config, prompt
 
 pytestmark = pytest.mark.vllm
 
@@ -40,30 +42,39 @@ def test_a_load_is_limited_past_what_vllm_has(start, store):
     assert skipped(engine, params={"max_load_tokens": 2 * BLOCK}) == 3 * BLOCK
 
 
-@pytest.mark.parametrize("bad", [-1, "0", "none", 0.0, False, True, [0], {}])
-def test_a_limit_that_is_no_count_allows_nothing(start, store, caplog, bad):
-    engine = start(store)
-    loaded(engine, params={"max_offload_tokens": bad})
-    assert paths(store) == [] and "taking max_offload_tokens" in caplog.text
-    loaded(engine)
-    assert [loaded(engine, params={"max_load_tokens": one}) for one in (bad, None)] == [0, WHOLE]
+BAD = [
+    *({"max_offload_tokens": bad} for bad in (-1, "0", "none", 0.0, False, True, [0], {})),
+    *({"max_load_tokens": bad} for bad in (-1, "all", 1.5)),
+    *({"retain": bad} for bad in (-1, "60", True, [60], {}, math.nan)),
+    *({"explain": bad} for bad in ("yes", 1, {})),
+]
 
 
-@pytest.mark.parametrize(
-    "params",
-    [
-        '{"max_offload_tokens": 0}',
-        [{"max_offload_tokens": 0}],
-        0,
-        "",
-        {"max_offload_tokens": 0, "max_load_tokens": "all"},
-        {"max_offload_tokens": 0, "do_remote_decode": "yes"},
-    ],
-)
-def test_parameters_that_are_unusable_in_part_or_whole_store_nothing(start, store, params):
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_a_wish_that_cannot_be_read_fails_its_request_alone_with_the_cause(start, store, policy):
+    config = kv_config(weights_id="w", **store) | {"kv_load_failure_policy": policy}
+    engine, other = start(None, kv=config), prompt(5, seed=1)
+    beside = engine.add(other, 8)
+    answers = [engine.add(TOKENS, 1, params) for params in BAD]
+    whole = [engine.add(TOKENS, 1, params) for params in ('{"retain": 0}', [{}], 0, "")]
+    whole += [engine.add([5], 1, "x"), engine.add(TOKENS, 1, "x", prompt_logprobs=0)]
+    run(engine)
+    for params, answer in zip(BAD, answers, strict=True):
+        assert f"`$.{next(iter(params))}`" in answer.error.message
+    assert all("Expected `object`" in answer.error.message for answer in whole)
+    assert all(one.reason == "error" and not one.computed for one in answers + whole)
+    assert beside.tokens == continuation(other, 8)
+    assert paths(store) == [] and engine.blocks_in_use == 0
+    assert engine.counts["rejections"] == len(answers + whole)
+
+
+def test_a_limit_may_be_null_or_of_any_size_and_other_fields_are_left_alone(start, store):
     engine = start(store)
-    assert loaded(engine, params=params) == 0
+    assert loaded(engine, params={"max_offload_tokens": 0, "do_remote_decode": "yes"}) == 0
     assert paths(store) == []
+    loaded(engine, params={"max_offload_tokens": 2**64 - 1})
+    for limit in (None, 2**64 - 1):
+        assert loaded(engine, params={"max_load_tokens": limit}) == WHOLE
 
 
 def test_vllm_learns_which_kind_of_tier_each_token_came_from(start, store, memory):

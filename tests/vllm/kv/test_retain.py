@@ -1,7 +1,6 @@
 """What a client asks to have retained outlasts the traffic that would evict it."""
 
 import json
-import math
 import time
 
 import pytest
@@ -74,13 +73,6 @@ def test_no_client_retains_more_than_a_share_of_the_tier(engine):
         skipped(engine, tokens, params={"retain": 3600})
     kept = [survives(engine, tokens) for tokens in prompts[::-1][:5]]
     assert kept[0] == WHOLE and sum(kept) <= 32 * BLOCK
-
-
-@pytest.mark.parametrize("bad", [-1, "60", True, [60], {}, math.nan])
-def test_a_time_that_cannot_be_read_is_ignored(engine, caplog, bad):
-    skipped(engine, SYSTEM, params={"retain": bad})
-    assert "ignoring retain" in caplog.text and loaded(engine, SYSTEM) == WHOLE
-    assert survives(engine) == 0
 
 
 def test_a_hint_retains_until_every_lease_is_released(engine):

@@ -193,6 +193,8 @@ class KVReport(KVConnectorWorkerMetadata):
     failed: list[int] = attrs.Factory(list)
     # For each load that failed, how many of its request's tokens are sound all the same.
     sound_tokens: list[tuple[str, int]] = attrs.Factory(list)
+    # For such a load, each tier that was at fault, or "" if that is not known, and its `Fault`.
+    faults: list[tuple[str, str, str]] = attrs.Factory(list)
     load_seconds: list[tuple[str, float]] = attrs.Factory(list)
     evicted: list[str] = attrs.Factory(list)
     revisions: list[tuple[int, Revision]] = attrs.Factory(list)

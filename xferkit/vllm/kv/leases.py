@@ -11,7 +11,7 @@ import time
 from operator import itemgetter
 
 from xferkit import MAX_RETAIN_SECONDS
-from xferkit.vllm import client_params, internals
+from xferkit.vllm import internals
 from xferkit.vllm.kv.commands import Prefix, RetainCommand
 from xferkit.vllm.kv.engine import KVEngine
 from xferkit.vllm.kv.request import RequestState
@@ -45,8 +45,8 @@ class Leases:
                 if other.request.cache_salt == request.cache_salt and not is_sibling:
                     other.leases.pop(name, None)
             self._tell(self._forget((request.cache_salt, name)))
-        if (seconds := client_params.retained_seconds(request)) is not None:
-            state.leases[""] = seconds  # No hint has this name.
+        if (seconds := state.wishes.retain) is not None:
+            state.leases[""] = min(seconds, MAX_RETAIN_SECONDS)  # No hint has this name.
         if state.leases:
             self._asking.add(state)
 

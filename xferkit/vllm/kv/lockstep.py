@@ -70,5 +70,6 @@ def _renamed(report: KVReport, names: dict[str, str]) -> KVReport:
     return attrs.evolve(
         report,
         sound_tokens=[(names[name], tokens) for name, tokens in report.sound_tokens],
+        faults=[(names[name], tier, fault) for name, tier, fault in report.faults],
         load_seconds=[(names[name], seconds) for name, seconds in report.load_seconds],
     )

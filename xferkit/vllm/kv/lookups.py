@@ -31,6 +31,8 @@ class Lookup:
         self.search, self.local, self.deadline = search, local, deadline
         self.rounds = search.run()
         self.complete = self.used = False
+        # The tiers that did not answer.
+        self.faults: dict[str, str] = {}
         self.thread: Future[None] | None = None
 
     @property
@@ -94,6 +96,8 @@ class Lookups:
     def _next_round(self, lookup: Lookup, last: Answer | None) -> Answer | None:
         try:
             tiers: Sequence[str | None] | None = last.result() if last else None
+            if last:
+                lookup.faults.update(last.faults)
             return self._index.locate(*lookup.rounds.send(tiers))  # type: ignore[arg-type]
         except StopIteration:
             lookup.complete = True

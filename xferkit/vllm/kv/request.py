@@ -10,6 +10,7 @@ from xferkit.prefix.keys import Medium, Prefixes, Prompt
 from xferkit.prefix.search import Hit
 from xferkit.prefix.spans import Run
 from xferkit.vllm import internals
+from xferkit.vllm.client_params import Wishes
 from xferkit.vllm.identity import Adapter
 from xferkit.vllm.kv.commands import Start
 from xferkit.vllm.kv.lookups import Lookup
@@ -38,8 +39,8 @@ class RequestState:
     request: Any
     # How much of its prompt goes from prefill to decode, if any does.
     handed_tokens: int
-    # The client's limits: how many tokens may be loaded, and how many from the start may be saved.
-    max_loaded: int
+    wishes: Wishes
+    # How many tokens from its start may be saved.
     max_saved: int
     phase: Phase = Phase.NEW
     # None until they have been made, and for a request whose inputs cannot be named.
@@ -49,6 +50,15 @@ class RequestState:
     hit: Hit = Hit()
     # What its lookup found, also if that was not loaded.
     found: Hit = Hit()
+    # How far the store had its prompt, with the tiers that were declined.
+    stored_tokens: int = 0
+    # Whether a tier that did not answer may have more of it.
+    lookup_failed: bool = False
+    # What was wrong with any tier: a `Fault`, or that it was declined.
+    lookup_faults: dict[str, str] = attrs.Factory(dict)
+    load_faults: dict[str, str] = attrs.Factory(dict)
+    # Why it missed, if it has asked.
+    account: dict[str, Any] | None = None
     from_prefill: bool = False
     # The tokens that vLLM's own cache had, and the step in which it last said so.
     local: int = 0
@@ -64,7 +74,9 @@ class RequestState:
     load_seconds: float = 0.0
     # A request gets no second load after one has failed, and its saves replace what is stored.
     load_failed: bool = False
-    # Why the request's transfer parameters are unusable, if they are.
+    # Whether vLLM has been told to fail it, since its wishes cannot be read.
+    is_refused: bool = False
+    # Why its hand-off's parameters are unusable, if they are.
     rejection: str | None = None
 
     # The seconds for which its values are to be retained, by the name of the lease.
@@ -121,6 +133,7 @@ class RequestState:
     def start_over(self) -> None:
         """For a request that holds no KV, when its keys may have changed."""
         self.prefixes, self.adapter, self.found, self.may_save = None, None, Hit(), True
+        self.stored_tokens, self.lookup_failed, self.lookup_faults = 0, False, {}
         self.forget_blocks()
 
     def forget_blocks(self) -> None:

@@ -22,6 +22,7 @@ from xferkit.vllm.kv.commands import Prefix, SaveCommand, TouchCommand
 from xferkit.vllm.kv.engine import KVEngine
 from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.leases import Leases
+from xferkit.vllm.kv.misses import Misses
 from xferkit.vllm.kv.request import Phase, RequestState, Snapshot
 from xferkit.vllm.kv.spares import Spare, Spares
 
@@ -51,8 +52,11 @@ class _Batch:
 
 
 class Saves:
-    def __init__(self, engine: KVEngine, events: Events, spares: Spares, leases: Leases) -> None:
+    def __init__(
+        self, engine: KVEngine, events: Events, spares: Spares, leases: Leases, misses: Misses
+    ) -> None:
         self._engine, self._events, self._spares, self._leases = engine, events, spares, leases
+        self._misses = misses
         self._next_refill = 0.0
         self._shards = [engine.topology.shards(group) for group in range(len(engine.groups))]
         self._windows = [
@@ -367,6 +371,7 @@ class Saves:
         for (state, _), prefix in zip(batch.requests, batch.prefixes, strict=True):
             if succeeded:
                 self._events.stored(state.request, prefix.values)
+            self._misses.saved(prefix.values, succeeded)
             state.saves_in_flight -= 1
             if state.left_blocks and not state.saves_in_flight:
                 self._spares.requeue(state.left_blocks)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from xferkit import Connector, Metrics, Pressure
+from xferkit import Connector, InputError, Metrics, Pressure
 from xferkit.prefix.groups import Group, GroupKind
 from xferkit.prefix.keys import Prefixes
 from xferkit.prefix.search import Hit, Search
@@ -32,6 +32,7 @@ from xferkit.vllm.kv.leases import Leases
 from xferkit.vllm.kv.loads import Loads
 from xferkit.vllm.kv.lockstep import Lockstep
 from xferkit.vllm.kv.lookups import Lookups
+from xferkit.vllm.kv.misses import Misses
 from xferkit.vllm.kv.overlap import Overlap, can_overlap
 from xferkit.vllm.kv.request import Phase, RequestState, Snapshot, prompt_of
 from xferkit.vllm.kv.revisions import KVRevisions
@@ -76,7 +77,8 @@ class Scheduler:
         self._loads = Loads(engine, self._slow_tiers, self._check)
         self._spares = Spares(engine, core, self._pressure, enabled=self._can_spare())
         self._leases = Leases(engine)
-        self._saves = Saves(engine, self._events, self._spares, self._leases)
+        self._misses = Misses(engine, self._metrics, self._transport)
+        self._saves = Saves(engine, self._events, self._spares, self._leases, self._misses)
         self._rank_names = [info.name for info in infos]
         self._overlap: Overlap | None = None
         alone = core.has_one_connector
@@ -129,6 +131,8 @@ class Scheduler:
 
     def arrived(self, request: Any) -> None:
         state = self._state_of(request)
+        if state.is_refused:
+            return
         self._media.start(request)
         if self._lookups:
             self._leases.arrived(state)
@@ -145,6 +149,8 @@ class Scheduler:
         if request.request_id in self._loads.running:  # It was preempted under its load.
             return None, False
         state = self._state_of(request)
+        if state.is_refused:
+            return None, False
         state.start = Start()
         can_wait = not (state.load_failed or state.rejection)
         tokens = None if can_wait and self._spares.has_held_back else self._match(state, local)
@@ -210,6 +216,7 @@ class Scheduler:
             if state.from_prefill and self._transport:
                 by_plugin = {self._transport: external}
             self._tokens.promised(request, external, by_plugin)
+        self._misses.admitted(state, external)
         if state.local and self._revisions.cache_is_mixed:
             state.may_save = False
         inbound, name = self._engine.commands.inbound, request.request_id
@@ -305,6 +312,9 @@ class Scheduler:
             for name, sound in report.sound_tokens:
                 if state := self._states.get(name):
                     state.sound = sound if state.sound is None else min(sound, state.sound)
+            for name, tier, fault in report.faults:
+                if state := self._states.get(name):
+                    state.load_faults[tier or state.slowest_tier] = fault
             for name, seconds in report.load_seconds:
                 if state := self._states.get(name):
                     state.load_seconds = max(seconds, state.load_seconds)
@@ -330,7 +340,8 @@ class Scheduler:
             self._engine.commands.inbound.append(GiveUpCommand(request.request_id))
         state.move(Phase.FINISHED)
         self._saves.finish(state)
-        return self._handoff.finish(state) if self._handoff else None
+        params = self._handoff.finish(state) if self._handoff else None
+        return {**(params or {}), **self._misses.explanation(state)} or None
 
     def reset(self) -> None:
         """The operator says that what is stored no longer holds. Other instances may still use it,
@@ -397,13 +408,25 @@ class Scheduler:
     def _state_of(self, request: Any) -> RequestState:
         if (state := self._states.get(request.request_id)) is None:
             handed = self._engine.handed_tokens(request.num_prompt_tokens)
-            limits = client_params.max_loaded(request), client_params.max_saved(request)
-            state = self._states[request.request_id] = RequestState(request, handed, *limits)
+            wishes = self._wishes_of(request)
+            own = wishes or client_params.Wishes()
+            state = RequestState(request, handed, own, own.max_saved, is_refused=not wishes)
+            self._states[request.request_id] = state
             if self._handoff:
                 self._handoff.add(state)
             if not isinstance(request.kv_transfer_params, dict):
                 request.kv_transfer_params = None  # vLLM reads them too, and trusts their type.
         return state
+
+    def _wishes_of(self, request: Any) -> client_params.Wishes | None:
+        """Fails the request if they cannot be read."""
+        try:
+            return client_params.wishes(request)
+        except InputError as error:
+            log.warning("failing request %r: kv_transfer_params: %s", request.request_id, error)
+            self._metrics.count(rejections=1)
+            self._core.refuse(request.request_id, f"kv_transfer_params: {error}")
+            return None
 
     def _named(self, state: RequestState) -> bool:
         """Gives a request its prefixes, if it can have any. False while that is not known yet."""
@@ -470,7 +493,8 @@ class Scheduler:
         if self._handoff and self._handoff.decode.expects(state):
             return True
         engine = self._engine
-        most = min(request.num_tokens - engine.always_computed, state.local + state.max_loaded)
+        most = request.num_tokens - engine.always_computed
+        most = min(most, state.local + state.wishes.max_loaded)
         wanted = range(state.local, engine.hit_within(most))
         if not wanted:
             return True
@@ -483,19 +507,32 @@ class Scheduler:
         lookup = state.lookup
         if not lookup.ended:
             return False
+        if not lookup.used:
+            state.lookup_faults, state.stored_tokens = dict(lookup.faults), 0
+            state.lookup_failed = bool(state.lookup_faults) or not lookup.complete
         if lookup.complete and not lookup.used:
             lookup.used = True
-            state.hit = lookup.search.hit(self._declinable_tiers, self._speeds.worth_loading)
-            if state.hit.tokens < lookup.search.hit((), self._speeds.worth_loading).tokens:
-                self._metrics.count(declined_loads=1)
-            elif state.hit.tokens < lookup.search.longest:
-                self._metrics.count(misses=1)
+            self._take_hit(state, lookup.search)
         # A full tier may lack the head that vLLM's cache has, and yet hold the rest.
         ended_in_head = lookup.used and max(lookup.local, state.hit.shared) < state.local
         if ended_in_head and not engine.sparse_groups:
             state.lookup = None
             return self._looked_up(state)
         return True
+
+    def _take_hit(self, state: RequestState, search: Search) -> None:
+        declined = [
+            tier
+            for tier, tokens in search.tokens_by_tier().items()
+            if tier in self._declinable_tiers and not self._speeds.worth_loading(tier, tokens)
+        ]
+        state.hit = search.hit(declined)
+        state.stored_tokens = search.hit().tokens if declined else state.hit.tokens
+        if state.hit.tokens < state.stored_tokens:
+            state.lookup_faults |= dict.fromkeys(declined, "slow")
+            self._metrics.count(declined_loads=1)
+        elif state.hit.tokens < search.longest:
+            self._metrics.count(misses=1)
 
     def _around_cache_reset(self, reset: Callable[[], bool]) -> bool:
         """vLLM refuses a reset while any block is held, and an engine that runs in its caller's

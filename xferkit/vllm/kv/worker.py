@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
-from xferkit import Blocks, Operation, Tag, backoff
+from xferkit import Blocks, Fault, Operation, Tag, backoff
 from xferkit.prefix import shards
 from xferkit.prefix.groups import GroupKind
 from xferkit.prefix.shards import Heads, Topology
@@ -360,6 +360,10 @@ class Worker:
         elif inbound.progress:
             self._report_load(inbound.progress, futures)
         if inbound.progress:
+            for future in futures:
+                # A load that was stuck has had no time to find the tier at fault.
+                faults = future.faults or ({"": Fault.DOWN} if broken else {})
+                self._report.faults += [(request, *fault) for fault in faults.items()]
             self._report.read.append(inbound.progress.command.job)
             self._report.done.append(inbound.progress.command.job)
         return broken or not inbound.expects_more
