@@ -14,6 +14,7 @@ COUNTERS = {
     "misses": "Keys that were looked for and not delivered. For a plugin: absent records.",
     "hit_tokens": "Prompt tokens that vLLM was told not to compute, since a load would bring them.",
     "lost_tokens": "Tokens that were computed after all, because their load failed.",
+    "missed_tokens": "Prompt tokens that neither vLLM's cache nor a load supplied, by reason.",
     "prefill_seconds_saved": "An estimate of the time that computing loaded tokens would take.",
     "evictions": "Records that this process removed from a full tier to make room.",
     "corrupt": "Records and pushes that failed their checksum.",

@@ -1,7 +1,8 @@
 """Carries `Connector.stats()` to vLLM's log line and its Prometheus endpoint.
 
 What travels is flat: `{"KIND|NAME|PLUGIN|DETAIL": number}`, where counters and histograms are
-changes since the last time, and gauges are levels with their process as the detail.
+changes since the last time, and gauges are levels with their process as the detail. Missed tokens
+have their reason as the detail.
 """
 
 import functools
@@ -25,6 +26,9 @@ log = logging.getLogger("vllm.xferkit")
 # The `plugin` label of the connector's own figures.
 WHOLE = "all"
 _INTERVAL = 1.0
+# A scheduler counts these as `missed_tokens_REASON`, and they are exported with a `reason` label.
+_MISSED = "missed_tokens"
+_REASONS = ("never_seen", "evicted", "tier_down", "damaged", "declined", "opted_out", "unaligned")
 _EDGES = (0, *Metrics.BUCKETS, float("inf"))
 # The facts that say where a tier is. A plugin's others might hold anything.
 _PLACES = ("path", "server", "endpoint", "master")
@@ -104,7 +108,9 @@ class Deltas:
         for name, value in table.items():
             if isinstance(value, str):  # A plugin's own fact, whatever its name.
                 continue
-            if name in Metrics.COUNTERS:
+            if (reason := name.removeprefix(f"{_MISSED}_")) != name and reason in _REASONS:
+                yield f"counter|{_MISSED}|{plugin}|{reason}", value
+            elif name in Metrics.COUNTERS and name != _MISSED:
                 yield f"counter|{name}|{plugin}|", value
             elif name in Metrics.GAUGES:
                 yield f"gauge|{name}|{plugin}|{self._process}", value
@@ -134,8 +140,13 @@ class Stats:
         return self
 
     def reduce(self) -> dict[str, int | float]:
-        fields = ((key.split("|"), value) for key, value in self.data.items())
-        return {f[1]: round(n, 3) for f, n in fields if f[0] == "counter" and f[2] == WHOLE and n}
+        """The connector's own counters, for vLLM's log line."""
+        counts = {}
+        for key, value in self.data.items():
+            kind, name, plugin, reason = key.split("|")
+            if kind == "counter" and plugin == WHOLE and value:
+                counts[f"{name}_{reason}" if reason else name] = round(value, 3)
+        return counts
 
 
 class Exporter:
@@ -159,7 +170,7 @@ class Exporter:
         for key, value in data.items():
             kind, name, plugin, detail = key.split("|")
             if kind == "counter":
-                self._series(name, engine_idx, plugin).inc(value)
+                self._series(name, engine_idx, plugin, *filter(None, [detail])).inc(value)
             elif kind == "gauge":
                 self._series(name, engine_idx, plugin, detail).set(value)
             elif detail != "sum":
@@ -184,7 +195,8 @@ def _declare(types: tuple[tuple[type, type], ...], labels: tuple[str, ...]) -> d
     histogram = make[prometheus_client.Histogram]
     metrics = {}
     for name, text in Metrics.COUNTERS.items():
-        metrics[name] = counter(name=f"xferkit_{name}", documentation=text, labelnames=labels)
+        own = (*labels, "reason") if name == _MISSED else labels
+        metrics[name] = counter(name=f"xferkit_{name}", documentation=text, labelnames=own)
     for name, text in Metrics.GAUGES.items():
         metrics[name] = gauge(
             name=f"xferkit_{name}",

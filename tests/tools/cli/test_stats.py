@@ -113,6 +113,20 @@ def test_a_count_that_starts_again_or_is_text_gives_prometheus_nothing_to_refuse
     assert taken == [[5], [0], [1], []]
 
 
+def test_missed_tokens_are_one_counter_with_a_label_for_their_reason(adapter):
+    registry = prometheus_client.CollectorRegistry()
+    kinds = (prometheus_client.Counter, prometheus_client.Gauge, prometheus_client.Histogram)
+    makers = {kind: functools.partial(kind, registry=registry) for kind in kinds}
+    exporter = adapter["KVPrometheus"](None, makers, ["engine"], {0: ["0"]})
+    scheduler = Metrics()
+    scheduler.count(missed_tokens_evicted=32, missed_tokens_tier_down=5)
+    exporter.observe(adapter["Deltas"]("scheduler", scheduler.snapshot).take())
+    labels = {"engine": "0", "cache": "kv", "plugin": "all"}
+    for reason, tokens in {"evicted": 32, "tier_down": 5}.items():
+        own = labels | {"reason": reason}
+        assert registry.get_sample_value("xferkit_missed_tokens_total", own) == tokens
+
+
 def test_the_line_at_the_start_names_each_tier_and_its_place(adapter, tmp_path, caplog):
     down = {"plugin": "file", "name": "nfs", "read_only": True, "optional": True}
     down["options"] = {"path": tmp_path / "absent"}
@@ -134,6 +148,7 @@ def exported(used, adapter):
     exporter = adapter["KVPrometheus"](None, makers, ["model_name", "engine"], {0: ["model", "0"]})
     scheduler = Metrics()
     scheduler.count(recomputes=0, declined_loads=0, rejections=0, hit_tokens=0, lost_tokens=0)
+    scheduler.count(missed_tokens_never_seen=0)
     scheduler.count("file", hit_tokens=0, prefill_seconds_saved=0)
     exporter.observe(adapter["Deltas"]("worker", used.stats, scheduler.snapshot).take())
     samples = [sample for metric in registry.collect() for sample in metric.samples]
