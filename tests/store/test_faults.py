@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 import torch
 
-from tests.store.tiers import holds, near
+from tests.store.tiers import far, holds, near
 from tests.support import eventually, pattern
+from xferkit import Fault
 
 MIB = 1 << 20
 
@@ -108,3 +109,19 @@ def test_loads_go_on_beside_a_stuck_save_and_after_a_failed_one(connect, monkeyp
     monkeypatch.setattr(near, "write", locked)
     assert connector.save({"failed": value(5000)}).result() == {"failed": False}
     assert holds(connector, stored) and all(connector.contains(stored))
+
+
+def test_a_future_tells_a_miss_from_a_tier_that_is_down_or_damaged(connect):
+    def ended(future):
+        return future.result(), future.faults
+
+    connector = connect()
+    connector.save({"a": value(5000)}).result()
+    assert ended(connector.locate(["a", "b"])) == (["near", None], {})
+    assert ended(connector.load(["b"])) == ({}, {})
+    near.records = {name: data[:-1] + b"?" for name, data in near.records.items()}
+    found, faults = ended(connector.load(["a"]))
+    assert list(found) == ["a"] and faults == {"near": Fault.DAMAGED}
+    far.down = True
+    assert ended(connector.locate(["b"])) == ([None], {"far": Fault.DOWN})
+    assert ended(connector.load(["b"])) == ({}, {"far": Fault.DOWN})

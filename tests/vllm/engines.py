@@ -567,7 +567,8 @@ class Engine:
                         output.kv_transfer_params,
                     )
             if outputs.scheduler_stats and (data := outputs.scheduler_stats.kv_connector_stats):
-                self.counts.update(KVStats(data).reduce())
+                # `MultiConnector` keeps each connector's under its name.
+                self.counts.update(KVStats(data.get("XferkitConnector", data)).reduce())
             if outputs.scheduler_stats:
                 self.sources.update(
                     outputs.scheduler_stats.connector_prefix_cache_stats.hits_by_source

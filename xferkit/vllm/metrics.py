@@ -28,7 +28,6 @@ WHOLE = "all"
 _INTERVAL = 1.0
 # A scheduler counts these as `missed_tokens_REASON`, and they are exported with a `reason` label.
 _MISSED = "missed_tokens"
-_REASONS = ("never_seen", "evicted", "tier_down", "damaged", "declined", "opted_out", "unaligned")
 _EDGES = (0, *Metrics.BUCKETS, float("inf"))
 # The facts that say where a tier is. A plugin's others might hold anything.
 _PLACES = ("path", "server", "endpoint", "master")
@@ -108,7 +107,7 @@ class Deltas:
         for name, value in table.items():
             if isinstance(value, str):  # A plugin's own fact, whatever its name.
                 continue
-            if (reason := name.removeprefix(f"{_MISSED}_")) != name and reason in _REASONS:
+            if (reason := name.removeprefix(f"{_MISSED}_")) != name and plugin == WHOLE:
                 yield f"counter|{_MISSED}|{plugin}|{reason}", value
             elif name in Metrics.COUNTERS and name != _MISSED:
                 yield f"counter|{name}|{plugin}|", value

@@ -61,7 +61,8 @@ def test_a_wish_that_cannot_be_read_fails_its_request_alone_with_the_cause(start
     run(engine)
     for params, answer in zip(BAD, answers, strict=True):
         assert f"`$.{next(iter(params))}`" in answer.error.message
-    assert all("Expected `object`" in answer.error.message for answer in whole)
+    for answer in whole:
+        assert "Expected `object`" in answer.error.message
     assert all(one.reason == "error" and not one.computed for one in answers + whole)
     assert beside.tokens == continuation(other, 8)
     assert paths(store) == [] and engine.blocks_in_use == 0

@@ -426,6 +426,7 @@ class Scheduler:
             log.warning("failing request %r: kv_transfer_params: %s", request.request_id, error)
             self._metrics.count(rejections=1)
             self._core.refuse(request.request_id, f"kv_transfer_params: {error}")
+            request.prefix_cache_hit_limit = None  # With one, vLLM lets no connector hold it back.
             return None
 
     def _named(self, state: RequestState) -> bool:
