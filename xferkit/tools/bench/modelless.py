@@ -53,9 +53,9 @@ def _connect(config: Any, cache_config: Any, caches: Any) -> Any:
         own = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
     if isinstance(own, connector.XferkitConnector):
         # Steps take no time, so no tier would keep up unless each save waited for them all.
-        store = own._worker._connector
+        store: Any = own._worker._connector
         save = store.save
-        store.save = lambda *given, **more: save(*given, **more | {"write_behind": False})  # type: ignore[method-assign]
+        store.save = lambda *given, **more: save(*given, **more | {"write_behind": False})
     with mock.patch.object(glue, "get_kv_transfer_group", lambda: own):
         is_new = vllm.__version_tuple__[:2] >= (0, 36)
         arguments = (cache_config, caches, None) if is_new else (caches,)
