@@ -13,6 +13,8 @@ from typing import Any
 
 from xferkit import Fault, Metrics
 from xferkit.prefix import history, spans
+from xferkit.prefix.keys import Prefixes
+from xferkit.prefix.search import Hit
 from xferkit.vllm.kv.commands import Values
 from xferkit.vllm.kv.engine import KVEngine
 from xferkit.vllm.kv.request import RequestState
@@ -41,6 +43,17 @@ class Misses:
         self._engine, self._metrics, self._transport = engine, metrics, transport
         self._history = history.History(engine)
         self._count(dict.fromkeys(Reason, 0))
+        # The hits whose loads start in the step that is being planned, and in the one before.
+        self._loading: list[tuple[Hit, Prefixes, str]] = []
+        self._unnoted: list[tuple[Hit, Prefixes, str]] = []
+
+    def step(self) -> None:
+        """What is loaded enters the history a step later, so that no load waits for that."""
+        for hit, prefixes, label in self._unnoted:
+            for run in hit.runs:
+                keys = spans.keys_of(run, self._engine.groups[run.group], prefixes, label)
+                self._history.note(run.group, keys, history.STORED)
+        self._unnoted, self._loading = self._loading, []
 
     def saved(self, saved: Iterable[Values], succeeded: bool) -> None:
         outcome = history.STORED if succeeded else history.REFUSED
@@ -60,10 +73,7 @@ class Misses:
                 position = end
         self._count(missed)
         if external and state.prefixes:
-            for run in state.hit.runs:
-                group, label = self._engine.groups[run.group], self._engine.key_label
-                keys = spans.keys_of(run, group, state.prefixes, label)
-                self._history.note(run.group, keys, history.STORED)
+            self._loading.append((state.hit, state.prefixes, self._engine.key_label))
         if state.wishes.explain:
             state.account = {
                 "prompt_tokens": known.num_prompt_tokens,

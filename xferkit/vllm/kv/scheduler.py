@@ -287,6 +287,7 @@ class Scheduler:
             self._lookups.next_step()
             # A step that waits for a load says nothing of how quickly the model computes.
             self._speeds.step_began(0 if unchecked else prompt_tokens)
+        self._misses.step()
         commands = self._engine.take_commands()
         commands.computes, commands.unchecked = bool(output.num_scheduled_tokens), unchecked
         self._revisions.describe(commands)
