@@ -42,8 +42,8 @@ class Pair:
     def offer(self, request):
         return self.prefill.add(request, "family", "t", self.now)
 
-    def claim(self, request, *, prefilled=False):
-        self.decode.add(DecodeClaim(request, "p:1", "t", prefilled, self.now))
+    def claim(self, request, *, prefilled=False, only=False):
+        self.decode.add(DecodeClaim(request, "p:1", "t", prefilled, self.now, only))
         return request
 
     def ask(self, request):
@@ -138,11 +138,43 @@ def test_a_claim_keeps_its_blocks_until_it_is_declined(held):
     assert [order.expired for order in held.orders(FreeBlocks)] == [False]
 
 
-def test_another_prompt_under_the_same_id_fails_and_takes_nothing_away(held):
-    held.ask(held.claim(Request(handed_digest="other"), prefilled=True))
+def test_another_prompt_under_the_same_id_is_refused_and_takes_nothing_away(held):
+    held.ask(other := held.claim(Request(handed_digest="other"), prefilled=True))
     held.step()
-    assert [loss.fatal for loss in held.orders(PrefillLost)] == [True]
+    assert ["another prompt" in loss.reason for loss in held.orders(PrefillLost)] == [True]
+    held.decode.finish(other)
+    held.step()
     assert not held.orders(PushBlocks) and not held.orders(FreeBlocks)
+
+
+@pytest.mark.parametrize("asks", ["before the offer", "after the offer", "for nothing"])
+def test_an_only_sequence_that_renders_differently_waits_for_nothing_and_frees_the_prefill(asks):
+    pair, first = Pair(), Request()
+    second = pair.claim(Request(handed_digest="other"), only=True)
+    if asks == "before the offer":
+        pair.ask(second)
+        pair.step()
+        assert not pair.orders(PrefillLost)
+    pair.offer(first)
+    if asks == "after the offer":
+        pair.ask(second)
+    pair.step((first, 500))
+    assert len(pair.orders(PrefillLost)) == (asks != "for nothing")
+    pair.step((first, first.prompt_tokens))
+    pair.decode.finish(second)
+    pair.step()
+    assert [order.expired for order in pair.orders(FreeBlocks)] == [False]
+    assert not pair.orders(PushBlocks)
+
+
+def test_an_only_sequence_that_is_given_up_in_mid_transfer_ends_its_offer():
+    pair, first = Pair(), Request()
+    pair.offer(first)
+    pair.ask(second := pair.claim(Request(), only=True))
+    pair.step((first, 500))
+    pair.decode.finish(second)
+    pair.step()
+    assert not pair.prefill.offers
 
 
 def test_blocks_of_earlier_weights_are_not_pushed(held):
@@ -150,7 +182,7 @@ def test_blocks_of_earlier_weights_are_not_pushed(held):
     held.step()
     held.identity["weights"] = "second"
     held.step()
-    assert [loss.fatal for loss in held.orders(PrefillLost)] == [False]
+    assert ["weights have changed" in loss.reason for loss in held.orders(PrefillLost)] == [True]
     assert not held.orders(PushBlocks) and held.orders(FreeBlocks)
 
 

@@ -152,10 +152,27 @@ def test_another_requests_id_gets_no_kv_and_takes_none_away(pair, other):
     thief = consumer.add(count=1, params=params, **other)
     twin = producer.add(prompt(50), 1, OFFER | {"transfer_id": params["transfer_id"]})
     run(*pair, until=lambda: thief.reason and twin.reason)
-    assert (thief.reason, twin.reason) == ("error", "error")
+    assert (thief.tokens, thief.computed) == (continuation(other["tokens"], 1), len(TOKENS))
+    assert twin.reason == "error" and not consumer.counts["receipts"]
     owner = consumer.add(TOKENS, 1, params)
     run(*pair)
     assert (owner.tokens, owner.computed) == (continuation(TOKENS, 1), 1)
+
+
+@pytest.mark.parametrize("at_once", [False, True], ids=["in turn", "at once"])
+def test_a_prompt_that_renders_differently_is_computed_and_its_prefill_is_freed(pair, at_once):
+    producer, consumer = pair
+    other = [*TOKENS[:50], 7, *TOKENS[51:]]
+    if at_once:
+        params = where(producer, consumer) | {"transfer_id": "t"}
+        producer.add(TOKENS, 1, OFFER | {"transfer_id": "t"})
+    else:
+        params = prefill(producer)
+    answer = consumer.add(other, 3, params | {"remote_only_sequence": True})
+    run(*pair)
+    assert not producer.blocks_in_use
+    assert answer.tokens == continuation(other, 3) and consumer.counts["recomputes"] == 1
+    assert not producer.counts["expiries"] and not consumer.counts["expiries"]
 
 
 def test_no_request_makes_an_instance_contact_an_unlisted_address(start):

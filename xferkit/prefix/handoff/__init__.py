@@ -20,5 +20,6 @@ what has piled up in it: messages to send, and orders for the engine. Messages t
 order, or their sender is told that they did not.
 
 A transfer id stands for one client's request, which may have several sequences. An offer is found
-among them by its prompt's digest.
+among them by its prompt's digest. Each instance renders the request itself, and a template with the
+time in it gives them different prompts. Decode then finds no offer, and computes its own prompt.
 """

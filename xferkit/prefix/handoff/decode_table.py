@@ -56,6 +56,8 @@ class DecodeClaim(Generic[R]):
     # Whether the prefill request had finished before this one was sent.
     prefilled: bool
     added_at: float
+    # Whether the router has said that the transfer has no other sequence.
+    is_only_sequence: bool = False
     state: ClaimState = ClaimState.QUEUED
     renewed_at: float = -math.inf
     # The start of the prefill instance that has said that it has the offer.
@@ -80,12 +82,10 @@ class ReceiveBlocks(NamedTuple, Generic[R]):
 
 
 class PrefillLost(NamedTuple, Generic[R]):
-    """Compute the prompt here, or with `fatal` fail the request. A claim that is GIVEN_UP has a
-    load, which must be stopped first."""
+    """Compute the prompt here. A claim that is GIVEN_UP has a load, which must be stopped first."""
 
     claim: DecodeClaim[R]
     reason: str
-    fatal: bool = False
     expired: bool = False
 
 
@@ -165,6 +165,7 @@ class DecodeTable(Generic[R]):
             request.local,
             self._geometry.topology,
             list(rank_addresses),
+            claim.is_only_sequence,
         )
         self.outbox.append((claim.peer, asked))
 
@@ -175,18 +176,18 @@ class DecodeTable(Generic[R]):
         self._waiting.pop(claim.nonce, None)
         if delivered:
             self._delivered.setdefault(claim.transfer_id, set()).add(request.handed_digest)
-        else:
-            digest = request.handed_digest or messages.ANY_PROMPT
-            self.outbox.append(
-                (claim.peer, Decline(claim.transfer_id, digest, claim.nonce or None))
-            )
+            return
+        # The prefill instance may have rendered another prompt, which nobody else will ask for.
+        digest = None if claim.is_only_sequence else request.handed_digest
+        decline = Decline(claim.transfer_id, digest or messages.ANY_PROMPT, claim.nonce or None)
+        self.outbox.append((claim.peer, decline))
 
     def on_answer(self, answer: Accept | Refuse | ClaimsRenewed, now: float) -> None:
         match answer:
             case ClaimsRenewed():
                 self._on_renewed(answer, now)
-            case Refuse(nonce, reason, fatal) if nonce in self._waiting:
-                self._lose(PrefillLost(self._waiting[nonce], reason, fatal))
+            case Refuse(nonce, reason) if nonce in self._waiting:
+                self._lose(PrefillLost(self._waiting[nonce], reason))
             case Accept(nonce) if nonce in self._waiting:
                 self._on_accept(self._waiting[nonce], answer, now)
 

@@ -10,7 +10,7 @@ import msgspec
 
 from xferkit.prefix.shards import Topology
 
-# In place of a digest that the decode instance could not work out.
+# In place of a digest, to decline whatever prompt the prefill instance has.
 ANY_PROMPT = ""
 # The reason that either side gives when `fits` is false.
 UNFIT = "the two instances' ranks cannot be mapped to each other"
@@ -42,6 +42,8 @@ class BlockRequest(_Message, frozen=True):
     local_tokens: int
     topology: Topology
     addresses: list[str]
+    # Whether the transfer has just one sequence, so that no offer with this digest can still come.
+    is_only_sequence: bool = False
 
 
 class Decline(_Message, frozen=True):
@@ -62,10 +64,10 @@ class Accept(_Message, frozen=True):
 
 
 class Refuse(_Message, frozen=True):
+    """The decode instance is to compute the prompt itself."""
+
     nonce: str
     reason: str
-    # Whether the request itself is at fault. If not, the decode instance computes the prompt.
-    fatal: bool = False
 
 
 class RenewClaims(_Message, frozen=True):

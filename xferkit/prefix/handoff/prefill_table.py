@@ -23,7 +23,7 @@ _MAX_EARLY_FOR_AN_ID = 1024
 _SIBLING_SECONDS = 2.0
 # How long an engine that is full of finished offers keeps decode waiting for a further one.
 _STALL_SECONDS = 5.0
-_ANOTHER_PROMPT = "transfer_id belongs to a request with another prompt"
+_ANOTHER_PROMPT = "the prefill instance has another prompt under this transfer_id"
 _NEW_WEIGHTS = "the prefill instance's weights have changed"
 
 
@@ -68,8 +68,6 @@ class PrefillTable(Generic[R]):
         # For the driver to take: messages with their addresses, and orders.
         self.outbox: list[tuple[str, messages.Message]] = []
         self.orders: list[HoldBlocks[R] | PushBlocks[R] | FreeBlocks[R]] = []
-        # Whether other data-parallel engines may have some of a request's sequences.
-        self.has_sibling_engines = False
         self._geometry, self._identity, self._lease = geometry, identity, lease
         self._boot = new_id()
         self._early: Recent[str, list[_Early]] = Recent()
@@ -193,11 +191,11 @@ class PrefillTable(Generic[R]):
     def _decline(self, message: Decline) -> bool:
         offers = self.offers.of(message.transfer_id)
         free = [offer for offer in offers if not offer.asked]
-        if message.digest == messages.ANY_PROMPT and not message.nonce:
+        own = [one for one in offers if one.asked and one.asked.nonce == message.nonce]
+        if message.digest == messages.ANY_PROMPT and not own:
             for offer in free:
                 self._end(offer)
             return False  # More of its sequences may come.
-        own = [one for one in offers if one.asked and one.asked.nonce == message.nonce]
         if meant := own or [one for one in free if one.digest == message.digest]:
             self._end(meant[0])
             return True
@@ -207,7 +205,8 @@ class PrefillTable(Generic[R]):
         offers = self.offers.of(asked.transfer_id)
         alike = [offer for offer in offers if offer.digest == asked.digest]
         ended = self.offers.ended.get(asked.transfer_id, set())
-        all_finished = (offers or ended) and all(offer.request.has_finished for offer in offers)
+        all_finished = all(offer.request.has_finished for offer in offers)
+        none_to_come = asked.is_only_sequence or (all_finished and waited > _SIBLING_SECONDS)
         if free := next((offer for offer in alike if not offer.asked), None):
             self._accept(free, asked)
         elif any(offer.request.awaits_digest for offer in offers):
@@ -218,10 +217,7 @@ class PrefillTable(Generic[R]):
             self._refuse(asked, _NEW_WEIGHTS)
         elif any(offer.digest is None for offer in offers):
             self._refuse(asked, "the prefill cannot be identified")
-        elif asked.prefilled:
-            # A server spreads a request's prompts over its engines, and names only one of those.
-            self._refuse(asked, _ANOTHER_PROMPT, fatal=not self.has_sibling_engines)
-        elif all_finished and waited > _SIBLING_SECONDS:
+        elif asked.prefilled or ((offers or ended) and none_to_come):
             self._refuse(asked, _ANOTHER_PROMPT)
         else:
             return False
@@ -236,7 +232,7 @@ class PrefillTable(Generic[R]):
 
     def _accept(self, offer: Offer[R], asked: BlockRequest) -> None:
         if not 0 <= asked.local_tokens < offer.request.handed_tokens:
-            return self._refuse(asked, _ANOTHER_PROMPT, fatal=True)
+            return self._refuse(asked, _ANOTHER_PROMPT)
         offer.move("asked")
         offer.asked, offer.weights = asked, offer.weights or self._identity["weights"]
         self._cut(offer, asked)
@@ -276,8 +272,8 @@ class PrefillTable(Generic[R]):
         accept = Accept(asked.nonce, self._geometry.topology, tuple(offer.cuts), self._boot)
         self.outbox.append((asked.reply_to, accept))
 
-    def _refuse(self, asked: BlockRequest, reason: str, *, fatal: bool = False) -> None:
-        self.outbox.append((asked.reply_to, Refuse(asked.nonce, reason, fatal)))
+    def _refuse(self, asked: BlockRequest, reason: str) -> None:
+        self.outbox.append((asked.reply_to, Refuse(asked.nonce, reason)))
 
     def _end(self, offer: Offer[R], *, expired: bool = False) -> None:
         if offer.holds_blocks:

@@ -39,7 +39,7 @@ class Decode:
         now, prefilled = time.monotonic(), params.remote_engine_id is not None
         if not state.request.abort_immediately:
             self._unchecked[state] = DecodeClaim(
-                state, params.peer, params.transfer_id, prefilled, now
+                state, params.peer, params.transfer_id, prefilled, now, params.remote_only_sequence
             )
             self._check(state)
         elif self._mailbox.allows(params.peer, now):
@@ -120,16 +120,11 @@ class Decode:
         self._engine.commands.inbound.append(receive)
 
     def _give_up(self, loss: PrefillLost[RequestState]) -> None:
-        state, reason = loss.claim.request, loss.reason[:300]
-        name = state.request.request_id
-        outcome = "failing it" if loss.fatal else "computing its prompt here"
-        log.warning("no prefill for request %r, so %s: %r", name, outcome, reason)
+        name, reason = loss.claim.request.request.request_id, loss.reason[:300]
+        log.warning("no prefill for request %r, so computing its prompt here: %r", name, reason)
         if loss.expired:
             self._metrics.count(expiries=1)
-        if loss.fatal:
-            state.rejection = f"kv_transfer_params: {reason}"
-            self.reject(state)
         if loss.claim.state is ClaimState.GIVEN_UP:
-            self._engine.commands.inbound.append(GiveUpCommand(name, loss.fatal))
+            self._engine.commands.inbound.append(GiveUpCommand(name))
         else:  # A load is counted as a recompute when it has ended, but this request has none.
             self._metrics.count(recomputes=1)

@@ -66,10 +66,6 @@ class Mailbox:
         self._contacts = Contacts(setup, self._offset, HandoffCard(dict(identity), ()))
         self.address, self.close = self._contacts.messenger.address, self._contacts.close
 
-    @property
-    def has_sibling_engines(self) -> bool:
-        return bool(self._offset or self._sibling_ports)
-
     def start(self, hear: Callable[[BlockRequest | Decline | RenewClaims], None]) -> None:
         """An engine that is idle, or in a long step, reads nothing. So `hear` gets each message for
         the prefill side at once, on the messenger's thread."""

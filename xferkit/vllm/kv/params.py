@@ -19,6 +19,8 @@ class Params(msgspec.Struct, frozen=True):
     remote_port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
     # Present when prefill itself returned these parameters, and so has finished.
     remote_engine_id: Text | None = None
+    # xferkit's own: a router says with it that the transfer has one prompt and one sample.
+    remote_only_sequence: bool = False
 
     @property
     def peer(self) -> str:

@@ -70,7 +70,6 @@ class Prefill:
         problem = self._problem(message) if isinstance(message, BlockRequest) else None
         with self._lock:
             table, now = self._table, time.monotonic()
-            table.has_sibling_engines = self._mailbox.has_sibling_engines
             if isinstance(message, BlockRequest):
                 table.on_block_request(message, problem, now)
             elif isinstance(message, RenewClaims):
