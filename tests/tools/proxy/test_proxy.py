@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gzip
 import io
 import itertools
 import json
@@ -15,10 +16,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from xferkit.tools.cli import main
 from xferkit.tools.proxy.routes import GENERATING
-from xferkit.tools.proxy.server import MAX_BODY_BYTES, Proxy
+from xferkit.tools.proxy.server import MAX_UNPACKED_BYTES, Proxy
 
 WHERE = {"remote_host": "127.0.0.1", "remote_port": 7400}
 BODY = {"prompt": "hello", "max_tokens": 50, "stream": True, "stream_options": {}}
+
+LONG_LINES = {"max_line_size": 1 << 20, "max_field_size": 1 << 20}
 
 
 class Instances:
@@ -78,6 +81,7 @@ async def test_an_answer_streams_and_the_two_halves_share_an_id():
             offered, wanted = short.pop("kv_transfer_params"), whole.pop("kv_transfer_params")
             assert short == {"prompt": "hello", "max_tokens": 1, "stream": False} and whole == BODY
             assert wanted.items() >= (WHERE | {"transfer_id": offered["transfer_id"]}).items()
+            assert wanted["remote_only_sequence"] is True
 
 
 @in_a_loop
@@ -154,19 +158,19 @@ class Instance:
 
 
 @contextlib.asynccontextmanager
-async def fleet():
+async def fleet(kind=Instance, login="", **options):
     """A client of the proxy, two prefill instances and two decode instances."""
-    instances, urls = [Instance(port) for port in range(1, 5)], []
+    instances, urls = [kind(port) for port in range(1, 5)], []
     async with contextlib.AsyncExitStack() as stack, asyncio.timeout(100):
         for instance in instances:
-            app = web.Application(client_max_size=MAX_BODY_BYTES)
+            app = web.Application(client_max_size=0, handler_args=LONG_LINES | {"max_headers": 999})
             app.router.add_route("*", "/{rest:.*}", instance.handle)
             instance.server = await stack.enter_async_context(Server(app))
             instance.url = str(instance.server.make_url(""))
-            urls.append(instance.url)
-        proxy = Proxy(urls[:2], urls[2:], timeout=3600, check_interval=0.02)
+            urls.append(instance.url.replace("://", f"://{login}"))
+        proxy = Proxy(urls[:2], urls[2:], timeout=3600, check_interval=0.02, **options)
         yield (
-            await stack.enter_async_context(Client(Server(proxy.app()))),
+            await stack.enter_async_context(Client(Server(proxy.app()), **LONG_LINES)),
             instances[:2],
             instances[2:],
         )
@@ -378,9 +382,8 @@ async def test_a_stored_response_is_asked_of_the_instance_that_has_it():
 
 @in_a_loop
 async def test_odd_bodies_are_served_and_one_past_the_limit_is_refused():
-    async with fleet() as (client, prefills, decodes):
-        huge = io.BytesIO(b" " * (MAX_BODY_BYTES + 1))
-        response = await client.post("/v1/completions", data=huge)
+    async with fleet(max_body_bytes=1000) as (client, prefills, decodes):
+        response = await client.post("/v1/completions", data=b" " * 1001)
         assert response.status == 413 and "limit" in (await response.json())["error"]["message"]
         split = [
             b'{"prompt": [ 1, 2]}',
@@ -395,7 +398,154 @@ async def test_odd_bodies_are_served_and_one_past_the_limit_is_refused():
         assert (sum(counts(prefills)), sum(counts(decodes))) == (len(split), len(split + alone))
 
 
-LIMITS = {"max_offload_tokens": 0, "max_load_tokens": 7, "retain": 60}
+@in_a_loop
+async def test_a_request_that_reads_no_cache_goes_to_decode_alone():
+    async with fleet() as (client, prefills, _):
+        path = "/inference/v1/generate"
+        for sampling in ({"skip_reading_prefix_cache": True}, {"prompt_logprob_token_ids": [5]}):
+            await complete(client, path=path, sampling_params=sampling)
+        await client.post("/v1/chat/completions", json={"messages": [], "echo": True})
+        assert counts(prefills) == [0, 0]
+        odd = {"skip_reading_prefix_cache": False, "stop": ["\ud800"], "min_p": -float("inf")}
+        await complete(client, path=path, sampling_params=odd)
+        (sent,) = take_bodies(prefills)
+        assert json.loads(sent)["sampling_params"] == odd | {"max_tokens": 1}
+
+
+@in_a_loop
+async def test_a_body_has_no_limit_unless_it_is_compressed():
+    async with fleet() as (client, prefills, _):
+        small = b'{"prompt": "a"}'
+        large, packed = small + b" " * MAX_UNPACKED_BYTES, {"Content-Encoding": "gzip"}
+        for data, headers, status in [
+            (large, {}, 200),
+            (gzip.compress(small), packed, 200),
+            (gzip.compress(large, 1), packed, 413),
+            (small, packed, 400),
+        ]:
+            response = await client.post("/v1/completions", data=io.BytesIO(data), headers=headers)
+            assert response.status == status
+        assert sum(counts(prefills)) == 2 and not await figure(client, "failures_total")
+
+
+@in_a_loop
+async def test_long_urls_and_long_or_many_headers_go_both_ways():
+    async def echo(request):
+        return web.Response(headers={"X-Request-Id": request.headers["X-Request-Id"]})
+
+    async with fleet() as (client, prefills, decodes):
+        decodes[0].answer = echo
+        headers = {"X-Request-Id": "x" * 100_000} | {f"X-{n}": "é" for n in range(300)}
+        path = "/v1/completions?q=" + "y" * 50_000
+        response = await client.post(path, json={"prompt": "a"}, headers=headers)
+        assert (response.status, response.headers["X-Request-Id"]) == (200, "x" * 100_000)
+        for instance in (prefills[0], decodes[0]):
+            ((request, _),) = instance.requests
+            assert request.raw_path == path
+            assert all(request.headers[name] == value for name, value in headers.items())
+
+
+@in_a_loop
+async def test_an_instance_with_a_login_in_its_url_serves_clients_that_have_a_key():
+    async with fleet(login="me:p%40ss@") as (client, prefills, decodes):
+        headers = {"Authorization": "Bearer key"}
+        assert (await client.post("/v1/completions", json=BODY, headers=headers)).status == 200
+        for instance in (prefills[0], decodes[0]):
+            ((request, _),) = instance.requests
+            assert request.headers.getall("Authorization") == ["Basic bWU6cEBzcw=="]
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "ftp://me:hunter2@127.0.0.1",
+        "me:hunter2@127.0.0.1:port",
+        "http://me:12/hunter2@127.0.0.1:1",
+        "http://127.0.0.1:1?key=hunter2",
+    ],
+)
+def test_a_bad_url_is_refused_without_its_password(url, capsys):
+    with pytest.raises(SystemExit):
+        main(["proxy", "--prefill", url, "--decode", url, "--timeout=-1"])
+    said = capsys.readouterr().err
+    assert "give URLs like" in said and "hunter2" not in said
+
+
+@in_a_loop
+async def test_a_connection_that_an_instance_closes_as_it_is_used_fails_nothing():
+    async with fleet() as (client, prefills, decodes):
+        for instance in (*prefills, *decodes):
+
+            async def drop(request, instance=instance):
+                instance.answer = None
+                request.transport.close()
+                return web.Response()
+
+            instance.answer = drop
+        await complete(client)
+        assert counts(prefills) == counts(decodes) == [2, 0]
+        assert not await figure(client, "failures_total")
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
+def test_a_bad_request_gets_the_instances_own_error_and_counts_against_none(stream):
+    error = b'{"error":{"message":"retain must be a number","code":400}}'
+    status, text = (200, b"data: %s\n\ndata: [DONE]\n\n" % error) if stream else (400, error)
+
+    async def refuse(request):
+        if (await request.json()).get("stream"):
+            return web.Response(body=text, content_type="text/event-stream")
+        return web.Response(status=400, body=error, content_type="application/json")
+
+    async def test():
+        async with fleet() as (client, prefills, decodes):
+            for instance in (*prefills, *decodes):
+                instance.answer = refuse
+            response = await client.post("/v1/completions", json={"prompt": "a", "stream": stream})
+            assert (response.status, await response.read()) == (status, text)
+            assert counts(prefills) == counts(decodes) == [1, 0]
+            assert not await figure(client, "failures_total")
+            assert not await figure(client, "prompts_total", way="prefill_failed")
+
+    asyncio.run(test())
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
+def test_decodes_account_comes_with_prefills_inside_it(stream):
+    first, second = {"missed": {"never_seen": 9}}, {"loaded": {"tcp": 8}, "more": [1.5, None]}
+
+    async def explain(request):
+        body = await request.json()
+        given = body["kv_transfer_params"]
+        assert "xferkit" not in given
+        is_prefill = given.get("do_remote_decode")
+        params = {"xferkit": first if is_prefill else second} if given.get("explain") else {}
+        text = json.dumps({"kv_transfer_params": params | WHERE if is_prefill else params})
+        if body.get("stream"):
+            return web.Response(text=f"data: {text}\n\n", content_type="text/event-stream")
+        return web.Response(text=text, content_type="application/json")
+
+    async def test():
+        async with fleet() as (client, prefills, decodes):
+
+            async def params(**more):
+                body = {"prompt": "a", "stream": stream, "kv_transfer_params": {"explain": True}}
+                response = await client.post("/v1/completions", json=body | more)
+                answer = json.loads((await response.text()).removeprefix("data: "))
+                return answer["kv_transfer_params"]
+
+            for instance in (*prefills, *decodes):
+                instance.answer = explain
+            for _ in range(3):
+                assert await params() == {"xferkit": second | {"prefill": first}}
+            assert await figure(client, "prompts_total", way="overlapped") == 1
+            assert await params(n=2) == {"xferkit": second}
+            assert await params(kv_transfer_params=None) == {}
+
+    asyncio.run(test())
+
+
+LIMITS = {"max_offload_tokens": 0, "max_load_tokens": 7, "retain": 60, "explain": True}
 FORGED = {"do_remote_prefill": True, "transfer_id": "forged", "remote_host": "forged"}
 PLACES = [
     lambda params: params,

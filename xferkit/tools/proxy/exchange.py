@@ -2,25 +2,26 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import re
 import time
 import uuid
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from typing import Any
 
 import aiohttp
 import attrs
 from aiohttp import web
 from multidict import CIMultiDict
-from yarl import URL
 
-from xferkit.tools.proxy import usage
-from xferkit.tools.proxy.fleet import CHECK_TIMEOUT, Fleet, HashedPrompt, ServingInstance
+from xferkit.tools.proxy import answers, open_files, usage
+from xferkit.tools.proxy.adapters import Adapters, adapter_in
+from xferkit.tools.proxy.fleet import CHECK_TIMEOUT, NO_ANSWER, Fleet, HashedPrompt, ServingInstance
 from xferkit.tools.proxy.metrics import ProxyMetrics
-from xferkit.tools.proxy.params import without_handoff
-from xferkit.tools.proxy.routes import Body, giving_up
+from xferkit.tools.proxy.params import KV, text_field, without_handoff
+from xferkit.tools.proxy.routes import ABORTING, UNLOAD_ADAPTER, Body, giving_up
 from xferkit.tools.proxy.usage import CacheUse
 
 log = logging.getLogger("xferkit.proxy")
@@ -31,12 +32,10 @@ _OWN_HEADERS = {
     *("host", "content-length", "content-encoding", "accept-encoding", "date", "server"),
     *("proxy-authenticate", "proxy-authorization"),
 }
-_NO_ANSWER = (aiohttp.ClientError, TimeoutError)
 _RESPONSE_ID = re.compile(rb'"id": ?"([^"]{1,256})"')
-# A stream has status 200 before any engine has seen it, so its first event may be the error.
-_ERROR_EVENT = re.compile(rb'event: ?error|data: ?\{"error"')
-_SERVERS_FAULT = re.compile(rb'"code": ?5\d\d|"overloaded_error"|"api_error"')
 _MAX_RESPONSES = 100_000
+# With this, a prefill whose prompt renders differently from decode's is let go at once.
+_ONLY_SEQUENCE = {"remote_only_sequence": True}
 
 
 class Upstream:
@@ -50,12 +49,21 @@ class Upstream:
         self.metrics = ProxyMetrics(self.instances)
         # The decode instance that keeps each recent answer of the Responses API.
         self.keepers: OrderedDict[str, ServingInstance] = OrderedDict()
+        self.adapters = Adapters(self.instances)
+        self.aborted_at = 0.0  # When it last passed on an order to abort requests.
         # Tasks that no client waits for.
         self.background: set[asyncio.Task[None]] = set()
 
+    def start(self, work: Coroutine[None, None, None]) -> None:
+        self.background.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.background.discard)
 
-class _Failed(aiohttp.ClientError):
-    """An instance has answered with an error of its own."""
+
+class _TurnedAway(Exception):
+    """The client is to get this answer only if no other instance has a better one."""
+
+    def __init__(self, answer: web.Response) -> None:
+        self.answer = answer
 
 
 @attrs.frozen
@@ -64,6 +72,8 @@ class _Prefilled:
 
     params: dict[str, Any] | None = None
     use: CacheUse = CacheUse()
+    # The status with which the instance found fault with the request, if it did.
+    refusal: int | None = None
 
 
 class Exchange:
@@ -76,26 +86,39 @@ class Exchange:
         # The prefill whose KV the decode instance has been told to fetch.
         self._prefill: asyncio.Task[_Prefilled] | None = None
         self._answering = False  # Whether the client has been sent anything.
+        self._decode_refused = False  # Whether decode has found fault with the request.
 
     async def pass_on(self, response_id: str | None = None) -> web.StreamResponse:
         return await self._decode(without_handoff(await self._request.read()), response_id)
 
     async def tell_all(self) -> web.Response:
         """Gives the first refusal, or else the last instance's answer."""
-        data = await self._request.read()
+        upstream, path, data = self._upstream, self._request.path, await self._request.read()
+        if path in ABORTING:
+            upstream.aborted_at = time.monotonic()
 
         async def tell(instance: ServingInstance) -> web.Response:
             try:
                 async with instance.serving(self._prompt), self._send(instance, data) as reply:
                     return _whole(reply, await reply.read())
-            except _NO_ANSWER as error:
-                self._note_failure(instance, error)
+            except NO_ANSWER as error:
+                if open_files.have_run_out(error):
+                    return _out_of_files()
+                self._note_no_answer(instance, error)
                 return failure(502, f"{instance.role} instance {instance.name} gave no answer.")
 
-        answers = await asyncio.gather(*map(tell, self._upstream.instances))
+        adapter = adapter_in(path, data)
+        async with upstream.adapters.changing(adapter) if adapter else contextlib.nullcontext():
+            given = await asyncio.gather(*map(tell, upstream.instances))
+            if any(one.status == 200 for one in given):
+                if path == UNLOAD_ADAPTER or self._request.method == "DELETE":
+                    # An instance that has restarted may have no such adapter to unload.
+                    given = [one for one in given if one.status != 404]
+                if adapter and not any(400 <= one.status < 500 for one in given):
+                    upstream.adapters.note(path, adapter, data, self._headers)
         # vLLM answers 200 to a reset that it could not do.
-        refusals = (a for a in answers if a.status >= 400 or a.body == b'{"success":false}')
-        return next(refusals, answers[-1])
+        refusals = (one for one in given if one.status >= 400 or one.body == b'{"success":false}')
+        return next(refusals, given[-1])
 
     async def generate(self, body: Body) -> web.StreamResponse:
         self._headers["Content-Type"] = "application/json"
@@ -106,15 +129,23 @@ class Exchange:
             earlier = body.get("previous_response_id") if self._stateful else None
             return await self._decode(body.for_decode(None), earlier)
         tried: list[ServingInstance] = []
+        refusal = None
         while (instance := self._upstream.prefills.choose(self._prompt, tried)) and instance.up:
             tried.append(instance)
             if (response := await self._split(body, instance)) is not None:
                 return response
-            if instance.up and not instance.is_avoided:  # Another would refuse this request too.
+            assert self._prefill
+            refusal = self._prefill.result().refusal
+            if refusal not in (None, 404):  # Another would refuse this request too.
                 break
-        count("prefill_failed").inc()
-        self._prefill = None
-        return await self._decode(body.for_decode(None))
+        self._prefill, way = None, "prefill_failed"
+        try:
+            response = await self._decode(body.for_decode(None))
+            if refusal and self._decode_refused:
+                way = "decode_alone"  # A bad request is no failure of prefill.
+            return response
+        finally:
+            count(way).inc()
 
     async def _split(self, body: Body, instance: ServingInstance) -> web.StreamResponse | None:
         """None if this instance gave no KV."""
@@ -150,73 +181,112 @@ class Exchange:
             started = self._answering and not self._stateful
             taken = started if response is None else response.status < 400
             if address and not taken:
-                task = asyncio.create_task(self._free_prefill(_claim(transfer_id, address)))
-                self._upstream.background.add(task)
-                task.add_done_callback(self._upstream.background.discard)
+                self._upstream.start(self._free_prefill(_claim(transfer_id, address)))
 
     async def _free_prefill(self, params: Mapping[str, Any]) -> None:
         """No engine hears of a request that fails vLLM's validation, or whose client leaves early.
         Its prefill would then keep its blocks until the lease ends."""
         instance = min(self._upstream.decodes.instances, key=lambda i: (not i.up, i.is_avoided))
-        url, data = f"{instance.url}/v1/completions", giving_up(params)
-        with contextlib.suppress(*_NO_ANSWER):
+        session, body = self._upstream.session, giving_up(params)
+        with contextlib.suppress(*NO_ANSWER):
             async with (
                 asyncio.timeout(CHECK_TIMEOUT),
-                self._upstream.session.post(url, data=data, headers=self._headers) as reply,
+                instance.post_json(session, "/v1/completions", body, self._headers) as reply,
             ):
                 await reply.read()
 
     async def _ask_prefill(
         self, body: Body, instance: ServingInstance, transfer_id: str
     ) -> _Prefilled:
-        began, data = time.monotonic(), body.for_prefill(transfer_id)
+        began, text = time.monotonic(), b""
         try:
-            async with instance.serving(self._prompt), self._send(instance, data) as reply:
+            async with self._ask(instance, body.for_prefill(transfer_id)) as reply:
                 if 400 <= reply.status < 500:
-                    return _Prefilled()  # It is the client's fault, which decode will tell it.
+                    return _Prefilled(refusal=reply.status)  # Decode will tell the client.
                 reply.raise_for_status()
-                answer = await reply.json()
-            prefilled = _Prefilled(answer["kv_transfer_params"], CacheUse.of(answer))
-            instance.note_kv_address(_address(prefilled.params))
-        except (*_NO_ANSWER, ValueError, LookupError, TypeError, AttributeError) as error:
-            self._note_failure(instance, error)
-            instance.note_kv_address(None)
-            instance.avoid()
-            if instance.up:
-                await instance.check(self._upstream.session)
-            return _Prefilled()
-        self._upstream.metrics.prefill_seconds.observe(time.monotonic() - began)
-        return prefilled
+                text = await reply.read()
+            answer = json.loads(text)
+            use, params = CacheUse.of(answer), answer[KV] | _ONLY_SEQUENCE
+            params.pop(usage.ACCOUNT, None)
+            instance.note_kv_address(_address(params))
+        except NO_ANSWER as error:
+            if open_files.have_run_out(error):
+                return _Prefilled()
+            self._note_no_answer(instance, error)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            problem = "its answer has no kv_transfer_params. Give it a kv_role and a transport"
+            self._note_failure(instance, "it was aborted" if answers.was_aborted(text) else problem)
+        else:
+            self._upstream.metrics.prefill_seconds.observe(time.monotonic() - began)
+            return _Prefilled(params, use)
+        instance.note_kv_address(None)
+        instance.avoid()
+        if instance.up:
+            await instance.check(self._upstream.session)
+        return _Prefilled()
 
     async def _decode(self, data: bytes, response_id: object = None) -> web.StreamResponse:
-        """Relays the answer of the first instance that gives one."""
+        """Relays the answer of the first instance that serves the request."""
         upstream, tried = self._upstream, list[ServingInstance]()
         keeper = upstream.keepers.get(response_id) if isinstance(response_id, str) else None
-        first = keeper
+        first, refusals = keeper, list[web.Response]()
         while instance := first or upstream.decodes.choose(self._prompt, tried):
+            if not instance.up and self._decode_refused:
+                break
             first = None
             tried.append(instance)
             try:
-                async with instance.serving(self._prompt), self._send(instance, data) as reply:
-                    streams = reply.content_type == "text/event-stream"
-                    start = await reply.content.readany() if streams else await reply.read()
-                    if _has_failed(reply, start):
-                        instance.avoid()
-                        others = (one for one in upstream.decodes.instances if one not in tried)
-                        has_another = not keeper and any(one.up for one in others)
-                        if not await instance.check(upstream.session) or has_another:
-                            raise _Failed
-                    relay = self._relay_stream if streams else self._relay_whole
+                async with self._ask(instance, data) as reply:
+                    start = await answers.read_start(reply)
+                    await self._judge(instance, reply, start)
+                    relay = self._relay_stream if answers.is_stream(reply) else self._relay_whole
                     return await relay(instance, reply, start)
-            except _NO_ANSWER as error:
+            except _TurnedAway as turned:
+                refusals.append(turned.answer)
+                if instance is keeper:
+                    break
+            except NO_ANSWER as error:
                 client = self._request.transport
                 if client is None or client.is_closing():
                     raise asyncio.CancelledError from None  # It was the client that went away.
-                self._note_failure(instance, error)
+                if open_files.have_run_out(error) and not self._answering:
+                    refusals.append(_out_of_files())
+                    continue
+                self._note_no_answer(instance, error)
                 if self._answering:
                     client.abort()  # A clean end would make a part look like the whole answer.
                     raise asyncio.CancelledError from None
+        if refusals:
+            return min(refusals, key=lambda one: one.status)
         return failure(502, "no decode instance answered. See the proxy's log.")
+
+    async def _judge(
+        self, instance: ServingInstance, reply: aiohttp.ClientResponse, start: bytes
+    ) -> None:
+        """Raises `_TurnedAway` if another instance may do better than the answer that starts so."""
+        session = self._upstream.session
+        if answers.has_failed(reply, start):
+            problem = "it answered with an error of its own"
+        elif self._aborted_unasked(start) and await instance.is_shutting_down(
+            session, self._headers
+        ):
+            problem = "it is shutting down"
+        else:
+            self._decode_refused = answers.is_error(reply, start)
+            if reply.status == 404:  # Another may have the adapter, or the stored response.
+                raise _TurnedAway(_whole(reply, start))
+            return
+        self._note_failure(instance, problem)
+        instance.avoid()
+        rest = await reply.content.read()
+        await instance.check(session)
+        raise _TurnedAway(_whole(reply, start + rest))
+
+    def _aborted_unasked(self, start: bytes) -> bool:
+        is_about_a_stored_response = "id" in self._request.match_info
+        if is_about_a_stored_response or self._upstream.aborted_at > self._began:
+            return False
+        return answers.was_aborted(start)
 
     async def _relay_whole(
         self, instance: ServingInstance, reply: aiohttp.ClientResponse, data: bytes
@@ -236,6 +306,7 @@ class Exchange:
         await response.prepare(self._request)
         unfinished = b""
         while data:
+            instance.has_spoken = True
             lines, newline, unfinished = (unfinished + data).rpartition(b"\n")
             if self._prefill and usage.mentions_cache(lines):
                 lines = usage.correct_events(lines, (await asyncio.shield(self._prefill)).use)
@@ -244,15 +315,34 @@ class Exchange:
         await response.write_eof(unfinished)
         return response
 
+    @contextlib.asynccontextmanager
+    async def _ask(
+        self, instance: ServingInstance, data: bytes
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Sends the request again if the instance closed an idle connection just as it was used,
+        or has restarted without the request's adapter."""
+        upstream = self._upstream
+        async with instance.serving(self._prompt):
+            try:
+                reply = await self._send(instance, data)
+            except aiohttp.ClientConnectorError:
+                raise
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                reply = await self._send(instance, data)
+            if reply.status == 404 and (model := text_field(data, "model")):
+                await reply.read()
+                if await upstream.adapters.restore(
+                    upstream.session, instance, model, self._headers
+                ):
+                    reply = await self._send(instance, data)
+            async with reply:
+                yield reply
+
     def _send(self, instance: ServingInstance, data: bytes) -> Any:
-        self._upstream.metrics.sent.labels(instance.role, instance.name).inc()
-        return self._upstream.session.request(
-            self._request.method,
-            URL(instance.url + self._request.rel_url.raw_path_qs, encoded=True),
-            data=data or None,
-            headers=self._headers,
-            allow_redirects=False,
-        )
+        upstream, request = self._upstream, self._request
+        upstream.metrics.sent.labels(instance.role, instance.name).inc()
+        path = request.rel_url.raw_path_qs
+        return instance.send(upstream.session, request.method, path, data or None, self._headers)
 
     def _note_keeper(self, instance: ServingInstance, start: bytes) -> None:
         if self._stateful and (found := _RESPONSE_ID.search(start)):
@@ -261,23 +351,20 @@ class Exchange:
             if len(keepers) > _MAX_RESPONSES:
                 keepers.popitem(last=False)
 
-    def _note_failure(self, instance: ServingInstance, error: Exception) -> None:
-        self._upstream.metrics.failures.labels(instance.role, instance.name).inc()
+    def _note_no_answer(self, instance: ServingInstance, error: Exception) -> None:
         # An error's own text may quote the request's headers, with the client's key.
+        problem = f"it gave no whole answer ({type(error).__name__})"
         if isinstance(error, aiohttp.ClientResponseError):
             problem = f"it answered {error.status}"
-        elif isinstance(error, _Failed):
-            problem = "it answered with an error of its own"
-        elif isinstance(error, _NO_ANSWER):
-            problem = f"it gave no whole answer ({type(error).__name__})"
-        else:
-            problem = "its answer has no kv_transfer_params. Give it a kv_role and a transport"
-        if isinstance(error, aiohttp.ClientConnectorError):
+        elif isinstance(error, aiohttp.ClientConnectorError):
             instance.mark_down(problem)
-        else:
-            log.warning(
-                "a request to %s instance %s failed: %s", instance.role, instance.name, problem
-            )
+        self._note_failure(instance, problem)
+
+    def _note_failure(self, instance: ServingInstance, problem: str) -> None:
+        self._upstream.metrics.failures.labels(instance.role, instance.name).inc()
+        if instance.up:
+            message = "a request to %s instance %s failed: %s"
+            log.warning(message, instance.role, instance.name, problem)
 
 
 def failure(status: int, message: str) -> web.Response:
@@ -287,11 +374,11 @@ def failure(status: int, message: str) -> web.Response:
     return web.json_response({"error": error}, status=status)
 
 
-def _has_failed(reply: aiohttp.ClientResponse, start: bytes) -> bool:
-    """Whether the answer that starts so is an error for which the instance is to blame."""
-    if reply.status >= 500:
-        return reply.status != 501  # No instance would have what was asked for.
-    return bool(_ERROR_EVENT.match(start) and _SERVERS_FAULT.search(start))
+def _out_of_files() -> web.Response:
+    response = failure(503, open_files.shortage())
+    response.headers["Retry-After"] = "1"
+    response.force_close()
+    return response
 
 
 def _whole(reply: aiohttp.ClientResponse, data: bytes) -> web.Response:
@@ -310,4 +397,4 @@ def _address(params: Mapping[str, Any] | None) -> dict[str, Any] | None:
 
 
 def _claim(transfer_id: str, address: Mapping[str, Any]) -> dict[str, Any]:
-    return {"do_remote_prefill": True, "transfer_id": transfer_id, **address}
+    return {"do_remote_prefill": True, "transfer_id": transfer_id, **address, **_ONLY_SEQUENCE}

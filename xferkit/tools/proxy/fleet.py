@@ -1,23 +1,30 @@
 """The instances behind the proxy: whether each is well, how busy it is, and what it has seen."""
 
 import asyncio
+import base64
 import contextlib
+import json
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import aiohttp
 import xxhash
+from multidict import CIMultiDict
 from yarl import URL
+
+from xferkit.tools.proxy import answers, open_files
+from xferkit.tools.proxy.routes import SMALLEST_COMPLETION
 
 log = logging.getLogger("xferkit.proxy")
 
 Role = Literal["prefill", "decode"]
 
+NO_ANSWER = (aiohttp.ClientError, TimeoutError)
 CHECK_TIMEOUT = 5.0
-# After this many failed checks in a row, requests stop waiting for an instance.
+# After this many checks in a row with nothing from an instance, requests stop waiting for it.
 _CHECKS_UNTIL_LOST = 3
 # An instance that is paused, overloaded or shutting down passes its checks. It fails requests at
 # once, so it has the fewest, and would otherwise be chosen first.
@@ -47,12 +54,20 @@ class HashedPrompt:
 
 class ServingInstance:
     def __init__(self, role: Role, url: str) -> None:
-        self.role, self.url = role, str(URL(url)).rstrip("/")
-        self.name = str(URL(url).with_user(None))  # For logs and metrics.
+        parts = URL(url)
+        # Its URL, with no credentials, since logs and metrics show it.
+        self.role, self.name = role, str(parts.origin().with_path(parts.path)).rstrip("/")
+        self._own_headers = {}
+        if parts.user or parts.password:
+            login = base64.b64encode(f"{parts.user or ''}:{parts.password or ''}".encode())
+            self._own_headers["Authorization"] = f"Basic {login.decode()}"
         self.up = True
+        self.up_since = 0.0  # When it last came back.
+        self.has_spoken = False  # Whether anything has come from it since the last check.
         self.turn = 0  # When it was last chosen.
         self.queued_bytes = 0  # Of the prompts in flight, less what it has seen before.
-        self._failed_checks = self._times_marked_down = 0
+        self._times_marked_down = 0
+        self._probe: asyncio.Task[bool] | None = None
         self._waits: set[asyncio.Timeout] = set()
         self._seen: OrderedDict[int, None] = OrderedDict()
         self._kv_address: dict[str, Any] | None = None
@@ -105,25 +120,85 @@ class ServingInstance:
                 self._waits.remove(wait)
                 self.queued_bytes -= work
 
+    def send(
+        self,
+        session: aiohttp.ClientSession,
+        method: str,
+        path: str,
+        data: bytes | None,
+        headers: Mapping[str, str],
+    ) -> Any:
+        """aiohttp's request, to await or to enter."""
+        headers = CIMultiDict(headers)
+        headers.update(self._own_headers)
+        url = URL(self.name + path, encoded=True)
+        return session.request(method, url, data=data, headers=headers, allow_redirects=False)
+
+    def post_json(
+        self, session: aiohttp.ClientSession, path: str, body: object, headers: Mapping[str, str]
+    ) -> Any:
+        headers = CIMultiDict(headers)
+        headers["Content-Type"] = "application/json"
+        return self.send(session, "POST", path, json.dumps(body).encode(), headers)
+
+    async def is_shutting_down(
+        self, session: aiohttp.ClientSession, headers: Mapping[str, str]
+    ) -> bool:
+        """vLLM passes its checks while it shuts down, so only a request can tell. All who ask at
+        the same time share one."""
+
+        async def probe() -> bool:
+            with contextlib.suppress(*NO_ANSWER):
+                async with (
+                    asyncio.timeout(CHECK_TIMEOUT),
+                    self.post_json(session, "/v1/completions", SMALLEST_COMPLETION, headers) as one,
+                ):
+                    # One that is paused answers 503.
+                    failed = one.status == 500 or answers.was_aborted(await one.read())
+                return failed or not await self.check(session)
+            return True
+
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(probe())
+        return await asyncio.shield(self._probe)
+
     async def check(self, session: aiohttp.ClientSession) -> bool:
         marks = self._times_marked_down  # A good answer does not count if it fails meanwhile.
         try:
-            async with asyncio.timeout(CHECK_TIMEOUT), session.get(f"{self.url}/health") as reply:
+            async with (
+                asyncio.timeout(CHECK_TIMEOUT),
+                self.send(session, "GET", "/health", None, {}) as reply,
+            ):
+                self.has_spoken = True
                 problem = f"/health answers {reply.status}" if reply.status >= 500 else None
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except NO_ANSWER as error:
+            if open_files.have_run_out(error):
+                return self.up
             problem = f"/health gives no answer ({type(error).__name__})"
         if problem:
             self.mark_down(problem)
         elif not self.up and marks == self._times_marked_down:
             log.warning("%s instance %s is up", self.role, self.name)
-            self.up, self._avoided_until = True, 0.0
+            self.up, self.up_since, self._avoided_until = True, time.monotonic(), 0.0
         return self.up
 
-    async def watch(self, session: aiohttp.ClientSession, interval: float) -> None:
+    async def watch(
+        self,
+        session: aiohttp.ClientSession,
+        interval: float,
+        came_back: Callable[["ServingInstance"], None],
+    ) -> None:
+        """An instance that fails its checks but still speaks is draining or busy, and ends its
+        requests by itself."""
+        silent_checks, up_since = 0, self.up_since
         while True:
             await asyncio.sleep(interval)
-            self._failed_checks = 0 if await self.check(session) else self._failed_checks + 1
-            if self._failed_checks >= _CHECKS_UNTIL_LOST:
+            is_there = await self.check(session) or self.has_spoken
+            silent_checks, self.has_spoken = 0 if is_there else silent_checks + 1, False
+            if self.up_since != up_since:
+                up_since = self.up_since
+                came_back(self)
+            if silent_checks >= _CHECKS_UNTIL_LOST:
                 for wait in self._waits:
                     if not wait.expired():
                         wait.reschedule(0)

@@ -42,6 +42,14 @@ def fields_of(data: bytes | msgspec.Raw) -> Fields | None:
         return None
 
 
+def text_field(data: bytes, key: str) -> str | None:
+    """None unless `data` is a JSON object with a string under that key."""
+    try:
+        return msgspec.json.decode((fields_of(data) or {})[key], type=str)
+    except (KeyError, ValueError, msgspec.DecodeError, BadBody):
+        return None
+
+
 def remove_handoff(fields: Fields, places: _Places = _PLACES) -> Fields:
     """Removes the fields of a hand-off wherever they stand. Gives the other KV parameters."""
     kept: Fields = {}

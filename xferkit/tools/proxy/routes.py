@@ -1,5 +1,6 @@
 """What the proxy knows of vLLM's routes and of their requests."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from xferkit.tools.proxy.params import KV, BadBody, fields_of, remove_handoff
+from xferkit.tools.proxy.params import KV, BadBody, Fields, fields_of, remove_handoff
 
 
 @attrs.frozen
@@ -31,26 +32,27 @@ GENERATING = {
     "/inference/v1/generate": GeneratingRoute(sampling="sampling_params"),
     "/invocations": GeneratingRoute(),
 }
+LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+ABORTING = ("/abort_requests", "/pause", "/sleep")
 # These change an instance's state, so the fleet would fall out of step if only one got them.
 FOR_EVERY_INSTANCE = (
-    "/v1/load_lora_adapter",
-    "/v1/unload_lora_adapter",
+    *ABORTING,
+    LOAD_ADAPTER,
+    UNLOAD_ADAPTER,
+    "/adapters",  # SageMaker's way to load one.
     "/reset_prefix_cache",
     "/reset_mm_cache",
     "/reset_encoder_cache",
-    "/sleep",
     "/release_kv_cache_memory",
     "/wake_up",
-    "/pause",
     "/resume",
-    "/abort_requests",
     "/collective_rpc",
     "/update_weight_version",
     "/start_profile",
     "/stop_profile",
 )
 # Each instance needs a request of its own for these. Sent to any one, they would leave the fleet
-# with mixed weights.
+# with mixed weights, or reshape an instance that nobody chose.
 FOR_A_NAMED_INSTANCE = (
     "/init_weight_transfer_engine",
     "/start_weight_update",
@@ -60,11 +62,16 @@ FOR_A_NAMED_INSTANCE = (
     "/shutdown_weight_transfer_engine",
     "/checkpoint/prepare",
     "/checkpoint/restore",
+    "/weight_checker",
+    "/scale_elastic_ep",
+    "/v1/fault_tolerance/apply",
 )
+SMALLEST_COMPLETION: dict[str, Any] = {"prompt": [0], "max_tokens": 1}
 
 # In the order in which they shape a prompt.
 _CONTEXT_KEYS = ("model", "cache_salt", "system", "instructions", "tools", "documents")
 _PROMPT_KEYS = ("prompt", "prompt_embeds", "messages", "input", "token_ids")
+_PROMPT_SCORING_KEYS = ("prompt_logprobs", "prompt_logprob_token_ids")
 _LENGTH_KEYS = ("min_tokens", "min_completion_tokens", "max_completion_tokens")
 
 
@@ -79,14 +86,12 @@ class Body:
         self._fields = fields
         # vLLM lets the parameters at the top replace nested ones, so all of them go there.
         self._clients_params = remove_handoff(fields)
-        sampling = self.get(route.sampling) if route.sampling else None
-        self._sampling: dict[str, Any] = sampling if isinstance(sampling, dict) else {}
+        self._sampling = fields
+        if route.sampling:
+            self._sampling = fields_of(fields.get(route.sampling, b"")) or {}
 
     def get(self, key: str) -> Any:
-        try:
-            return json.loads(bytes(self._fields[key])) if key in self._fields else None
-        except (ValueError, RecursionError):
-            return None
+        return _value(self._fields, key)
 
     def prompt_text(self) -> bytes:
         """Bytes that start alike in two requests whose prompts do."""
@@ -95,15 +100,18 @@ class Body:
 
     def can_be_split(self) -> bool:
         """A hand-off carries the KV of one prompt, which both instances must be able to make."""
-        sampling = self._sampling.get if self.route.sampling else self.get
+        sampling = functools.partial(_value, self._sampling)
         if not any(key in self._fields for key in _PROMPT_KEYS) or self._has_several_prompts():
             return False
         if sampling("n") not in (None, 1) or sampling("use_beam_search"):
             return False
         # The log-probabilities of a prompt come only from computing it.
-        if sampling("prompt_logprobs") is not None:
+        if any(sampling(key) is not None for key in _PROMPT_SCORING_KEYS):
             return False
-        if self.get("echo") and self.get("logprobs") is not None:
+        # An echo asks for them too: a chat's always, since its `top_logprobs` is 0 by default.
+        if self.get("echo") and (self.get("logprobs") is not None or "messages" in self._fields):
+            return False
+        if sampling("skip_reading_prefix_cache"):
             return False
         if not self.route.stateful:
             return True
@@ -146,8 +154,14 @@ class Body:
         return count > 1
 
 
-def giving_up(params: Mapping[str, Any]) -> bytes:
+def _value(fields: Fields, key: str) -> Any:
+    try:
+        return json.loads(bytes(fields[key])) if key in fields else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def giving_up(params: Mapping[str, Any]) -> dict[str, Any]:
     """A completion that vLLM refuses at once, because a beam search cannot stream. vLLM tells its
     connector of such a refusal, and the connector then frees the prefill that `params` name."""
-    refused = {"prompt": [0], "max_tokens": 1, "use_beam_search": True, "stream": True}
-    return msgspec.json.encode(refused | {KV: params})
+    return SMALLEST_COMPLETION | {"use_beam_search": True, "stream": True, KV: params}

@@ -1,18 +1,24 @@
 """The HTTP server: which route gets which treatment."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 import aiohttp
 import prometheus_client
 from aiohttp import web
 
-from xferkit.errors import ConfigError
 from xferkit.tools.proxy.exchange import Exchange, Upstream, failure
+from xferkit.tools.proxy.fleet import ServingInstance
 from xferkit.tools.proxy.params import BadBody
 from xferkit.tools.proxy.routes import FOR_A_NAMED_INSTANCE, FOR_EVERY_INSTANCE, GENERATING, Body
 
-MAX_BODY_BYTES = 64 << 20
+error_log = logging.getLogger("xferkit.proxy.errors")
+
+# vLLM limits no body, but a small one that is compressed could unpack to any size.
+MAX_UNPACKED_BYTES = 64 << 20
+# For a URL and for each header, as vLLM's --h11-max-incomplete-event-size.
+_MAX_LINE_BYTES = 4 << 20
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -24,26 +30,28 @@ class Proxy:
         decodes: Sequence[str],
         timeout: float,
         check_interval: float = 1.0,
+        max_body_bytes: int = 0,
     ) -> None:
         self._upstream = Upstream(prefills, decodes)
         self._timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=timeout)
-        self._check_interval = check_interval
-
-    def serve(self, host: str, port: int) -> None:
-        try:
-            # Cancelling a handler closes its requests, which aborts them in vLLM.
-            web.run_app(self.app(), host=host, port=port, handler_cancellation=True)
-        except (OSError, OverflowError) as error:
-            raise ConfigError(
-                f"cannot listen on {host}:{port} ({error}). Change --host or --port."
-            ) from None
+        self._check_interval, self._max_body_bytes = check_interval, max_body_bytes
+        self.is_stopping = False
+        # The task of each request, which ends when the answer has been written.
+        self.handlers: set[asyncio.Task[object]] = set()
 
     def app(self) -> web.Application:
-        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._count])
+        options = {"max_line_size": _MAX_LINE_BYTES, "max_field_size": _MAX_LINE_BYTES}
+        app = web.Application(
+            client_max_size=self._max_body_bytes,
+            middlewares=[self._count],
+            handler_args={**options, "max_headers": 32768, "logger": error_log, "access_log": None},
+        )
+        app.on_response_prepare.append(self._close_if_stopping)
         app.cleanup_ctx.append(self._connect)
         app.add_routes([web.get("/health", self._health), web.get("/metrics", self._show_metrics)])
         app.add_routes(web.post(path, self._generate) for path in GENERATING)
         app.add_routes(web.post(path, self._tell_all) for path in FOR_EVERY_INSTANCE)
+        app.router.add_delete("/adapters/{name}", self._tell_all)
         app.router.add_route("*", "/v1/responses/{id}{rest:(/.*)?}", self._pass_on)
         app.router.add_route("*", "/{rest:.*}", self._pass_on)
         return app
@@ -57,14 +65,19 @@ class Proxy:
             timeout=self._timeout,
             cookie_jar=aiohttp.DummyCookieJar(),  # One client's cookies are not another's.
             skip_auto_headers=["Accept-Encoding", "Content-Type"],
+            max_field_size=_MAX_LINE_BYTES,  # An answer repeats the request's id, or its URL.
         ) as session:
-            self._upstream.session, instances = session, self._upstream.instances
-            await asyncio.gather(*(one.check(session) for one in instances))
-            watches = [
-                asyncio.create_task(one.watch(session, self._check_interval)) for one in instances
-            ]
+            upstream = self._upstream
+            upstream.session = session
+
+            def came_back(instance: ServingInstance) -> None:
+                upstream.start(upstream.adapters.restore_all(session, instance))
+
+            await asyncio.gather(*(one.check(session) for one in upstream.instances))
+            for instance in upstream.instances:
+                upstream.start(instance.watch(session, self._check_interval, came_back))
             yield
-            tasks = [*watches, *self._upstream.background]
+            tasks = list(upstream.background)
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
@@ -72,23 +85,42 @@ class Proxy:
     @web.middleware
     async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         status = 499  # The client went away, or its answer broke off.
+        is_own, limit = request.path in ("/health", "/metrics"), self._max_body_bytes
+        if not is_own and (task := asyncio.current_task()):
+            self.handlers.add(task)
+            task.add_done_callback(self.handlers.discard)
+        if request.headers.get("Content-Encoding", "identity") != "identity":
+            limit = limit or MAX_UNPACKED_BYTES
+            request = request.clone(client_max_size=limit)
         try:
             response = await handler(request)
         except web.HTTPRequestEntityTooLarge:
-            response = failure(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes.")
-            status = 413
+            problem = f"the body is larger than the limit of {limit} bytes (--max-body-bytes)."
+            response, status = failure(413, problem), 413
+        except web.RequestPayloadError:
+            problem = "the body is not in the encoding that its headers name."
+            response, status = failure(400, problem), 400
+            response.force_close()
         except BadBody as error:
             response, status = failure(400, str(error)), 400
         else:
             status = response.status
         finally:
-            if request.path not in ("/health", "/metrics"):
+            if not is_own:
                 route = request.path if request.path in GENERATING else "other"
                 self._upstream.metrics.requests.labels(route, status).inc()
         return response
 
+    async def _close_if_stopping(self, _: web.Request, response: web.StreamResponse) -> None:
+        """The client's next request then goes through the load balancer, to another proxy."""
+        if self.is_stopping:
+            response.headers["Connection"] = "close"
+            response.force_close()
+
     async def _health(self, _: web.Request) -> web.Response:
         """A decode instance can serve alone, so a prefill instance is not needed."""
+        if self.is_stopping:
+            return failure(503, "the proxy is stopping.")
         if any(one.up for one in self._upstream.decodes.instances):
             return web.Response()
         return failure(503, "no decode instance is up.")
