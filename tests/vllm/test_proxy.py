@@ -1,15 +1,18 @@
 """Every generating route of real vLLM, through `xferkit proxy` and from a single server."""
 
+import http.client
 import json
 import random
 import sys
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support import eventually
-from tests.vllm.servers import MODEL, Process, _http, free_port, kv_config, tiny_model
+from tests.vllm.servers import MODEL, Process, _http, free_port, kv_config, post, tiny_model
+from xferkit.tools.proxy import answers
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -50,12 +53,14 @@ def ask(server, path, body=None):
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(server.url + path, data, {"Content-Type": "application/json"})
     with _http.open(request, timeout=240) as response:
-        text = response.read().decode()
+        return parsed(response.read().decode(), body and body.get("stream"))
 
+
+def parsed(text, is_stream):
     def parse(text):
         return json.loads(text, object_hook=lambda d: {k: d[k] for k in d.keys() - VOLATILE})
 
-    if not (body and body.get("stream")):
+    if not is_stream:
         return parse(text)
     events = [line[5:].strip() for line in text.splitlines() if line.startswith("data:")]
     return [event if event == "[DONE]" else parse(event) for event in events]
@@ -83,14 +88,19 @@ def joined(answer):
     return found
 
 
-@pytest.fixture(scope="module")
-def servers(serve_for_module, tmp_path_factory):
+def chat_model(folder):
     import transformers
 
-    folder = tmp_path_factory.mktemp("proxy")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = tiny_model(folder / "model", vocab_size=len(tokenizer))
+    model = tiny_model(folder, vocab_size=len(tokenizer))
     tokenizer.save_pretrained(model)
+    return model
+
+
+@pytest.fixture(scope="module")
+def servers(serve_for_module, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("proxy")
+    model = chat_model(folder / "model")
     port = free_port(4)
     addresses = [f"127.0.0.1:{port}", f"127.0.0.1:{port + 2}"]
     configs = [
@@ -100,6 +110,7 @@ def servers(serve_for_module, tmp_path_factory):
         )
     ]
     flags = ["--dtype=float32", "--enable-prompt-tokens-details", "--enable-scale-out"]
+    flags += ["--trust-request-chat-template"]
     env = {"VLLM_ENABLE_COHERE_API": "1"}
     started = [serve_for_module(model, config, *flags, env=env) for config in (None, *configs)]
     single, prefill, decode = (server.ready() for server in started)
@@ -121,8 +132,8 @@ def test_the_answer_and_its_usage_are_a_single_servers(servers, path, stream):
     )
     usages = []
     # A new prompt, one that shares two blocks with it, and that one again.
-    for prompt in (words[:300], words, words):
-        body = bodies(prompt, stream)[path]
+    for some in (words[:300], words, words):
+        body = bodies(some, stream)[path]
         received, recomputes = decode.count("bytes_received"), decode.count("recomputes")
         expected, answer = ask(single, path, body), ask(proxy, path, body)
         assert joined(answer) == joined(expected) and (stream or answer == expected)
@@ -131,6 +142,7 @@ def test_the_answer_and_its_usage_are_a_single_servers(servers, path, stream):
         eventually(lambda: decode.count("bytes_received") > received)  # noqa: B023
         assert decode.count("recomputes") == recomputes
     assert "256" in json.dumps(usages[1]) and usages[1] != usages[2]
+    assert proxy.metric("xferkit_proxy_failures_total") == 0
 
 
 def test_what_is_not_split_or_does_not_generate_is_a_single_servers_too(servers):
@@ -149,6 +161,7 @@ def test_what_is_not_split_or_does_not_generate_is_a_single_servers_too(servers)
                 "temperature": 0,
             },
         ),
+        ("/v1/chat/completions", bodies(["sea"], False)["/v1/chat/completions"] | {"echo": True}),
         ("/tokenize", {"prompt": "the sea"}),
         ("/version", None),
     ]:
@@ -159,6 +172,66 @@ def test_what_is_not_split_or_does_not_generate_is_a_single_servers_too(servers)
             ask(server, "/v1/completions", base | {"max_tokens": 10**6})
         errors.append((caught.value.code, caught.value.read()))
     assert errors[0] == errors[1]
+
+
+def test_a_prompt_that_renders_differently_on_the_two_sides_is_computed_by_decode(servers):
+    _, proxy, decode, prefill = servers
+    recomputes, path = decode.count("recomputes"), "/v1/chat/completions"
+    body = bodies(["the", "sea"] * 100, False)[path] | {"return_token_ids": True}
+    template = "{{ strftime_now('%S%f') }} {{ messages[0].content }}"
+    answer = ask(proxy, path, body | {"chat_template": template})
+    expected = servers[0].tokens(answer["prompt_token_ids"], 7)
+    assert answer["choices"][0]["token_ids"] == expected
+    decode.wait_count("recomputes", recomputes + 1)
+    prefill.forget()
+    assert not prefill.count("expiries")
+
+
+def test_headers_urls_and_bodies_that_one_server_takes_are_taken(servers):
+    def outcome(server, query="", headers=None, padding=0):
+        body = json.dumps({"prompt": "the sea", "max_tokens": 2, "temperature": 0}) + " " * padding
+        connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=240)
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        connection.request("POST", f"/v1/completions{query}", body, headers)
+        reply = connection.getresponse()
+        status, text = reply.status, reply.read()
+        connection.close()
+        assert status == 200, text[:300]
+        return json.loads(text)["choices"][0]["text"]
+
+    for more in (
+        {"query": "?a=" + "b" * 30_000},
+        {"headers": {"Authorization": "Bearer " + "k" * 60_000}},
+        {"headers": {f"X-{n}": "1" for n in range(200)}},
+        {"headers": {"X-User": b"Ren\xe9"}},
+        {"padding": 65 << 20},
+    ):
+        assert outcome(servers[1], **more) == outcome(servers[0], **more)
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
+def test_the_proxy_can_tell_an_aborted_answer_on_every_route(servers, stream):
+    def raw(path, body):
+        data, headers = json.dumps(body).encode(), {"Content-Type": "application/json"}
+        with _http.open(urllib.request.Request(single.url + path, data, headers)) as response:
+            return response.read()
+
+    single, asked = servers[0], bodies(["the", "sea"], stream)
+    assert not any(answers.was_aborted(raw(*one)) for one in asked.items())
+    post(f"{single.url}/pause?mode=keep&clear_cache=false", {})
+    with ThreadPoolExecutor(len(asked)) as clients:
+        try:
+            waiting = {path: clients.submit(raw, path, body) for path, body in asked.items()}
+
+            def all_are_aborted():
+                post(f"{single.url}/abort_requests", {})
+                return all(one.done() for one in waiting.values())
+
+            eventually(all_are_aborted, timeout=60)
+        finally:
+            post(f"{single.url}/resume", {})
+    texts = {path: one.result() for path, one in waiting.items()}
+    assert not {path: text for path, text in texts.items() if not answers.was_aborted(text)}
 
 
 def test_prefill_gets_its_blocks_back_when_only_decode_finds_a_request_invalid(servers):

@@ -1,5 +1,6 @@
 """`xferkit proxy` as a process, before stand-in instances: its files, its signals and its log."""
 
+import argparse
 import asyncio
 import contextlib
 import resource
@@ -12,9 +13,11 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from tests.docs.test_configs import PODS
 from tests.tools.proxy.rolling import Load
 from tests.tools.proxy.test_proxy import WHERE, figure
 from tests.vllm.servers import free_port
+from xferkit.tools.cli.proxy import configure
 
 HARD_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 WHOLE = b"data: first\n\ndata: last\n\n"
@@ -223,6 +226,14 @@ def test_no_credential_is_logged_and_a_stream_that_outlasts_the_shutdown_is_cut(
             assert "is down" in log and "cutting off 1 " in log and "hunter2" not in log + shown
 
     asyncio.run(test())
+
+
+def test_the_manifest_gives_the_proxy_the_time_that_its_stop_takes():
+    (container,) = PODS["proxy"]["containers"]
+    configure(parser := argparse.ArgumentParser())
+    args = parser.parse_args([*container["command"][2:], *container["args"]])
+    grace = PODS["proxy"]["terminationGracePeriodSeconds"]
+    assert grace > args.shutdown_delay + args.shutdown_timeout
 
 
 def test_a_rolling_restart_of_proxies_and_instances_fails_no_request(tmp_path):

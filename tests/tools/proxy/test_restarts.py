@@ -21,7 +21,8 @@ ABORT = '{"choices":[{"finish_reason":"abort"}]}'
 # What vLLM 0.36 answers on each API to a request that its engine aborts, cut down.
 ABORTED = {
     "whole": ABORT,
-    "whole Responses": '{"id":"r","object":"response","output":[],"status":"cancelled"}',
+    "whole Responses": '{"id":"r","object":"response","usage":{"output_tokens":0}}',
+    "whole Harmony": '{"id":"r","object":"response","status":"cancelled"}',
     "whole Anthropic": '{"id":"m","type":"message","role":"assistant","content":[]}',
     "whole Cohere": '{"usage":{"billed_units":{"input_tokens":5.0,"output_tokens":0.0}}}',
     "chat": ['data: {"choices":[{"delta":{"role":"assistant","content":""}}]}', f"data: {ABORT}"],
@@ -60,6 +61,23 @@ def test_a_request_that_an_instance_aborts_as_it_shuts_down_goes_to_another(api)
             decodes[0].answer = answering(ABORTED[api])
             assert await complete(client) == {"id": "resp_4"}
             assert await figure(client, "failures_total", server=decodes[0].url) == 1
+
+    asyncio.run(test())
+
+
+@pytest.mark.parametrize("is_stopping", [False, True])
+@pytest.mark.parametrize(
+    "text", ['{"object":"response","status":"completed"}', '{"finish_reason":"COMPLETE"}']
+)
+def test_an_answer_that_may_be_half_made_counts_unless_its_instance_is_stopping(text, is_stopping):
+    async def answer(request):
+        status = 500 if is_stopping and request.path == "/tokenize" else 200
+        return web.Response(text=text, status=status, content_type="application/json")
+
+    async def test():
+        async with fleet() as (client, _, decodes):
+            decodes[0].answer = answer
+            assert await complete(client) == ({"id": "resp_4"} if is_stopping else json.loads(text))
 
     asyncio.run(test())
 

@@ -6,7 +6,9 @@ from tests.services import loopback_only
 from tests.vllm.servers import tiny_model
 
 # These start a dozen real servers, which takes too long for CI.
-collect_ignore = [] if os.environ.get("XFERKIT_TEST_FLEET") else ["test_fleet.py"]
+collect_ignore = (
+    [] if os.environ.get("XFERKIT_TEST_FLEET") else ["test_fleet.py", "test_rolling.py"]
+)
 
 
 @pytest.fixture(scope="module")

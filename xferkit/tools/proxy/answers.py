@@ -18,15 +18,19 @@ _OPENING_EVENT = re.compile(
 _SECONDS_AN_OPENING_IS_HELD = 1.0
 _ABORTS = (
     rb'"finish_reason": ?"abort"',
-    rb'"object": ?"response".*"status": ?"cancelled"',
+    rb'"object": ?"response".*(?:"status": ?"cancelled"|"output_tokens": ?0\b)',
     # Anthropic's API gives no reason for stopping.
     rb'\A\{[^{]*"type": ?"message"(?!.*"stop_reason": ?")',
     rb'"type": ?"message_delta", ?"delta": ?\{"stop_reason": ?null',
-    # Cohere's calls an aborted answer complete, and does not say whose fault an error is.
+    # Cohere's shows it only by having no output, and does not say whose fault an error is.
     rb'"billed_units": ?\{[^}]*"output_tokens": ?0\b',
     rb'"finish_reason": ?"ERROR"',
 )
 _ABORTED = [re.compile(pattern) for pattern in _ABORTS]
+_CALLED_COMPLETE = (
+    re.compile(rb'"object": ?"response".*"status": ?"completed"'),
+    re.compile(rb'"finish_reason": ?"COMPLETE"'),
+)
 
 
 def is_stream(reply: aiohttp.ClientResponse) -> bool:
@@ -60,6 +64,11 @@ def has_failed(reply: aiohttp.ClientResponse, start: bytes) -> bool:
 def was_aborted(start: bytes) -> bool:
     """vLLM answers so when it is told to abort or pause, but also when it shuts down."""
     return any(pattern.search(start) for pattern in _ABORTED)
+
+
+def may_hide_an_abort(start: bytes) -> bool:
+    """The Responses and Cohere APIs call an answer complete that was aborted halfway."""
+    return any(pattern.search(start) for pattern in _CALLED_COMPLETE)
 
 
 def _only_opens(start: bytes) -> bool:

@@ -264,12 +264,9 @@ class Exchange:
         self, instance: ServingInstance, reply: aiohttp.ClientResponse, start: bytes
     ) -> None:
         """Raises `_TurnedAway` if another instance may do better than the answer that starts so."""
-        session = self._upstream.session
         if answers.has_failed(reply, start):
             problem = "it answered with an error of its own"
-        elif self._aborted_unasked(start) and await instance.is_shutting_down(
-            session, self._headers
-        ):
+        elif await self._was_cut_by_shutdown(instance, start):
             problem = "it is shutting down"
         else:
             self._decode_refused = answers.is_error(reply, start)
@@ -279,14 +276,18 @@ class Exchange:
         self._note_failure(instance, problem)
         instance.avoid()
         rest = await reply.content.read()
-        await instance.check(session)
+        await instance.check(self._upstream.session)
         raise _TurnedAway(_whole(reply, start + rest))
 
-    def _aborted_unasked(self, start: bytes) -> bool:
-        is_about_a_stored_response = "id" in self._request.match_info
-        if is_about_a_stored_response or self._upstream.aborted_at > self._began:
+    async def _was_cut_by_shutdown(self, instance: ServingInstance, start: bytes) -> bool:
+        upstream, is_about_a_stored_response = self._upstream, "id" in self._request.match_info
+        if is_about_a_stored_response or upstream.aborted_at > self._began:
             return False
-        return answers.was_aborted(start)
+        if answers.was_aborted(start):
+            return await instance.is_shutting_down(upstream.session, self._headers)
+        if answers.may_hide_an_abort(start):
+            return await instance.has_stopped_rendering(upstream.session, self._headers)
+        return False
 
     async def _relay_whole(
         self, instance: ServingInstance, reply: aiohttp.ClientResponse, data: bytes

@@ -24,6 +24,7 @@ Role = Literal["prefill", "decode"]
 
 NO_ANSWER = (aiohttp.ClientError, TimeoutError)
 CHECK_TIMEOUT = 5.0
+_SECONDS_TO_TOKENIZE = 1.0
 # After this many checks in a row with nothing from an instance, requests stop waiting for it.
 _CHECKS_UNTIL_LOST = 3
 # An instance that is paused, overloaded or shutting down passes its checks. It fails requests at
@@ -161,6 +162,20 @@ class ServingInstance:
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(probe())
         return await asyncio.shield(self._probe)
+
+    async def has_stopped_rendering(
+        self, session: aiohttp.ClientSession, headers: Mapping[str, str]
+    ) -> bool:
+        """That is the first step of vLLM's shutdown. Asking is cheap, since no engine is needed."""
+        try:
+            async with (
+                asyncio.timeout(_SECONDS_TO_TOKENIZE),
+                self.post_json(session, "/tokenize", {"prompt": "a"}, headers) as reply,
+            ):
+                await reply.read()
+                return reply.status == 500
+        except NO_ANSWER as error:
+            return not (isinstance(error, TimeoutError) or open_files.have_run_out(error))
 
     async def check(self, session: aiohttp.ClientSession) -> bool:
         marks = self._times_marked_down  # A good answer does not count if it fails meanwhile.
