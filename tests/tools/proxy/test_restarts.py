@@ -263,8 +263,9 @@ async def test_a_response_that_was_stored_through_another_proxy_is_found():
 
 
 @in_a_loop
-async def test_sagemakers_routes_for_adapters_reach_every_instance():
+async def test_the_other_routes_for_adapters_and_aborts_reach_every_instance():
     async with fleet() as (client, prefills, decodes):
         await client.post("/adapters", json={"name": "sql", "src": "/sql"})
         await client.delete("/adapters/sql")
-        assert counts([*prefills, *decodes]) == [2] * 4
+        await client.post("/inference/v1/abort_requests", json={"request_ids": ["a"]})
+        assert counts([*prefills, *decodes]) == [3] * 4

@@ -34,6 +34,8 @@ def test_a_rolling_restart_fails_no_request_that_had_not_begun_to_stream(serve, 
     flags = ["--dtype=float32", "--enable-scale-out", "--enable-lora", "--max-lora-rank=8"]
     flags += [f"--shutdown-timeout={30 * drains}"]
     env = {"VLLM_ENABLE_COHERE_API": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    # Without time to clean up, an engine is killed before it can abort its requests.
+    env["VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"] = "10"
     common = {"transport": "tcp", "pool_size": "64MiB", "peers": ["127.0.0.1"]}
     prefill, *decodes = instances = [
         serve(model, kv_config(role, listen=f"127.0.0.1:{port + 2 * n}", **common), *flags, env=env)

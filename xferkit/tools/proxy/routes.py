@@ -33,7 +33,7 @@ GENERATING = {
     "/invocations": GeneratingRoute(),
 }
 LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
-ABORTING = ("/abort_requests", "/pause", "/sleep")
+ABORTING = ("/abort_requests", "/inference/v1/abort_requests", "/pause", "/sleep")
 # These change an instance's state, so the fleet would fall out of step if only one got them.
 FOR_EVERY_INSTANCE = (
     *ABORTING,
