@@ -6,10 +6,12 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 
+from xferkit.config.relative import AnchoredRegistry, StartFolder, check_start, relative_paths
 from xferkit.contracts.storage import Allocating, Framed, Guarding
 from xferkit.errors import ConfigError, TransferError, Unavailable
 from xferkit.registry import Registry
 from xferkit.runtime.backoff import backoff
+from xferkit.runtime.descriptors import needing_descriptors
 from xferkit.runtime.loop import Loop
 from xferkit.runtime.threads import Threads
 from xferkit.staging.regions import Region, aligned
@@ -40,27 +42,10 @@ class Backends:
         # For each slower tier, if the hub lends split slots.
         self.stand_ins: dict[str, StandIns] = {}
         self._hub_is_framed = False
-        away = [name for name in self._tiers if settings.helpers and registry.traits(name).helper]
-        for name in self._tiers:
-            if name not in away:
-                self._open_here(name)
-        self.pool = self._allocate_pool(shared=bool(away))
-        self.regions = [self.pool, self.hub] if self.hub else [self.pool]
-        if away and not all(region.file for region in self.regions):
-            log.warning("%s runs in this process, since a tier's memory cannot be shared", away)
-            while away:
-                self._open_here(away.pop(0))
-        for name in settings.tiers[1:] if self._hub_is_framed else ():
-            allocate = shared_region if name in away else Region.allocate
-            self.stand_ins[name] = StandIns(loop, allocate, settings.tier_timeout)
-            stack.callback(self.stand_ins[name].close)
-        for name, backend in self.by_name.items():
-            if isinstance(backend, InProcess):
-                first = name == settings.tiers[0]
-                backend.register([self.pool] if first else self._regions_of(name))
-            elif isinstance(backend, Reopening):
-                backend.regions = self._regions_of(name)
-        self._open_in_helpers(away)
+        with needing_descriptors("the tiers cannot be opened"):
+            self._folder = stack.enter_context(contextlib.closing(StartFolder()))
+            check_start(registry, self._folder)
+            self._open()
 
     def outdated(self) -> bool:
         """Whether a tier was removed, or a renewed hub has opened too late to be the hub."""
@@ -75,6 +60,30 @@ class Backends:
             if self._renewing and not place and opened.lends and not self.hub:
                 return True
         return False
+
+    def _open(self) -> None:
+        registry, settings, stack = self._registry, self._settings, self._stack
+        away = [name for name in self._tiers if settings.helpers and registry.traits(name).helper]
+        for name in self._tiers:
+            if name not in away:
+                self._open_here(name)
+        self.pool = self._allocate_pool(shared=bool(away))
+        self.regions = [self.pool, self.hub] if self.hub else [self.pool]
+        if away and not all(region.file for region in self.regions):
+            log.warning("%s runs in this process, since a tier's memory cannot be shared", away)
+            while away:
+                self._open_here(away.pop(0))
+        for name in settings.tiers[1:] if self._hub_is_framed else ():
+            allocate = shared_region if name in away else Region.allocate
+            self.stand_ins[name] = StandIns(self._loop, allocate, settings.tier_timeout)
+            stack.callback(self.stand_ins[name].close)
+        for name, backend in self.by_name.items():
+            if isinstance(backend, InProcess):
+                first = name == settings.tiers[0]
+                backend.register([self.pool] if first else self._regions_of(name))
+            elif isinstance(backend, Reopening):
+                backend.regions = self._regions_of(name)
+        self._open_in_helpers(away)
 
     def _regions_of(self, name: str) -> list[Region]:
         """All that a slot may lie in when it is passed to that tier."""
@@ -104,7 +113,7 @@ class Backends:
         helpers = {}
         for name in names:
             config = self._registry.tier_config(name)
-            launcher = Launcher(self._loop, name, config, self._regions_of(name))
+            launcher = Launcher(self._loop, name, config, self._regions_of(name), self._folder)
             helpers[name] = launcher.launch()
             self.by_name[name] = Reopening(self._loop, name, launcher.launch, helpers[name])
             self._stack.callback(self.by_name[name].close)
@@ -114,7 +123,12 @@ class Backends:
                 helper.wait_until_open(self._settings.tier_timeout if optional else None)
 
     def _make(self, name: str) -> InProcess:
-        backend = InProcess(self._loop, name, self._registry)
+        registry, folder = self._registry, self._folder
+        with needing_descriptors(f'storage "{name}" cannot be opened'):
+            if relative_paths(registry.options(name)):
+                files_from = folder.find() or folder.name
+                registry = AnchoredRegistry(registry.values, folder.name, files_from)
+            backend = InProcess(self._loop, name, registry)
         if self._tiers[name].read_only:
             backend.lends = False  # It cannot be the hub, since every save goes through that.
         return backend

@@ -11,8 +11,9 @@ from typing import Any
 
 import msgspec
 
+from xferkit.config.relative import AnchoredRegistry
 from xferkit.errors import ConfigError, DeadlineExceeded, Unavailable
-from xferkit.registry import Registry
+from xferkit.runtime.descriptors import needing_descriptors, raise_limit
 from xferkit.runtime.threads import Threads
 from xferkit.staging.regions import Region
 from xferkit.store.helper.messages import (
@@ -38,9 +39,11 @@ class _Child(logging.Handler):
 
     def open(self, start: dict[str, Any]) -> bool:
         try:
-            plugin = self._plugin = StoragePlugin(Registry(start["config"]), start["tier"])
-            self._regions = [Region.map(*place) for place in start["regions"]]
-            plugin.register(self._regions)
+            with needing_descriptors(f'the helper process of storage "{start["tier"]}"'):
+                registry = AnchoredRegistry(start["config"], *start["anchors"])
+                plugin = self._plugin = StoragePlugin(registry, start["tier"])
+                self._regions = [Region.map(*place) for place in start["regions"]]
+                plugin.register(self._regions)
         except Exception as error:
             self._send(Opened(_failure(error)))
             return False
@@ -84,6 +87,7 @@ class _Child(logging.Handler):
 
 def main(start: dict[str, Any]) -> None:
     _end_with_owner(start["lifeline"])
+    raise_limit()  # A client may keep hundreds of connections.
     helper = _Child(socket.socket(fileno=start["socket"]))
     logging.basicConfig(handlers=[helper], level=logging.INFO, format="%(message)s")
     if helper.open(start):

@@ -18,7 +18,9 @@ from operator import itemgetter
 from typing import Any
 
 from xferkit import errors
+from xferkit.config.relative import StartFolder
 from xferkit.errors import TransferError, Unavailable
+from xferkit.runtime.descriptors import needing_descriptors
 from xferkit.runtime.loop import Loop, Pending
 from xferkit.staging.regions import Region
 from xferkit.store.backend import Method, not_open
@@ -60,13 +62,18 @@ class Launcher:
     """Starts a tier's helpers, one after another, and keeps what they have said of the tier."""
 
     def __init__(
-        self, loop: Loop, tier: str, config: Mapping[str, Any], regions: Sequence[Region]
+        self,
+        loop: Loop,
+        tier: str,
+        config: Mapping[str, Any],
+        regions: Sequence[Region],
+        folder: StartFolder,
     ) -> None:
         """`config` is a whole config that has this tier."""
         self.loop, self.tier, self.regions = loop, tier, list(regions)
         places = [(one.file[0], one.nbytes, one.file[1]) for one in regions if one.file]
-        # A relative path must mean the same to every helper.
-        self.folder, path = os.getcwd(), [os.path.abspath(folder) for folder in sys.path]
+        self.folder = folder
+        path = [os.path.abspath(one) for one in sys.path if folder.name or os.path.isabs(one)]
         self.start = {"tier": tier, "config": config, "regions": places, "path": path}
         self.descriptors = [place[0] for place in places]
         self.opened = Opened()
@@ -74,7 +81,8 @@ class Launcher:
         self.evicted: deque[str] = deque(maxlen=_MAX_EVICTED)
 
     def launch(self) -> "Helper":
-        return Helper(self)
+        with needing_descriptors(f'storage "{self.tier}" cannot start its helper process'):
+            return Helper(self)
 
 
 class Helper:
@@ -94,7 +102,10 @@ class Helper:
         self._unsent = b""
         self._unpacker = Unpacker(Opened | Reply | Logged)
         self._buffer = ctypes.create_string_buffer(1 << 16)
-        self._spawn()
+        try:
+            self._spawn()
+        except OSError as error:
+            raise _cannot_start(self._tier, error) from None
         self._loop.post(self._listen)
 
     @property
@@ -157,31 +168,31 @@ class Helper:
         self._lifeline.close()
 
     def _spawn(self) -> None:
-        launcher = self._launcher
-        self._connection, theirs = socket.socketpair()
-        lifeline, own_end = os.pipe()
-        self._lifeline = open(own_end, "wb", buffering=0)  # noqa: SIM115
-        _running.add(self)
-        ends = {"socket": theirs.fileno(), "lifeline": lifeline}
-        try:
+        launcher, folder = self._launcher, self._launcher.folder.find()
+        with contextlib.ExitStack() as their_ends, contextlib.ExitStack() as on_error:
+            self._connection, theirs = socket.socketpair()
+            on_error.enter_context(self._connection)
+            their_ends.enter_context(theirs)
+            lifeline, own_end = os.pipe()
+            their_ends.callback(os.close, lifeline)
+            self._lifeline = on_error.enter_context(open(own_end, "wb", buffering=0))
+            _running.add(self)
+            ends = {"socket": theirs.fileno(), "lifeline": lifeline}
             # In a session of its own, so that a Ctrl-C at the terminal reaches the owner alone.
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-c", _PROGRAM],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
-                cwd=launcher.folder,
+                cwd=folder or "/",
                 pass_fds=[*ends.values(), *launcher.descriptors],
                 start_new_session=True,
             )
+            # In the folder itself, a relative path to a file needs no help.
+            anchors = {"anchors": [launcher.folder.name, None if folder else launcher.folder.name]}
             assert self._child.stdin
             with self._child.stdin as stdin:
-                stdin.write(json.dumps(launcher.start | ends, default=os.fspath).encode())
-        except OSError as error:
-            self.drop_ends()
-            raise _cannot_start(self._tier, error) from None
-        finally:
-            theirs.close()
-            os.close(lifeline)
+                stdin.write(json.dumps(launcher.start | ends | anchors, default=os.fspath).encode())
+            on_error.pop_all()
 
     def _flush(self) -> bool:
         """Gives whether all has been sent."""
