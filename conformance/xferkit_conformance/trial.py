@@ -9,7 +9,7 @@ import random
 import secrets
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -80,12 +80,13 @@ class Trial:
     def offers(self, opened: Watched, capability: type) -> bool:
         return self.traits.offers(opened.inner, capability)
 
-    def open(self, hook: str | None = None) -> Watched:
-        """A new object from the plugin. It is closed after the rule, unless `forget` is called."""
-        hook = hook or self.hook
+    def open(self, hook: str | None = None, changes: Mapping[str, Any] | None = None) -> Watched:
+        """A new object from the plugin, with these `changes` to its options. It is closed after the
+        rule, unless `forget` is called."""
+        hook, options = hook or self.hook, {**self.setup.area.options, **(changes or {})}
         with self.watchdog.watching(f"xferkit_{hook}()", SLOW_START):
             inner = xferkit.open_plugin(
-                KEYS[hook], self.setup.plugin, self.setup.area.options, insecure=self.setup.insecure
+                KEYS[hook], self.setup.plugin, options, insecure=self.setup.insecure
             )
         self._opened.append(self.watch(inner))
         return self._opened[-1]

@@ -3,10 +3,10 @@
 import pytest
 
 import xferkit_conformance as conformance
-from tests.conformance.outcomes import assert_conforms
+from tests.conformance.outcomes import USES, assert_conforms
 
 EVICTING = ["storage.capacity", "storage.evicts-oldest", "storage.evictions-reported"]
-EVICTING += ["storage.bounded"]
+EVICTING += ["storage.bounded", *USES]
 LENDING = ["storage.publish", "storage.borrow-pins", "storage.loans-return", "storage.immediate"]
 LENDING += ["storage.scattered-room", "storage.shorten"]
 RANKING = ["storage.spare-first", "storage.spare-ends", "storage.retain", "storage.retain-bound"]

@@ -10,7 +10,7 @@ import pytest
 import xferkit
 import xferkit_conformance as conformance
 from tests import installing
-from tests.conformance.outcomes import assert_conforms
+from tests.conformance.outcomes import FAULTS, assert_conforms
 from tests.support import eventually, pattern, same
 
 pytestmark = pytest.mark.system
@@ -64,7 +64,7 @@ def test_the_valkey_example_conforms_and_leaves_a_live_store_as_it_was(server):
     with xferkit.Connector(storage="valkey", valkey=server.options) as live:
         live.save({"live": value}).result()
         before = server.client.keys()
-        assert_conforms(conformance.run("valkey", server.options))
+        assert_conforms(conformance.run("valkey", server.options), FAULTS)
         assert server.client.keys() == before
         assert same(live.load(["live"]).result()["live"], value)
 
@@ -79,6 +79,13 @@ def test_the_valkey_example_misses_while_its_server_is_down_and_then_recovers(se
         assert not report.passed and "does not answer" in report.unavailable["storage"]
         server.start()
         eventually(lambda: connector.save(values).result()["a"])
+
+
+def test_a_plugin_that_takes_a_refusal_of_redis_for_a_miss_fails(server, tmp_path, monkeypatch):
+    source = (EXAMPLES / "xferkit-valkey" / "xferkit_valkey.py").read_text()
+    installing.install_source(monkeypatch, tmp_path, "mute", source.replace("raise answer", "pass"))
+    (result,) = conformance.run("mute", server.options, only=["storage.refusals"]).results
+    assert "answered -ERR, contains() hid a failure as a miss" in result.seen
 
 
 def test_the_nixl_example_conforms(tmp_path, monkeypatch):

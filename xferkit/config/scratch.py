@@ -23,6 +23,8 @@ class Area:
     confined: bool
     # None if the capacity is still the configured one.
     capacity: int | None
+    # The directories that were made for it.
+    directories: tuple[str, ...] = ()
 
 
 @contextlib.contextmanager
@@ -41,7 +43,12 @@ def confine(registry: Registry, name: str, capacity: int) -> Iterator[Area]:
             }
         limits = dict.fromkeys(with_role(plugin.Options, "capacity") if changes else (), capacity)
         ports = dict.fromkeys(with_role(plugin.Options, "port"), 0)
-        yield Area(options | ports | changes | limits, bool(changes), capacity if limits else None)
+        yield Area(
+            options | ports | changes | limits,
+            confined=bool(changes),
+            capacity=capacity if limits else None,
+            directories=() if plugin.scratch else tuple(changes.values()),
+        )
 
 
 def nearest_existing(path: Path) -> Path:

@@ -8,8 +8,10 @@ from xferkit_conformance.suites import (  # noqa: F401  # Importing a module dec
     staging_packing,
     storage,
     storage_capabilities,
+    storage_faults,
     storage_listing,
     storage_ranking,
+    storage_uses,
     write,
 )
 

@@ -20,10 +20,12 @@ Records = Mapping[str, bytes | None]
 
 
 class Client:
-    def __init__(self, trial: Trial, *, foreign: bool = False) -> None:
+    def __init__(
+        self, trial: Trial, *, foreign: bool = False, changes: Mapping[str, Any] | None = None
+    ) -> None:
         """With `foreign`, the pool is not the plugin's own, as for any tier but the first."""
         self._trial = trial
-        self.storage = trial.open()
+        self.storage = trial.open(changes=changes)
         own = trial.offers(self.storage, xferkit.Allocating) and not foreign
         self.region: Region = self.storage.allocate(POOL) if own else Region.allocate(POOL)
         if trial.offers(self.storage, xferkit.Registering):
@@ -83,7 +85,10 @@ class Client:
         return found
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        return [bool(one) for one in one_each("contains", self.storage.contains(names), names)]
+        answers = one_each("contains", self.storage.contains(names), names)
+        for answer in answers:
+            expect(not isinstance(answer, Exception), f"contains() gave {answer!r:.300}")
+        return list(map(bool, answers))
 
     def delete(self, names: Sequence[str]) -> None:
         expect_success("delete", self.storage.delete(names), names)

@@ -31,7 +31,11 @@ class ValkeyStorage:
         self._client = _connect(options.url, options.timeout)
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        return [answer == 1 for answer in self._ask("EXISTS", names)]
+        answers = self._ask("EXISTS", names)
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer  # A refusal is a failure, and no miss.
+        return [answer == 1 for answer in answers]
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
         results: list[int | Exception | None] = []

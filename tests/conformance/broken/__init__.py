@@ -24,13 +24,14 @@ class Fault:
 
 
 def breaks(rule, seen, *, hook=None, slow=False, gpu=False, offers=()):
-    """Makes the class a plugin. It takes the `Options` of its module, if that has any."""
+    """Makes the class a plugin. It takes the `Options` and `scratch` that its module has."""
 
     def add(cls):
         plugin = cls.plugin = types.ModuleType(cls.__name__)
         options = getattr(sys.modules[cls.__module__], "Options", None)
         if options:
             plugin.Options = options
+        plugin.scratch = getattr(sys.modules[cls.__module__], "scratch", None)
         plugin.CONTRACT, plugin.TRAITS = 2, xferkit.Traits(capabilities=offers)
         factory = (lambda options: cls(options)) if options else (lambda: cls())
         setattr(plugin, f"xferkit_{hook or rule.partition('.')[0]}", xferkit.hookimpl(factory))
@@ -43,6 +44,6 @@ def breaks(rule, seen, *, hook=None, slow=False, gpu=False, offers=()):
 
 
 def load():
-    for kind in ("storage", "framed", "ranking", "staging", "write", "control"):
+    for kind in ("storage", "served", "framed", "ranking", "staging", "write", "control"):
         importlib.import_module(f"{__name__}.{kind}")
     return FAULTS

@@ -1,5 +1,7 @@
+import contextlib
 import ctypes
 import fcntl
+import math
 import os
 import signal
 import threading
@@ -7,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from tests.conformance.broken import breaks
-from xferkit import Bounded, Evicting, Expiring, Guarding, Immediate, Listing, Region
+from xferkit import Bounded, Evicting, Expiring, Guarding, Immediate, Listing, Region, Touching
 from xferkit.tools.scaffold.templates.storage import Options, Storage
 
 __all__ = ["Options"]
@@ -332,3 +334,71 @@ class TakesARangesEndAsItsLastByte(Lists):
 class NeverExpires(Storage):
     def expire_after(self, seconds):
         pass
+
+
+@breaks("storage.outage", r"no right to its directory, contains\(\) hid a failure as a miss")
+class TakesAnyErrorForAbsence(Storage):
+    def has(self, name):
+        return os.path.exists(self.path / name)
+
+
+@breaks("storage.outage", r"delete\(\) hid a failure as a success")
+class IgnoresAFailedDelete(Storage):
+    def delete(self, names):
+        return [None for _ in super().delete(names)]
+
+
+@breaks("storage.late-writes", "no descriptor left landed after it had returned")
+class SendsFailedWritesLater(Storage):
+    failed = ()
+
+    def write(self, names, slots):
+        for name, slot in self.failed:
+            with contextlib.suppress(OSError):
+                self.write_one(name, slot)
+        errors = super().write(names, slots)
+        rows = zip(names, slots, errors, strict=True)
+        self.failed += tuple((name, copy_of(slot)) for name, slot, error in rows if error)
+        return errors
+
+
+@breaks("storage.late-writes", "that succeeded landed after a later (write|delete)")
+class WritesASecondCopy(Storage):
+    def write_one(self, name, slot):
+        super().write_one(name, slot)
+        threading.Timer(0.8, super().write_one, (name, copy_of(slot))).start()
+
+
+class KeepsTimes(Lists):
+    ttl = math.inf
+
+    def expire_after(self, seconds):
+        self.ttl = seconds
+
+    def has(self, name):
+        return super().has(name) and time.time() - self.entry(name)[2] < self.ttl
+
+    def touch(self, names):
+        pass
+
+
+@breaks("storage.touch", "never reached the back end", slow=True, offers=(Touching,))
+class TouchesNothing(KeepsTimes):
+    pass
+
+
+@breaks("storage.touch", "after touch", offers=(Touching,))
+class TouchesRecordsIntoBeing(KeepsTimes):
+    def touch(self, names):
+        for name in names:
+            (self.path / name).touch()
+
+
+@breaks("storage.uses-listed", "did not move the time", slow=True, offers=(Listing, Touching))
+class ListsTheTimeOfTheWrite(KeepsTimes):
+    pass
+
+
+@breaks("storage.uses-renew", "although it was touched", offers=(Expiring, Touching))
+class ExpiresWhatIsInUse(KeepsTimes):
+    pass

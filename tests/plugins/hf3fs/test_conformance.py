@@ -18,7 +18,7 @@ RING_RULES = [
 def check(mount, seed, only=()):
     options = {"path": str(mount / "kv")}
     report = conformance.run("hf3fs", options, hooks=["storage"], only=only, seed=seed, timeout=60)
-    assert report.passed, report
+    assert report.passed, str(report)
 
 
 def test_it_conforms(mount):

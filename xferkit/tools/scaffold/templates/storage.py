@@ -39,7 +39,7 @@ class Storage:
             ) from None
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        return [(self.path / name).exists() for name in names]
+        return [self.has(name) for name in names]
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
         return _each(self.read_one, names, slots)
@@ -52,6 +52,14 @@ class Storage:
 
     def close(self) -> None:
         """Releases connections and threads, of which this has none. May be called twice."""
+
+    def has(self, name: str) -> bool:
+        """Any other error is raised. `Path.exists` would make a miss of some failures."""
+        try:
+            (self.path / name).stat()
+        except FileNotFoundError:
+            return False
+        return True
 
     def read_one(self, name: str, slot: Slot) -> int | None:
         """The record's whole size, even if the slot is too small for it. None if it is absent."""
