@@ -7,17 +7,19 @@ A delete would make "nothing" true again. So while a PUT that this client has se
 it does not delete that object, but replaces it with a *tombstone*, which counts as absent.
 """
 
+import contextlib
 import logging
+import random
 import secrets
 import threading
 import time
 from typing import Any
 
 from obstore.exceptions import AlreadyExistsError, PreconditionError
-from obstore.store import S3Store
 
 from xferkit import TransferError, backoff
-from xferkit_plugins.s3.client import ERRORS, Problem
+from xferkit_plugins.s3.client import FIRST_PAUSE, LONGEST_PAUSE, RETRIES, Bucket
+from xferkit_plugins.s3.problems import ERRORS, Problem
 
 log = logging.getLogger("xferkit.s3")
 
@@ -27,6 +29,8 @@ TOMBSTONE_BYTES = len(_TOMBSTONE) + 16
 # S3 refuses a request whose signature is older than 15 minutes. The rest allows for clocks.
 LONGEST_DELAY = 1800.0
 _NOT_IMPLEMENTED = 501
+# No record has this name.
+_TRIAL = "write-check"
 
 
 def is_tombstone(content: bytes | memoryview) -> bool:
@@ -34,8 +38,8 @@ def is_tombstone(content: bytes | memoryview) -> bool:
 
 
 class S3Changes:
-    def __init__(self, store: S3Store, timeout: float) -> None:
-        self._store, self._timeout = store, timeout
+    def __init__(self, bucket: Bucket, timeout: float) -> None:
+        self._bucket, self._timeout = bucket, timeout
         self._has_conditions = True
         self._lock = threading.Lock()  # Guards the dict below.
         # Until when an unanswered PUT of each name may land, the earliest first.
@@ -47,7 +51,7 @@ class S3Changes:
         for _ in backoff(self._timeout):
             try:
                 if condition != "create":
-                    condition = {"e_tag": self._store.head(name)["e_tag"]}
+                    condition = {"e_tag": self._bucket.clients().retrying.head(name)["e_tag"]}
                 return self._send(name, body, condition)
             except (AlreadyExistsError, PreconditionError):
                 condition = None
@@ -61,24 +65,47 @@ class S3Changes:
         if time.monotonic() < self._unanswered.get(name, 0):
             self.put(name, _TOMBSTONE + secrets.token_bytes(TOMBSTONE_BYTES - len(_TOMBSTONE)))
         else:
-            self._store.delete(name)
+            self._bucket.clients().retrying.delete(name)
+
+    def try_put(self) -> None:
+        """Raises if the bucket takes no object at all."""
+        self._put_with_retries(_TRIAL, _TOMBSTONE, "overwrite")
+        with contextlib.suppress(*ERRORS):
+            self.try_delete()
+
+    def try_delete(self) -> None:
+        """Raises if the bucket lets no object be deleted."""
+        with contextlib.suppress(FileNotFoundError):
+            self._bucket.clients().retrying.delete(_TRIAL)
 
     def _send(self, name: str, body: bytes, condition: Any) -> None:
         mode: Any = condition if self._has_conditions else "overwrite"
         try:
-            self._store.put(name, body, mode=mode, use_multipart=False)
-        except (AlreadyExistsError, PreconditionError, FileNotFoundError):
-            raise
+            self._put_with_retries(name, body, mode)
         except ERRORS as error:
-            status = Problem.of(error).status
-            if status == _NOT_IMPLEMENTED and mode != "overwrite":
-                self._store.put(name, body, use_multipart=False)
-                self._forgo_conditions()
+            if Problem.of(error).status != _NOT_IMPLEMENTED or mode == "overwrite":
+                raise
+            self._put_with_retries(name, body, "overwrite")
+            self._forgo_conditions()
+
+    def _put_with_retries(self, name: str, body: bytes, mode: Any) -> None:
+        """obstore's own retries would hide an attempt that may still land."""
+        deadline = time.monotonic() + self._timeout
+        for retry in range(RETRIES + 1):
+            try:
+                self._bucket.clients().once.put(name, body, mode=mode, use_multipart=False)
                 return
-            # A gateway may give up on a request that the server behind it still carries out.
-            if status is None or status >= 500:
-                self._note_unanswered(name)
-            raise
+            except (AlreadyExistsError, PreconditionError):
+                raise
+            except ERRORS as error:
+                problem = Problem.of(error)
+                if problem.status == _NOT_IMPLEMENTED:
+                    raise
+                if problem.may_still_land:
+                    self._note_unanswered(name)
+                if not problem.is_passing or retry == RETRIES or time.monotonic() > deadline:
+                    raise
+            time.sleep(random.uniform(FIRST_PAUSE, min(FIRST_PAUSE * 2**retry, LONGEST_PAUSE)))
 
     def _forgo_conditions(self) -> None:
         if self._has_conditions:

@@ -16,7 +16,9 @@ _KEY = re.compile(r"[!-~]+")
 
 @attrs.frozen(kw_only=True)
 class Options:
-    bucket: str = option(help="The bucket, which must exist.")
+    bucket: str = option(
+        help="The bucket, which must exist. A name that ends in --x-s3 selects S3 Express."
+    )
     prefix: str = option(DEFAULT_PREFIX, help="The folder in it that holds the records.")
     endpoint: str | None = option(
         None, help="The server's URL. AWS_ENDPOINT_URL, or else AWS itself, if unset."
@@ -28,7 +30,12 @@ class Options:
         None, help="With secret_access_key, in place of AWS's standard sources of credentials."
     )
     secret_access_key: str | None = option(None, help="The key's secret.", secret=True)
-    ca_file: Path | None = option(None, help="Further certificates to trust, in PEM.")
+    virtual_hosted: bool | None = option(
+        None, help="Put the bucket into the host's name, not the path. If unset, only for Express."
+    )
+    ca_file: Path | None = option(
+        None, help="Further certificates to trust, in PEM. AWS_CA_BUNDLE if unset."
+    )
     connections: int = option(
         256, help="How many lookups and how many reads run at once. Writes get a quarter."
     )
