@@ -25,11 +25,15 @@ _BAD_URL = (
     "socket. Put a password that has any of / ? # % [ ] into the option password."
 )
 _FIXES = (
+    ("too many open files", "Raise this process's limit with `ulimit -n`, or lower connections."),
     ("certificate verify failed", "Set ca_file, and use the host name that the certificate has."),
     ("certificate required", "Set cert_file and key_file."),
     ("password|authentic|noauth", "Set the right user and password, in url or in password."),
     ("permission", "Let this user run the commands that docs/redis.md lists, under the prefix."),
     ("maxmemory", "Set the server's maxmemory-policy to allkeys-lru or allkeys-lfu."),
+    ("misconf", "The server cannot write to its disk. Repair that, or turn its persistence off."),
+    ("noreplicas", "Bring the server's replicas back, or lower its min-replicas-to-write."),
+    ("masterdown", "Bring this replica's primary back, or set replica-serve-stale-data."),
     ("read only", "Point url at the primary, or mark this tier read_only."),
     (
         "db index|select is not allowed",
@@ -73,14 +77,13 @@ class Server:
         fix = next(fix for sign, fix in _FIXES if re.search(sign, text, re.IGNORECASE))
         return f"{self.address}: {text.strip().rstrip('.'):.300}", fix
 
-    def evicts(self) -> bool:
-        """False if the server says that it never drops keys that have no expiry, as ours have."""
-        try:
-            memory = self.client.info("memory")
-        except ERRORS:
-            return True
-        policy = str(memory.get("maxmemory_policy", "allkeys"))
-        return policy.startswith("allkeys") and bool(memory.get("maxmemory", 1))
+    def infos(self) -> list[dict[str, Any]]:
+        """The reply to INFO of each server that has keys of its own, if it gives one."""
+        found = []
+        for client in self.primaries():
+            with contextlib.suppress(*ERRORS):
+                found.append(client.info())
+        return found
 
     def client_for(self, key: str) -> Any:
         """That of the node which has this key, as far as the client knows."""
@@ -100,7 +103,13 @@ class Server:
             self.client.connection_pool.disconnect(inuse_connections=False)
 
     def _ask_mode(self) -> bytes | None:
-        self.client.ping()
+        try:
+            self.client.ping()
+        except redis.ResponseError as error:
+            # A server that cannot write to its disk refuses PING, and a user who may only read may
+            # lack the right to it. Both can still load.
+            if not re.search("^misconf|no permissions to run the 'ping'", str(error), re.I):
+                raise
         try:
             hello = self.client.execute_command("HELLO")
         except redis.ResponseError:  # A proxy in front of the servers may not know the command.

@@ -19,6 +19,7 @@ from xferkit import Entry, Slot, Threads, TransferError
 from xferkit_plugins.redis import direct, listing
 from xferkit_plugins.redis.changes import RedisChanges
 from xferkit_plugins.redis.direct import Command
+from xferkit_plugins.redis.eviction import Eviction
 from xferkit_plugins.redis.options import Options
 from xferkit_plugins.redis.server import ERRORS, Server, pipelined
 
@@ -30,6 +31,8 @@ _BYTES_PER_CONNECTION = 8 << 20
 _NOT_NOW = (redis.ConnectionError, redis.TimeoutError, redis.exceptions.ClusterError)
 # How a server says that it will not run a command, or the scripts of `RedisChanges`.
 _NOT_ALLOWED = re.compile(r"permission|can't run this command|unknown command|same slot", re.I)
+# After a read could not renew its record, reads do not try to for so many seconds.
+_PAUSE_IN_RENEWING = 5.0
 
 
 class RedisStorage:
@@ -45,25 +48,20 @@ class RedisStorage:
             self._changes = RedisChanges(self._send_directly, options.prefix, server.in_cluster)
         elif not read_only:
             self._warn_of_late_commands("it is a proxy")
-        # The command that reads, and what follows the key in it.
-        self._get, self._get_ending = "GET", list[str]()
+        # From when on a read renews its record. Until then `touch` does.
+        self._renews_from = math.inf
         self._ttl_ms: str | None = None
-        self._may_touch = not read_only
+        self._may_touch, self._has_warned_of_touch = not read_only, False
         # The records that the server has seen used just now, which need no `touch` for a while.
         self._fresh, self._fresh_until, self._fresh_seconds = set[str](), 0.0, 1.0
-        if not read_only and not server.evicts():
-            log.warning(
-                'storage "redis": %s never evicts these records, so it will fill up. Set its '
-                "maxmemory, and its maxmemory-policy to allkeys-lru or allkeys-lfu.",
-                server.address,
-            )
+        self._eviction = None if read_only else Eviction(server)
 
     def expire_after(self, seconds: float) -> None:
         """The server expires the records. A load renews one, unless this tier is read-only."""
         self._ttl_ms = str(math.ceil(seconds * 1000))
         self._fresh_seconds = min(seconds / 10, 1.0)
         if not self._read_only:
-            self._get, self._get_ending = "GETEX", ["PX", self._ttl_ms]
+            self._renews_from = 0.0
 
     def contains(self, names: Sequence[str]) -> list[bool]:
         replies = self._explained(self._send([("EXISTS", key) for key in self._keys(names)]))
@@ -73,16 +71,19 @@ class RedisStorage:
         return [reply == 1 for reply in replies]
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
-        sizes = self._side_by_side(lambda part: self._read(names[part], slots[part]), slots)
-        self._freshen(names)
-        return sizes
+        return self._side_by_side(lambda part: self._read(names[part], slots[part]), slots)
 
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
         def write_some(part: slice) -> list[Exception | None]:
             return self._change(names[part], [slot.view for slot in slots[part]])
 
+        if self._eviction and not self._ttl_ms:
+            try:
+                self._eviction.check_lasting_save(sum(slot.nbytes for slot in slots))
+            except TransferError as error:
+                return [error] * len(names)  # To raise it would hold up deletes too.
         errors = self._side_by_side(write_some, slots)
-        self._freshen(names)
+        self._freshen([name for name, error in zip(names, errors, strict=True) if not error])
         return errors
 
     def delete(self, names: Sequence[str]) -> list[Exception | None]:
@@ -95,14 +96,19 @@ class RedisStorage:
         command, *ending = ("PEXPIRE", self._ttl_ms) if self._ttl_ms else ("TOUCH",)
         keys = self._keys(names)[::-1]
         replies = self._send_directly([(command, key, *ending) for key in keys], keys)
-        for error in filter(lambda one: isinstance(one, Exception), self._explained(replies)):
-            if self._may_touch and _NOT_ALLOWED.search(str(error)):
-                self._may_touch = False
-                log.warning(
-                    'storage "redis" cannot run %s, so the server may evict records that a faster '
-                    "tier is serving: %s",
-                    *(command, error),
-                )
+        refusal = next((one for one in replies if isinstance(one, Exception)), None)
+        if not refusal:
+            return
+        # A server that takes no writes renews nothing either, and that fails no load.
+        self._raise_if_unreachable(refusal)
+        if _NOT_ALLOWED.search(str(refusal)):
+            self._may_touch = False
+        if not self._has_warned_of_touch:
+            self._has_warned_of_touch = True
+            log.warning(
+                'storage "redis" cannot run %s, so the server may drop records that are in use: %s',
+                *(command, self._describe(refusal)),
+            )
 
     def pages(self) -> Iterator[list[Entry]]:
         with self._talking():
@@ -137,11 +143,16 @@ class RedisStorage:
         return others
 
     def _read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
-        keys = self._keys(names)
-        commands = [(self._get, key, *self._get_ending) for key in keys]
+        """GETEX renews a record, but counts as a write. What it does not get is left to GET."""
+        keys, renews = self._keys(names), time.monotonic() >= self._renews_from
+        commands = [("GETEX", key, "PX", self._ttl_ms) if renews else ("GET", key) for key in keys]
         results = self._on_each_node(direct.get, keys, list(zip(commands, slots, strict=True)))
+        if renews or not self._ttl_ms:
+            self._freshen([names[index] for index in results])
         if left := [index for index in range(len(names)) if index not in results]:
-            replies = self._explained(self._send([commands[index] for index in left]))
+            if renews:
+                self._renews_from = time.monotonic() + _PAUSE_IN_RENEWING
+            replies = self._explained(self._send([("GET", keys[index]) for index in left]))
             for index, reply in zip(left, replies, strict=True):
                 if isinstance(reply, bytes) and len(reply) <= slots[index].nbytes:
                     slots[index].view[: len(reply)] = reply
@@ -236,9 +247,12 @@ class RedisStorage:
             # After a failover the same name leads to the new primary. Reads still work here.
             self._server.reconnect()
             raise TransferError(self._describe(reply))
+        self._raise_if_unreachable(reply)
+        return TransferError(self._describe(reply))
+
+    def _raise_if_unreachable(self, reply: Exception) -> None:
         if isinstance(reply, _NOT_NOW) or str(reply).startswith("BUSY"):
             raise ConnectionError(self._describe(reply))
-        return TransferError(self._describe(reply))
 
     def _describe(self, error: Exception) -> str:
         return ". ".join(self._server.explain(error))

@@ -14,7 +14,7 @@ import torch
 import xferkit
 import xferkit_conformance as conformance
 from tests import cloud
-from tests.conformance.outcomes import assert_conforms
+from tests.conformance.outcomes import FAULTS, USES, assert_conforms
 from tests.services import benchmark_cases
 from tests.support import eventually, pattern, same
 from tests.tools.cache import tenants
@@ -61,7 +61,7 @@ def test_it_conforms_and_leaves_a_live_server_as_it_was(server):
         round_trip(live)
         before = server.keys()
         assert len(before) == 5 and live.stats()["plugins"]["redis"]["helper_pid"]
-        assert_conforms(conformance.run("redis", server.options))
+        assert_conforms(conformance.run("redis", server.options), [*FAULTS, *USES, "storage.touch"])
         assert server.keys() == before
         assert_loads(live)
 
@@ -131,7 +131,6 @@ def test_ttl_is_renewed_by_a_load_and_reaches_records_from_before_it_was_set(ser
 
 
 @system
-@system
 @pytest.mark.parametrize("ttl", [None, 3600])
 def test_a_hit_in_memory_is_a_use_for_the_server(server, shm_path, ttl):
     memory = {"directory": shm_path, "capacity": "16MiB"}
@@ -150,6 +149,7 @@ def test_a_hit_in_memory_is_a_use_for_the_server(server, shm_path, ttl):
         eventually(is_fresher)
 
 
+@system
 def test_tls_with_a_password_and_a_client_certificate(start, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
     files, port = cloud.certificates(tmp_path), free_port(2)
