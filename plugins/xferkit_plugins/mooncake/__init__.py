@@ -7,7 +7,7 @@ from xferkit_plugins.mooncake.store import MooncakeStorage
 
 CONTRACT = 2
 TRAITS = xferkit.Traits(
-    capabilities=(xferkit.Reporting,),
+    capabilities=(xferkit.Reporting, xferkit.Touching),
     helper=True,
     locks_memory=lambda options: options.protocol == "rdma",
     # Mooncake binds its listeners to the wildcard address, and has no setting for another.

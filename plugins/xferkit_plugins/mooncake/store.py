@@ -32,6 +32,8 @@ _GIVES_UP_AFTER = 59.0
 _RIVAL_WAIT = 2.0
 # The master evicts in the background once it has refused a write.
 _ROOM_WAIT = 0.2
+# A record that was written or touched is not touched again for one to two times this long.
+_FRESH_SECONDS = 5.0
 
 _NO_ROOM, _TOO_SMALL, _BEING_WRITTEN, _ABSENT, _LEASED = -200, -600, -703, -704, -706
 _LEASE_EXPIRED, _TRANSFER_FAILED = -707, -800
@@ -59,6 +61,8 @@ class MooncakeStorage:
         # Each call spins a core while it waits, and would starve the threads that move the bytes.
         spinners = min(max(len(os.sched_getaffinity(0)) // 4, 1), _MAX_SPINNERS)
         self._getting, self._putting = threading.Semaphore(spinners), threading.Semaphore(spinners)
+        # The names of the present period and of the one before, and when the present one ends.
+        self._fresh, self._fresh_before, self._fresh_until = set[str](), set[str](), 0.0
         # A batch in flight owns one row of seals.
         row = _BATCH * _SEAL_BYTES
         seals = Region.allocate(_BATCHES_AT_ONCE * row)
@@ -70,7 +74,15 @@ class MooncakeStorage:
         if not names:
             return []
         with self._use() as client:
-            return [code == 1 for code in _answered(client.store.batch_is_exist(_keys(names)))]
+            codes = _answered(client.store.batch_is_exist(_keys(names)))
+        for error in filter(None, map(_error, set(codes) - {_ABSENT, _BEING_WRITTEN})):
+            raise error
+        return [code == 1 for code in codes]
+
+    def touch(self, names: Sequence[str]) -> None:
+        """The master takes a lookup for a use. It also leases the record, and a store that is full
+        of leased records takes no write. So a record that was just written is left alone."""
+        self.contains(self._freshen(names))
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> list[int | Exception | None]:
         return self._in_batches(self._read, names, slots)
@@ -78,6 +90,7 @@ class MooncakeStorage:
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> list[Exception | None]:
         latest = dict(zip(names, slots, strict=True))
         errors = self._in_batches(self._write, list(latest), list(latest.values()))
+        self._freshen(names)
         return list(map(dict(zip(latest, errors, strict=True)).__getitem__, names))
 
     def delete(self, names: Sequence[str]) -> list[Exception | None]:
@@ -90,6 +103,16 @@ class MooncakeStorage:
         with self._lock:
             self._closed = True
         self._client.retire()
+
+    def _freshen(self, names: Sequence[str]) -> list[str]:
+        """Notes that these are used now, and gives those that had not just been."""
+        if (now := time.monotonic()) > self._fresh_until:
+            is_next_period = now < self._fresh_until + _FRESH_SECONDS
+            self._fresh, self._fresh_before = set(), self._fresh if is_next_period else set()
+            self._fresh_until = now + _FRESH_SECONDS
+        others = list(set(names) - self._fresh - self._fresh_before)
+        self._fresh.update(others)
+        return others
 
     @contextlib.contextmanager
     def _use(self) -> Iterator[StoreClient]:
@@ -132,15 +155,19 @@ class MooncakeStorage:
         for key, slot, size in zip(keys, slots, sizes, strict=True):
             if size == _TOO_SMALL:
                 (size,) = _answered([client.store.get_size(key)])
-                # It may have been replaced by one that fits, which was not read.
-                size = size if size > slot.nbytes else _ABSENT
+                if 0 <= size <= slot.nbytes:  # It was replaced by one that fits, and was not read.
+                    size = _ABSENT
             absent = size in (_ABSENT, _BEING_WRITTEN)
             results.append(None if absent else _error(size) or size)
         hits = [i for i, size in enumerate(sizes) if size > 0]
         codes = _move(client.store.batch_get_into, _seal_keys(keys, hits), [seals[i] for i in hits])
         for i, code in zip(hits, codes, strict=True):
-            if code != _ABSENT and (code < 0 or seals[i].view != _seal(slots[i].cut(0, sizes[i]))):
+            if code >= 0 and seals[i].view != _seal(slots[i].cut(0, sizes[i])):
                 results[i] = None
+            elif code < 0 and code != _ABSENT:
+                # A seal that is being written or replaced says that its record is too.
+                is_changing = code in (_BEING_WRITTEN, _LEASE_EXPIRED)
+                results[i] = None if is_changing else _error(code)
         return results
 
     def _write(

@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests import services
 from tests.plugins.mooncake.test_store import MIB, connect, holds
 from tests.support import eventually, pattern
 from xferkit.store import record
+from xferkit_plugins.mooncake import store
 
 pytestmark = pytest.mark.system
 
@@ -128,3 +130,19 @@ def test_the_client_runs_in_a_helper_without_torch_and_a_scheduler_gives_no_memo
         assert other.save(pages(1)).result() == {"k0": False}, "nobody has given memory"
         helper = scheduler.stats()["plugins"]["mooncake"]["helper_pid"]
         assert "libtorch" not in Path(f"/proc/{helper}/maps").read_text()
+
+
+def test_a_record_that_is_touched_outlives_others(stack, start_master, monkeypatch):
+    """As for a hit in a faster tier."""
+    monkeypatch.setattr(store, "_FRESH_SECONDS", 0.01)
+    master = start_master("--default_kv_lease_ttl=50ms")
+    master.add_memory(32 * MIB)
+    slot = xferkit.Region.allocate(MIB).slot(0, MIB)
+    hot, cold, *others = (f"{number:064x}" for number in range(66))
+    storage = open_bare(stack, master)
+    assert storage.write([hot, cold], [slot] * 2) == [None] * 2
+    for name in others:
+        storage.touch([hot])
+        eventually(lambda name=name: storage.write([name], [slot]) == [None])
+        time.sleep(0.01)
+    assert storage.contains([hot, cold]) == [True, False]

@@ -131,6 +131,21 @@ def test_a_record_that_is_replaced_under_a_read_is_a_miss(bare, change):
     assert out.view == new.view
 
 
+def test_an_error_of_a_lookup_or_of_a_seal_is_a_failure_and_no_miss(bare):
+    storage, _, (slot, _, room) = bare
+    assert storage.write([NAME], [slot]) == [None]
+    spy = Spy(storage, batch_is_exist=lambda real, keys: [-1])
+    with pytest.raises(OSError, match="error -1"):
+        storage.contains([NAME])
+
+    def fail_the_next(real, *arguments):
+        spy.hooks["batch_get_into"] = lambda *_: [-800]
+        return real(*arguments)
+
+    spy.hooks["batch_get_into"] = fail_the_next
+    assert "the transfer failed" in str(storage.read([NAME], [room])[0])
+
+
 def test_a_write_takes_over_from_a_writer_that_died(bare, monkeypatch):
     dead, writer, (_, new, out) = bare
     monkeypatch.setattr(store, "_RIVAL_WAIT", 0.05)
