@@ -15,6 +15,7 @@ from xferkit.errors import ConfigError, InputError
 from xferkit.push.driver.sender import Ticket
 from xferkit.push.pushes import Pushes
 from xferkit.registry import Registry
+from xferkit.runtime.descriptors import needing_descriptors
 from xferkit.runtime.future import Operation
 from xferkit.runtime.metrics import Metrics
 from xferkit.staging.stager import Stager
@@ -32,6 +33,7 @@ class Connector:
     A value belongs to a call until that call's future is done: do not change it meanwhile.
     """
 
+    @needing_descriptors("a connector cannot be opened")
     def __init__(self, **config: Any) -> None:
         registry = Registry(config)
         registry.validate()

@@ -159,3 +159,16 @@ def test_a_helper_takes_all_the_descriptors_that_it_may(connect, root):
     helper = psutil.Process(tier(connector, "file")["helper_pid"])
     soft, hard = helper.rlimit(psutil.RLIMIT_NOFILE)
     assert soft == hard
+
+
+def test_a_connector_opens_or_names_the_lack_however_few_descriptors_are_left(root):
+    for left in range(40):
+        try:
+            with descriptors_left(left):
+                connector = xferkit.Connector(file={"path": root}, pool_size="8MiB")
+        except xferkit.Unavailable as error:
+            assert "out of file descriptors" in str(error), left
+        else:
+            connector.close()
+            break
+    assert 0 < left < 39

@@ -34,8 +34,8 @@ class Storage(Protocol):
     the core gives up on the request, and keeps the slots in quarantine until the call returns.
     """
 
-    def contains(self, names: Sequence[str]) -> Sequence[bool]:
-        """Whether each record exists."""
+    def contains(self, names: Sequence[str]) -> Sequence[bool | Exception]:
+        """Whether each record exists. False means that the back end said so, not that it failed."""
 
     def read(self, names: Sequence[str], slots: Sequence[Slot]) -> Sequence[int | Exception | None]:
         """Copies each record to the start of its slot. Gives its size, or None if it is absent.
@@ -47,7 +47,8 @@ class Storage(Protocol):
     def write(self, names: Sequence[str], slots: Sequence[Slot]) -> Sequence[Exception | None]:
         """Stores each slot's bytes in place of any earlier record. Gives None for success.
 
-        Success means visible to every process. A reader sees all of one write, or nothing.
+        Success means visible to every process. A reader sees all of one write, or nothing. Once the
+        call has returned, however it ended, nothing of it may undo a later write.
         """
 
     def delete(self, names: Sequence[str]) -> Sequence[Exception | None]:
@@ -118,7 +119,7 @@ class Listing(Protocol):
         """Every record, in pages of at most 2,000, with memory that does not grow with the store.
 
         Records may be written and deleted between two pages. One that stays as it is comes at least
-        once. Storage that does not know of uses gives the time of the record's write.
+        once. Storage with `touch` gives the time of the last use, and any other that of the write.
         """
 
     def read_starts(self, names: Sequence[str], nbytes: int) -> Sequence[bytes | Exception | None]:

@@ -109,17 +109,22 @@ class OrderedTier(Tier):
         return chunk.where(list(map(self.holds, sizes)))
 
     async def contains(self, names: Sequence[str]) -> list[bool]:
-        """All False if the tier is down."""
-        try:
-            return await self.look_up(names)
-        except TierDown:
-            return [False] * len(names)
+        """False for a record that the tier could not look up."""
+        return (await self.look_up(names))[0]
 
-    async def look_up(self, names: Sequence[str]) -> list[bool]:
-        """Raises `TierDown`."""
+    async def look_up(self, names: Sequence[str]) -> tuple[list[bool], bool]:
+        """As `contains`, and whether the tier has answered for all of them."""
         calls = [self._loop.spawn(self.call("contains", batch)) for batch in _batches(names)]
-        found = [answer for call in calls for answer in await call]
-        return list(map(and_, map(bool, found), self.trusts(names)))
+        try:
+            found = [answer for call in calls for answer in await call]
+        except TierDown:
+            return [False] * len(names), False
+        errors = []
+        if not {*map(type, found)} <= {bool}:
+            if errors := [one for one in found if isinstance(one, Exception)]:
+                self.report("failures", f"cannot look a record up: {errors[0]}", len(errors))
+            found = [not isinstance(one, Exception) and one for one in found]
+        return list(map(and_, map(bool, found), self.trusts(names))), not errors
 
     async def write(
         self,

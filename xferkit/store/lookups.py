@@ -44,10 +44,8 @@ class Locate(Job[list[str | None]]):
 
     async def _ask(self, tier: OrderedTier, names: Sequence[str]) -> list[bool]:
         began, asked = time.monotonic(), tier.readable
-        try:
-            found = await tier.look_up(names)
-        except TierDown:
-            found = [False] * len(names)
+        found, all_answered = await tier.look_up(names)
+        if not all_answered:
             self.blame(tier, Fault.DOWN)
         if asked:
             tier.observe("lookup_seconds", began)

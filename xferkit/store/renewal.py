@@ -11,10 +11,11 @@ and when the first one opens late, all are opened once more to make it the hub.
 import gc
 import logging
 import math
+import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
+from xferkit.config.relative import join, relative_paths
 from xferkit.registry import Registry
 from xferkit.runtime.threads import Threads
 
@@ -59,8 +60,8 @@ class Renewal:
 
 
 def _as_optional(registry: Registry, name: str) -> dict[str, object]:
-    """Its directories stay where they are, wherever the process has moved by then."""
+    """Its paths stay where they are, wherever the process has moved by then."""
     (item,) = registry.tier_config(name)["storage"]
-    folders = registry.options_with_role(name, "directory").items()
-    fixed = {key: Path(folder).absolute() for key, folder in folders if folder}
+    paths = relative_paths(registry.options(name))
+    fixed = {key: str(join(os.getcwd(), path)) for key, path in paths.items()}
     return {**item, "optional": True, "options": item["options"] | fixed}

@@ -71,9 +71,7 @@ class S3Storage:
         """S3 knows only when an object was written, so that is its last use."""
         self._ttl = seconds
 
-    def contains(self, names: Sequence[str]) -> list[Any]:
-        """Gives an exception for an object that the server refuses."""
-
+    def contains(self, names: Sequence[str]) -> list[bool | Exception]:
         def is_there(index: int) -> bool:
             if index == len(names):  # It goes with the others, so that a miss takes no longer.
                 self._get_absent()

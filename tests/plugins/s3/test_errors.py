@@ -107,6 +107,14 @@ def test_an_archived_object_is_replaced_by_the_next_save(s3):
         assert connector.contains(["b"]) == [True] and connector.load(["b"]).result()
 
 
+def test_a_lookup_of_a_denied_object_is_one_miss_and_one_failure(s3):
+    with connect(s3) as connector:
+        bad = key_of(connector, "b")
+        s3.refuse = lambda method, key: (403, "AccessDenied") if key == bad else None
+        assert connector.contains(VALUES) == [True, False, True]
+        assert (tier(connector)["up"], tier(connector)["failures"]) == (1, 1)
+
+
 def test_a_denied_object_fails_alone_in_every_call(s3):
     names, slot = [secrets.token_hex(32) for _ in range(3)], xferkit.Region.allocate(8).slot(0, 8)
     with late.opened("s3", s3.options) as storage:

@@ -160,6 +160,10 @@ def test_a_store_is_not_made_anew_beneath_a_mount_that_has_gone(join, root, monk
     shutil.rmtree(root)
     with pytest.raises(OSError, match="no longer mounted"):
         put(store, [0])
+    with pytest.raises(OSError, match="no longer mounted"):
+        store.contains(["0" * 64])
+    with pytest.raises(OSError, match="no longer mounted"):
+        store.read(["0" * 64], lambda files: [None])
     assert not root.exists()
 
 

@@ -130,7 +130,10 @@ class RecordDirectory:
         return self._access.create(draft)
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        return self._map_lookups(self._has, names)
+        found = self._map_lookups(self._has, names)
+        if not any(found):
+            self._check_mounted()
+        return found
 
     def read(self, names: Sequence[str], read_files: Read) -> list[int | Exception | None]:
         """Has the plugin read the records that have not expired. `read_files` gets
@@ -139,6 +142,8 @@ class RecordDirectory:
         if self._ttl < math.inf:
             files = list(compress(files, self.contains(names)))
         sizes = dict(zip((index for index, _ in files), read_files(files), strict=True))
+        if not any(sizes.values()):
+            self._check_mounted()
         return list(map(sizes.get, range(len(names))))
 
     def pages(self) -> Iterator[list[Entry]]:
@@ -301,8 +306,16 @@ class RecordDirectory:
             raise OSError(errno.EROFS, f"{self.root} was opened read-only")
         if not (self._drafts.is_open() and os.path.isdir(self.root / "ledgers")):
             if filesystem.mount_of(self.root) != self._mount:
-                raise OSError(errno.ENODEV, f"{self._mount} is no longer mounted")
+                raise self._unmounted()
             self._open()
+
+    def _check_mounted(self) -> None:
+        """Beneath a mount that has gone, every record would seem absent."""
+        if not os.path.ismount(self._mount):
+            raise self._unmounted()
+
+    def _unmounted(self) -> OSError:
+        return OSError(errno.ENODEV, f"{self._mount} is no longer mounted")
 
     def _batches(self, indices: Sequence[int], sizes: Sequence[int]) -> list[list[int]]:
         """A batch is kept small beside the capacity, so that other writers find room too. Rivals
