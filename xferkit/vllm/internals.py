@@ -10,6 +10,7 @@ import inspect
 import itertools
 import logging
 import multiprocessing
+import os
 import threading
 import time
 import traceback
@@ -37,6 +38,9 @@ log = logging.getLogger("vllm.xferkit")
 
 OLDEST, NEWEST = (0, 35), (0, 36)
 VERSION: tuple[int, ...] = vllm.__version_tuple__[:2]
+
+# The default `timeout` for the last saves, and once more for the slower tiers.
+_SECONDS_TO_STOP = 60
 
 # For each of vLLM's classes, the members that are used, and what for.
 INTERNALS = {
@@ -353,6 +357,12 @@ class SharedMediaCache:
         buffer = SingleWriterShmRingBuffer(size, name, create=False)
         largest = config.mm_shm_cache_max_object_size_mb * 2**20
         return _Onlooker(largest, 1, buffer, reader_lock=threading.Lock())
+
+
+def allow_time_to_stop() -> None:
+    """By default a server kills its engine at once when it is stopped, and with it all that is not
+    stored yet. It reads this limit in its own process, which makes no connector."""
+    os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(_SECONDS_TO_STOP))
 
 
 def signals_end_this_process() -> bool:

@@ -104,3 +104,17 @@ def test_a_sliding_window_hybrid_gives_the_same_tokens_with_a_hit(serve, tmp_pat
         record.write_bytes(record.read_bytes()[:-1])
     assert server.tokens(tokens, 16) == expected
     server.wait_count("recomputes", 1)
+
+
+def test_a_server_that_is_stopped_saves_what_only_its_own_cache_holds(
+    serve, tmp_path, shm_path, monkeypatch
+):
+    monkeypatch.delenv("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", raising=False)
+    config = kv_config(storage="memory", memory={"directory": shm_path, "capacity": "20MiB"})
+    server = serve(tiny_model(tmp_path / "model"), config).ready()
+    prompts = [prompt(4 * BLOCK + 1, seed) for seed in range(16)]  # Each takes 2 MiB.
+    answers = [server.tokens(tokens, 2) for tokens in prompts]
+    server.stop()
+    server.start().ready()
+    assert [server.tokens(tokens, 2) for tokens in prompts[-4:]] == answers[-4:]
+    assert server.metric("vllm:external_prefix_cache_hits_total") == 4 * 4 * BLOCK

@@ -19,6 +19,9 @@ from xferkit.vllm.encoder.scheduler import EncoderScheduler
 from xferkit.vllm.encoder.worker import Cache, EncoderWorker
 from xferkit.vllm.metrics import Exporter, Stats
 
+# vLLM imports this module only if the connector is configured, and then in every process.
+internals.allow_time_to_stop()
+
 
 class EncoderStats(Stats, ECConnectorStats):
     pass

@@ -28,6 +28,9 @@ from xferkit.vllm.kv.worker import Worker, receives_pushes
 from xferkit.vllm.metrics import KVPrometheus, KVStats
 from xferkit.vllm.setup import Setup
 
+# vLLM imports this module only if the connector is configured, and then in every process.
+internals.allow_time_to_stop()
+
 
 def _rank(vllm_config: Any) -> int:
     tp = vllm_config.parallel_config.tensor_parallel_size
