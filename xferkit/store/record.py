@@ -16,37 +16,24 @@ from typing import Any, NamedTuple
 import torch
 from xxhash import xxh3_64_intdigest as checksum
 
-from xferkit.errors import XferkitError
 from xferkit.staging.sections import MAX_PIECE_BYTES, TABLE_BYTES, Digest, Sections, packed_lengths
 from xferkit.staging.values import DTYPES, MAX_DIMENSIONS, MAX_VALUE_BYTES, Blocks, dtype_name
-from xferkit.store.tag import TAG_BYTES, Tag
+from xferkit.store.header import BEFORE_TAG, KEY_BYTES, KIND, SEAL, read_fields
+from xferkit.store.header import HEADER_BYTES as HEADER_BYTES
+from xferkit.store.header import MAGIC as _MAGIC
+from xferkit.store.header import PACKED as PACKED
+from xferkit.store.header import PLAIN as PLAIN
+from xferkit.store.header import BadRecord as BadRecord
+from xferkit.store.header import NewerRecord as NewerRecord
 
-# The format versions. A record is written in the first that can hold it.
-PLAIN, PACKED = 1, 2
-HEADER_BYTES = 4096
 PART_BYTES = MAX_PIECE_BYTES
 MAX_RECORD_BYTES = HEADER_BYTES + PART_BYTES
 
-_MAGIC = b"XFERKIT\0"
-_SEAL = struct.Struct("<8sQ")  # Magic, and the checksum of the rest of the header.
-_KIND = struct.Struct(f"<32sQ{MAX_DIMENSIONS}Q")  # Dtype, number of dimensions, shape.
-_KEY_BYTES = 2048
-# Version, part, payload checksum, save id, name, kind, key length, key, tag, zeros to the end.
-_BEFORE_TAG = struct.Struct(f"<IIQQ32s{_KIND.size}sQ{_KEY_BYTES}s")
-_BODY = struct.Struct(f"{_BEFORE_TAG.format}{TAG_BYTES}s")
 # A packed record's table of sections takes the end of the room for the key.
-_TABLE_END = _SEAL.size + _BEFORE_TAG.size
+_TABLE_END = SEAL.size + BEFORE_TAG.size
 _TABLE_AT = _TABLE_END - TABLE_BYTES
 # The seal, the fields before the key, and that table.
-_FRONT = struct.Struct(f"<8sQIIQQ32s{_KIND.size}s{8 + _KEY_BYTES - TABLE_BYTES}x{TABLE_BYTES}s")
-
-
-class BadRecord(XferkitError):
-    """The bytes under a name are not the record that belongs there."""
-
-
-class NewerRecord(BadRecord):
-    """A sound header of a later format version. Not ours to read, and not ours to delete."""
+_FRONT = struct.Struct(f"<8sQIIQQ32s{KIND.size}s{8 + KEY_BYTES - TABLE_BYTES}x{TABLE_BYTES}s")
 
 
 class StoredKind(NamedTuple):
@@ -68,7 +55,7 @@ class Header(NamedTuple):
     digest: Digest
     # Random for each save, so that parts of two saves of one key are never put together.
     save_id: int
-    # Cut to `_KEY_BYTES`, for people. The name identifies the record.
+    # Cut to `KEY_BYTES`, for people. The name identifies the record.
     key: bytes
 
 
@@ -95,7 +82,7 @@ def count_parts(nbytes: int) -> int:
 @functools.lru_cache(maxsize=1024)
 def kind_of(dtype: torch.dtype, shape: tuple[int, ...]) -> StoredKind:
     padding = [0] * (MAX_DIMENSIONS - len(shape))
-    encoded = _KIND.pack(dtype_name(dtype).encode(), len(shape), *shape, *padding)
+    encoded = KIND.pack(dtype_name(dtype).encode(), len(shape), *shape, *padding)
     nbytes = math.prod(shape) * dtype.itemsize
     return StoredKind(dtype, tuple(shape), nbytes, encoded, count_parts(nbytes))
 
@@ -128,9 +115,9 @@ def write_headers(
     tag: bytes = b"",
 ) -> None:
     """Each row is a record's offset, name, key, kind, part number and its payload's digest."""
-    header = bytearray(bytes(_SEAL.size + _BEFORE_TAG.size) + tag).ljust(HEADER_BYTES, b"\0")
-    body, from_hex = memoryview(header)[_SEAL.size :], bytes.fromhex
-    fill, seal = _BEFORE_TAG.pack_into, _SEAL.pack_into
+    header = bytearray(bytes(SEAL.size + BEFORE_TAG.size) + tag).ljust(HEADER_BYTES, b"\0")
+    body, from_hex = memoryview(header)[SEAL.size :], bytes.fromhex
+    fill, seal = BEFORE_TAG.pack_into, SEAL.pack_into
     for offset, name, text, kind, part, digest in rows:
         key = text.encode("utf-8", "surrogatepass")
         fields = save_id, from_hex(name), kind.encoded, len(key), key
@@ -182,7 +169,7 @@ def read_expected(
 
 def read_header(record: bytes | memoryview, name: str, size: int) -> Header:
     """Checks all but the payload of a record of `size` bytes, of which `record` is the start."""
-    version, part, digest, save_id, encoded, key, _ = _fields(record[:size], name)
+    version, part, digest, save_id, encoded, key, _ = read_fields(record[:size], name)
     kind = _decode_kind(encoded)
     nbytes = kind.part_bytes(part)
     if version == PACKED:
@@ -193,12 +180,6 @@ def read_header(record: bytes | memoryview, name: str, size: int) -> Header:
     if part >= kind.parts or size != HEADER_BYTES + nbytes:
         raise BadRecord("its length differs from what its header says")
     return Header(kind, part, digest, save_id, key)
-
-
-def read_key_and_tag(record: bytes, name: str) -> tuple[bytes, Tag | None]:
-    """`record` need only be the header."""
-    *_, key, tag = _fields(record, name)
-    return key, Tag.unpack(tag)
 
 
 def verify(record: bytes | memoryview, name: str) -> Header:
@@ -212,26 +193,9 @@ def verify(record: bytes | memoryview, name: str) -> Header:
     return header
 
 
-def _fields(record: bytes | memoryview, name: str) -> tuple[Any, ...]:
-    """The version, part, checksum, save id, kind, key and tag of a sound header of this name."""
-    if len(record) < HEADER_BYTES:
-        raise BadRecord("it is shorter than a header")
-    magic, seal = _SEAL.unpack_from(record)
-    if magic != _MAGIC or seal != checksum(record[_SEAL.size : HEADER_BYTES]):
-        raise BadRecord("its header is damaged")
-    version, *numbers, own_name, kind, key_length, key, tag = _BODY.unpack_from(record, _SEAL.size)
-    if version not in (PLAIN, PACKED):
-        raise NewerRecord(f"it has format version {version}, and this xferkit reads up to {PACKED}")
-    if own_name.hex() != name:
-        raise BadRecord("it belongs under another name")
-    if version == PACKED:
-        key = key[:-TABLE_BYTES]
-    return version, *numbers, kind, key[:key_length], tag
-
-
 @functools.lru_cache(maxsize=1024)
 def _decode_kind(encoded: bytes) -> StoredKind:
-    text, dimensions, *sizes = _KIND.unpack(encoded)
+    text, dimensions, *sizes = KIND.unpack(encoded)
     dtype = DTYPES.get(text.rstrip(b"\0").decode("latin-1"))
     if dtype is None:
         raise NewerRecord("its dtype is unknown to this torch")

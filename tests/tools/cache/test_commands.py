@@ -163,6 +163,9 @@ def test_a_transfer_config_serves_too_and_a_tier_counts_once(server, cli, tiers)
         (["--all", "--salt=bob"], {}, "exactly one of --all"),
         (["--salt=a", "--salt=bob"], {}, "exactly one of --all"),
         (["--salt="], {}, "unset variable"),
+        (["--namespace="], {}, "unset variable"),
+        (["--namespace=a", "--model=org/big"], {}, "exactly one of --all"),
+        (["--dry-run"], {}, "exactly one of --all"),
         (["--older-than=soon"], {}, 'like "12h"'),
         (["--older-than=-1"], {}, "above 0"),
         (["--older-than=3M"], {}, "minutes or months"),
@@ -232,6 +235,15 @@ def test_memory_does_not_grow_with_the_records(cli, shm_path, tmp_path):
 def test_a_bad_tag_is_refused(keywords):
     with pytest.raises(xferkit.InputError):
         Tag.of(**keywords)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{"namespace": "é" * 33}, {"namespace": "a\0"}, {"namespace": 3}, {"fingerprint": bytes(41)}],
+)
+def test_a_namespace_that_would_not_come_back_as_it_was_is_refused(keywords):
+    with pytest.raises(xferkit.InputError, match="must be"):
+        Tag.of("m", **keywords)
 
 
 def test_a_long_name_is_found_and_what_is_no_tag_is_refused(server, cache):

@@ -89,6 +89,7 @@ class RecordDirectory:
             error = None if read_only else attempt(self._prepare if held_up else self._open)
             if error and not (isinstance(error, DeadlineExceeded) or (marked and is_full(error))):
                 raise error
+            self._opened_empty = not layout.record_folders(self.root)
             self._time_step = filesystem.time_step(self.root, self.on_network)
         except BaseException as error:
             self.close()
@@ -221,7 +222,7 @@ class RecordDirectory:
         facts: dict[str, str | int] = {"path": str(self.root), "capacity_bytes": self.capacity}
         if (used := self._room.used_bytes) is not None:
             facts["used_bytes"] = used
-        return facts | {"evictions": self._room.evictions}
+        return facts | {"evictions": self._room.evictions, "opened_empty": int(self._opened_empty)}
 
     def close(self) -> None:
         self._closing.close()

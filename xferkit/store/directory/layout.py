@@ -110,16 +110,27 @@ def listing(folder: Path | str, pattern: re.Pattern[str]) -> list[str]:
 
 def read_start(path: str, most: int) -> tuple[bytes, int]:
     """The start of a record, and its size. An open file stays whole even if it is replaced."""
-    with closing_fd(os.open(path, READ)) as fd:
+    fd = os.open(path, READ)
+    try:
         found = os.fstat(fd)
         if not stat.S_ISREG(found.st_mode):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        with open(fd, "rb", closefd=False) as file:
-            data = file.read(min(most, found.st_size))
+        wanted = min(most, found.st_size)
+        if wanted < found.st_size:
+            _advise(fd, "POSIX_FADV_RANDOM")  # The kernel would read four times as much.
+        data = b""
+        while len(data) < wanted and (more := os.read(fd, wanted - len(data))):
+            data += more
         # A pass over a whole store must not push the servers' files out of the page cache.
-        with contextlib.suppress(OSError, AttributeError):
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        _advise(fd, "POSIX_FADV_DONTNEED")
         return data, found.st_size
+    finally:
+        os.close(fd)
+
+
+def _advise(fd: int, advice: str) -> None:
+    with contextlib.suppress(OSError, AttributeError):
+        os.posix_fadvise(fd, 0, 0, getattr(os, advice))
 
 
 def remove(path: str, last_used_at: int | None = None) -> int | None:

@@ -1,5 +1,6 @@
 """Removes the records that a selector names, and counts those that it cannot judge."""
 
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +11,7 @@ import attrs
 from xferkit.contracts.storage import Entry
 from xferkit.errors import TransferError
 from xferkit.store.tag import Tag
-from xferkit.tools.cache.owners import Unknown, owners
+from xferkit.tools.cache.owners import Owner, Unknown, owners
 from xferkit.tools.cache.tiers import OpenTier
 from xferkit.tools.cache.usage import Tally
 
@@ -55,8 +56,21 @@ def of_salt(salt: str) -> Selector:
     return _by_tag(lambda tag: "are shared by all salts" if tag.shared else tag.has_salt(salt))
 
 
-def purge(lists: Iterable[Sequence[OpenTier]], selector: Selector) -> dict[OpenTier, PurgeResult]:
-    """Each list has a config's tiers, the fastest first.
+def of_namespace(name: str) -> Selector:
+    def judge(owner: Owner) -> bool | str:
+        if owner.tag is Unknown.UNREADABLE:
+            return owner.tag.value
+        if owner.namespace and owner.namespace.may_lie_in(name):
+            return f"an earlier xferkit saved, and go by --namespace {owner.namespace.name}"
+        return bool(owner.namespace and owner.namespace.name == name)
+
+    return _by_owner(judge)
+
+
+def purge(
+    lists: Iterable[Sequence[OpenTier]], selector: Selector, *, dry_run: bool = False
+) -> dict[OpenTier, PurgeResult]:
+    """Each list has a config's tiers, the fastest first. A dry run counts as removed what would be.
 
     It goes down a list, or a server could still write a faster tier's records to a slower one. Then
     it comes back up, for the records that loads have copied to the faster tiers meanwhile.
@@ -64,11 +78,12 @@ def purge(lists: Iterable[Sequence[OpenTier]], selector: Selector) -> dict[OpenT
     outcomes: dict[OpenTier, PurgeResult] = defaultdict(PurgeResult)
     for tiers in lists:
         for tier in (*tiers, *reversed(tiers[:-1])):
-            _pass_through(tier, selector, outcomes[tier])
+            if not (dry_run and tier in outcomes):
+                _pass_through(tier, selector, outcomes[tier], dry_run)
     return outcomes
 
 
-def _pass_through(tier: OpenTier, selector: Selector, outcome: PurgeResult) -> None:
+def _pass_through(tier: OpenTier, selector: Selector, outcome: PurgeResult, dry_run: bool) -> None:
     """Adds to what earlier passes removed, and counts anew what is left."""
     if not tier.storage:
         # Nothing is left in a tier that this host lacks. A shared one may only be unmounted.
@@ -77,7 +92,7 @@ def _pass_through(tier: OpenTier, selector: Selector, outcome: PurgeResult) -> N
     outcome.kept, out_of_reach = Tally(), outcome.out_of_reach
     out_of_reach.clear()
     try:
-        if tier.guards and not tier.read_only:
+        if tier.guards and not (tier.read_only or dry_run):
             tier.storage.note_changed(None)  # It now refuses whatever loads have read so far.
         for page in tier.storage.pages():
             doomed = {}
@@ -88,6 +103,8 @@ def _pass_through(tier: OpenTier, selector: Selector, outcome: PurgeResult) -> N
                     outcome.kept.add(size)
                 elif tier.read_only:
                     out_of_reach[READ_ONLY].add(size)
+                elif dry_run:
+                    outcome.removed.add(size)
                 else:
                     doomed[name] = size
             errors = tier.storage.delete(list(doomed)) if doomed else []
@@ -100,8 +117,12 @@ def _pass_through(tier: OpenTier, selector: Selector, outcome: PurgeResult) -> N
 
 
 def _by_tag(judge: Callable[[Tag], bool | str]) -> Selector:
+    return _by_owner(lambda one: one.tag.value if isinstance(one.tag, Unknown) else judge(one.tag))
+
+
+def _by_owner(judge: Callable[[Owner], bool | str]) -> Selector:
     def select(storage: Any, page: Sequence[Entry]) -> Iterator[tuple[Entry, bool | str]]:
-        for entry, owner, _ in owners(storage, page):
-            yield entry, owner.value if isinstance(owner, Unknown) else judge(owner)
+        verdict = functools.cache(judge)
+        return ((entry, verdict(owner)) for entry, owner in owners(storage, page))
 
     return select

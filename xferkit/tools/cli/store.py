@@ -21,7 +21,7 @@ _MAX_ROWS = 50
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
     add = functools.partial(add_action, actions)
-    add("info", _info, "show the size by model and by time since last use")
+    add("info", _info, "show the size by model, namespace, tenant and last use")
     verify = add("verify", _verify, "check every record, and exit with 1 if any is damaged")
     verify.add_argument("--repair", action="store_true", help="remove the damaged records")
     trim = add("trim", _trim, "remove the least recently used records, down to a size")
