@@ -1,13 +1,24 @@
 """What real servers show on /metrics and in their log."""
 
+import json
+import re
+
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import eventually
-from tests.vllm.servers import BLOCK, kv_config, multi_config, prompt, tiny_model
+from tests.vllm.servers import BLOCK, _http, kv_config, multi_config, prompt, tiny_model
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
 NAMES = ("hits", "misses", "corrupt", "expiries")
+# An operator's config for vLLM's log, which knows nothing of xferkit.
+OWN_LOG = {
+    "version": 1,
+    "formatters": {"own": {"format": "own %(levelname)s %(message)s"}},
+    "handlers": {"own": {"class": "logging.StreamHandler", "formatter": "own"}},
+    "loggers": {"vllm": {"handlers": ["own"], "level": "INFO", "propagate": False}},
+}
 
 
 def test_a_hit_a_miss_damage_and_an_expiry_each_move_their_own_counter(serve, tmp_path):
@@ -19,9 +30,21 @@ def test_a_hit_a_miss_damage_and_an_expiry_each_move_their_own_counter(serve, tm
         kv_config(storage="file", file={"path": str(stores[0])}, **pushing),
         multi_config(kv_config(**pushing), kv_config(file={"path": str(stores[1])})),
     )
-    servers = [serve(model, config, env={"VLLM_LOG_STATS_INTERVAL": "1"}) for config in configs]
-    for server, store in zip(servers, stores, strict=True):
+    (log_config := tmp_path / "log.json").write_text(json.dumps(OWN_LOG))
+    env = {"VLLM_LOG_STATS_INTERVAL": "1"}
+    envs = env, env | {"VLLM_LOGGING_CONFIG_PATH": str(log_config)}
+    servers = [serve(model, config, env=own) for config, own in zip(configs, envs, strict=True)]
+    starts = r"\(.* pid=\d+\) WARNING [\d: -]+ \[tier\.py:\d+\] ", "own WARNING "
+    for server, store, start in zip(servers, stores, starts, strict=True):
         check(server.ready(), store)
+        (line,) = re.findall(r'(.*)storage "file": dropping record', server.log.read_text())
+        assert re.fullmatch(f".*{start}", line)
+
+
+def server_samples(server):
+    with _http.open(f"{server.url}/metrics", timeout=60) as response:
+        families = list(text_string_to_metric_families(response.read().decode()))
+    return [(one.name, one.labels.get("plugin"), one.value) for f in families for one in f.samples]
 
 
 def check(server, store):
@@ -29,6 +52,9 @@ def check(server, store):
         for name, count in zip(NAMES, counts, strict=True):
             server.wait_count(name, count)
 
+    # Prometheus would miss the first damage, if its series only appeared with it.
+    for plugin in ("all", "file") if store.name == "alone" else ("all",):
+        assert ("xferkit_corrupt_total", plugin, 0) in server_samples(server)
     tokens = prompt(BLOCK + 9)
     expected = server.tokens(tokens)
     server.wait_count("saves", 1)

@@ -19,6 +19,9 @@ COUNTERS = {
     "evictions": "Records that this process removed from a full tier to make room.",
     "corrupt": "Records and pushes that failed their checksum.",
     "failures": "Reads, writes and pushes that ended in an error or ran out of time.",
+    "outages": "Times that a tier failed as a whole, and was left alone for a while.",
+    "writes": "Records that a tier was asked to store.",
+    "failed_writes": "Records that a tier was asked to store, and did not.",
     "expiries": "Grants, tensors and prefills that nobody used in time.",
     "saves": "Keys that were stored.",
     "failed_saves": "Keys that no tier stored.",
@@ -43,6 +46,7 @@ GAUGES = {
     "used_bytes": "How much a tier holds, for all who share it.",
     "capacity_bytes": "How much a tier may hold.",
     "queued_writes": "Records that wait to be written from `memory` to a slower tier.",
+    "overdue_calls": "Calls to a tier that have outlasted tier_timeout, and are still running.",
     "up": "0 while a tier is left alone after a failure.",
 }
 HISTOGRAMS = {

@@ -104,6 +104,7 @@ class Tier:
         self._quiet_until = 0.0
         self._lookup_seconds: deque[float] = deque(maxlen=8)
         self.count(hits=0, misses=0, corrupt=0, failures=0, bytes_loaded=0, bytes_saved=0)
+        self.count(outages=0, writes=0, failed_writes=0)
 
     @property
     def readable(self) -> bool:
@@ -123,35 +124,22 @@ class Tier:
     ) -> Any:
         """Gives one result for each item, or raises `TierDown`. `room` is held until the plugin
         returns, however late that is."""
-        reading = method in _READING
-        await self._turns[method].take(1)
+        if method not in ("write", "claim"):
+            return await self._call(method, items, *more, room=room)
+        failed = len(items)
         try:
-            if not (self.readable if reading else self.writable):
-                raise TierDown(f'storage "{self.name}" is resting after a failure')
-            began, call = time.monotonic(), self._start(method, items, *more)
-            if room and not call.done:
-                self._hold(room, call)
-            if not (call.done or await self._loop.within(self.timeout, call)):
-                raise self._give_up(call, room, reading)
+            results = await self._call(method, items, *more, room=room)
+            # A write gives None for a success, and a claim gives it where there is no room.
+            failed = failed - results.count(None) if method == "write" else results.count(None)
+            return results
         finally:
-            self._turns[method].give(1)
-        if isinstance(call.error, Locked):
-            raise call.error
-        if call.error:
-            raise self.fail(call.error, reading=reading, slow=_was_slow(began))
-        if method == "contains":
-            self._lookup_seconds.append(time.monotonic() - began)
-        if method in _WITHOUT_RESULTS:
-            return [None] * len(items)
-        if len(results := list(() if call.value is None else call.value)) != len(items):
-            problem = TransferError(f"it gave {len(results)} results for {len(items)} records")
-            raise self.fail(problem, reading=reading)
-        return results
+            self.count(writes=len(items), failed_writes=failed)
 
     def fail(self, error: BaseException, *, reading: bool, slow: bool = False) -> TierDown:
         whole = reading or isinstance(error, ConnectionError)
         seconds = self._settings.tier_rest
         (self._whole if whole else self._changes).until = time.monotonic() + seconds
+        self.count(outages=int(whole))
         if whole and slow and not self._whole.probing:
             self._probe_later()
         consequence = "leaving it alone" if whole else "only reading from it"
@@ -176,10 +164,39 @@ class Tier:
         """For any thread."""
         return {
             "up": int(self.readable if self.read_only else self.writable),
+            "overdue_calls": self._whole.overdue + self._changes.overdue,
             "pool_used_bytes": self._pool_bytes,
             "quarantined_bytes": self._quarantined_bytes,
             **self.backend.stats(),
         }
+
+    async def _call(
+        self, method: Method, items: Sequence[Any], *more: object, room: Room | None
+    ) -> Any:
+        reading = method in _READING
+        await self._turns[method].take(1)
+        try:
+            if not (self.readable if reading else self.writable):
+                raise TierDown(f'storage "{self.name}" is resting after a failure')
+            began, call = time.monotonic(), self._start(method, items, *more)
+            if room and not call.done:
+                self._hold(room, call)
+            if not (call.done or await self._loop.within(self.timeout, call)):
+                raise self._give_up(call, room, reading)
+        finally:
+            self._turns[method].give(1)
+        if isinstance(call.error, Locked):
+            raise call.error
+        if call.error:
+            raise self.fail(call.error, reading=reading, slow=_was_slow(began))
+        if method == "contains":
+            self._lookup_seconds.append(time.monotonic() - began)
+        if method in _WITHOUT_RESULTS:
+            return [None] * len(items)
+        if len(results := list(() if call.value is None else call.value)) != len(items):
+            problem = TransferError(f"it gave {len(results)} results for {len(items)} records")
+            raise self.fail(problem, reading=reading)
+        return results
 
     def _start(self, method: Method, *arguments: Any) -> Pending[Any]:
         if self.stand_ins:

@@ -5,15 +5,17 @@ import json
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import vllm
 
-from xferkit import Tag, Threads
+from xferkit import Config, Tag, Threads
 from xferkit.vllm.hashes import digest, hash_files, signature
+from xferkit.vllm.namespaces import VERSION, Namespace
+from xferkit.vllm.startup import Survey
 from xferkit.vllm.weight_files import SUFFIXES, WeightFiles
 
 # These say where a config came from, not what it computes.
@@ -29,6 +31,7 @@ _MULTIMODAL = (
 _DRAFTERS_WITHOUT_MODEL = ("ngram", "ngram_gpu", "suffix")
 _PROCESSOR_FILES = "*process*_config.json"
 _ADAPTER_SECONDS = 1.0
+_NEWER_VERSIONS = 10
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[^/]+/?")
 # In place of the digest of weights that only the ranks' checksums can name.
 RESIDENT = "resident"
@@ -48,7 +51,7 @@ def describe_model(vllm_config: Any, weights_id: str | None) -> dict[str, str]:
         "dtype": model.dtype,
         "quantisation": [model.quantization, model.quantization_config],
         # A release may change how a kernel packs its pages, and nothing else would show it.
-        "vLLM version": vllm.__version__.split(".")[:2],
+        VERSION: vllm.__version__.split(".")[:2],
     }
     if multimodal := model.multimodal_config:
         processors = sorted(files.folder.glob(_PROCESSOR_FILES)) if files.folder else []
@@ -103,14 +106,41 @@ def label(vllm_config: Any, identity: Mapping[str, str]) -> str:
     return f"{vllm_config.model_config.hf_config.model_type}-{digest(identity)[:16]}"
 
 
-def tag(vllm_config: Any, salt: str | None = None) -> Tag:
+def namespace(
+    vllm_config: Any, cache: str, model: Mapping[str, str], more: Mapping[str, str] | None = None
+) -> Namespace:
+    """`more` has the parts that keys depend on beside the model."""
+    return Namespace.of(cache, label(vllm_config, model), _version(), {**model, **(more or {})})
+
+
+def survey(
+    vllm_config: Any,
+    config: Config,
+    tiers: Sequence[str],
+    ours: Namespace,
+    model: Mapping[str, str],
+) -> Survey | None:
+    """Starts to look for the model's other namespaces, in one engine on each host."""
+    if not tiers or vllm_config.parallel_config.data_parallel_rank_local:
+        return None
+    # Older records do not say which vLLM saved them, but their label can be guessed.
+    major, minor = _version()
+    versions = {
+        label(vllm_config, {**model, VERSION: digest([str(major), str(other)])}): f"{major}.{other}"
+        for other in range(minor + _NEWER_VERSIONS)
+    }
+    return Survey(config, tiers, ours, tag(vllm_config).model, versions)
+
+
+def tag(vllm_config: Any, salt: str | None = None, within: Namespace | None = None) -> Tag:
     """Names the model as it was given to vLLM, and also as it is served."""
     model = vllm_config.model_config
     name = model.model_weights or model.model
     if snapshot := _SNAPSHOT.fullmatch(name):  # Offline, vLLM puts this path in place of the name.
         name = snapshot[1].replace("--", "/")
     aliases = filter(None, [model.served_model_name, name.rstrip("/")])
-    return Tag.of(name, salt=salt, aliases=list(aliases))
+    space, fingerprint = (within.name, within.fingerprint) if within else ("", b"")
+    return Tag.of(name, salt=salt, aliases=list(aliases), namespace=space, fingerprint=fingerprint)
 
 
 def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
@@ -177,6 +207,11 @@ def adapter_files(lora: Any) -> str | None:
         return digest([signature(path) for path in _adapter_paths(lora)])
     except OSError:
         return None
+
+
+def _version() -> tuple[int, int]:
+    major, minor = vllm.__version__.split(".")[:2]
+    return int(major), int(minor)
 
 
 def _adapter_paths(lora: Any) -> list[Path]:

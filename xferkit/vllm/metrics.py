@@ -5,11 +5,14 @@ changes since the last time, and gauges are levels with their process as the det
 have their reason as the detail.
 """
 
+import contextlib
 import functools
-import logging
+import itertools
+import math
+import operator
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import prometheus_client
@@ -18,10 +21,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from xferkit import Config, Metrics
-
-# vLLM shows what is below a warning only for loggers under its own.
-log = logging.getLogger("vllm.xferkit")
+from xferkit import Config, Metrics, XferkitError
 
 # The `plugin` label of the connector's own figures.
 WHOLE = "all"
@@ -29,27 +29,21 @@ _INTERVAL = 1.0
 # A scheduler counts these as `missed_tokens_REASON`, and they are exported with a `reason` label.
 _MISSED = "missed_tokens"
 _REASONS = ("never_seen", "evicted", "tier_down", "damaged", "declined", "opted_out", "unaligned")
-_EDGES = (0, *Metrics.BUCKETS, float("inf"))
-# The facts that say where a tier is. A plugin's others might hold anything.
-_PLACES = ("path", "server", "endpoint", "master")
-
-
-def log_tiers(cache: str, config: Config, stats: Mapping[str, Any]) -> None:
-    """The line that an instance logs at its start."""
-    settings, described = config.settings, []
-    for tier in filter(None, map(settings.tier, settings.tiers)):
-        own = stats["plugins"][tier.name]
-        facts = [str(own[place]) for place in _PLACES if place in own]
-        if isinstance(capacity := own.get("capacity_bytes"), int):
-            facts.append(f"{capacity / 2**30:.2f} GiB")
-        if "io" in own:
-            facts.append(f"{own['io']} I/O")
-        if tier.read_only:
-            facts.append("read-only")
-        if not own["up"]:
-            facts.append("down")
-        described.append(f"{tier.name} ({', '.join(facts)})" if facts else tier.name)
-    log.info("xferkit stores %s in: %s", cache, "; ".join(described))
+# The figures that a tier has, and those of a transport. The connector has all but a tier's own.
+_ONLY_OF_TIERS = (
+    *("evictions", "outages", "writes", "failed_writes"),
+    *("lookup_seconds", "read_seconds", "write_seconds"),
+)
+_OF_TIERS = (
+    *_ONLY_OF_TIERS,
+    *("hits", "misses", "corrupt", "failures", "bytes_loaded", "bytes_saved"),
+    *("hit_tokens", "prefill_seconds_saved"),
+)
+_OF_TRANSPORTS = (
+    *("pushes", "receipts", "cancelled_pushes", "bytes_pushed", "bytes_received", "hit_tokens"),
+    *("corrupt", "failures", "expiries", "bad_messages", "retirements"),
+    *("push_seconds", "receive_seconds"),
+)
 
 
 class TokenCounts:
@@ -81,7 +75,8 @@ class Deltas:
         """A source gives None while it has no connector."""
         self._process = process
         self._sources = sources
-        self._last: dict[str, float] = {}
+        # What each source last gave, by plugin and name.
+        self._last: list[dict[tuple[str, str], Any]] = [{} for _ in sources]
         self._due = 0.0
 
     def mark(self) -> None:
@@ -91,34 +86,43 @@ class Deltas:
         if time.monotonic() < self._due:
             return {}
         self._due = time.monotonic() + _INTERVAL
-        now: dict[str, float] = {}
-        for stats in filter(None, (source() for source in self._sources)):
-            for plugin, table in [(WHOLE, stats), *stats["plugins"].items()]:
-                for key, value in self._flatten(plugin, table):
-                    now[key] = now.get(key, 0) + value
-        last, self._last = self._last, now
-        # A count that a plugin keeps starts again when its helper process does.
-        return {
-            key: value if key.startswith("gauge") else max(value - last.get(key, 0), 0)
-            for key, value in now.items()
-            if value != last.get(key)
-        }
-
-    def _flatten(self, plugin: str, table: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
-        for name, value in table.items():
-            if isinstance(value, str):  # A plugin's own fact, whatever its name.
+        changes: dict[str, float] = {}
+        for source, last in zip(self._sources, self._last, strict=True):
+            if not (stats := source()):
+                last.clear()
                 continue
-            if (reason := name.removeprefix(f"{_MISSED}_")) != name and reason in _REASONS:
-                yield f"counter|{_MISSED}|{plugin}|{reason}", value
-            elif name in Metrics.COUNTERS and name != _MISSED:
-                yield f"counter|{name}|{plugin}|", value
-            elif name in Metrics.GAUGES:
-                yield f"gauge|{name}|{plugin}|{self._process}", value
-            elif name in Metrics.HISTOGRAMS:
-                yield f"histogram|{name}|{plugin}|sum", value["sum"]
-                for bucket, count in enumerate(value["counts"]):
-                    if count:
-                        yield f"histogram|{name}|{plugin}|{bucket}", count
+            for plugin, table in [(WHOLE, stats), *stats["plugins"].items()]:
+                for name, value in table.items():
+                    if isinstance(value, str) or value == (before := last.get((plugin, name))):
+                        continue  # A text is a plugin's own fact, whatever its name.
+                    last[plugin, name] = value
+                    for key, change in self._changes(plugin, name, value, before):
+                        changes[key] = changes.get(key, 0) + change
+        return changes
+
+    def _changes(
+        self, plugin: str, name: str, value: Any, before: Any
+    ) -> Iterator[tuple[str, float]]:
+        """A count that has fallen has started again from 0, as a plugin's does with its helper."""
+        reason = ""
+        if name.startswith(_MISSED):
+            name, reason = _MISSED, name.removeprefix(f"{_MISSED}_")
+            if reason not in _REASONS:
+                return
+        if name in Metrics.COUNTERS:
+            goes_on = before is not None and value >= before
+            yield f"counter|{name}|{plugin}|{reason}", value - before if goes_on else value
+        elif name in Metrics.GAUGES:
+            yield f"gauge|{name}|{plugin}|{self._process}", value
+        elif name in Metrics.HISTOGRAMS:
+            counts, total = value["counts"], value["sum"]
+            if before and all(map(operator.ge, counts, before["counts"])):
+                counts = list(map(operator.sub, counts, before["counts"]))
+                total -= before["sum"]
+            yield f"histogram|{name}|{plugin}|sum", total
+            for bucket, count in enumerate(counts):
+                if count:
+                    yield f"histogram|{name}|{plugin}|{bucket}", count
 
 
 class Stats:
@@ -164,6 +168,14 @@ class Exporter:
         super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)  # type: ignore[call-arg]
         self._engines = per_engine_labelvalues
         self._metrics = _declare(tuple(metric_types.items()), (*labelnames, "cache", "plugin"))
+        # Prometheus sees no increase in a series that first appears with a count in it.
+        for plugin, names in _expected(self._extra_config(vllm_config)):
+            for engine, name in itertools.product(self._engines, names):
+                if name != _MISSED:
+                    self._series(name, engine, plugin)
+                elif self.cache == "kv":
+                    for reason in _REASONS:
+                        self._series(name, engine, plugin, reason)
 
     def observe(self, data: Mapping[str, float], engine_idx: int = 0) -> None:
         counts: dict[tuple[str, str], Counter[int]] = {}
@@ -176,15 +188,37 @@ class Exporter:
             elif detail != "sum":
                 counts.setdefault((name, plugin), Counter())[int(detail)] = int(value)
         for (name, plugin), buckets in counts.items():
-            # The buckets are exact. A histogram takes only single values, so each gets the mean,
-            # moved into its bucket.
-            mean = data.get(f"histogram|{name}|{plugin}|sum", 0) / max(buckets.total(), 1)
             series = self._series(name, engine_idx, plugin)
-            for bucket in buckets.elements():
-                series.observe(min(max(mean, _EDGES[bucket] * 1.001), _EDGES[bucket + 1]))
+            for seconds in _times(buckets, data.get(f"histogram|{name}|{plugin}|sum", 0)):
+                series.observe(seconds)
+
+    def _extra_config(self, vllm_config: Any) -> Mapping[str, Any] | None:
+        raise NotImplementedError
 
     def _series(self, name: str, engine: int, *labels: str) -> Any:
         return self._metrics[name].labels(*self._engines[engine], self.cache, *labels)
+
+
+def _expected(extra_config: Mapping[str, Any] | None) -> Iterator[tuple[str, Iterable[str]]]:
+    """The counters and histograms that an instance with this config will report, by plugin."""
+    yield WHOLE, [n for n in Metrics.COUNTERS | Metrics.HISTOGRAMS if n not in _ONLY_OF_TIERS]
+    # The engine explains a bad config. A server apart from its engines may lack the config's file.
+    with contextlib.suppress(XferkitError):
+        settings = Config(**(extra_config or {})).settings
+        yield from ((tier, _OF_TIERS) for tier in settings.tiers)
+        if settings.transport:
+            yield settings.transport, _OF_TRANSPORTS
+
+
+def _times(buckets: Counter[int], total: float) -> Iterator[float]:
+    """Times that fall in these buckets and add up to `total`, since a histogram takes only single
+    values. Each lies equally far between the bounds of its bucket."""
+    lows = [0.0, *(math.nextafter(bound, math.inf) for bound in Metrics.BUCKETS)]
+    highs = [*Metrics.BUCKETS, max(total, lows[-1])]
+    least, most = (sum(ends[n] * buckets[n] for n in buckets) for ends in (lows, highs))
+    share = max((total - least) / (most - least), 0) if most > least else 0
+    for bucket in buckets.elements():
+        yield min(lows[bucket] + share * (highs[bucket] - lows[bucket]), highs[bucket])
 
 
 @functools.cache
@@ -217,3 +251,6 @@ class KVStats(Stats, KVConnectorStats):
 
 class KVPrometheus(Exporter, KVConnectorPromMetrics):
     cache = "kv"
+
+    def _extra_config(self, vllm_config: Any) -> Any:
+        return vllm_config.kv_transfer_config.kv_connector_extra_config

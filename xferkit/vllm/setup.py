@@ -5,6 +5,7 @@ from typing import Any
 
 from xferkit import Config, Connector, Messenger, installed_plugins
 from xferkit.vllm import internals
+from xferkit.vllm.logs import log_through_vllm
 
 
 class Setup:
@@ -12,6 +13,7 @@ class Setup:
         self, extra_config: Mapping[str, Any] | None, *, listen: str | None = None
     ) -> None:
         """`listen` is for a config that has a transport, and does not say where to listen."""
+        log_through_vllm()
         self.config = Config(**(extra_config or {}))
         if listen and self.config.settings.transport and "listen" not in self.config:
             self.config = self.config.narrow(listen=listen)

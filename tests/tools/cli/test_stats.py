@@ -1,19 +1,23 @@
 """`stats()`, and the dashboard and the manual that name its figures."""
 
-import functools
 import json
+import os
 import re
-import runpy
+import subprocess
 import sys
-import types
 
 import prometheus_client
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from prometheus_client import multiprocess
 
 import xferkit
+from tests.docs.exporter import RULES, Endpoint, adapter
 from tests.support import eventually, pattern
 from xferkit.runtime.metrics import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS, Metrics
+from xferkit.vllm.startup import log_tiers
 
 VALUE = pattern((2048,))
 
@@ -93,66 +97,109 @@ def test_a_tier_shows_its_use_its_evictions_and_its_lookups(tier, shm_path):
     assert sum(own["lookup_seconds"]["counts"]) == 1
 
 
-@pytest.fixture
-def adapter(pytestconfig, monkeypatch):
-    """The names in the vLLM adapter's metrics module, run without vLLM."""
-
-    class PromMetrics:
-        def __init__(self, vllm_config, metric_types, labelnames, per_engine_labelvalues):
-            pass
-
-    bases = types.SimpleNamespace(KVConnectorPromMetrics=PromMetrics, KVConnectorStats=object)
-    monkeypatch.setitem(sys.modules, "vllm.distributed.kv_transfer.kv_connector.v1.metrics", bases)
-    return runpy.run_path(str(pytestconfig.rootpath / "xferkit/vllm/metrics.py"))
-
-
-def test_a_count_that_starts_again_or_is_text_gives_prometheus_nothing_to_refuse(adapter):
+def test_a_count_that_starts_again_loses_nothing_and_a_text_is_no_count():
     counts = iter([5, 2, 3, "many"])
-    deltas = adapter["Deltas"]("0", lambda: {"plugins": {"file": {"evictions": next(counts)}}})
+    deltas = adapter().Deltas("0", lambda: {"plugins": {"file": {"evictions": next(counts)}}})
     taken = [deltas.mark() or list(deltas.take().values()) for _ in range(4)]
-    assert taken == [[5], [0], [1], []]
+    assert taken == [[5], [2], [1], []]
 
 
-def test_missed_tokens_are_one_counter_with_a_label_for_their_reason(adapter):
-    registry = prometheus_client.CollectorRegistry()
-    kinds = (prometheus_client.Counter, prometheus_client.Gauge, prometheus_client.Histogram)
-    makers = {kind: functools.partial(kind, registry=registry) for kind in kinds}
-    exporter = adapter["KVPrometheus"](None, makers, ["engine"], {0: ["0"]})
+def test_a_source_that_closes_takes_nothing_from_the_counts_of_another():
+    scheduler, index = Metrics(), Metrics()
+    endpoint = Endpoint({}, scheduler.snapshot, lambda: index and index.snapshot())
+    index.count(misses=5)
+    endpoint.step()
+    index = None
+    scheduler.count(misses=2)
+    endpoint.step()
+    assert endpoint.value("misses_total") == 7
+
+
+def test_missed_tokens_are_one_counter_with_a_label_for_their_reason():
     scheduler = Metrics()
     scheduler.count(missed_tokens_evicted=32, missed_tokens_tier_down=5)
-    exporter.observe(adapter["Deltas"]("scheduler", scheduler.snapshot).take())
-    labels = {"engine": "0", "cache": "kv", "plugin": "all"}
-    for reason, tokens in {"evicted": 32, "tier_down": 5}.items():
-        own = labels | {"reason": reason}
-        assert registry.get_sample_value("xferkit_missed_tokens_total", own) == tokens
+    (endpoint := Endpoint({}, scheduler.snapshot)).step()
+    for reason, tokens in {"evicted": 32, "tier_down": 5, "damaged": 0}.items():
+        assert endpoint.value("missed_tokens_total", reason=reason) == tokens
 
 
-def test_the_line_at_the_start_names_each_tier_and_its_place(adapter, tmp_path, caplog):
+TIMES = st.floats(0, 100) | st.floats(0, 0.01) | st.sampled_from(BUCKETS)
+
+
+@settings(max_examples=25)
+@given(st.lists(st.lists(TIMES, max_size=6), min_size=1, max_size=3))
+def test_an_exported_histogram_has_the_true_buckets_and_the_true_sum(steps):
+    metrics = Metrics()
+    endpoint = Endpoint({}, metrics.snapshot)
+    for times in steps:
+        for seconds in times:
+            metrics.observe("load_seconds", seconds)
+        endpoint.step()
+    every = [seconds for times in steps for seconds in times]
+    assert endpoint.value("load_seconds_sum") == pytest.approx(sum(every))
+    for bound in BUCKETS:
+        below = sum(seconds <= bound for seconds in every)
+        assert endpoint.value("load_seconds_bucket", le=str(bound)) == below
+
+
+def test_the_sum_is_true_over_several_processes_too(tmp_path, pytestconfig):
+    program = """if True:
+        import sys, xferkit
+        from tests.docs.exporter import Endpoint
+        metrics = xferkit.Metrics()
+        for seconds in sys.argv[1:]:
+            metrics.observe("load_seconds", float(seconds))
+        Endpoint({}, metrics.snapshot).step()
+    """
+    env = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+    for times in (["0.002", "0.002", "9"], ["0.3", "45"]):
+        command = [sys.executable, "-c", program, *times]
+        subprocess.run(command, env=env, cwd=pytestconfig.rootpath, check=True)
+    endpoint = Endpoint({})
+    endpoint.registry = prometheus_client.CollectorRegistry()
+    multiprocess.MultiProcessCollector(endpoint.registry, str(tmp_path))
+    assert endpoint.value("load_seconds_sum") == pytest.approx(54.304)
+    assert endpoint.value("load_seconds_count") == 5
+
+
+def test_the_line_at_the_start_names_each_tier_and_its_place(tmp_path, caplog):
     down = {"plugin": "file", "name": "nfs", "read_only": True, "optional": True}
     down["options"] = {"path": tmp_path / "absent"}
     file = {"path": tmp_path / "kv", "capacity": "2GiB", "direct": False}
     config = xferkit.Config(storage=["file", down], file=file, helpers=False)
     with xferkit.Connector(**config) as connector, caplog.at_level("INFO"):
-        adapter["log_tiers"]("KV", config, connector.stats())
+        log_tiers("KV", config, connector.stats())
     assert caplog.messages[-1] == (
         f"xferkit stores KV in: file ({tmp_path}/kv, 2.00 GiB, buffered I/O); nfs (read-only, down)"
     )
 
 
 @pytest.fixture
-def exported(used, adapter):
-    """The labels of each series that the vLLM adapter exports."""
-    registry = prometheus_client.CollectorRegistry()
-    kinds = (prometheus_client.Counter, prometheus_client.Gauge, prometheus_client.Histogram)
-    makers = {kind: functools.partial(kind, registry=registry) for kind in kinds}
-    exporter = adapter["KVPrometheus"](None, makers, ["model_name", "engine"], {0: ["model", "0"]})
+def endpoint(used):
+    """That of an instance with this connector, before its first step."""
     scheduler = Metrics()
-    scheduler.count(recomputes=0, declined_loads=0, rejections=0, hit_tokens=0, lost_tokens=0)
-    scheduler.count(missed_tokens_never_seen=0)
     scheduler.count("file", hit_tokens=0, prefill_seconds_saved=0)
-    exporter.observe(adapter["Deltas"]("worker", used.stats, scheduler.snapshot).take())
-    samples = [sample for metric in registry.collect() for sample in metric.samples]
+    config = {"storage": ["outsider", "file"], "transport": "tcp"}
+    return Endpoint(config, used.stats, scheduler.snapshot)
+
+
+def series(endpoint):
+    samples = [sample for metric in endpoint.registry.collect() for sample in metric.samples]
     return [(sample.name, sample.labels) for sample in samples]
+
+
+@pytest.fixture
+def exported(endpoint):
+    """The labels of each series that the vLLM adapter exports."""
+    endpoint.step()
+    return series(endpoint)
+
+
+def test_every_count_is_exported_as_0_before_the_first_step(endpoint):
+    before = series(endpoint)
+    endpoint.step()
+    later = {one[0] for one in series(endpoint) if one not in before}
+    assert later and later <= {f"xferkit_{name}" for name in GAUGES}
 
 
 def test_every_query_of_the_dashboard_selects_a_series_that_is_exported(exported, pytestconfig):
@@ -181,5 +228,7 @@ def test_every_query_of_the_dashboard_selects_a_series_that_is_exported(exported
 def test_the_manual_explains_every_metric_and_alerts_on_real_ones(exported, pytestconfig):
     page = (pytestconfig.rootpath / "docs/operations.md").read_text()
     assert not [name for name in COUNTERS | GAUGES | HISTOGRAMS if f"`{name}`" not in page]
-    alerted = set(re.findall(r"(xferkit_\w+)\{", page))
+    rules = RULES.read_text()
+    alerted = set(re.findall(r"(xferkit_(?!proxy)\w+)\{", rules))
     assert alerted and alerted <= dict(exported).keys()
+    assert not [name for name in re.findall(r"alert: (\w+)", rules) if f"`{name}`" not in page]

@@ -1,7 +1,9 @@
 """The two halves of `XferkitECConnector` under vLLM's real scheduler, with real plugins."""
 
 import inspect
+import json
 import random
+import re
 import select
 import socket
 import threading
@@ -281,6 +283,32 @@ def test_an_instance_logs_its_tiers_as_it_starts(start, store, caplog):
     with caplog.at_level("INFO", "xferkit"):
         start("ec_producer", **store)
     assert "xferkit stores encoder outputs in: file" in caplog.text
+
+
+def test_outputs_have_a_namespace_and_an_instance_names_the_models_other_one(
+    start, store, caplog, cli, monkeypatch
+):
+    caplog.set_level("INFO", "xferkit")
+    with monkeypatch.context() as patch:
+        patch.setattr("vllm.__version__", "0.31.0")
+        start("ec_both", **store).answer("red")
+    start("ec_both", **store).answer("red", "blue")
+    old, new = re.findall(r"namespace for encoder outputs is (\S+)", caplog.text)
+    eventually(lambda: f"namespace {old}, which differs in: vLLM version (0.31 " in caplog.text)
+    assert cli("cache", "purge", "--config", json.dumps(store), "--namespace", old)[0] == 0
+    (tier,) = json.loads(cli("cache", "info", "--json", "--config", json.dumps(store))[1])["tiers"]
+    assert {name: one["records"] for name, one in tier["namespaces"].items()} == {new: 2}
+
+
+def test_each_side_of_a_pair_logs_its_listener_and_its_peers(start, caplog):
+    caplog.set_level("INFO", "xferkit")
+    port = free_port(2)
+    start("ec_consumer", transport="tcp", listen=f"127.0.0.1:{port}")
+    start("ec_producer", transport="tcp", peers=[f"127.0.0.1:{port}"])
+    assert re.findall("hands over encoder outputs by tcp: (.*)", caplog.text) == [
+        f"listens on 127.0.0.1:{port}; its ranks on 127.0.0.1:{port + 1}; peers: none",
+        f"does not listen; peers: 127.0.0.1:{port}",
+    ]
 
 
 def test_a_consumer_with_another_secret_is_a_warning_at_start_up(start, caplog):

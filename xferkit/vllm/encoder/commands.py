@@ -10,6 +10,7 @@ from vllm.distributed.ec_transfer.ec_connector.base import (
     ECConnectorWorkerMetadata,
 )
 
+from xferkit import Tag
 from xferkit.vllm.identity import Adapter
 from xferkit.vllm.revisions import Revision, Step
 
@@ -73,9 +74,9 @@ class Publish:
 
     request: str
     output: Output
-    # Its key in the store, or None if it is not to be saved, and the tenant that it is saved for.
+    # Its key in the store, or None if it is not to be saved, and whose it is.
     record: str | None
-    salt: str | None
+    tag: Tag
     push: Push | None
 
 

@@ -27,6 +27,9 @@ class EncoderStats(Stats, ECConnectorStats):
 class EncoderPrometheus(Exporter, ECConnectorPromMetrics):
     cache = "encoder"
 
+    def _extra_config(self, vllm_config: Any) -> Any:
+        return vllm_config.ec_transfer_config.ec_connector_extra_config
+
 
 def _rank() -> int | None:
     return get_tensor_model_parallel_rank() if get_pp_group().is_first_rank else None

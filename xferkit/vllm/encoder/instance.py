@@ -8,6 +8,7 @@ import msgspec
 from xferkit import Address, ConfigError, Connector
 from xferkit.vllm.contacts import Card, Contacts
 from xferkit.vllm.setup import Setup
+from xferkit.vllm.startup import log_peers
 
 
 class EncoderCard(Card, frozen=True):
@@ -53,6 +54,11 @@ class EncoderInstance:
         identity = {**model, "transport": self.settings.transport or ""}
         card = EncoderCard(identity, self.ranks, self.settings.pool_size)
         return Contacts(self.setup, self._first_port if self.receives else None, card)
+
+    def log_peers(self) -> None:
+        config, ranks = self.setup.config, range(self.ranks if self.receives else 0)
+        addresses = [config.ports(self._first_port + 1 + rank)["listen"] for rank in ranks]
+        log_peers("encoder outputs", config, self.address if self.receives else None, addresses)
 
     def _refuse_unworkable(self) -> None:
         model, parallel = self.vllm_config.model_config, self.vllm_config.parallel_config

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
-from xferkit import Connector, InputError, Ticket, XferkitError
-from xferkit.vllm import identity
+from xferkit import Connector, InputError, Tag, Ticket, XferkitError
 from xferkit.vllm.encoder.commands import Output, Publish
 
 log = logging.getLogger("xferkit")
@@ -77,22 +76,21 @@ class Publisher:
     def publish(self, cache: Mapping[str, torch.Tensor], allowed: Callable[[Output], bool]) -> None:
         """Starts on all that `cache` has. A future keeps its tensor, even if vLLM evicts it."""
         waiting, self._waiting = self._waiting, []
-        by_salt: dict[str | None, dict[str, torch.Tensor]] = defaultdict(dict)
+        by_tag: dict[Tag, dict[str, torch.Tensor]] = defaultdict(dict)
         for one in waiting:
             output = one.command.output
             if not output.fits(value := cache.get(output.identifier)):
                 self._waiting.append(one)
             elif allowed(output):
                 if one.command.record:
-                    by_salt[one.command.salt][one.command.record] = value
+                    by_tag[one.command.tag][one.command.record] = value
                 with _logging_errors():
                     self._push(one, value)
             else:
                 log.warning(_UNDELIVERED, "vLLM's encoder cache must be reset after a reload")
                 one.abandon()
-        for salt, values in by_salt.items():
+        for tag, values in by_tag.items():
             with _logging_errors():
-                tag = identity.tag(self._vllm_config, salt)
                 self._started.append(self._connector.save(values, overwrite=False, tag=tag))
 
     def withdraw(self, request: str | None) -> None:

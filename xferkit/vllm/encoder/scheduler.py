@@ -9,7 +9,7 @@ import dataclasses
 import logging
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -40,6 +40,7 @@ from xferkit.vllm.identity import Adapter, Adapters
 from xferkit.vllm.media import Media, Name
 from xferkit.vllm.metrics import Deltas
 from xferkit.vllm.revisions import Revisions
+from xferkit.vllm.startup import Survey
 
 log = logging.getLogger("xferkit")
 
@@ -54,7 +55,8 @@ class EncoderScheduler:
         self._metrics.count(recomputes=0, rejections=0, failures=0)
         core = internals.Core()
         model = keys.describe_encoder(vllm_config, settings.weights_id)
-        self._label = identity.label(vllm_config, model)
+        self._namespace = identity.namespace(vllm_config, "encoder", model)
+        self._survey: Survey | None = None
         with contextlib.ExitStack() as stack:
             self._adapters = stack.enter_context(contextlib.closing(Adapters()))
             self._media = stack.enter_context(contextlib.closing(Media(vllm_config, "encoder")))
@@ -63,6 +65,10 @@ class EncoderScheduler:
                 stack.callback(self._contacts.close)
                 if instance.produces:
                     self._contacts.check_at_start_up()
+                instance.log_peers()
+            stack.callback(lambda: self._survey.close() if self._survey else None)
+            if model["weights"] != identity.RESIDENT:
+                self._log_namespace(model)
             self.close = stack.pop_all().close
         self.deltas = Deltas("scheduler", self._metrics.snapshot)
         # How many rows vLLM's own cache has for an item. vLLM sets this before the first request.
@@ -261,7 +267,7 @@ class EncoderScheduler:
     def _new_item(
         self, state: EncoderRequest, index: int, name: Name, adapter: Adapter | None
     ) -> Item:
-        feature, label = state.request.mm_features[index], self._label
+        feature, label = state.request.mm_features[index], self._namespace.label
         place = feature.mm_position
         item = Item(index, place.offset + place.length, name, None)
         if state.adapter and not adapter:
@@ -283,7 +289,9 @@ class EncoderScheduler:
 
     def _rename_all(self) -> None:
         """The weights have changed, so every request lists its items again, under new keys."""
-        self._label = identity.label(self._instance.vllm_config, self._revisions.model)
+        model = self._revisions.model
+        self._namespace = identity.namespace(self._instance.vllm_config, "encoder", model)
+        self._log_namespace(model)
         self._transfers.clear()
         for state in self._requests.values():
             while state.items:
@@ -291,6 +299,14 @@ class EncoderScheduler:
             if state.published:
                 self._commands.append(Withdraw(state.request.request_id))
             state.listed, state.published = 0, set()
+
+    def _log_namespace(self, model: Mapping[str, str]) -> None:
+        instance, ours = self._instance, self._namespace
+        if tiers := instance.settings.tiers:
+            log.info("xferkit's namespace for encoder outputs is %s", ours.name)
+            self._survey = self._survey or identity.survey(
+                instance.vllm_config, instance.setup.config, tiers, ours, model
+            )
 
     def _plan_pushes(self, state: EncoderRequest, pool_size: int) -> None:
         for identifier, item in state.items.items():
@@ -345,7 +361,8 @@ class EncoderScheduler:
                     push = Push(state.pushes[identifier], to, self._width(state, item))
                 if push or item.saved_as:
                     name, salt = state.request.request_id, state.request.cache_salt
-                    self._commands.append(Publish(name, item.output, item.saved_as, salt, push))
+                    tag = identity.tag(self._instance.vllm_config, salt, self._namespace)
+                    self._commands.append(Publish(name, item.output, item.saved_as, tag, push))
             state.published.add(identifier)
 
     def _absorb(self, fetched: Sequence[tuple[int, FetchResult]]) -> None:

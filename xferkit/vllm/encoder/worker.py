@@ -19,7 +19,8 @@ from xferkit.vllm.encoder.holder import Holder
 from xferkit.vllm.encoder.instance import EncoderInstance
 from xferkit.vllm.encoder.publisher import Publisher
 from xferkit.vllm.encoder.weights import EncoderWeights
-from xferkit.vllm.metrics import Deltas, log_tiers
+from xferkit.vllm.metrics import Deltas
+from xferkit.vllm.startup import log_tiers
 
 Cache = MutableMapping[str, torch.Tensor]
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from xferkit.prefix import spans
 from xferkit.prefix.geometry import Geometry
 from xferkit.prefix.groups import Group
 from xferkit.prefix.shards import Topology
-from xferkit.vllm import identity, internals
+from xferkit.vllm import identity, internals, namespaces
 from xferkit.vllm.hashes import digest
 from xferkit.vllm.kv.commands import (
     Commands,
@@ -26,6 +27,8 @@ from xferkit.vllm.kv.commands import (
     host_name,
 )
 from xferkit.vllm.kv.request import RequestState
+
+log = logging.getLogger("xferkit")
 
 
 @attrs.define
@@ -65,10 +68,11 @@ class KVEngine(Geometry):
         self.tiers, self.manager = tiers, manager
         pages = sorted({pair for info in infos for pair in info.descriptions.items()})
         members = [sorted({n for i in infos for n in i.layers[g]}) for g in range(len(groups))]
-        self.identity = {**model, "KV layout": digest([pages, members])}
-        self._vllm_config, self._epoch = vllm_config, ""
-        self.tag_of_salt = functools.lru_cache(1024)(functools.partial(identity.tag, vllm_config))
-        self.rename_weights(model)
+        self.identity = {**model, namespaces.LAYOUT: digest([pages, members])}
+        # The size of each group's block on each rank.
+        self.rank_bytes = [info.block_bytes for info in infos]
+        self._vllm_config, self._epoch, self.model = vllm_config, "", model
+        self._name_keys()
         self.commands = Commands()
         self.locate_ranks(infos)
         self._jobs: dict[int, _RanksJob] = {}
@@ -91,7 +95,7 @@ class KVEngine(Geometry):
     @property
     def key_label(self) -> str:
         """How every key starts."""
-        return f"kv/{self._label}/{self._epoch}"
+        return f"kv/{self.namespace.label}/{self._epoch}"
 
     def locate_ranks(self, infos: Sequence[RankInfo]) -> None:
         """Their places change when the engine is restored from a process checkpoint."""
@@ -101,13 +105,13 @@ class KVEngine(Geometry):
         self.commands.topology, self.commands.hosts = self.topology, hosts
 
     def rename_weights(self, model: Mapping[str, str]) -> None:
-        self.identity["weights"] = model["weights"]
-        self.root = digest(self.identity)
-        self._label = identity.label(self._vllm_config, model)
+        self.model = model
+        self._rename()
 
     def start_epoch(self, name: str) -> None:
         """Leaves all that is stored behind."""
         self._epoch = f"{name}-"
+        self._rename()
 
     def values(self, state: RequestState, run: spans.Run, blocks: Sequence[Any]) -> Values:
         assert state.prefixes
@@ -219,6 +223,25 @@ class KVEngine(Geometry):
             if not job.undone:
                 del self._jobs[number]
                 job.on_done(not job.failed)
+
+    def _name_keys(self) -> None:
+        self.identity["weights"] = self.model["weights"]
+        self.root = digest(self.identity)
+        beside_model = {
+            namespaces.LAYOUT: self.identity[namespaces.LAYOUT],
+            # A key ends with the layers of its stage.
+            namespaces.STAGES: digest(self.topology.stages) if self.topology.stages[1:] else "",
+            namespaces.RESET: self._epoch,
+        }
+        self.namespace = identity.namespace(self._vllm_config, "kv", self.model, beside_model)
+        tag = functools.partial(identity.tag, self._vllm_config, within=self.namespace)
+        self.tag_of_salt = functools.lru_cache(1024)(tag)
+
+    def _rename(self) -> None:
+        before = self.namespace
+        self._name_keys()
+        if self.tiers and self.namespace != before:
+            log.info("xferkit's namespace for KV is now %s", self.namespace.name)
 
     def _let_go(self, job: _RanksJob) -> None:
         self.release(job.blocks)
