@@ -28,6 +28,7 @@ WHOLE = "all"
 _INTERVAL = 1.0
 # A scheduler counts these as `missed_tokens_REASON`, and they are exported with a `reason` label.
 _MISSED = "missed_tokens"
+# These are exported from the start, and any other from its first count.
 _REASONS = ("never_seen", "evicted", "tier_down", "damaged", "declined", "opted_out", "unaligned")
 # The figures that a tier has, and those of a transport. The connector has all but a tier's own.
 _ONLY_OF_TIERS = (
@@ -107,7 +108,7 @@ class Deltas:
         reason = ""
         if name.startswith(_MISSED):
             name, reason = _MISSED, name.removeprefix(f"{_MISSED}_")
-            if reason not in _REASONS:
+            if plugin != WHOLE or reason == _MISSED:
                 return
         if name in Metrics.COUNTERS:
             goes_on = before is not None and value >= before
