@@ -29,7 +29,16 @@ _INTERVAL = 1.0
 # A scheduler counts these as `missed_tokens_REASON`, and they are exported with a `reason` label.
 _MISSED = "missed_tokens"
 # These are exported from the start, and any other from its first count.
-_REASONS = ("never_seen", "evicted", "tier_down", "damaged", "declined", "opted_out", "unaligned")
+_REASONS = (
+    "never_seen",
+    "evicted",
+    "tier_down",
+    "damaged",
+    "declined",
+    "opted_out",
+    "unaligned",
+    "no_handoff",
+)
 # The figures that a tier has, and those of a transport. The connector has all but a tier's own.
 _ONLY_OF_TIERS = (
     *("evictions", "outages", "writes", "failed_writes"),
