@@ -10,6 +10,15 @@ if importlib.util.find_spec("vllm") is None:
     collect_ignore_glob = ["*"]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _configured_log():
+    """vLLM would otherwise do this in the first test, and take pytest's handler off its logger."""
+    from vllm.config.logging import LoggingConfig
+    from vllm.logger import configure_logging_if_needed
+
+    configure_logging_if_needed(LoggingConfig())
+
+
 def _servers(folder):
     started = []
 

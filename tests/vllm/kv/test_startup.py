@@ -10,8 +10,6 @@ import threading
 
 import pytest
 import vllm
-from vllm.config.logging import LoggingConfig
-from vllm.logger import configure_logging_if_needed
 
 from tests import cloud
 from tests.support import eventually
@@ -21,12 +19,6 @@ from tests.vllm.kv.test_released import ARCHIVES, VERSION, ask
 from tests.vllm.servers import prompt
 
 pytestmark = pytest.mark.vllm
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _configured_log():
-    """vLLM would otherwise do this in the first test, and take pytest's handler off its logger."""
-    configure_logging_if_needed(LoggingConfig())
 
 
 @pytest.fixture
