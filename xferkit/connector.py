@@ -107,6 +107,15 @@ class Connector:
         """
         return self._storage().locate(keys, fallbacks)
 
+    def locate_in(self, tier: str, keys: Iterable[str]) -> Operation[list[bool]]:
+        """As `contains`, but it does not wait, and asks only the tier of that name. If that tier
+        is down, the future fails with `TransferError`."""
+        return self._storage().locate_in(tier, keys)
+
+    def local_tiers(self) -> list[str]:
+        """The tiers that no other host can read: this host's memory, and its own disks."""
+        return self._storage().local_tiers()
+
     def touch(self, sizes: Mapping[str, int]) -> Operation[None]:
         """Marks keys as just used, the first as the newest. Give each with its value's `nbytes`.
 

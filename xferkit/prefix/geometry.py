@@ -9,7 +9,7 @@ from xferkit.prefix.shards import Topology, record_suffixes
 
 
 class Geometry:
-    """Its methods only calculate, so any thread may call them."""
+    """Once it is set up its methods only calculate, so any thread may call them."""
 
     def __init__(
         self,
@@ -49,6 +49,10 @@ class Geometry:
         self.match_tokens = match_tokens or self.hit_tokens
         # The ranks on the host that looks keys up. If there are none, it looks for all ranks.
         self.near_ranks: tuple[int, ...] = ()
+
+    def store_blocks_singly(self) -> None:
+        """Call it before the first request. Spans that others have stored are still found."""
+        self.uses_spans = [False] * len(self.groups)
 
     def suffixes(self, group: int, shards: int) -> tuple[str, ...]:
         """The records of a value that a lookup asks for: those of this host's ranks. Another host

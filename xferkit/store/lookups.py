@@ -50,6 +50,22 @@ class Locate(Job[list[str | None]]):
         return found
 
 
+class LocateIn(Job[list[bool]]):
+    def __init__(self, tiers: Tiers, tier: str, keys: list[str]) -> None:
+        super().__init__(tiers)
+        self._tier, self._keys = next(one for one in tiers.all if one.name == tier), keys
+
+    async def run(self) -> list[bool]:
+        found: list[bool] = []
+        for keys in _batches(self._keys):
+            if found:
+                await self.loop.pause()
+            names = names_of(keys, [0] * len(keys))
+            answers = await self._tier.call("contains", names)
+            found += map(all, zip(answers, self._tier.trusts(names), strict=True))
+        return found
+
+
 class Touch(Job[None]):
     def __init__(self, tiers: Tiers, sizes: Mapping[str, int]) -> None:
         super().__init__(tiers)

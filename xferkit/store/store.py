@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
+from pathlib import Path
 from typing import Any, TypeVar
 
 from xferkit.contracts.storage import MAX_RETAIN_SECONDS, Guarding, Pressure
@@ -16,10 +17,11 @@ from xferkit.runtime.future import Operation
 from xferkit.runtime.metrics import Metrics
 from xferkit.staging.stager import Stager
 from xferkit.staging.values import MAX_VALUE_BYTES, Blocks, Value, check_values
+from xferkit.store.directory.filesystem import is_local
 from xferkit.store.job import Job
 from xferkit.store.layers import LayeredLoad, Layers
 from xferkit.store.load import Load
-from xferkit.store.lookups import Delete, Locate, MarkSpare, Retain, Touch, ranking_of
+from xferkit.store.lookups import Delete, Locate, LocateIn, MarkSpare, Retain, Touch, ranking_of
 from xferkit.store.opening import close_when
 from xferkit.store.renewal import Renewal
 from xferkit.store.save import Save
@@ -33,14 +35,14 @@ class Store:
     def __init__(self, registry: Registry, stager: Stager, metrics: Metrics) -> None:
         self._jobs: set[Job[Any]] = set()  # Any thread adds to it, so it is read through a copy.
         self._closing = False
+        self._traits = {name: registry.traits(name) for name in registry.settings.tiers}
         self._retain_share = registry.settings.retain_share
         self._overdue: set[Job[Any]] | None = None  # Set if an exit has waited for them in vain.
         self._swapping = threading.Lock()  # Keeps a renewal and `close` apart.
         self._renewal: Renewal | None = None
         with contextlib.ExitStack() as stack:
             self._tiers = Tiers(registry, stager, metrics, stack)
-            offered = (registry.traits(name).capabilities for name in registry.settings.tiers)
-            if any(Guarding in capabilities for capabilities in offered):
+            if any(Guarding in traits.capabilities for traits in self._traits.values()):
                 self._renewal = Renewal(registry, lambda: self._tiers.outdated(), self._renew)
             self._stack = stack.pop_all()
         metrics.count(hits=0, misses=0, corrupt=0, failures=0, bytes_loaded=0)
@@ -94,6 +96,19 @@ class Store:
 
     def locate(self, keys: Iterable[str], fallbacks: Iterable[str]) -> Operation[list[str | None]]:
         return self._start(Locate, _keys(keys), _keys(fallbacks))
+
+    def locate_in(self, tier: str, keys: Iterable[str]) -> Operation[list[bool]]:
+        if not isinstance(tier, str) or tier not in self._traits:
+            raise InputError(f"there is no tier {tier!r:.80}. Name one of {list(self._traits)}.")
+        return self._start(LocateIn, tier, _keys(keys))
+
+    def local_tiers(self) -> list[str]:
+        local = []
+        for tier in self._tiers.all:
+            folder = Path(str(tier.backend.stats().get("path", "")))
+            if self._traits[tier.name].local or (folder.is_absolute() and is_local(folder)):
+                local.append(tier.name)
+        return local
 
     def touch(self, sizes: Mapping[str, int]) -> Operation[None]:
         return self._start(Touch, _sizes("touch", sizes))

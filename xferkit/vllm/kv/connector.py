@@ -222,7 +222,9 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.frees_soon
 
     def take_events(self) -> Iterable[Any]:
-        return self._scheduler.step_ended()
+        """This is the last call of a step. KV events do not wait for it."""
+        self._scheduler.step_ended()
+        return ()
 
     def reset_cache(self) -> bool:
         self._scheduler.reset()

@@ -113,6 +113,7 @@ class Saves:
         # Otherwise it has computed nothing in the blocks that it has.
         if state.prefixes and state.may_save and state.next_unsaved:
             self._offer(state)
+            self._events.met(state, state.saved)
         if not state.saves_in_flight:
             self._leases.ended(state)
 
@@ -355,18 +356,18 @@ class Saves:
         batch.prefixes = [self._engine.prefix(*pair) for pair in batch.requests]
         for (state, _), prefix in zip(batch.requests, batch.prefixes, strict=True):
             state.last_save = batch.job
+            self._events.saving(state, prefix)
             if self._spares.takes(state):
                 batch.spares += self._spares.add(prefix)
         self._engine.commands.outbound.append(
             SaveCommand(batch.job, batch.prefixes, batch.overwrite)
         )
 
-    def _saved(self, batch: _Batch, succeeded: bool) -> None:
+    def _saved(self, batch: _Batch, _succeeded: bool) -> None:
         step = self._engine.step_tokens
         self._spares.mark(batch.spares)
-        for (state, _), prefix in zip(batch.requests, batch.prefixes, strict=True):
-            if succeeded:
-                self._events.stored(state.request, prefix.values)
+        self._events.saved(batch.prefixes)
+        for state, _ in batch.requests:
             state.saves_in_flight -= 1
             if state.left_blocks and not state.saves_in_flight:
                 self._spares.requeue(state.left_blocks)

@@ -14,7 +14,7 @@ from xferkit import Connector, Metrics, Pressure
 from xferkit.prefix.groups import Group, GroupKind
 from xferkit.prefix.keys import Prefixes
 from xferkit.prefix.search import Hit, Search
-from xferkit.vllm import client_params, identity, internals
+from xferkit.vllm import client_params, identity
 from xferkit.vllm.kv.commands import (
     Commands,
     ExpectCommand,
@@ -25,7 +25,7 @@ from xferkit.vllm.kv.commands import (
     Start,
 )
 from xferkit.vllm.kv.engine import KVEngine
-from xferkit.vllm.kv.events import Events
+from xferkit.vllm.kv.events import Events, PublishingCore
 from xferkit.vllm.kv.groups import has_several_schedulers
 from xferkit.vllm.kv.handoff import Handoff
 from xferkit.vllm.kv.leases import Leases
@@ -58,7 +58,7 @@ class Scheduler:
     ) -> None:
         self._lockstep = Lockstep() if has_several_schedulers(vllm_config) else None
         self._vllm_config, self._setup = vllm_config, setup
-        self._core = core = internals.KVCore(manager)
+        self._core = core = PublishingCore(manager)
         configured = identity.describe_kv(vllm_config, setup.settings)
         tiers, infos = setup.settings.tiers, self._every_rank(ranks)
         self._revisions = KVRevisions(core, configured, infos, self._weights_changed)
@@ -69,12 +69,12 @@ class Scheduler:
         self._metrics = Metrics()
         self._metrics.count(misses=0, recomputes=0, declined_loads=0, rejections=0, expiries=0)
         self._tokens, self._transport = TokenCounts(self._metrics, tiers), setup.settings.transport
-        self._events = Events(vllm_config, engine)
+        self._events = Events(vllm_config, setup, engine, core)
         self._states: dict[str, RequestState] = {}
         self._step = 0
         self._slow_tiers, self._speeds = setup.slow_tiers(), Speeds()
         self._loads = Loads(engine, self._slow_tiers, self._check)
-        self._spares = Spares(engine, core, self._pressure, enabled=self._can_spare())
+        self._spares = Spares(engine, core, self._events, self._pressure, enabled=self._can_spare())
         self._leases = Leases(engine)
         self._saves = Saves(engine, self._events, self._spares, self._leases)
         self._rank_names = [info.name for info in infos]
@@ -120,7 +120,7 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         """Whether the engine must keep stepping, though it may have no request."""
-        parts = (self._engine, self._saves, self._spares, self._handoff)
+        parts = (self._engine, self._saves, self._spares, self._handoff, self._events)
         return any(part and part.busy for part in parts)
 
     @property
@@ -203,6 +203,7 @@ class Scheduler:
         from_store = bool(external) and state.promised_tokens == state.hit.tokens
         if not state.load_failed:
             state.found = state.hit
+            self._events.started(state)
         if not from_store:
             state.hit = Hit()
         if external:
@@ -289,10 +290,8 @@ class Scheduler:
         self._step += 1
         return commands
 
-    def step_ended(self) -> list[Any]:
-        """Gives the KV events since the last call."""
+    def step_ended(self) -> None:
         self._speeds.step_ended()
-        return self._events.take()
 
     def absorb(self, report: KVReport | None, loads_ended: set[str]) -> set[str]:
         """Gives the requests that every rank has let go, most of them at their load's end."""
@@ -360,8 +359,6 @@ class Scheduler:
             and len(engine.near_ranks) == engine.topology.ranks
             # Several schedulers would each decide by what they see at their own time.
             and not self._lockstep
-            # A router would hear that a record is evicted, and not that it is back.
-            and not self._events.enabled
         )
 
     def _pressure(self) -> Pressure:
@@ -387,6 +384,7 @@ class Scheduler:
                 self._index = index = stack.enter_context(setup.open_index())
                 self._lookups = Lookups(index, setup.settings.tier_timeout)
                 stack.callback(self._lookups.close)
+                self._events.connect(stack)
             if setup.settings.transport:
                 parts = (self._engine, self._core, self._metrics)
                 self._handoff = Handoff(self._vllm_config, setup, *parts)
@@ -510,6 +508,7 @@ class Scheduler:
         self._saves.withdraw_offers()
         self._revisions.cache_was_reset()
         self._save_now(self._spares.take_all())
+        self._events.cache_was_reset()
         for state in self._states.values():
             if state.phase is not Phase.LOADING:  # Every request now starts from nothing.
                 state.start_over()
@@ -525,6 +524,7 @@ class Scheduler:
         """Keys have changed. A request that has KV under the old ones goes on without the store."""
         self._saves.withdraw_offers()
         self._spares.take_all()
+        self._events.keys_changed()
         for state in self._states.values():
             if state.phase is Phase.NEW or not state.request.num_computed_tokens:
                 state.start_over()

@@ -23,6 +23,7 @@ from xferkit import Pressure
 from xferkit.vllm.internals import KVCore
 from xferkit.vllm.kv.commands import Prefix, SaveCommand, SpareCommand, TouchCommand, Values
 from xferkit.vllm.kv.engine import KVEngine
+from xferkit.vllm.kv.events import Events
 from xferkit.vllm.kv.request import RequestState
 
 # The margin's share of all blocks. When fewer are clear, twice as many are made so.
@@ -45,10 +46,16 @@ class Spare:
 
 class Spares:
     def __init__(
-        self, engine: KVEngine, core: KVCore, pressure: Callable[[], Pressure], *, enabled: bool
+        self,
+        engine: KVEngine,
+        core: KVCore,
+        events: Events,
+        pressure: Callable[[], Pressure],
+        *,
+        enabled: bool,
     ) -> None:
         self._engine, self._core, self._pressure, self._enabled = engine, core, pressure, enabled
-        self._pool = engine.manager.block_pool
+        self._events, self._pool = events, engine.manager.block_pool
         self._block_size = engine.groups[0].block_size
         self._margin = max(int(self._pool.num_gpu_blocks * _MARGIN), 1)
         self._by_block: dict[int, Spare] = {}
@@ -227,8 +234,9 @@ class Spares:
         self._overdue_at = time.monotonic() + _LONGEST_WAIT
         hashes = {block.block_id: block.block_hash for block in head}
         put_back = functools.partial(self._put_back, hashes)
-        job = engine.start_job(blocks, lambda _: None, new_blocks=0, on_read=put_back)
-        engine.commands.outbound.append(SaveCommand(job, _prefixes(spares), overwrite=False))
+        prefixes = _prefixes(spares)
+        job = engine.start_job(blocks, lambda _: self._events.saved(prefixes), 0, put_back)
+        engine.commands.outbound.append(SaveCommand(job, prefixes, overwrite=False))
 
     def _put_back(self, hashes: dict[int, Any]) -> None:
         """Blocks that are let go join the queue's end, as if they had just been used."""

@@ -274,11 +274,11 @@ class Worker:
                     fatal.add(request)
         for job, outbound in list(self._outbound.items()):
             self._poll_outbound(job, outbound)
-        if self._reports_evictions and (ended or self._report.done):
-            self._report.evicted += self._connector.take_evicted()
         return ended, fatal
 
     def take_report(self) -> KVReport | None:
+        if self._reports_evictions:
+            self._report.evicted += self._connector.take_evicted()
         if self._report.is_empty():
             return None
         report, self._report = self._report, KVReport()
