@@ -5,13 +5,18 @@ the same block, as when it is stored for two TP sizes. A block is *listed* at a 
 how a tier looks to a router.
 
 The catalog is told what the tiers have answered, never why. `changes` then gives the difference
-between where each block is and where it is listed. So routers hear of a block just once for each
-place, whatever stored or removed it.
+between where each block is and where it is listed.
+
+A router drops a block whose parent it does not know. One that is listed without all of its prefix
+is an *orphan*. It may have been filed all the same, under a prefix that only the GPU holds. So it
+is listed at once, and listed anew when its whole prefix is.
 """
 
 import functools
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,6 +25,7 @@ from xferkit import Connector
 
 # Past so many entries, those that were used longest ago are forgotten, and so are no longer listed.
 _MAX_ENTRIES = 1 << 17
+_START = attrgetter("start")
 
 # A value's key, and the suffix of each of its records.
 ValueName = tuple[str, tuple[str, ...]]
@@ -44,9 +50,7 @@ class Entry(msgspec.Struct, gc=False, eq=False):
     description: Any
     # A bit for each of its records in the first tier, then for each in the second, and so on.
     found: int = 0
-    # Whether the engine has just had its prefix, and so has told routers of the parent itself.
-    parent_is_known: bool = False
-    # Whether a change of its listing has been put off.
+    # Whether its block's removal has been put off until some tier has answered.
     is_put_off: bool = False
 
     @property
@@ -60,9 +64,9 @@ class Entry(msgspec.Struct, gc=False, eq=False):
 
 
 class Changes(NamedTuple):
-    """To be told in this order. A router may ignore the locality, so a block that `left` one place
-    of a medium is removed before it is `stored` at another. Any other is `removed` last, since a
-    router may need it as a parent."""
+    """To be told in this order. A router may count stores and ignore the locality, so a block has
+    `left` a medium before it is `stored` there anew. Any other is `removed` last, since a router
+    may need it as a parent."""
 
     left: list[tuple[Entry, Place]]
     stored: list[tuple[Entry, Place]]
@@ -83,9 +87,11 @@ class Catalog:
         self._by_block: dict[bytes, tuple[Entry, ...]] = {}
         self._listed: dict[bytes, tuple[Place, ...]] = {}
         self._adapters: dict[str, str] = {}
-        # The entries whose blocks may be listed wrongly, and those that wait for each parent.
+        # The entries whose blocks may be listed wrongly.
         self._changed: dict[Entry, None] = {}
-        self._orphans: dict[bytes, dict[Entry, None]] = {}
+        # The blocks that are orphans, and their entries by the parent that each waits for.
+        self._orphans: set[bytes] = set()
+        self._children: dict[bytes, dict[Entry, None]] = {}
         self.down: frozenset[int] = frozenset()
         self._is_muted = False
 
@@ -103,7 +109,6 @@ class Catalog:
         """Gives the entry of a value that the engine has just had, if there is one."""
         if entry := self._entries.pop(name, None):
             self._entries[name] = entry
-            entry.parent_is_known = True
             if entry in self._absent:
                 self._absent[entry] = self._absent.pop(entry)
         return entry
@@ -123,10 +128,10 @@ class Catalog:
             self._by_record.pop(record, None)
         if others := tuple(one for one in self._by_block.pop(entry.block) if one is not entry):
             self._by_block[entry.block] = others
-        if entry.parent and (siblings := self._orphans.get(entry.parent)):
+        if entry.parent and (siblings := self._children.get(entry.parent)):
             siblings.pop(entry, None)
             if not siblings:
-                del self._orphans[entry.parent]
+                del self._children[entry.parent]
         self._changed[entry] = None
 
     def excess(self) -> list[Entry]:
@@ -165,9 +170,7 @@ class Catalog:
 
     def clear(self, *, mute: bool) -> None:
         """Routers have dropped every block. If `mute`, none is listed again until `unmute`."""
-        self._listed, self._orphans, self._is_muted = {}, {}, mute
-        for entry in self._entries.values():
-            entry.parent_is_known = False
+        self._listed, self._orphans, self._children, self._is_muted = {}, set(), {}, mute
         self._review_all()
 
     def unmute(self) -> None:
@@ -178,13 +181,18 @@ class Catalog:
     def changes(self, most: int, is_awaited: Callable[[Entry], bool]) -> Changes:
         """For up to `most` entries, which from now on count as told. While an entry `is_awaited`,
         some tier may yet say that it has it, so its block keeps its last listing."""
-        changes = Changes([], [], [])
-        some = list(itertools.islice(self._changed, most))
-        for entry in some:
+        changes, compared = Changes([], [], []), set[bytes]()
+        todo = deque(sorted(itertools.islice(self._changed, most), key=_START))
+        while todo and len(compared) < most:
+            entry = todo.popleft()
+            if (block := entry.block) in compared:
+                continue  # The order of `Changes` allows only one change for each block.
+            compared.add(block)
             del self._changed[entry]
-        by_block = {entry.block: entry for entry in sorted(some, key=lambda entry: entry.start)}
-        for entry in by_block.values():
             self._compare(entry, is_awaited, changes)
+            if self._is_rooted(block) and (children := self._children.pop(block, None)):
+                self._changed.update(children)
+                todo.extend(children)
         return changes
 
     def _compare(self, entry: Entry, is_awaited: Callable[[Entry], bool], changes: Changes) -> None:
@@ -198,25 +206,32 @@ class Catalog:
         for one in alike:
             one.is_put_off = False
         kept = [place for place in listed if place in held]
-        for place, own in held.items():
-            if place in listed:
-                continue
-            if own.parent is None or own.parent_is_known or own.parent in self._listed:
-                changes.stored.append((own, place))
-                kept.append(place)
-            else:
-                self._orphans.setdefault(own.parent, {})[own] = None
-                own.is_put_off = True
-        for place in listed:
-            if place not in held:
-                has_moved = any(other.medium == place.medium for other in kept)
-                (changes.left if has_moved else changes.removed).append((entry, place))
-        if kept:
-            self._listed[block] = tuple(kept)
-            self._changed.update(self._orphans.pop(block, {}))
-            entry.parent_is_known = False
+        if held:
+            kept = self._file(next(iter(held.values())), kept, is_new=len(kept) < len(held))
+            self._listed[block] = tuple(held)
         else:
             self._listed.pop(block, None)
+            self._orphans.discard(block)
+        changes.stored.extend((own, place) for place, own in held.items() if place not in kept)
+        for place in listed:
+            if place not in kept:
+                comes_back = any(other.medium == place.medium for other in held)
+                (changes.left if comes_back else changes.removed).append((entry, place))
+
+    def _file(self, entry: Entry, kept: list[Place], *, is_new: bool) -> list[Place]:
+        """Notes whether a block is an orphan. Gives those of its places that need no new event."""
+        block, parent = entry.block, entry.parent
+        if parent is None or self._is_rooted(parent):
+            if block in self._orphans:
+                self._orphans.remove(block)
+                kept = []
+        elif is_new or block in self._orphans:
+            self._orphans.add(block)
+            self._children.setdefault(parent, {})[entry] = None
+        return kept
+
+    def _is_rooted(self, block: bytes) -> bool:
+        return block in self._listed and block not in self._orphans
 
     def _held(self, alike: Iterable[Entry]) -> dict[Place, Entry]:
         """For each medium, the place of the fastest tier that has any of these entries."""
@@ -231,7 +246,8 @@ class Catalog:
         return dict(by_medium.values())
 
     def _review_all(self) -> None:
-        self._changed.update(dict.fromkeys(self._entries.values()))
+        """Parents come first, so that their children are no orphans."""
+        self._changed = dict.fromkeys(sorted([*self._changed, *self._entries.values()], key=_START))
 
 
 def _bits(found: int, records: int, tier: int) -> int:

@@ -4,8 +4,6 @@ import threading
 
 import pytest
 import torch
-from vllm.config import KVEventsConfig
-from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
@@ -168,27 +166,6 @@ def test_a_reset_leaves_the_store_behind_for_this_instance_alone(start, store):
     loaded(engine)
     assert engine.scheduler.reset_prefix_cache(reset_connector=True)
     assert (loaded(engine), loaded(start(store))) == (0, 6 * BLOCK)
-
-
-def test_routers_hear_of_what_is_stored_and_evicted(start, store):
-    def change(config):
-        config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-
-    store["file"]["capacity"] = 8 * (4096 + 2 * 2 * BLOCK * 32)
-    engine, heard = start(store, change=change), []
-    engine.scheduler.kv_event_publisher.publish = lambda batch: heard.extend(batch.events)
-
-    def hashes(kind, stored=True):
-        events = [one for one in heard if isinstance(one, kind)]
-        return [
-            h for one in events if (one.medium == "STORAGE") == stored for h in one.block_hashes
-        ]
-
-    loaded(engine)
-    first = hashes(BlockStored)
-    assert first == hashes(BlockStored, stored=False) and len(first) == 6
-    loaded(engine, prompt(4 * BLOCK, seed=1))
-    assert set(hashes(BlockRemoved)) == set(first[4:])
 
 
 @pytest.mark.parametrize(

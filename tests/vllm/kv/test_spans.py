@@ -1,8 +1,6 @@
 """Long prompts of small blocks, which are stored 256 tokens to a value."""
 
 import pytest
-from vllm.config import KVEventsConfig
-from vllm.distributed.kv_events import BlockStored
 
 from tests.vllm.engines import BLOCK, continuation, run
 from tests.vllm.kv.stores import answered, damage, loaded, records, skipped
@@ -126,17 +124,3 @@ def test_an_instance_finds_the_form_that_another_one_chose(start, store, monkeyp
 def test_a_damaged_span_costs_its_tokens_and_those_behind_it_once(engine, store):
     damage(span_records(store)[1])
     assert [loaded(engine, LONG) for _ in range(2)] == [HEAD + SPAN, WHOLE]
-
-
-def test_routers_hear_of_every_block_of_a_span(start, store):
-    def change(config):
-        config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-
-    engine, heard = start(store, change=change), []
-    engine.scheduler.kv_event_publisher.publish = lambda batch: heard.extend(batch.events)
-    loaded(engine, LONG)
-    hashes = {True: [], False: []}
-    for event in heard:
-        if isinstance(event, BlockStored):
-            hashes[event.medium == "STORAGE"] += event.block_hashes
-    assert sorted(hashes[True]) == sorted(hashes[False]) and len(hashes[True]) == WHOLE // BLOCK

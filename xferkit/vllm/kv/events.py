@@ -179,7 +179,6 @@ class Events:
                 else:
                     unknown[number] = (key, suffixes)
             for entry in in_slices(self._announcements.entries(request, adapter, run, unknown)):
-                entry.parent_is_known = True
                 catalog.add(entry)
                 entries.append(entry)
         if are_stored:

@@ -113,7 +113,7 @@ class Saves:
         # Otherwise it has computed nothing in the blocks that it has.
         if state.prefixes and state.may_save and state.next_unsaved:
             self._offer(state)
-            self._events.met(state, state.saved)
+            self._events.met(state, state.saved, are_stored=False)
         if not state.saves_in_flight:
             self._leases.ended(state)
 
@@ -301,6 +301,7 @@ class Saves:
             state.saved += windows
             if refills or not state.hit.tokens:
                 state.taken_over += windows
+        self._events.met(state, state.saved)
 
     def _follow_found_forms(self, state: RequestState, number: int, known: int) -> None:
         """What a lookup found past the `known` blocks is computed, and saved in the form that it
