@@ -80,7 +80,7 @@ class Catalog:
         """`places` has that of each tier. Up to `max_absent` entries that no tier has are kept,
         since they may be stored again without a request."""
         self._places, self._max_absent = tuple(places), max_absent
-        # Both have the entry that was used longest ago first.
+        # Both have the entry that was used longest ago first. A new one is not absent yet.
         self._entries: dict[ValueName, Entry] = {}
         self._absent: dict[Entry, None] = {}
         self._by_record: dict[int, Entry] = {}
@@ -117,7 +117,7 @@ class Catalog:
         return list(filter(None, map(self._by_record.get, map(hash, record_names))))
 
     def add(self, entry: Entry) -> None:
-        self._entries[entry.name], self._absent[entry] = entry, None
+        self._entries[entry.name] = entry
         self._by_block[entry.block] = (*self._by_block.get(entry.block, ()), entry)
         self._by_record.update(dict.fromkeys(_records(entry), entry))
 
@@ -153,10 +153,11 @@ class Catalog:
         """Notes which of an entry's records a tier has."""
         bits = sum(1 << at for at, is_there in enumerate(found) if is_there)
         difference = bits ^ _bits(entry.found, len(found), tier)
-        if not (difference or entry.is_put_off) or entry not in self:
+        if (entry.found and not (difference or entry.is_put_off)) or entry not in self:
             return
         entry.found ^= difference << tier * len(found)
-        self._changed[entry] = None
+        if difference or entry.is_put_off:
+            self._changed[entry] = None
         if entry.found:
             self._absent.pop(entry, None)
         else:

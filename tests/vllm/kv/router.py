@@ -58,7 +58,8 @@ class Router:
             return
         # vLLM leaves out the hashes of the blocks that it does not keep, but not their tokens.
         is_whole = len(event.token_ids) == size * len(event.block_hashes)
-        assert is_whole or is_gpu
+        if not (is_whole or is_gpu):
+            self.complaints.append(("the tokens do not fill the blocks", event))
         for at, block in enumerate(event.block_hashes):
             if (event.medium, group, block) in self._index and not is_gpu:
                 self.complaints.append(("stored twice", event))

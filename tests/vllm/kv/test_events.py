@@ -17,12 +17,12 @@ from tests.vllm import pictures
 from tests.vllm.engines import BLOCK, Model, run
 from tests.vllm.kv import test_full_tier as full_tier
 from tests.vllm.kv.router import Router, followed, promised
-from tests.vllm.kv.stores import TOKENS, loaded, paths, skipped
+from tests.vllm.kv.stores import PUSHING, TOKENS, loaded, paths, skipped
 from tests.vllm.kv.test_weights import settle
 from tests.vllm.servers import BLOCK as CPU_BLOCK
 from tests.vllm.servers import free_port, kv_config, prompt, tiny_model
 from xferkit.prefix import catalog
-from xferkit.vllm.kv import watch
+from xferkit.vllm.kv import events, watch
 
 pytestmark = pytest.mark.vllm
 
@@ -181,6 +181,36 @@ def test_blocks_that_were_only_loaded_are_announced(start, memory, no_sweeps, tp
     router.check()
 
 
+@pytest.mark.parametrize("other", ["full", "state"])
+def test_both_sides_of_a_hand_off_announce_what_they_store(start, memory, store, other):
+    model, tokens = Model(layers=(other, "full")), prompt(BLOCKS * BLOCK + 1)
+    prefill, first = followed(start, memory | PUSHING, model)
+    decode, second = followed(start, store | PUSHING | {"storage": "file"}, model)
+    handed = prefill.add(tokens, 1, {"do_remote_decode": True})
+    run(prefill, until=lambda: handed.reason)
+    answer = decode.add(tokens, 3, handed.params)
+    run(prefill, decode)
+    assert answer.computed == 3
+    for engine, router in ((prefill, first), (decode, second)):
+        assert len(router.in_store) >= BLOCKS
+        whole, loads = promised_and_loaded(engine, router, tokens)
+        assert whole == loads
+        router.check()
+
+
+def test_a_block_is_announced_anew_when_its_lost_prefix_is_back(start, store):
+    engine, router = followed(start, store)
+    skipped(engine)
+    paths(store)[0].unlink()
+    eventually(lambda: len(router.listed("STORAGE")) == BLOCKS - 1)
+    engine.forget()
+    run(engine)
+    assert not router.listed("STORAGE")  # It could file none without the first.
+    skipped(engine, TOKENS[: BLOCK + 1])
+    assert len(router.listed("STORAGE")) == BLOCKS
+    router.check()
+
+
 def test_a_save_that_fails_announces_nothing(start, remote):
     far.full = True
     engine, router = followed(start, remote)
@@ -275,6 +305,15 @@ def test_what_it_must_forget_is_removed(start, memory, monkeypatch):
     assert len(router.listed("CPU")) == BLOCKS and not first & router.listed("CPU").keys()
 
 
+def test_new_blocks_are_not_forgotten_before_the_tiers_have_answered(start, memory, monkeypatch):
+    monkeypatch.setattr(events, "_ABSENT", 1)
+    monkeypatch.setattr(events, "_ABSENT_A_BLOCK", 0)
+    skipped(start(memory))
+    engine, router = followed(start, memory)
+    skipped(engine, params={"max_offload_tokens": 0})
+    assert len(router.listed("CPU")) == BLOCKS
+
+
 def test_without_events_no_thread_watches_the_tiers(start, memory):
     def watchers():
         return [one for one in threading.enumerate() if one.name == "xferkit-events"]
@@ -292,7 +331,7 @@ def test_a_real_server_publishes_them_over_zmq(serve, memory, store, tmp_path):
     endpoint, router = f"tcp://127.0.0.1:{free_port()}", Router([CPU_BLOCK])
     del store["helpers"]
     config = kv_config(**memory | store | {"storage": ["memory", "file"]})
-    events = f'{{"enable_kv_cache_events": true, "endpoint": "{endpoint}"}}'
+    publishing = f'{{"enable_kv_cache_events": true, "endpoint": "{endpoint}"}}'
 
     def hears(**blocks):
         deadline = time.monotonic() + 60
@@ -305,7 +344,7 @@ def test_a_real_server_publishes_them_over_zmq(serve, memory, store, tmp_path):
     with zmq.Context() as context, context.socket(zmq.SUB) as socket:
         socket.subscribe("")
         socket.bind(endpoint)
-        server = serve(tiny_model(tmp_path / "model"), config, f"--kv-events-config={events}")
+        server = serve(tiny_model(tmp_path / "model"), config, f"--kv-events-config={publishing}")
         server.ready()
         socket.poll(200)  # It subscribes only within a call.
         tokens = prompt(5 * CPU_BLOCK + 9)

@@ -15,6 +15,7 @@ import logging
 import math
 import queue
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -45,7 +46,10 @@ class _Tier:
     due: dict[Entry, None] = attrs.Factory(dict)
     asked: dict[Entry, None] = attrs.Factory(dict)
     is_sweeping: bool = False
+    # The sweep takes them from the end.
     unswept: list[Entry] = attrs.Factory(list)
+    # How long its latest turns took. The quickest has waited least for other threads.
+    sweep_seconds: deque[float] = attrs.Factory(lambda: deque(maxlen=4))
     sweep_at: float = 0.0
     rests_until: float = 0.0
 
@@ -171,7 +175,7 @@ class Watch:
         # Under steady traffic something is always due, and the sweep must still get on.
         tier.is_sweeping = began >= tier.sweep_at and not (tier.due and tier.is_sweeping)
         if tier.is_sweeping and not tier.unswept:
-            tier.unswept = self._catalog.entries()
+            tier.unswept = self._catalog.entries()[::-1]
         keys: list[str] = []
         for entry in reversed(tier.unswept) if tier.is_sweeping else tier.due:
             tier.asked[entry] = None
@@ -208,7 +212,9 @@ class Watch:
             tier.rests_until = now + _PAUSE_WHILE_DOWN
             return
         if tier.is_sweeping:
-            tier.sweep_at = now + max(seconds / _SWEEP_SHARE, 0 if tier.unswept else _SWEEP_EVERY)
+            tier.sweep_seconds.append(seconds)
+            pause = min(tier.sweep_seconds) / _SWEEP_SHARE
+            tier.sweep_at = now + (pause if tier.unswept else max(pause, _SWEEP_EVERY))
         found = iter(answer.result())
         for entry in asked:
             was_there = entry.is_in(tier.number)
