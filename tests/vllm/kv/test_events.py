@@ -314,6 +314,21 @@ def test_new_blocks_are_not_forgotten_before_the_tiers_have_answered(start, memo
     assert len(router.listed("CPU")) == BLOCKS
 
 
+def test_an_engine_that_is_restored_from_a_checkpoint_starts_afresh(start, memory):
+    engine, router = followed(start, memory)
+    skipped(engine)
+    connector, ranks = engine.scheduler.connector, engine.core.model_executor.ranks
+    ranks[0].checkpoint_prepare()
+    connector.checkpoint_prepare()
+    engine.abort(engine.add(TOKENS))
+    engine.step()
+    ranks[0].checkpoint_restore("engine")
+    connector.set_xfer_handshake_metadata_pp_aware(ranks[0].get_kv_connector_handshake_metadata())
+    run(engine)
+    assert router.counts["BlockRemoved", "CPU"] == BLOCKS
+    assert loaded(engine) == BLOCKS * BLOCK and len(router.listed("CPU")) == BLOCKS
+
+
 def test_without_events_no_thread_watches_the_tiers(start, memory):
     def watchers():
         return [one for one in threading.enumerate() if one.name == "xferkit-events"]

@@ -83,11 +83,10 @@ class Events:
             ]
             blocks = engine.manager.block_pool.num_gpu_blocks
             self._catalog = Catalog(places, _ABSENT + _ABSENT_A_BLOCK * blocks)
-        catalog, self._resets_heard = self._catalog, self._resets
-        self._watch = watch = Watch(index, engine.tiers, catalog, self._tell)
+        self._resets_heard = self._resets
+        self._watch = watch = Watch(index, engine.tiers, self._catalog, self._tell)
         stack.callback(self._disconnect, watch)
-        # A process checkpoint may be restored on another host.
-        self._post(lambda: watch.doubt(catalog.entries()))
+        self.forget_all()  # A process checkpoint may be restored on another host.
 
     @property
     def busy(self) -> bool:
@@ -124,7 +123,7 @@ class Events:
         if record_names and (watch := self._watch) and (catalog := self._catalog) is not None:
             self._post(lambda: watch.doubt(catalog.with_records(record_names)))
 
-    def keys_changed(self) -> None:
+    def forget_all(self) -> None:
         if (watch := self._watch) and (catalog := self._catalog) is not None:
             self._post(lambda: watch.forget(catalog.entries()))
 

@@ -524,7 +524,7 @@ class Scheduler:
         """Keys have changed. A request that has KV under the old ones goes on without the store."""
         self._saves.withdraw_offers()
         self._spares.take_all()
-        self._events.keys_changed()
+        self._events.forget_all()
         for state in self._states.values():
             if state.phase is Phase.NEW or not state.request.num_computed_tokens:
                 state.start_over()

@@ -131,6 +131,7 @@ class Worker:
         self._reports_evictions = bool(
             setup.settings.tiers and events and events.enable_kv_cache_events
         )
+        self._is_closed = False
         self._loads_need_no_wait = _blocks_come_idle(vllm_config, kv_cache_config, groups)
         self._begun: Commands | None = None
         self._computed = False
@@ -163,7 +164,7 @@ class Worker:
 
     def reconnect(self) -> None:
         """Undoes `close`, after a process checkpoint."""
-        self._connector = self._setup.open(self._port_offset)
+        self._connector, self._is_closed = self._setup.open(self._port_offset), False
         self._prepare()
 
     def _prepare(self) -> None:
@@ -277,7 +278,7 @@ class Worker:
         return ended, fatal
 
     def take_report(self) -> KVReport | None:
-        if self._reports_evictions:
+        if self._reports_evictions and not self._is_closed:  # vLLM may step in a checkpoint.
             self._report.evicted += self._connector.take_evicted()
         if self._report.is_empty():
             return None
@@ -311,6 +312,7 @@ class Worker:
     def close(self) -> None:
         for inbound in self._inbound.values():
             _abandon(inbound.futures)
+        self._is_closed = True
         self._connector.close()
 
     def _await_reads(self, futures: Sequence[Operation[Any]], seconds: float) -> None:
