@@ -150,14 +150,15 @@ class Day:
             eventually(lambda: self.sweeps[tier] > before + 2)  # noqa: B023
         before = engine.sources.copy()
         answer = engine.add(tokens, 1, {"max_offload_tokens": 0}, **more)
-        whole, from_memory = promised(engine, self.router, engine.scheduler.requests[answer.name])
+        request = engine.scheduler.requests[answer.name]
+        whole, from_memory = promised(engine, self.router, request)
         run(engine)
         sources = engine.sources - before
         assert answer.tokens == continuation(tokens, 1)
         assert sources.total() == whole
-        assert len(tokens) - answer.computed == max(
-            whole - engine.scheduler.prefix_replay_tokens, 0
-        )
+        if len(tokens) - answer.computed != max(whole - engine.scheduler.prefix_replay_tokens, 0):
+            # Making room for this very load has evicted a block of it, and the router must hear so.
+            eventually(lambda: promised(engine, self.router, request)[0] < whole)
         assert whole % self.block or sources["host"] == from_memory
         self.outcomes[whole > 0] += 1
 

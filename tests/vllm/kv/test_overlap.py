@@ -134,7 +134,7 @@ def test_vllm_announces_no_block_that_came_from_a_failed_load(start, stored):
     damage(paths(stored)[2])
     answer = engine.add(TURN, 1)
     engine.step()
-    announced = [one for one in events if isinstance(one, BlockStored)]
+    announced = [one for one in events if isinstance(one, BlockStored) and one.medium == "GPU"]
     assert answer.misread and sum(len(one.block_hashes) for one in announced) == 2
 
 
