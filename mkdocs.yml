@@ -17,6 +17,7 @@ nav:
       - disaggregation.md
       - proxy.md
       - encoder.md
+      - kv-events.md
       - migration.md
   - Guides to back ends:
       - backends.md

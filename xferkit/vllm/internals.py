@@ -58,6 +58,7 @@ INTERNALS = {
         "grammar_compile_error_reqs": "to answer bad transfer parameters with their cause",
         "recompute_kv_load_failures": "to answer bad transfer parameters with their cause",
         "update_from_output": "to hear whether a load was sound before a step's tokens are taken",
+        "kv_event_publisher": "to publish KV events while the engine takes no step",
         "running": "to take back a request whose load failed under its step",
         "_preempt_request": "to take back a request whose load failed under its step",
     },
@@ -245,6 +246,10 @@ class KVCore(Core):
         do so was made for bad grammars."""
         error = RequestError("validation_error", cause)
         self._scheduler.grammar_compile_error_reqs[request_id] = error
+
+    def publish(self, batch: Any) -> None:
+        """From any thread. vLLM asks a connector for its KV events only at the end of a step."""
+        self._scheduler.kv_event_publisher.publish(batch)
 
     def before_output_is_read(self, callback: Callable[[Any, Any], None]) -> None:
         """`callback` gets a step's commands, and what the workers' connectors said, if anything."""

@@ -117,6 +117,7 @@ class Saves:
         # Otherwise it has computed nothing in the blocks that it has.
         if state.prefixes and state.may_save and state.next_unsaved:
             self._offer(state)
+            self._events.met(state, state.saved, are_stored=False)
         if not state.saves_in_flight:
             self._leases.ended(state)
 
@@ -304,6 +305,7 @@ class Saves:
             state.saved += windows
             if refills or not state.hit.tokens:
                 state.taken_over += windows
+        self._events.met(state, state.saved)
 
     def _follow_found_forms(self, state: RequestState, number: int, known: int) -> None:
         """What a lookup found past the `known` blocks is computed, and saved in the form that it
@@ -359,6 +361,7 @@ class Saves:
         batch.prefixes = [self._engine.prefix(*pair) for pair in batch.requests]
         for (state, _), prefix in zip(batch.requests, batch.prefixes, strict=True):
             state.last_save = batch.job
+            self._events.saving(state, prefix)
             if self._spares.takes(state):
                 batch.spares += self._spares.add(prefix)
         self._engine.commands.outbound.append(
@@ -368,9 +371,8 @@ class Saves:
     def _saved(self, batch: _Batch, succeeded: bool) -> None:
         step = self._engine.step_tokens
         self._spares.mark(batch.spares)
+        self._events.saved(batch.prefixes)
         for (state, _), prefix in zip(batch.requests, batch.prefixes, strict=True):
-            if succeeded:
-                self._events.stored(state.request, prefix.values)
             self._misses.saved(prefix.values, succeeded)
             state.saves_in_flight -= 1
             if state.left_blocks and not state.saves_in_flight:
