@@ -56,7 +56,7 @@ INTERNALS = {
     },
     "Scheduler": {
         "grammar_compile_error_reqs": "to answer bad transfer parameters with their cause",
-        "recompute_kv_load_failures": "to answer bad transfer parameters with their cause",
+        "recompute_kv_load_failures": "to know whether a bad hand-off is computed or refused",
         "update_from_output": "to hear whether a load was sound before a step's tokens are taken",
         "kv_event_publisher": "to publish KV events while the engine takes no step",
         "running": "to take back a request whose load failed under its step",
@@ -236,16 +236,17 @@ class KVCore(Core):
             self._queue.remove(block)
         (self._queue.prepend_n if to_head else self._queue.append_n)(empty + free)
 
-    def explain_failure(self, request_id: str, cause: str) -> None:
-        """Of a failed load, vLLM says only "Internal server error"."""
-        if not self._scheduler.recompute_kv_load_failures:
-            self.refuse(request_id, cause)
+    @property
+    def recomputes_failed_loads(self) -> bool:
+        return bool(self._scheduler.recompute_kv_load_failures)
 
-    def refuse(self, request_id: str, cause: str) -> None:
+    def refuse(self, request: Any, cause: str) -> None:
         """Has vLLM end a request after the next step, with status 400 and the cause. Its one way to
         do so was made for bad grammars."""
+        log.warning("failing request %r: %s", request.request_id, cause)
         error = RequestError("validation_error", cause)
-        self._scheduler.grammar_compile_error_reqs[request_id] = error
+        self._scheduler.grammar_compile_error_reqs[request.request_id] = error
+        request.prefix_cache_hit_limit = None  # With one, vLLM lets no connector hold it back.
 
     def publish(self, batch: Any) -> None:
         """From any thread. vLLM asks a connector for its KV events only at the end of a step."""

@@ -117,9 +117,24 @@ def test_a_failed_load_does_not_hold_up_a_more_urgent_request(start, store):
     assert engine.blocks_in_use == 0
 
 
-def test_bad_transfer_parameters_are_refused_once_when_vllm_recomputes_failed_loads(start):
-    pushing = {"transport": "tcp", "listen": "127.0.0.1:0", "peers": ["127.0.0.1"]}
-    config = kv_config("kv_consumer", weights_id="w", **pushing)
+PUSHING = {"transport": "tcp", "listen": "127.0.0.1:0", "peers": ["127.0.0.1"]}
+
+
+def test_a_bad_hand_off_fails_any_kind_of_request_with_the_cause(start):
+    engine = start({}, kv=kv_config("kv_consumer", weights_id="w", **PUSHING))
+    bad = {"do_remote_prefill": True}
+    answers = [engine.add(TOKENS, 1, bad), engine.add([5], 1, bad)]
+    answers.append(engine.add(TOKENS, 1, bad, prompt_logprobs=0))
+    twice_bad = engine.add(TOKENS, 1, bad | {"retain": -1})
+    run(engine)
+    assert all("transfer_id is missing" in one.error.message for one in answers)
+    assert "retain" in twice_bad.error.message
+    assert not any(one.computed for one in [*answers, twice_bad])
+    assert (engine.counts["rejections"], engine.blocks_in_use) == (4, 0)
+
+
+def test_a_bad_hand_off_is_computed_when_vllm_recomputes_failed_loads(start):
+    config = kv_config("kv_consumer", weights_id="w", **PUSHING)
     engine = start({}, kv=config | {"kv_load_failure_policy": "recompute"})
     answer = engine.add(TOKENS, 1, {"do_remote_prefill": True})
     run(engine)

@@ -139,7 +139,7 @@ class ExpectCommand:
     """Starts a load that a `ReceiveCommand` will fill or a `GiveUpCommand` will end."""
 
     request: str
-    nonce: str | None = None
+    nonce: str
 
 
 @attrs.frozen
@@ -154,10 +154,9 @@ class ReceiveCommand:
 
 @attrs.frozen
 class GiveUpCommand:
-    """Gives up a load, if it still runs. With `fatal`, vLLM is told that the request failed."""
+    """Gives up a load, if it still runs."""
 
     request: str
-    fatal: bool = False
 
 
 Inbound = LoadCommand | ExpectCommand | ReceiveCommand | GiveUpCommand

@@ -151,8 +151,7 @@ class XferkitConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.end_step(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        ended, fatal = self._worker.poll()
-        return KVConnectorTransferResults(finished_recving=ended, failed_recving=fatal)
+        return KVConnectorTransferResults(finished_recving=self._worker.poll())
 
     def build_connector_worker_meta(self) -> KVReport | None:
         # vLLM tells a scheduler nothing of a step with no report, and all must hear of each step.

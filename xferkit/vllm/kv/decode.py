@@ -82,10 +82,17 @@ class Decode:
         self.table.finish(state, delivered=delivered)
         self._carry_out()
 
-    def reject(self, state: RequestState) -> None:
-        assert state.rejection
+    def reject(self, state: RequestState, cause: str) -> None:
+        """A request's hand-off cannot be made. vLLM's policy for failed loads says what follows."""
+        if state.is_refused or state.has_finished:
+            return
         self._metrics.count(rejections=1)
-        self._core.explain_failure(state.request.request_id, state.rejection)
+        request, cause = state.request, f"kv_transfer_params: {cause}"
+        if self._core.recomputes_failed_loads:
+            log.warning("computing request %r here: %s", request.request_id, cause)
+        else:
+            state.is_refused = True
+            self._core.refuse(request, cause)
 
     def _check(self, state: RequestState) -> None:
         claim = self._unchecked[state]
@@ -95,7 +102,7 @@ class Decode:
         if allowed:
             self.table.add(claim)
         else:
-            state.rejection = f"kv_transfer_params: {claim.peer!r} is not listed under peers"
+            self.reject(state, f"{claim.peer!r} is not listed under peers")
 
     def _carry_out(self) -> None:
         self._mailbox.send_all(self.table.outbox)

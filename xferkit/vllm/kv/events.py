@@ -39,9 +39,7 @@ _ABSENT, _ABSENT_A_BLOCK = 1 << 14, 4
 class Events:
     """Its public methods are for the step thread. They do nothing if events are off."""
 
-    def __init__(
-        self, vllm_config: Any, setup: Setup, engine: KVEngine, core: KVCore
-    ) -> None:
+    def __init__(self, vllm_config: Any, setup: Setup, engine: KVEngine, core: KVCore) -> None:
         config = vllm_config.kv_events_config
         self._enabled = bool(engine.tiers and config and config.enable_kv_cache_events)
         self._setup, self._engine, self._core = setup, engine, core

@@ -57,7 +57,7 @@ class Handoff:
             elif asked.do_remote_prefill:
                 self.decode.add(state, asked)
         except InputError as error:
-            state.rejection = f"kv_transfer_params: {error}"
+            self.decode.reject(state, str(error))
             state.request.kv_transfer_params = None  # vLLM reads them too, and trusts their types.
 
     def step(self, progress: Sequence[tuple[RequestState, int]]) -> None:

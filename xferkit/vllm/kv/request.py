@@ -74,10 +74,8 @@ class RequestState:
     load_seconds: float = 0.0
     # A request gets no second load after one has failed, and its saves replace what is stored.
     load_failed: bool = False
-    # Whether vLLM has been told to fail it, since its wishes cannot be read.
+    # Whether vLLM has been told to fail it, for its transfer parameters.
     is_refused: bool = False
-    # Why its hand-off's parameters are unusable, if they are.
-    rejection: str | None = None
 
     # The seconds for which its values are to be retained, by the name of the lease.
     leases: dict[str, float] = attrs.Factory(dict)

@@ -15,9 +15,9 @@ from xferkit.prefix.groups import Group, GroupKind
 from xferkit.prefix.keys import Prefixes
 from xferkit.prefix.search import Hit, Search
 from xferkit.vllm import client_params, identity
+from xferkit.vllm.internals import KVCore
 from xferkit.vllm.kv.commands import (
     Commands,
-    ExpectCommand,
     GiveUpCommand,
     KVReport,
     Prefix,
@@ -152,7 +152,7 @@ class Scheduler:
         if state.is_refused:
             return None, False
         state.start = Start()
-        can_wait = not (state.load_failed or state.rejection)
+        can_wait = not state.load_failed
         tokens = None if can_wait and self._spares.has_held_back else self._match(state, local)
         if can_wait and tokens is not None and self._spares.holds_back(state):
             tokens, state.start = None, Start()
@@ -168,8 +168,6 @@ class Scheduler:
             state.forget_blocks()
         state.local, state.asked_in_step, state.from_prefill = local, self._step, False
         named = self._all_named(state)
-        if state.rejection:
-            return 1 if named else None  # A connector can fail a request only through a load.
         # vLLM keeps blocks in reserve for a request whose load has ended. Putting it back in the
         # queue could stop those ahead of it for ever.
         if state.load_failed:
@@ -220,16 +218,10 @@ class Scheduler:
         self._misses.admitted(state, external)
         if state.local and self._revisions.cache_is_mixed:
             state.may_save = False
-        inbound, name = self._engine.commands.inbound, request.request_id
         if self._lockstep and external:
-            self._lockstep.load_began(name)
-        if self._handoff and self._handoff.decode.ask(state, external):
-            return
-        if self._handoff and state.rejection and external:
-            log.warning("failing request %r: %s", name, state.rejection)
-            self._handoff.decode.reject(state)
-            inbound += [ExpectCommand(name), GiveUpCommand(name, fatal=True)]
-        elif external:
+            self._lockstep.load_began(request.request_id)
+        is_handed_over = self._handoff and self._handoff.decode.ask(state, external)
+        if external and not is_handed_over:
             self._loads.start(state)
 
     def loaded_groups(self, request: Any) -> tuple[int, ...]:
@@ -422,10 +414,8 @@ class Scheduler:
         try:
             return client_params.wishes(request)
         except InputError as error:
-            log.warning("failing request %r: kv_transfer_params: %s", request.request_id, error)
             self._metrics.count(rejections=1)
-            self._core.refuse(request.request_id, f"kv_transfer_params: {error}")
-            request.prefix_cache_hit_limit = None  # With one, vLLM lets no connector hold it back.
+            self._core.refuse(request, f"kv_transfer_params: {error}")
             return None
 
     def _named(self, state: RequestState) -> bool:
@@ -613,16 +603,13 @@ class Scheduler:
         state.move(Phase.NEW)
         state.sound, state.load_failed = None, True
         state.forget_blocks()
-        # If vLLM's policy is to compute a request that was meant to fail, it must not fail again.
-        rejected, state.rejection = state.rejection, None
         is_plain = [group.kind for group in engine.groups] == [GroupKind.FULL]
         if is_plain and state.local < sound <= request.num_computed_tokens:
             # The next attempt finds these in vLLM's own cache.
             engine.manager.cache_blocks(request, sound)
         else:
             sound = state.local
-        if not rejected:
-            self._metrics.count(recomputes=1, lost_tokens=state.promised_tokens - sound)
+        self._metrics.count(recomputes=1, lost_tokens=state.promised_tokens - sound)
         if state.start.is_early:
             self._core.take_back(request)
         engine.discard(request, sound)

@@ -94,7 +94,7 @@ class _Inbound:
     progress: _Progress | None = None
     # Whether vLLM holds its request back until this rank lets it go.
     is_awaited: bool = True
-    given_up: GiveUpCommand | None = None
+    given_up: bool = False
     # For a hand-off: what names its pushes, and whether the other instance will announce more.
     nonce: str | None = None
     expects_more: bool = False
@@ -221,12 +221,12 @@ class Worker:
                 self._inbound[command.request] = expected
             elif inbound := self._inbound.get(command.request):
                 if isinstance(command, GiveUpCommand):
-                    inbound.given_up = inbound.given_up or command
+                    inbound.given_up = True
                 elif self._weights.fit and self._handoff:
                     inbound.futures += self._handoff.receive(command, self._topology)
                     inbound.expects_more = not command.is_last
                 else:
-                    inbound.given_up = GiveUpCommand(command.request)
+                    inbound.given_up = True
 
     def before_pass(self, commands: Commands) -> None:
         # A load that has been given up fails, whatever the pass makes of its pages.
@@ -244,8 +244,8 @@ class Worker:
 
     def after_pass(self) -> None:
         if self._unchecked and not self._waits.after_pass():
-            for request, inbound in self._unchecked.items():
-                inbound.given_up = GiveUpCommand(request)
+            for inbound in self._unchecked.values():
+                inbound.given_up = True
 
     def layer_computed(self, name: str) -> None:
         if self._handoff and self._handoff.marks:
@@ -256,12 +256,11 @@ class Worker:
             self._outbound[command.job] = self._start_outbound(command)
         self._computed = commands.computes
 
-    def poll(self) -> tuple[set[str], set[str]]:
-        """The requests that need wait no longer, and those among them that must fail."""
+    def poll(self) -> set[str]:
+        """The requests that need wait no longer."""
         ended: set[str] = set()
-        fatal: set[str] = set()
         if not (self._inbound or self._outbound):
-            return ended, fatal
+            return ended
         if self._unchecked:
             self._await_verdicts()
         self._connector.poll()
@@ -271,11 +270,9 @@ class Worker:
             if inbound.is_awaited and (has_ended or self._rest_fits(inbound)):
                 inbound.is_awaited = False
                 ended.add(request)
-                if inbound.given_up and inbound.given_up.fatal:
-                    fatal.add(request)
         for job, outbound in list(self._outbound.items()):
             self._poll_outbound(job, outbound)
-        return ended, fatal
+        return ended
 
     def take_report(self) -> KVReport | None:
         if self._reports_evictions and not self._is_closed:  # vLLM may step in a checkpoint.
@@ -324,12 +321,12 @@ class Worker:
         """The scheduler drops the output of a request whose load outlasts this."""
         unchecked, self._unchecked = self._unchecked, {}
         deadline = time.monotonic() + self._settings.timeout
-        for request, inbound in unchecked.items():
+        for inbound in unchecked.values():
             for future in inbound.futures:
                 with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
                     future.exception(max(deadline - time.monotonic(), 0))
                 if not future.done():
-                    inbound.given_up = GiveUpCommand(request)
+                    inbound.given_up = True
 
     def _rest_fits(self, inbound: _Inbound) -> bool:
         """Whether a load in the background will end before its request's first step needs it."""
@@ -350,7 +347,7 @@ class Worker:
         futures = inbound.futures
         # Until a future is done it may still write to the request's blocks.
         is_done = all(future.done() for future in futures)
-        if broken := bool(inbound.given_up) or any(map(_failed, futures)):
+        if broken := inbound.given_up or any(map(_failed, futures)):
             _abandon(futures)
         if not is_done:
             return False
@@ -406,7 +403,7 @@ class Worker:
         progress, start, weights = _Progress(command), command.start, self._weights
         inbound = _Inbound([], progress, is_awaited=not start.within_step)
         if not (command.values and weights.fit and weights.runs_adapter(command.adapter)):
-            inbound.given_up = GiveUpCommand(command.request)
+            inbound.given_up = True
             return inbound
         progress.rows = self._rows([command.values], self._topology.shards_for)
         into = {key: blocks for _, key, blocks in progress.rows}
