@@ -133,6 +133,16 @@ def test_a_bad_hand_off_fails_any_kind_of_request_with_the_cause(start):
     assert (engine.counts["rejections"], engine.blocks_in_use) == (4, 0)
 
 
+@pytest.mark.parametrize("more", [{}, {"retain": -1}])
+def test_the_notice_that_vllm_sends_after_a_refusal_is_not_refused_again(start, more):
+    engine = start({}, kv=kv_config("kv_consumer", weights_id="w", **PUSHING))
+    bad = {"do_remote_prefill": True, **more}
+    engine.add(TOKENS, 1, bad)
+    engine.add([0], 1, bad, abort_immediately=True)
+    run(engine)
+    assert engine.counts["rejections"] == 1
+
+
 def test_a_bad_hand_off_is_computed_when_vllm_recomputes_failed_loads(start):
     config = kv_config("kv_consumer", weights_id="w", **PUSHING)
     engine = start({}, kv=config | {"kv_load_failure_policy": "recompute"})

@@ -84,7 +84,7 @@ class Decode:
 
     def reject(self, state: RequestState, cause: str) -> None:
         """A request's hand-off cannot be made. vLLM's policy for failed loads says what follows."""
-        if state.is_refused or state.has_finished:
+        if state.is_refused or state.has_finished or state.request.abort_immediately:
             return
         self._metrics.count(rejections=1)
         request, cause = state.request, f"kv_transfer_params: {cause}"

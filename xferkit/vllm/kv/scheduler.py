@@ -414,8 +414,10 @@ class Scheduler:
         try:
             return client_params.wishes(request)
         except InputError as error:
-            self._metrics.count(rejections=1)
-            self._core.refuse(request, f"kv_transfer_params: {error}")
+            # After a refusal, vLLM sends the parameters again, so that prefill can be freed.
+            if not request.abort_immediately:
+                self._metrics.count(rejections=1)
+                self._core.refuse(request, f"kv_transfer_params: {error}")
             return None
 
     def _named(self, state: RequestState) -> bool:
