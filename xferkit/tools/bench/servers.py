@@ -18,7 +18,7 @@ from xferkit.runtime.backoff import backoff
 from xferkit.tools.bench.process import LoggedProcess
 
 _PATIENCE = 900
-_VLLM = "vllm.entrypoints.cli.main"
+VLLM = "vllm.entrypoints.cli.main"
 SMALL = (
     *("--max-model-len=2048", "--kv-cache-memory-bytes=268435456"),
     *("--enforce-eager", "--gpu-memory-utilization=0.05"),
@@ -57,11 +57,11 @@ class LocalServer(LoggedProcess):
 
     def complete(self, prompt: object, max_tokens: int, **more: object) -> dict[str, Any]:
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-        request = urllib.request.Request(
-            f"{self.url}/v1/completions",
-            json.dumps(body | more).encode(),
-            {"Content-Type": "application/json"},
-        )
+        return self.post("/v1/completions", body | more)
+
+    def post(self, path: str, body: object) -> dict[str, Any]:
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         try:
             with _http.open(request, timeout=_PATIENCE) as response:
                 return json.load(response)
@@ -79,7 +79,7 @@ class ServerGroup:
     """Servers of one model, which start side by side and end with `close`."""
 
     def __init__(
-        self, model: str, folder: Path, flags: Sequence[str] = SMALL, module: str = _VLLM
+        self, model: str, folder: Path, flags: Sequence[str] = SMALL, module: str = VLLM
     ) -> None:
         self._folder = folder
         self._command = [sys.executable, "-m", module, "serve", model]
@@ -89,8 +89,9 @@ class ServerGroup:
             self._command.append("--dtype=float32")
         self._servers: list[LocalServer] = []
 
-    def serve(self, kv: Mapping[str, Any] | None, **env: str) -> LocalServer:
-        flags = [f"--kv-transfer-config={json.dumps(kv)}"] if kv else []
+    def serve(self, kv: Mapping[str, Any] | None, *flags: str, **env: str) -> LocalServer:
+        if kv:
+            flags += (f"--kv-transfer-config={json.dumps(kv)}",)
         # Without it, a CPU gets a worker process whatever the executor asked for.
         return self._start([*self._command, *flags], VLLM_ENABLE_V1_MULTIPROCESSING="0", **env)
 

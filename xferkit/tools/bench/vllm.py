@@ -38,14 +38,14 @@ def _storage(setup: BenchSetup, fleet: ServerGroup) -> Iterator[Case]:
         return fleet.ready()
 
     def batch(number: int) -> None:
-        servers()[number].complete([random_prompt() for _ in range(4)], 8)
+        servers()[number].complete([_random_prompt() for _ in range(4)], 8)
 
     def first_token(number: int) -> float:
-        prompt = random_prompt()
+        prompt = _random_prompt()
         if number == 1:
             servers()[0].complete(prompt, 1)
             time.sleep(0.5)  # The save runs behind the answer.
-        return time_request(servers()[number], number == 1, lambda s: s.complete(prompt, 1))
+        return _time_request(servers()[number], number == 1, lambda s: s.complete(prompt, 1))
 
     def beside_none(turn: Callable[[int], float | None], number: int) -> dict[str, Any]:
         return {"xferkit": lambda: turn(number), "no connector": lambda: turn(2)}
@@ -54,7 +54,7 @@ def _storage(setup: BenchSetup, fleet: ServerGroup) -> Iterator[Case]:
     yield Case("first token of a stored prompt", 0, beside_none(first_token, 1))
 
 
-def time_request(server: LocalServer, loads: bool, ask: Callable[[LocalServer], object]) -> float:
+def _time_request(server: LocalServer, loads: bool, ask: Callable[[LocalServer], object]) -> float:
     """Raises unless the prompt was loaded, or computed, as `loads` expects."""
     hits, recomputes = server.count(_LOADED), server.count(_RECOMPUTES)
     seconds = median_time(lambda: ask(server))
@@ -63,5 +63,5 @@ def time_request(server: LocalServer, loads: bool, ask: Callable[[LocalServer], 
     return seconds
 
 
-def random_prompt() -> list[int]:
+def _random_prompt() -> list[int]:
     return random.choices(range(100, 20_000), k=_PROMPT_TOKENS)
