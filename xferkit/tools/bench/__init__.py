@@ -1,1 +1,1 @@
-"""The benchmarks behind `xferkit bench`: any plugin by its hooks, vLLM, a pair, and a trace."""
+"""The benchmarks behind `xferkit bench`: any plugin by its hooks, vLLM, its pairs, and a trace."""

@@ -13,12 +13,12 @@ from xferkit.config.options import fold
 from xferkit.config.settings import Settings
 from xferkit.errors import InputError, suggest
 from xferkit.registry import Registry
-from xferkit.tools.bench import pair, vllm
+from xferkit.tools.bench import encoder, pair, vllm
 from xferkit.tools.bench.generic import control, staging, storage, transport
 from xferkit.tools.bench.harness import BenchSetup, Case
 from xferkit.tools.trial import tiers_meant
 
-_SERVING = {"pair": pair.cases, "vllm": vllm.cases}
+_SERVING = {"encoder": encoder.cases, "pair": pair.cases, "vllm": vllm.cases}
 _BY_HOOK: dict[str, Callable[[BenchSetup], Iterator[Case]]] = {
     "storage": storage.cases,
     "transport": transport.cases,

@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help="any installed plugin, vllm or pair (default: the config's storage and transport)",
+        help="any installed plugin, vllm, pair or encoder (default: the config's plugins)",
     )
     add_flags(parser)
     hits = parser.add_argument_group("hit ratio against capacity (default NAME: memory)")
