@@ -6,6 +6,7 @@ have their reason as the detail.
 """
 
 import contextlib
+import enum
 import functools
 import itertools
 import math
@@ -28,17 +29,6 @@ WHOLE = "all"
 _INTERVAL = 1.0
 # A scheduler counts these as `missed_tokens_REASON`, and they are exported with a `reason` label.
 _MISSED = "missed_tokens"
-# These are exported from the start, and any other from its first count.
-_REASONS = (
-    "never_seen",
-    "evicted",
-    "tier_down",
-    "damaged",
-    "declined",
-    "opted_out",
-    "unaligned",
-    "no_handoff",
-)
 # The figures that a tier has, and those of a transport. The connector has all but a tier's own.
 _ONLY_OF_TIERS = (
     *("evictions", "outages", "writes", "failed_writes"),
@@ -54,6 +44,19 @@ _OF_TRANSPORTS = (
     *("corrupt", "failures", "expiries", "bad_messages", "retirements"),
     *("push_seconds", "receive_seconds"),
 )
+
+
+class Reason(enum.StrEnum):
+    """Why a token was missed. These are exported from the start."""
+
+    NEVER_SEEN = "never_seen"
+    EVICTED = "evicted"
+    TIER_DOWN = "tier_down"
+    DAMAGED = "damaged"
+    DECLINED = "declined"
+    OPTED_OUT = "opted_out"
+    UNALIGNED = "unaligned"
+    NO_HANDOFF = "no_handoff"
 
 
 class TokenCounts:
@@ -184,8 +187,8 @@ class Exporter:
                 if name != _MISSED:
                     self._series(name, engine, plugin)
                 elif self.cache == "kv":
-                    for reason in _REASONS:
-                        self._series(name, engine, plugin, reason)
+                    for reason in Reason:
+                        self._series(name, engine, plugin, reason.value)
 
     def observe(self, data: Mapping[str, float], engine_idx: int = 0) -> None:
         counts: dict[tuple[str, str], Counter[int]] = {}

@@ -45,7 +45,7 @@ def _storage(setup: BenchSetup, fleet: ServerGroup) -> Iterator[Case]:
         if number == 1:
             servers()[0].complete(prompt, 1)
             time.sleep(0.5)  # The save runs behind the answer.
-        return _time_request(servers()[number], number == 1, lambda s: s.complete(prompt, 1))
+        return _time_first_token(servers()[number], prompt, loads=number == 1)
 
     def beside_none(turn: Callable[[int], float | None], number: int) -> dict[str, Any]:
         return {"xferkit": lambda: turn(number), "no connector": lambda: turn(2)}
@@ -54,10 +54,10 @@ def _storage(setup: BenchSetup, fleet: ServerGroup) -> Iterator[Case]:
     yield Case("first token of a stored prompt", 0, beside_none(first_token, 1))
 
 
-def _time_request(server: LocalServer, loads: bool, ask: Callable[[LocalServer], object]) -> float:
+def _time_first_token(server: LocalServer, prompt: list[int], *, loads: bool) -> float:
     """Raises unless the prompt was loaded, or computed, as `loads` expects."""
     hits, recomputes = server.count(_LOADED), server.count(_RECOMPUTES)
-    seconds = median_time(lambda: ask(server))
+    seconds = median_time(lambda: server.complete(prompt, 1))
     loaded = server.count(_LOADED) > hits and server.count(_RECOMPUTES) == recomputes
     require(loaded == loads, f"the prompt's KV was {'not ' if loads else ''}loaded in a turn.")
     return seconds

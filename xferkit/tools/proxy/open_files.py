@@ -18,12 +18,6 @@ _SECONDS_OF_A_SHORTAGE = 2.0
 _ran_out_at = _warned_at = -math.inf
 
 
-def raise_limit() -> None:
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError, OSError):  # `shortage` then names the limit that holds.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
 def shortage() -> str:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return (

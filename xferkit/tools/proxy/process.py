@@ -11,6 +11,7 @@ from typing import Any
 from aiohttp import web
 
 from xferkit.errors import ConfigError
+from xferkit.runtime.descriptors import raise_limit
 from xferkit.tools.proxy import open_files
 from xferkit.tools.proxy.server import Proxy, error_log
 
@@ -24,7 +25,7 @@ _QUIET_SECONDS = 0.5
 async def serve(proxy: Proxy, host: str, port: int, delay: float, timeout: float) -> None:
     """After SIGTERM it takes requests for `delay` seconds more, because a load balancer learns of
     a stop only later. Then they have `timeout` seconds to end. SIGINT cuts either wait short."""
-    open_files.raise_limit()
+    raise_limit()
     error_log.addFilter(_leave_out_text)
     loop, terminated, interrupted = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
     loop.set_exception_handler(_log_loop_error)

@@ -5,7 +5,6 @@ is cut where the hit would have ended without each obstacle in turn: if its load
 no tier had been declined, if nothing had been evicted, and so on.
 """
 
-import enum
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -18,18 +17,7 @@ from xferkit.prefix.search import Hit
 from xferkit.vllm.kv.commands import Values
 from xferkit.vllm.kv.engine import KVEngine
 from xferkit.vllm.kv.request import RequestState
-
-
-class Reason(enum.StrEnum):
-    NEVER_SEEN = "never_seen"
-    EVICTED = "evicted"
-    TIER_DOWN = "tier_down"
-    DAMAGED = "damaged"
-    DECLINED = "declined"
-    OPTED_OUT = "opted_out"
-    UNALIGNED = "unaligned"
-    NO_HANDOFF = "no_handoff"
-
+from xferkit.vllm.metrics import Reason
 
 # A reason, which holds for the missed tokens before this one that have no other.
 Stretch = tuple[Reason, int]
