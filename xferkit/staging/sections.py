@@ -43,10 +43,10 @@ class Sections(bytes):
 
     def padded(self) -> "Sections":
         """With the last section longer, so that all of them fill whole pages of memory or disk."""
-        *ends, last = _ENDS.unpack_from(self)
-        before = ends[: ends.index(last)] if last in ends else ends
-        padded = [aligned(last)] * (MAX_SECTIONS - len(before))
-        return Sections(_ENDS.pack(*before, *padded) + self[_ENDS.size :])
+        ends = _ENDS.unpack_from(self)
+        last = ends.index(ends[-1])
+        padded = aligned(ends[last]).to_bytes(4, "little") * (MAX_SECTIONS - last)
+        return Sections(self[: 4 * last] + padded + self[_ENDS.size :])
 
     def fits(self, nbytes: int) -> bool:
         """Whether it can be the table of a piece that had `nbytes` before packing. Ask this of

@@ -320,8 +320,8 @@ class Save(Job[dict[str, bool]]):
         pieces = chunk.pieces(self._values, self._kinds)
         if not (measuring := self.queueing.plan_measure(pieces)):
             return chunk
-        chunk = chunk[:]
-        names, found = chunk.names, await self.run_copy(measuring, self.tiers.gathering)
+        names, chunk = chunk.names, chunk[:]  # In this order, the copy has the names too.
+        found = await self.run_copy(measuring, self.tiers.gathering)
         for place, table in enumerate(worth_packing(found, pieces.sizes)):
             if table:
                 self._measured[names[place]] = table

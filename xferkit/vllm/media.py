@@ -29,7 +29,8 @@ from xferkit.vllm import internals
 
 log = logging.getLogger("xferkit")
 
-_THREADS = 4
+# A request waits for all its items, and a core hashes only about 1.5 GB a second.
+_THREADS = 16
 # An owner is never forgotten, since vLLM's caches may still hold its results. Once so many are
 # known, which take about 35 MiB, every item under a further identifier gets a new one.
 _MOST_OWNERS = 1 << 18

@@ -7,20 +7,19 @@ import logging
 import threading
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future
 
 import attrs
 import torch
 
-from xferkit import Connector, Threads, TransferError
+from xferkit import Connector
 from xferkit.prefix.recent import Recent
 from xferkit.vllm.encoder.commands import Fetch, FetchResult, Output, Release
 from xferkit.vllm.encoder.instance import EncoderInstance
 from xferkit.vllm.encoder.publisher import Label
+from xferkit.vllm.encoder.reader import Reader, Reading
 
 log = logging.getLogger("xferkit")
 
-_THREADS = 4
 REMEMBERED_TRANSFERS = 8192
 _LONGEST_PAUSE = 0.25  # The most seconds between looks for a record that is still being saved.
 
@@ -33,7 +32,7 @@ class _Holding:
     own: torch.Tensor | None = None
     # The tensor in vLLM's cache, which could be evicted before the request that needs it runs.
     borrowed: torch.Tensor | None = None
-    reading: Future[torch.Tensor | None] | None = None
+    reading: Reading | None = None
     jobs: set[int] = attrs.Factory(set)
     # Transfers that have come before their requests, and until when those are waited for.
     unclaimed: dict[str, float] = attrs.Factory(dict)
@@ -45,7 +44,7 @@ class _Attempt:
     started_at: float
     # When to ask the store next. None if that is of no more use.
     look_at: float | None
-    look: Future[torch.Tensor | None] | None = None
+    look: Reading | None = None
 
 
 class Holder:
@@ -57,7 +56,7 @@ class Holder:
         self._connector = connector
         self._settings, self._hold_timeout = instance.settings, instance.hold_timeout
         self._device = device
-        self._readers = Threads("encoder", _THREADS)
+        self._reader = Reader(connector, device)
         self._attempts: dict[int, _Attempt] = {}
         self._lock = threading.Lock()  # Guards the four below. The connector is called without.
         self._entries: dict[str, _Holding] = {}
@@ -104,12 +103,13 @@ class Holder:
                     ended.append((job, outcome))
                     del self._attempts[job]
             spare = self._sweep(now)
+        self._reader.start()
         for id in spare:
             self._connector.discard(id)
         return ended
 
     def close(self) -> None:
-        self._readers.close(timeout=1)
+        self._reader.close()
         with self._lock:
             self._entries.clear()
             self._entry_of_job.clear()
@@ -159,7 +159,7 @@ class Holder:
         if entry.reading:
             return None
         if entry.push:
-            entry.reading, entry.push = self._readers.submit(self._collect, entry.push), None
+            entry.reading, entry.push = self._reader.collect(entry.push), None
             return None
         if pushed and not meant:
             return FetchResult.FOREIGN
@@ -173,7 +173,7 @@ class Holder:
         record = attempt.fetch.record
         if record and attempt.look_at is not None and (now >= attempt.look_at or not waits):
             attempt.look_at = now + min(waited / 4, _LONGEST_PAUSE) if waits else None
-            attempt.look = entry.reading = self._readers.submit(self._load, record, waits)
+            attempt.look = entry.reading = self._reader.load(record, is_early=waits)
             return None
         return None if waits else FetchResult.MISSING
 
@@ -195,28 +195,6 @@ class Holder:
             if unwanted:
                 del self._entries[key]
         return spare
-
-    def _collect(self, id: str) -> torch.Tensor | None:
-        if id not in self._connector.arrivals():
-            return None
-        return self._pin(self._connector.receive(id).result())
-
-    def _load(self, key: str, early: bool) -> torch.Tensor | None:
-        """A look that may be `early` is not counted as a miss."""
-        if early and not self._connector.contains([key])[0]:
-            return None
-        value = self._connector.load([key]).result().get(key)
-        if value is None and early:
-            raise TransferError("its record is damaged or gone")
-        return None if value is None else self._pin(value)
-
-    def _pin(self, value: object) -> torch.Tensor:
-        """So that the step thread's copy to the GPU does not wait."""
-        assert isinstance(value, torch.Tensor)
-        if self._device.type != "cuda":
-            return value
-        with torch.cuda.device(self._device):
-            return value.pin_memory()
 
 
 def _is_meant_for(output: Output, label: Label) -> bool:

@@ -48,7 +48,9 @@ class EncoderInstance:
     def open(self, rank: int) -> Connector:
         """A connector that receives that rank's pushes, if this instance receives any."""
         offset = self._first_port + 1 + rank if self.receives else None
-        return self.setup.open(offset, hold_timeout=self.hold_timeout)
+        # Outputs wait for their requests in host memory, and a CPU unpacks slowly.
+        packing = self.settings.packing and "packing" in self.setup.config
+        return self.setup.open(offset, hold_timeout=self.hold_timeout, packing=packing)
 
     def open_contacts(self, model: Mapping[str, str]) -> Contacts[EncoderCard]:
         identity = {**model, "transport": self.settings.transport or ""}
