@@ -1,5 +1,7 @@
 """Pushes that travel packed, from a GPU and from a stand-in for one."""
 
+import threading
+
 import pytest
 import torch
 
@@ -32,7 +34,7 @@ def packer(connect, install, device):
 
     def open_one(**config):
         staging = {"staging": "packing"} if device == "cpu" else {}
-        connector = connect(pool_size=8 * MIB, **staging, **config)
+        connector = connect(**{"pool_size": 8 * MIB} | staging | config)
         connector.prepare([kv(64, 256, device=device)])
         return connector
 
@@ -68,6 +70,23 @@ def test_a_value_that_is_held_packed_goes_to_any_destination(packer, device, tra
     assert 0.8 * value.nbytes < travelled(tx, rx) < 0.9 * value.nbytes
     destinations = {"the device": blank(value), "other strides": blank(value.T.contiguous()).T}
     assert same(rx.receive("id", destinations.get(into)).result(PATIENCE), value)
+
+
+def test_all_streams_share_in_writing_a_devices_batch(packer, device, monkeypatch):
+    write, all_have_begun = TcpTransport.write, threading.Barrier(4)
+
+    def together(self, extents):
+        all_have_begun.wait(PATIENCE)
+        return write(self, extents)
+
+    monkeypatch.setattr(TcpTransport, "write", together)
+    tx, rx = packer(), packer(listen="127.0.0.1:0", pool_size=64 * MIB)
+    # The buffers of four streams have 32 MiB, and this fills half of them.
+    value = pattern((16 * MIB,), torch.uint8).to(device)
+    arrival = rx.receive("id", into=(target := blank(value)))
+    tx.push("id", value, to=rx.address).result(PATIENCE)
+    arrival.result(PATIENCE)
+    assert same(target, value) and tx.stats()["write_batches"] == 1
 
 
 def test_the_transport_is_given_only_the_packed_bytes(packer, device, monkeypatch):

@@ -22,6 +22,7 @@ from xferkit.push.protocol.messages import MAX_FRAGMENT_BYTES
 from xferkit.push.protocol.outgoing import Fragment, PeerState, WriteResult
 from xferkit.push.protocol.sender_table import SenderTable
 from xferkit.runtime.loop import Pending
+from xferkit.runtime.pool import Pool
 from xferkit.runtime.threads import Threads
 from xferkit.staging.regions import ALIGNMENT, Region, Slot, aligned, checksum
 from xferkit.staging.sections import Digest, Sections
@@ -30,7 +31,8 @@ from xferkit.staging.values import Piece
 # One gathers a batch while the other writes one.
 _THREADS_A_STREAM = 2
 _MAX_STREAMS = 16
-# A CPU's batch should stay in its cache. A GPU's must be worth the fixed cost of starting a copy.
+# A CPU's batch should stay in its cache. A GPU's costs a millisecond however small it is, so it
+# takes half of the buffers, and all streams share in writing it.
 _CPU_BATCH_BYTES = MAX_FRAGMENT_BYTES
 _GPU_BATCH_BYTES = 64 << 20
 
@@ -38,7 +40,7 @@ _EMPTY, _NOT_STARTED = WriteResult(checksum(b"")), WriteResult()
 
 
 class Writer:
-    """It lives on the loop. Only `_connect`, `_carry` and `_release` run on its threads."""
+    """It lives on the loop. Only `_connect`, `_carry`, `_write` and `_release` run on its threads."""
 
     def __init__(
         self, parts: Parts, table: SenderTable, counts: Counter[str], peer: PeerState, pool: int
@@ -55,9 +57,10 @@ class Writer:
         self.stopped = False
         # When each call of the transport that is under way began, by thread. 0 is for connecting.
         self._calls = {0: time.monotonic()}
-        self._streams = threading.Semaphore()  # Held during a write.
+        self._streams = 0  # How many writes the transport takes at once. 0 until it is connected.
+        self._free_streams = threading.Semaphore()  # Held during a write.
         self._doubt: str | None = None  # The error of a write whose bytes may still land.
-        self._idle_buffers: list[Slot] = []
+        self._buffers: Pool | None = None
         self._batches: set[Pending[None]] = set()  # Those that are being carried.
         self._closed: Pending[None] = Pending()
 
@@ -85,9 +88,8 @@ class Writer:
             value = delivery.transfer.call.value
             small = delivery.transfer.nbytes <= INLINE_BYTES and self._parts.is_plain(value)
             if not (small and self._mapped and self._mapped.on_host):
-                if self.stopped or not self._idle_buffers:
+                if not self._start_batch(value.device):
                     return
-                self._start_batch(value.device)
                 continue
             fragment = delivery.take_fragment()
             assert fragment
@@ -120,47 +122,55 @@ class Writer:
                 self._table.fail_deliveries(lost, problem, time.monotonic())
         else:
             if not self.stopped:
-                self._mapped, self._idle_buffers = opened
-                if len(self._idle_buffers) > _THREADS_A_STREAM:
+                self._mapped, self._buffers, self._streams = opened
+                if self._streams > 1:
+                    self._free_streams.release(self._streams - 1)
                     self._threads.close(0)
-                    self._threads = Threads("write", len(self._idle_buffers))
+                    self._threads = Threads("write", _THREADS_A_STREAM * self._streams)
                 self._table.with_work[self._peer] = None
         del self._calls[0]
 
-    def _connect(self, host: str, descriptor: bytes) -> tuple[Region | None, list[Slot]]:
-        """Gives the receiver's pool if the transport maps it, and a buffer for each thread."""
+    def _connect(self, host: str, descriptor: bytes) -> tuple[Region | None, Pool, int]:
+        """Gives the receiver's pool if the transport maps it, the buffers, and the streams."""
         self.endpoint = endpoint = Endpoint(self._parts)
         sharing = endpoint.offering(Sharing)
         multiplexing = endpoint.offering(Multiplexing)
         streams = min(multiplexing.streams(), _MAX_STREAMS) if multiplexing else 1
-        self._streams, threads = threading.Semaphore(streams), _THREADS_A_STREAM * streams
-        share = aligned(self._settings.pool_size // 8 // threads)
-        size = ALIGNMENT if sharing else min(max(share, _CPU_BATCH_BYTES), _GPU_BATCH_BYTES)
-        region = endpoint.allocate(threads * size)
+        half = min(aligned(self._settings.pool_size // 8), _GPU_BATCH_BYTES)
+        size = max(2 * half, _THREADS_A_STREAM * streams * _CPU_BATCH_BYTES)
+        region = endpoint.allocate(ALIGNMENT if sharing else size)
         endpoint.transport.connect(host, descriptor, self._settings.timeout)
         mapped = sharing.target_region() if sharing else None
         endpoint.stage_in(mapped or region)
-        return mapped, [region.slot(n * size, size) for n in range(threads)]
+        return mapped, Pool(region), streams
 
     def _release(self) -> None:
-        endpoint, self.endpoint, self._mapped, self._idle_buffers = self.endpoint, None, None, []
+        endpoint, self.endpoint, self._mapped, self._buffers = self.endpoint, None, None, None
         if endpoint:
             endpoint.close(doubt=self._doubt is not None)
 
-    def _start_batch(self, device: torch.device) -> None:
-        buffer = self._idle_buffers.pop()
-        room = buffer.nbytes
-        if device.type == "cpu":
+    def _start_batch(self, device: torch.device) -> bool:
+        """False if it must wait for a connection, a thread or a buffer."""
+        buffers, threads = self._buffers, _THREADS_A_STREAM * self._streams
+        if self.stopped or not buffers or len(self._batches) >= threads:
+            return False
+        if not self._parts.stager.on(device).queues:
             room = _CPU_BATCH_BYTES
         elif self._mapped:
             room = _GPU_BATCH_BYTES if self._mapped.on_host else 4 * _GPU_BATCH_BYTES
+        else:
+            room = buffers.capacity // 2
+        buffer = None if self._mapped else buffers.try_take(room)
+        if not (buffer or self._mapped):
+            return False
         batch = self._peer.take_batch(self._pool, room)
         self._counts["write_batches"] += 1
         task = self._parts.control.loop.spawn(self._write_batch(batch, buffer))
         self._batches.add(task)
         task.then(lambda: self._batches.discard(task))
+        return True
 
-    async def _write_batch(self, batch: Sequence[Fragment], buffer: Slot) -> None:
+    async def _write_batch(self, batch: Sequence[Fragment], buffer: Slot | None) -> None:
         try:
             results = await self._parts.on_thread(self._threads, self._carry, batch, buffer)
         except Exception as error:
@@ -170,11 +180,12 @@ class Writer:
         now = time.monotonic()
         for fragment, result in results.items():
             self._table.on_write(fragment, result, now)
-        self._idle_buffers.append(buffer)
+        if buffer and self._buffers:
+            self._buffers.give(buffer)
         if self._peer.ready and not self.stopped:
             self._table.with_work[self._peer] = None
 
-    def _carry(self, batch: Sequence[Fragment], buffer: Slot) -> dict[Fragment, WriteResult]:
+    def _carry(self, batch: Sequence[Fragment], buffer: Slot | None) -> dict[Fragment, WriteResult]:
         """Gathers and writes a batch. Gives a result for every fragment."""
         results = {fragment: _NOT_STARTED if fragment.nbytes else _EMPTY for fragment in batch}
         slots, digests = self._gather(batch, buffer)
@@ -182,12 +193,16 @@ class Writer:
             results[fragment] = WriteResult(digest)
             if isinstance(digest, Sections):
                 slots[fragment] = slots[fragment].cut(0, digest.nbytes)
-        if slots and not self._mapped:
-            results.update(self._write(slots))
+        if slots and buffer:
+            rows, nbytes = list(slots.items()), sum(slot.nbytes for slot in slots.values())
+            count = min(self._streams, len(rows), -(-nbytes // _CPU_BATCH_BYTES))
+            shares = [dict(rows[first::count]) for first in range(count)]
+            for failures in self._threads.map(self._write, shares):
+                results.update(failures)
         return results
 
     def _gather(
-        self, batch: Sequence[Fragment], buffer: Slot
+        self, batch: Sequence[Fragment], buffer: Slot | None
     ) -> tuple[dict[Fragment, Slot], dict[Fragment, Digest]]:
         """Fills a slot for each fragment whose transfer has not ended, and gives the digests."""
         stager, slots, pieces, at = self._parts.stager, {}, {}, 0
@@ -195,13 +210,14 @@ class Writer:
             for fragment in batch:
                 call = fragment.delivery.transfer.call
                 if fragment.nbytes and call in values:
-                    if self._mapped:
-                        slots[fragment] = self._mapped.slot(fragment.offset, fragment.nbytes)
-                    else:
+                    if buffer:
                         slots[fragment] = buffer.cut(at, fragment.nbytes)
+                    else:
+                        assert self._mapped
+                        slots[fragment] = self._mapped.slot(fragment.offset, fragment.nbytes)
                     at += aligned(fragment.nbytes)
                     pieces[fragment] = Piece(values[call], fragment.start, slots[fragment])
-            on_host = (self._mapped or buffer.region).on_host
+            on_host = all(slot.region.on_host for slot in slots.values())
             digests: dict[Fragment, Digest] = {}
             if on_host and all(map(self._parts.is_plain, values.values())):
                 digests.update(zip(pieces, map(_copy, pieces.values()), strict=True))
@@ -216,7 +232,8 @@ class Writer:
         """Gives the fragments that failed."""
         assert self.endpoint
         extents = [Extent(slot, one.offset, one.token) for one, slot in slots.items()]
-        with self._streams:
+        self._parts.select_gpu()
+        with self._free_streams:
             if self._doubt is not None:
                 return dict.fromkeys(slots, WriteResult(error=self._doubt))
             self._calls[threading.get_ident()] = time.monotonic()
