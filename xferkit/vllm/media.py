@@ -9,6 +9,7 @@ an earlier picture, whose results would then be stored under this one's name. So
 belongs to the first content that comes with it, and an item with other content gets a new one.
 """
 
+import ctypes
 import dataclasses
 import json
 import logging
@@ -239,7 +240,10 @@ def _parts(value: object) -> Iterator[bytes | memoryview]:
     if isinstance(value, torch.Tensor):
         yield f"tensor {value.dtype} {list(value.shape)}\n".encode()
         if value.numel():
-            yield value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            # A view through torch would give up the GIL several times, and hashing threads would
+            # spend more time in its queue than on their work.
+            dense = (value if value.is_cpu else value.cpu()).contiguous()
+            yield memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
     elif isinstance(value, Sequence) and not isinstance(value, str):
         yield f"list {len(value)}\n".encode()
         for one in value:

@@ -365,6 +365,30 @@ def test_instances_of_every_role_share_through_a_store(start, store):
         assert (other.encoded, other.stat("hits", 0), other.stat("hits", 1)) == ({}, 2, 2)
 
 
+def test_a_videos_outputs_are_loaded_together_whatever_width_the_last_one_had(start, store):
+    producer, consumer = start("ec_producer", **store), start("ec_consumer", **store)
+    for number, width in enumerate((64, 64, 1152, 64)):
+        producer.width = consumer.width = width
+        frames = [f"frame {frame} of video {number}" for frame in range(8)]
+        assert consumer.run(*frames, params=producer.answer(*frames), media=False) == DONE
+    assert (consumer.encoded, consumer.stat("hits")) == ({}, 32)
+    assert sum(consumer.stat("load_seconds")["counts"]) == 4
+
+
+@pytest.mark.parametrize("given", [{}, {"packing": True}])
+def test_outputs_are_packed_only_on_request(start, store, given):
+    stager = start("ec_producer", **store, **given).workers[0]._half._connector._stager
+    assert stager.may_pack == bool(given)
+
+
+def test_a_consumer_waits_for_a_push_that_it_was_told_of_before_the_producer(start):
+    pair, promise = Pair(start), {"ec_items": [{"transfer_id": "first"}, {"transfer_id": "second"}]}
+    waiting = pair.consumer.add("a", "b", params=promise)
+    idle(pair.consumer)
+    pair.producer.answer("a", "b", params=promise | {"consumer_zmq": f"tcp://{pair.address}"})
+    assert (pair.consumer.finish(waiting), pair.consumer.encoded) == ([DONE], {})
+
+
 def test_a_consumer_waits_for_a_save_only_if_it_was_promised_one(start, store):
     producer, consumer = start("ec_producer", **store), start("ec_consumer", **store)
     assert consumer.run("b") == DONE

@@ -22,6 +22,8 @@ log = logging.getLogger("xferkit")
 
 REMEMBERED_TRANSFERS = 8192
 _LONGEST_PAUSE = 0.25  # The most seconds between looks for a record that is still being saved.
+# vLLM sleeps after a step that has computed nothing, so such a step waits this long for its reads.
+_IDLE_PATIENCE = 0.002
 
 
 @attrs.define
@@ -48,7 +50,7 @@ class _Attempt:
 
 
 class Holder:
-    """Used on the step thread, but for `_arrived`. Every method only enqueues or polls."""
+    """Used on the step thread, but for `_arrived`. No method holds up a step that computes."""
 
     def __init__(
         self, connector: Connector, instance: EncoderInstance, device: torch.device
@@ -94,16 +96,16 @@ class Holder:
                 elif _is_meant_for(output, label) and label.key in self._entries:
                     self._entries[label.key].unclaimed.pop(transfer, None)
 
-    def poll(self, cache: Mapping[str, torch.Tensor]) -> list[tuple[int, FetchResult]]:
+    def poll(
+        self, cache: Mapping[str, torch.Tensor], *, is_idle: bool
+    ) -> list[tuple[int, FetchResult]]:
         """The fetches that have ended. `cache` is vLLM's."""
-        now, ended = time.monotonic(), []
+        ended = self._advance_all(cache)
+        if self._reader.start(_IDLE_PATIENCE if is_idle else 0):
+            ended += self._advance_all(cache)
+            self._reader.start()
         with self._lock:
-            for job, attempt in list(self._attempts.items()):
-                if outcome := self._advance(attempt, cache, now):
-                    ended.append((job, outcome))
-                    del self._attempts[job]
-            spare = self._sweep(now)
-        self._reader.start()
+            spare = self._sweep(time.monotonic())
         for id in spare:
             self._connector.discard(id)
         return ended
@@ -137,6 +139,15 @@ class Holder:
                 spare, entry.push = entry.push, id  # The newer copy expires later.
         if spare:
             self._connector.discard(spare)
+
+    def _advance_all(self, cache: Mapping[str, torch.Tensor]) -> list[tuple[int, FetchResult]]:
+        now, ended = time.monotonic(), []
+        with self._lock:
+            for job, attempt in list(self._attempts.items()):
+                if outcome := self._advance(attempt, cache, now):
+                    ended.append((job, outcome))
+                    del self._attempts[job]
+        return ended
 
     def _advance(
         self, attempt: _Attempt, cache: Mapping[str, torch.Tensor], now: float
@@ -173,7 +184,7 @@ class Holder:
         record = attempt.fetch.record
         if record and attempt.look_at is not None and (now >= attempt.look_at or not waits):
             attempt.look_at = now + min(waited / 4, _LONGEST_PAUSE) if waits else None
-            attempt.look = entry.reading = self._reader.load(record, is_early=waits)
+            attempt.look = entry.reading = self._reader.load(record, output.rows, is_early=waits)
             return None
         return None if waits else FetchResult.MISSING
 

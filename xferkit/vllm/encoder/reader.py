@@ -4,13 +4,14 @@ A video has many outputs, and a call of the connector costs more than a small ou
 all that is asked for in one step is read together.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from typing import NamedTuple
 
 import torch
 
-from xferkit import Connector, Threads, TransferError
+from xferkit import Connector, InputError, Threads, TransferError
 
 _THREADS = 4
 
@@ -23,8 +24,9 @@ class _Wish(NamedTuple):
     """For a push by its id, or for a record by its key."""
 
     name: str
-    is_early: bool
     reading: Reading
+    is_early: bool = False
+    rows: int = 0
 
 
 class Reader:
@@ -37,22 +39,26 @@ class Reader:
         self._threads = Threads("encoder", _THREADS)
         self._pushes: list[_Wish] = []
         self._records: list[_Wish] = []
+        # The dtype, and the shape of a row, of an output that was loaded. vLLM tells a consumer
+        # neither, but nearly all outputs of a model are alike.
+        self._usual: tuple[torch.dtype, torch.Size] | None = None
 
     def collect(self, id: str) -> Reading:
-        self._pushes.append(wish := _Wish(id, False, Future()))
+        self._pushes.append(wish := _Wish(id, Future()))
         return wish.reading
 
-    def load(self, key: str, *, is_early: bool) -> Reading:
+    def load(self, key: str, rows: int, *, is_early: bool) -> Reading:
         """A look that may be early is not counted as a miss."""
-        self._records.append(wish := _Wish(key, is_early, Future()))
+        self._records.append(wish := _Wish(key, Future(), is_early, rows))
         return wish.reading
 
-    def start(self) -> None:
-        """Begins to read what has been asked for since the last call."""
-        for read, wishes in ((self._collect, self._pushes), (self._load, self._records)):
-            if wishes:
-                self._threads.submit(self._fulfil, read, wishes)
+    def start(self, patience: float = 0) -> bool:
+        """Begins to read what has been asked for since the last call, and waits for that up to
+        `patience`. Gives whether any of it has ended."""
+        batches = ((self._collect, self._pushes), (self._load, self._records))
         self._pushes, self._records = [], []
+        started = [self._threads.submit(self._fulfil, *batch) for batch in batches if batch[1]]
+        return bool(started and wait(started, patience).done)
 
     def close(self) -> None:
         self._threads.close(timeout=1)
@@ -76,7 +82,7 @@ class Reader:
         arrivals, receives = self._connector.arrivals(), {}
         for id in (wish.name for wish in wishes if wish.name in arrivals):
             dtype, shape = arrivals[id]
-            into = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._pins)
+            into = self._empty(shape, dtype)
             receives[id] = self._connector.receive(id, into), into
         for wish in wishes:
             if wish.name in receives:
@@ -88,12 +94,25 @@ class Reader:
     def _load(self, wishes: Sequence[_Wish]) -> Iterator[_Outcome]:
         early = [wish.name for wish in wishes if wish.is_early]
         is_stored = dict(zip(early, self._connector.contains(early), strict=True)) if early else {}
-        keys = [wish.name for wish in wishes if not wish.is_early or is_stored[wish.name]]
-        values = self._connector.load(keys).result() if keys else {}
+        values = self._load_all([one for one in wishes if not one.is_early or is_stored[one.name]])
         for wish in wishes:
             if isinstance(value := values.get(wish.name), torch.Tensor):
+                self._usual = value.dtype, value.shape[1:]
                 yield value.pin_memory() if self._pins else value
             elif wish.is_early and is_stored[wish.name]:
                 yield TransferError("its record is damaged or gone")
             else:
                 yield None
+
+    def _load_all(self, wishes: Sequence[_Wish]) -> Mapping[str, object]:
+        """Straight into pinned memory, if they are like the usual output."""
+        keys = [wish.name for wish in wishes]
+        if keys and self._usual:
+            dtype, row = self._usual
+            into = {wish.name: self._empty((wish.rows, *row), dtype) for wish in wishes}
+            with contextlib.suppress(InputError):
+                return self._connector.load(keys, into).result()
+        return self._connector.load(keys).result() if keys else {}
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._pins)

@@ -101,8 +101,10 @@ class EncoderWorker:
             self._weights.cache_was_reset()
 
     def report(self) -> EncoderReport | None:
+        is_idle = bool(self._last and not self._last.computes)
         report, self._report, self._last = self._report, EncoderReport([], []), None
-        report.fetched.extend(self._holder.poll(self._cache) if self._holder else [])
+        if self._holder:
+            report.fetched.extend(self._holder.poll(self._cache, is_idle=is_idle))
         was_busy, self._busy = self._busy, bool(self._publisher and self._publisher.poll())
         # vLLM has taken this step's stats already, so it is kept going for one more.
         changed = bool(report.fetched or report.revisions) or (was_busy and not self._busy)
