@@ -1,5 +1,6 @@
 """Stages CPU tensors and pages with plain memory copies."""
 
+import ctypes
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -47,6 +48,9 @@ class HostStaging:
 
     def gather(self, pieces: Sequence[Piece]) -> None:
         for piece in pieces:
+            if address := _one_run(piece):
+                ctypes.memmove(piece.slot.address, address, piece.slot.nbytes)
+                continue
             if pairs := self._small_pages(piece):
                 for page, place in pairs:
                     place[:] = page
@@ -63,6 +67,9 @@ class HostStaging:
 
     def scatter(self, pieces: Sequence[Piece]) -> None:
         for piece in pieces:
+            if address := _one_run(piece):
+                ctypes.memmove(address, piece.slot.address, piece.slot.nbytes)
+                continue
             if pairs := self._small_pages(piece):
                 for page, place in pairs:
                     page[:] = place
@@ -121,6 +128,16 @@ class HostStaging:
             else:
                 part = Piece(cache.pages[layer][ids[0]], start, piece.slot.cut(0, stop - start))
                 yield from ((view.numpy(), None) for view in part.views())
+
+
+def _one_run(piece: Piece) -> int | None:
+    """Where the piece starts, if its value is a contiguous tensor. A view of that would take
+    several calls of torch, and each gives up the GIL."""
+    value = piece.value
+    if not (isinstance(value, torch.Tensor) and value.is_contiguous() and value.data_ptr()):
+        return None
+    lies_within = 0 <= piece.start <= value.nbytes - piece.slot.nbytes
+    return value.data_ptr() + piece.start if lies_within else None
 
 
 def _stack(layers: Sequence[torch.Tensor]) -> Bytes | None:

@@ -268,7 +268,8 @@ def as_source(value: object, name: str) -> Value:
         value.cache._check_memory()
         _check_limits(value, name)
         return value
-    return _check_tensor(value, name, writable=False).detach().resolve_conj().resolve_neg()
+    tensor = _check_tensor(value, name, writable=False).detach()
+    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
 
 def as_destination(value: object, name: str) -> Value:
