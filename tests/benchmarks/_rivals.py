@@ -34,7 +34,8 @@ def nixl_module() -> str | None:
 def _nixl_agent(name: str, pages: Pages, over_tcp: bool) -> Any:
     os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
     if over_tcp:
-        os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo")
+        # Beside a GPU, NIXL does not start without `cuda_copy`.
+        os.environ.update(UCX_TLS="tcp,cuda_copy", UCX_NET_DEVICES="lo")
     api = importlib.import_module(nixl_module() or _NIXL[0])
     agent = api.nixl_agent(name, api.nixl_agent_config(backends=["UCX"]))
     agent.register_memory([(pages.region.address, pages.region.nbytes, 0, "")], "DRAM")

@@ -1,7 +1,6 @@
 """Saves and loads of an 8B model's blocks through `memory`: from a GPU if there is one."""
 
 import itertools
-import threading
 import time
 from collections.abc import Iterator, Mapping
 
@@ -12,7 +11,7 @@ from tests.benchmarks import _gpu
 from tests.benchmarks._storage import load_all, save_all
 from xferkit.errors import TransferError
 from xferkit.registry import Registry
-from xferkit.tools.bench.harness import BenchSetup, Case, Contender, median_time
+from xferkit.tools.bench.harness import BenchSetup, Case, Contender, beside_busy_thread, median_time
 
 
 def cases(setup: BenchSetup) -> Iterator[Case]:
@@ -79,29 +78,16 @@ def _layers(setup: BenchSetup) -> Iterator[Case]:
 
 
 def _beside_python(setup: BenchSetup, tiers: list[str]) -> Iterator[Case]:
-    """An engine's interpreter is busy, and a thread that wants the GIL waits 5 ms for it."""
     data = _gpu.Scattered(_gpu.page_bytes(8), setup.size, 4)
     values = data.values("prompt")
     with _gpu.connect(setup, tiers, 2 * data.nbytes) as connector:
         data.check_round_trip(connector, values)
 
-        def beside() -> float:
-            stop = threading.Event()
-            spinner = threading.Thread(target=_spin, args=[stop])
-            spinner.start()
-            try:
-                return median_time(lambda: load_all(connector, values))
-            finally:
-                stop.set()
-                spinner.join()
+        def alone() -> float:
+            return median_time(lambda: load_all(connector, values))
 
-        contenders = {"beside a busy thread": beside, "alone": lambda: load_all(connector, values)}
+        contenders = {"beside a busy thread": lambda: beside_busy_thread(alone), "alone": alone}
         yield Case(f"load from {' and '.join(tiers)}, on tmpfs", data.nbytes, contenders)
-
-
-def _spin(stop: threading.Event) -> None:
-    while not stop.is_set():
-        sum(range(1000))
 
 
 def _baselines(data: _gpu.Scattered) -> list[Mapping[str, Contender]]:

@@ -123,7 +123,7 @@ def test_a_read_only_tier_is_not_written_to(outsider, cli, tmp_path):
     tiers = [theirs | {"options": {"fault": "full"}}, "outsider"]
     (tmp_path / "config.json").write_text(json.dumps({"storage": tiers}))
     status, out, _ = cli("bench", "--config=config.json", *QUICK)
-    assert status == 0 and out.count("outsider: load") == 1
+    assert status == 0 and out.count("outsider: load 2 MiB") == 1
     status, out, err = cli("bench", "theirs", "--config=config.json", *QUICK)
     assert (status, out) == (2, "") and '"theirs" is read-only' in err
 

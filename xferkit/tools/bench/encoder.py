@@ -1,8 +1,9 @@
 """The first token when one real vLLM server encodes the images and another answers.
 
-The client does what vLLM's proxy does with `--no-rewrite`. The model takes SmolVLM's images, but
-has random weights and next to no layers, so the hand-over is not lost in its time. Each image's
-output has 512 KiB, as 64 tokens of an 8B model have.
+The client asks the two in turn, as vLLM's proxy does with `--no-rewrite`. xferkit's consumer can
+wait for an output, so its pair is also asked at once. The model takes SmolVLM's images, but has
+random weights and next to no layers, so the hand-over is not lost in its time. Each image's output
+has 512 KiB, as 64 tokens of an 8B model have.
 """
 
 import base64
@@ -13,14 +14,23 @@ import io
 import json
 import os
 import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import attrs
 import torch
 
 from xferkit.tools.bench.harness import MODEL, BenchSetup, Case, median_time, require
-from xferkit.tools.bench.servers import SMALL, LocalServer, ServerGroup, free_port, require_vllm
+from xferkit.tools.bench.servers import (
+    SMALL,
+    LocalServer,
+    ServerGroup,
+    free_port,
+    has_nixl,
+    require_vllm,
+)
 
 _MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _FRAMES = 64
@@ -32,9 +42,10 @@ class _Route:
     consumer: LocalServer
     producer: LocalServer | None = None
     # What asks the producer for a push.
-    push: Mapping[str, str] | None = None
+    push: dict[str, Any] | None = None
     # The consumer's counter of outputs that it has been given.
     counter: str | None = None
+    at_once: bool = False
 
     def first_token(self, images: int) -> float:
         content = [*(_random_image() for _ in range(images)), {"type": "text", "text": "What?"}]
@@ -43,12 +54,20 @@ class _Route:
         def chat(server: LocalServer, params: object) -> dict[str, Any]:
             return server.post("/v1/chat/completions", body | {"ec_transfer_params": params})
 
-        def ask() -> None:
+        def in_turn() -> None:
             answer = chat(self.producer, self.push) if self.producer else {}
             chat(self.consumer, answer.get("ec_transfer_params"))
 
+        def at_once() -> None:
+            assert self.producer
+            promise = {"ec_items": [{"transfer_id": uuid.uuid4().hex} for _ in range(images)]}
+            with ThreadPoolExecutor(1) as beside:
+                produced = beside.submit(chat, self.producer, self.push and promise | self.push)
+                chat(self.consumer, promise)
+                produced.result()
+
         before = self._given()
-        seconds = median_time(ask)
+        seconds = median_time(at_once if self.at_once else in_turn)
         is_whole = not self.counter or self._given() - before >= images
         require(is_whole, "a consumer encoded images by itself.")
         return seconds
@@ -76,7 +95,9 @@ def cases(setup: BenchSetup) -> Iterator[Case]:
                 continue
             others = others or _others(shared, staying)
             with new_group() as visiting:
-                routes = {"xferkit": start(visiting), **others}
+                ours = start(visiting)
+                routes = {"xferkit": ours, "xferkit, at once": attrs.evolve(ours, at_once=True)}
+                routes |= others
                 for group in (staying, visiting):
                     group.ready()
                 for name, images in counts.items():
@@ -121,13 +142,18 @@ def _storing(folder: str, group: ServerGroup) -> _Route:
 
 
 def _others(folder: str, group: ServerGroup) -> dict[str, _Route]:
-    """vLLM's producer has written its files before it answers, so they cannot be missed."""
+    """vLLM's producer has its outputs ready before it answers, so they cannot be missed."""
+
+    def pair(name: str, extra: Mapping[str, Any]) -> _Route:
+        consumer, producer = (_serve(group, name, role, extra) for role in _ROLES)
+        return _Route(consumer, producer)
+
     files = {"shared_storage_path": f"{folder}/vllm"}
-    consumer, producer = (_serve(group, "ECExampleConnector", role, files) for role in _ROLES)
-    return {
-        "ECExampleConnector on tmpfs": _Route(consumer, producer),
-        "one server": _Route(group.serve(None)),
-    }
+    routes = {"ECExampleConnector on tmpfs": pair("ECExampleConnector", files)}
+    if torch.cuda.is_available() and has_nixl("ECCPUConnector"):
+        over_nixl = {"ec_enable_p2p": True, "ec_cpu_bytes": 512 << 20}
+        routes["ECCPUConnector over NIXL"] = pair("ECCPUConnector", over_nixl)
+    return routes | {"one server": _Route(group.serve(None))}
 
 
 def _serve(group: ServerGroup, name: str, role: str, extra: Mapping[str, Any]) -> LocalServer:

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -132,6 +133,22 @@ def median_time(action: Callable[[], object], turns: int = 1) -> float:
         action()
         times.append(time.perf_counter() - began)
     return statistics.median(times)
+
+
+def beside_busy_thread(turn: Callable[[], float]) -> float:
+    """As in an engine whose interpreter is busy: a thread that wants the GIL waits 5 ms for it."""
+
+    def spin() -> None:
+        while not stop.is_set():
+            sum(range(1000))
+
+    stop, spinner = threading.Event(), threading.Thread(target=spin)
+    spinner.start()
+    try:
+        return turn()
+    finally:
+        stop.set()
+        spinner.join()
 
 
 def measure(case: Case, rounds: int, advance: Callable[[], None]) -> list[Figure]:

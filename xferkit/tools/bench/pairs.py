@@ -5,8 +5,6 @@ proxies do, so they are spared a proxy's time.
 """
 
 import functools
-import importlib.util
-import logging
 import uuid
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +12,7 @@ from typing import Any
 
 import attrs
 
-from xferkit.tools.bench.servers import LocalServer, ServerGroup, free_port, kv_config
-
-log = logging.getLogger("xferkit")
+from xferkit.tools.bench.servers import LocalServer, ServerGroup, free_port, has_nixl, kv_config
 
 ROLES = ("kv_producer", "kv_consumer")
 # The engine id of a rival's prefill server.
@@ -51,8 +47,7 @@ def of_xferkit(config: Mapping[str, Any], group: ServerGroup) -> Pair:
 
 
 def rivals() -> dict[str, Callable[[ServerGroup], Pair]]:
-    if not importlib.util.find_spec("nixl"):
-        log.warning("vLLM's NixlConnector is left out. To race it, run `pip install nixl`.")
+    if not has_nixl("NixlConnector"):
         return {}
     return {
         f"NixlConnector, {mode}": functools.partial(_of_nixl, mode) for mode in ("pull", "push")
@@ -89,7 +84,6 @@ def _of_nixl(mode: str, group: ServerGroup) -> Pair:
             kv_config("NixlConnector", role, transfer_mode=mode) | {"engine_id": engine_id},
             VLLM_NIXL_SIDE_CHANNEL_HOST="127.0.0.1",
             VLLM_NIXL_SIDE_CHANNEL_PORT=str(port),
-            UCX_NET_DEVICES="lo",  # Else it listens on every interface.
         )
 
     port = free_port()

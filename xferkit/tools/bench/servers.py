@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import logging
 import os
 import socket
 import sys
@@ -17,18 +18,35 @@ from xferkit.errors import TransferError, Unavailable
 from xferkit.runtime.backoff import backoff
 from xferkit.tools.bench.process import LoggedProcess
 
+log = logging.getLogger("xferkit")
+
 _PATIENCE = 900
 VLLM = "vllm.entrypoints.cli.main"
 SMALL = (
     *("--max-model-len=2048", "--kv-cache-memory-bytes=268435456"),
     *("--enforce-eager", "--gpu-memory-utilization=0.05"),
 )
+_ENVIRONMENT = {
+    # Without these two, NIXL listens on every interface.
+    "UCX_NET_DEVICES": "lo",
+    "VLLM_EC_SIDE_CHANNEL_HOST": "127.0.0.1",
+    # Without it, NIXL reads from a GPU that has no NVLink over TCP, a hundred times more slowly.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+    # Without it, a CPU gets a worker process whatever the executor asked for.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def require_vllm() -> None:
     if not importlib.util.find_spec("vllm"):
         raise Unavailable("this benchmark starts vLLM, which is missing", "Install vllm.")
+
+
+def has_nixl(rival: str) -> bool:
+    if not (found := bool(importlib.util.find_spec("nixl"))):
+        log.warning("vLLM's %s is left out. To race it, run `pip install nixl`.", rival)
+    return found
 
 
 def kv_config(connector: str, role: str, **extra: object) -> dict[str, object]:
@@ -92,8 +110,7 @@ class ServerGroup:
     def serve(self, kv: Mapping[str, Any] | None, *flags: str, **env: str) -> LocalServer:
         if kv:
             flags += (f"--kv-transfer-config={json.dumps(kv)}",)
-        # Without it, a CPU gets a worker process whatever the executor asked for.
-        return self._start([*self._command, *flags], VLLM_ENABLE_V1_MULTIPROCESSING="0", **env)
+        return self._start([*self._command, *flags], **_ENVIRONMENT, **env)
 
     def proxy(self, prefill: LocalServer, decode: LocalServer) -> LocalServer:
         command = [sys.executable, "-m", "xferkit", "proxy"]

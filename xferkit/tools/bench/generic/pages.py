@@ -16,7 +16,8 @@ def rounded(size: int) -> int:
 
 
 class Pages:
-    """A cache, and half of its blocks in random order."""
+    """A cache, and half of its blocks in random order. They hold normally distributed bf16, which
+    packs about as KV does."""
 
     def __init__(self, size: int, *, source: bool, device: str = "cpu") -> None:
         count = rounded(size) // (LAYERS * PAGE_BYTES)
@@ -27,12 +28,12 @@ class Pages:
         self.numbers = (np.arange(LAYERS)[:, None] * 2 * count + ids).ravel()
         rows = self.region.tensor.numpy().reshape(-1, PAGE_BYTES)
         if source:
-            rows[:] = random.integers(256, size=PAGE_BYTES, dtype=np.uint8)
+            rows[:] = torch.randn(PAGE_BYTES // 2, dtype=torch.bfloat16).view(torch.uint8).numpy()
             rows.view(np.int64)[:, 0] = np.arange(len(rows))
         else:
             rows[:] = 0
         self._layers = self.region.tensor.view(LAYERS, 2 * count, PAGE_BYTES).to(device)
-        self.blocks: Blocks = PagedCache(list(self._layers)).blocks(ids)
+        self.blocks: Blocks = PagedCache(list(self._layers.view(torch.bfloat16))).blocks(ids)
         self.sent_digest = self.digest()
 
     def prepare(self) -> None:

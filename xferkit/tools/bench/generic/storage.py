@@ -18,7 +18,7 @@ from xferkit.contracts.storage import Allocating, Registering
 from xferkit.errors import TransferError
 from xferkit.registry import Registry
 from xferkit.staging.regions import Region
-from xferkit.tools.bench.harness import BenchSetup, Case, Contender, median_time
+from xferkit.tools.bench.harness import BenchSetup, Case, Contender, beside_busy_thread, median_time
 from xferkit.tools.bench.limits import Limits
 from xferkit.tools.trial import one_tier
 
@@ -92,6 +92,9 @@ def cases(setup: BenchSetup, rivals: Mapping[str, Rival] | None = None) -> Itera
             }
             contenders |= limits.on_disk(write=verb == "save") | limits.in_memory()
             yield Case(f"{name}: {verb} 2 MiB records", source.nbytes, contenders)
+        alone = contenders["xferkit"]
+        contenders = {"xferkit": functools.partial(beside_busy_thread, alone), "alone": alone}
+        yield Case(f"{name}: load beside a busy thread", source.nbytes, contenders)
 
 
 def _directories(setup: BenchSetup) -> dict[str, Path]:

@@ -48,6 +48,10 @@ def cases(
     }
     with _closing_all(ends), contextlib.closing(Limits(nbytes, setup.scratch)) as limits:
         yield Case("push scattered 32 KiB pages", nbytes, {**ends, **limits.in_memory()})
+        if device == "cpu" and torch.cuda.is_available():
+            between_gpus = TwoEnds(_PageSender, _PageReceiver, (config, nbytes, "cuda"))
+            with contextlib.closing(between_gpus):
+                yield Case("push such pages between GPUs", nbytes, ends | {name: between_gpus})
     ends = {name: TwoEnds(_SmallSender, _SmallReceiver, (config,)), **(small_rivals or {})}
     with _closing_all(ends), contextlib.closing(Limits(0, setup.scratch)) as limits:
         yield Case("push 4 KiB", 0, {**ends, **limits.round_trip(SMALL_BYTES, SMALL_TURNS)})
