@@ -17,12 +17,12 @@ import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future
-from hashlib import sha256
 from typing import Any
 
 import attrs
 import numpy as np
 import torch
+from blake3 import blake3
 from vllm.distributed.ec_transfer.ec_connector.utils import PlaceholderMetadataResolver
 
 from xferkit import Threads
@@ -30,7 +30,7 @@ from xferkit.vllm import internals
 
 log = logging.getLogger("xferkit")
 
-# A request waits for all its items, and a core hashes only about 1.5 GB a second.
+# A request waits for all its items, and a video has hundreds of MB to hash.
 _THREADS = 16
 # An owner is never forgotten, since vLLM's caches may still hold its results. Once so many are
 # known, which take about 35 MiB, every item under a further identifier gets a new one.
@@ -207,7 +207,7 @@ class Media:
 def _settle(item: _NamedFeature) -> None:
     """Gives the item another identifier, unless its own belongs to its content."""
     identifier = item.feature.identifier
-    owner = sha256(_SECRET + item.name.result().effect.encode()).digest()[:16]
+    owner = blake3(_SECRET + item.name.result().effect.encode()).digest()[:16]
     # Two identifiers with one `hash` share an owner, which can only cause a needless change.
     if _claim(hash(identifier), owner) != owner:
         item.feature = dataclasses.replace(item.feature, identifier=f"{identifier}#{owner.hex()}")
@@ -227,7 +227,8 @@ def _answered(params: object, identifier: str) -> str | None:
 
 
 def _digest(value: object) -> str:
-    state = sha256()
+    """BLAKE3 comes with vLLM, and is over twice as fast as SHA-256."""
+    state = blake3()
     for part in _parts(value):
         state.update(part)
     return state.hexdigest()
@@ -243,7 +244,8 @@ def _parts(value: object) -> Iterator[bytes | memoryview]:
             # A view through torch would give up the GIL several times, and hashing threads would
             # spend more time in its queue than on their work.
             dense = (value if value.is_cpu else value.cpu()).contiguous()
-            yield memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+            memory = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
+            yield memoryview(memory).cast("B")
     elif isinstance(value, Sequence) and not isinstance(value, str):
         yield f"list {len(value)}\n".encode()
         for one in value:

@@ -40,7 +40,7 @@ _EMPTY, _NOT_STARTED = WriteResult(checksum(b"")), WriteResult()
 
 
 class Writer:
-    """It lives on the loop. Only `_connect`, `_carry`, `_write` and `_release` run on its threads."""
+    """It lives on the loop. Only connecting, carrying and releasing run on its threads."""
 
     def __init__(
         self, parts: Parts, table: SenderTable, counts: Counter[str], peer: PeerState, pool: int

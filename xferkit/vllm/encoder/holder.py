@@ -180,7 +180,7 @@ class Holder:
         waited = now - attempt.started_at
         # A push that has come and is not here has expired, or was made from other content.
         waits = attempt.fetch.promised and may_come and not pushed
-        waits = waits and waited < self._settings.handoff_timeout
+        waits = bool(waits) and waited < self._settings.handoff_timeout
         record = attempt.fetch.record
         if record and attempt.look_at is not None and (now >= attempt.look_at or not waits):
             attempt.look_at = now + min(waited / 4, _LONGEST_PAUSE) if waits else None

@@ -92,7 +92,7 @@ def cases(setup: BenchSetup, rivals: Mapping[str, Rival] | None = None) -> Itera
             }
             contenders |= limits.on_disk(write=verb == "save") | limits.in_memory()
             yield Case(f"{name}: {verb} 2 MiB records", source.nbytes, contenders)
-        alone = contenders["xferkit"]
+        alone = functools.partial(ways["xferkit"].turn, source, "load")
         contenders = {"xferkit": functools.partial(beside_busy_thread, alone), "alone": alone}
         yield Case(f"{name}: load beside a busy thread", source.nbytes, contenders)
 
