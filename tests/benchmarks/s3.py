@@ -19,7 +19,8 @@ def cases(setup: BenchSetup) -> Iterator[Case]:
 
 
 def _obstore(stack: contextlib.ExitStack, options: Any, data: torch.Tensor) -> storage.Way:
-    store = importlib.import_module("xferkit_plugins.s3.client").connect(options)
+    client = importlib.import_module("xferkit_plugins.s3.client")
+    store = client.Bucket(client.Access(options)).clients().retrying
     return through_client(
         stack,
         data,

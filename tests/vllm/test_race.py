@@ -1,4 +1,4 @@
-"""The race of `xferkit bench vllm`, on a CPU: a tiny model, and no rivals, which need a GPU."""
+"""The races of `xferkit bench` in vLLM, on a CPU: tiny models, and no rivals that need a GPU."""
 
 import json
 import re
@@ -39,3 +39,17 @@ def test_the_chosen_cases_run_and_the_room_of_the_kv_is_reported(monkeypatch, ca
         # A CPU's values are not packed, so they take their size and a header.
         assert 0.9 < float(re.search(r"1/([\d.]+)", ours["remark"])[1]) < 1
         assert f"{ours['case']}: {ours['contender']}" in printed.err
+
+
+def test_a_pair_is_raced_and_its_decode_server_is_given_the_kv(capsys, tmp_path):
+    flags = ["--only=1,024, beside xferkit over shm", "--rounds=1", f"--dir={tmp_path}", "--json"]
+    assert cli.main(["bench", "pair", *flags]) == 0
+    contenders = [one["contender"] for one in json.loads(capsys.readouterr().out)]
+    assert contenders == ["xferkit over tcp", "xferkit over shm", "one server"]
+
+
+def test_encoder_outputs_are_raced_in_turn_and_at_once(capsys, tmp_path):
+    flags = ["--only=pushed: one image", "--rounds=1", f"--dir={tmp_path}", "--json"]
+    assert cli.main(["bench", "encoder", *flags]) == 0
+    contenders = [one["contender"] for one in json.loads(capsys.readouterr().out)]
+    assert contenders[:2] == ["xferkit", "xferkit, at once"] and contenders[-1] == "one server"

@@ -15,7 +15,6 @@ from obstore.store import S3Store
 
 from xferkit import ConfigError
 from xferkit_plugins.s3.access import Access
-from xferkit_plugins.s3.options import Options
 
 if TYPE_CHECKING:
     from obstore.store import ClientConfig, RetryConfig, S3Credential
@@ -57,11 +56,6 @@ class Bucket:
 
     def close(self) -> None:
         """obstore closes its connections when its clients are freed."""
-
-
-def connect(options: Options) -> S3Store:
-    """A bare client of a general-purpose bucket."""
-    return Bucket(Access(options)).clients().retrying
 
 
 def _client(access: Access, credentials: Any, headers: dict[str, str], retries: int) -> S3Store:
