@@ -7,7 +7,7 @@ import attrs
 import pytest
 
 from xferkit.tools import cli
-from xferkit.tools.bench import vllm
+from xferkit.tools.bench import encoder, vllm
 from xferkit.tools.bench.race import entrants, heats
 from xferkit.tools.bench.race.models import SHAPES, Shape
 
@@ -48,8 +48,9 @@ def test_a_pair_is_raced_and_its_decode_server_is_given_the_kv(capsys, tmp_path)
     assert contenders == ["xferkit over tcp", "xferkit over shm", "one server"]
 
 
-def test_encoder_outputs_are_raced_in_turn_and_at_once(capsys, tmp_path):
+def test_encoder_outputs_are_raced_in_turn_and_at_once(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(encoder, "_others", lambda *_: {})  # Their servers take 8 GB more.
     flags = ["--only=pushed: one image", "--rounds=1", f"--dir={tmp_path}", "--json"]
     assert cli.main(["bench", "encoder", *flags]) == 0
     contenders = [one["contender"] for one in json.loads(capsys.readouterr().out)]
-    assert contenders[:2] == ["xferkit", "xferkit, at once"] and contenders[-1] == "one server"
+    assert contenders == ["xferkit", "xferkit, at once"]
