@@ -19,7 +19,8 @@ CONTRACT = 2
 # under each of the core's threads.
 Bytes = npt.NDArray[np.uint8]
 
-_SMALL_PAGE = 64 << 10
+# So many pages of this size take less time to copy than it takes to pass the GIL on.
+_FEW_PAGES, _SMALL_PAGE = 4, 64 << 10
 
 
 @attrs.frozen
@@ -27,8 +28,8 @@ class _Arrays:
     layers: list[Bytes]
     # All layers as one array [layer, block, ...], if they lie at even steps in one allocation.
     stacked: Bytes | None
-    # Whether each page is contiguous, and takes less time to copy than to pass the GIL on.
-    small: bool
+    # Each layer's memory and its step between blocks, if pages are alike, contiguous and small.
+    small: list[tuple[memoryview, int]]
 
 
 class HostStaging:
@@ -86,20 +87,30 @@ class HostStaging:
     def _arrays_of(self, cache: PagedCache) -> _Arrays:
         if (arrays := self._arrays.get(cache)) is None:
             layers = [pages.numpy() for pages in cache.pages]
-            small = all(one.ndim == 2 and 0 < one.shape[1] <= _SMALL_PAGE for one in layers)
+            page = cache.page_bytes[0]
+            alike = all(one.shape[1:] == (page,) and one.size for one in layers)
+            small = list(map(_flatten, layers)) if alike and page <= _SMALL_PAGE else []
             arrays = self._arrays[cache] = _Arrays(layers, _stack(cache.pages), small)
         return arrays
 
     def _small_pages(self, piece: Piece) -> list[tuple[memoryview, memoryview]]:
-        """For one whole block of small pages that lie apart: each, and its place in the slot."""
+        """For a piece of a few small pages in each layer: each page, and its place in the slot."""
         value, view = piece.value, piece.slot.view
-        if not isinstance(value, Blocks) or len(value.ids) != 1 or len(view) != value.nbytes:
+        if not isinstance(value, Blocks):
             return []
-        arrays, block = self._arrays_of(value.cache), int(value.ids[0])
-        if not arrays.small or arrays.stacked is not None:
+        arrays, count = self._arrays_of(value.cache), len(value.ids)
+        page = value.cache.page_bytes[0]
+        takes_one_call = count == 1 and arrays.stacked is not None
+        if not arrays.small or takes_one_call or count > _FEW_PAGES:
             return []
-        spans = zip(arrays.layers, itertools.pairwise((0, *value.cache.page_ends)), strict=True)
-        return [(layer[block].data, view[start:stop]) for layer, (start, stop) in spans]
+        if piece.start % page or len(view) % page:
+            return []
+        every = itertools.product(arrays.small, value.ids.tolist())
+        pages = itertools.islice(every, piece.start // page, None)
+        return [
+            (memory[block * step : block * step + page], view[at : at + page])
+            for at, ((memory, step), block) in zip(range(0, len(view), page), pages, strict=False)
+        ]
 
     def _copies(self, piece: Piece) -> Iterator[tuple[Bytes, npt.NDArray[np.int64] | None, Bytes]]:
         """`(array, rows of it or None for all, the slot's bytes in that shape)`, in order."""
@@ -138,6 +149,12 @@ def _one_run(piece: Piece) -> int | None:
         return None
     lies_within = 0 <= piece.start <= value.nbytes - piece.slot.nbytes
     return value.data_ptr() + piece.start if lies_within else None
+
+
+def _flatten(layer: Bytes) -> tuple[memoryview, int]:
+    """Slicing a memoryview takes a third of the time that indexing an array does."""
+    (blocks, page), step = layer.shape, layer.strides[0]
+    return np.lib.stride_tricks.as_strided(layer, ((blocks - 1) * step + page,), (1,)).data, step
 
 
 def _stack(layers: Sequence[torch.Tensor]) -> Bytes | None:

@@ -113,6 +113,21 @@ def test_one_block_of_layers_that_lie_apart_moves_alone(store):
     assert same(store.load(["k"]).result()["k"], torch.cat([one[3] for one in full]))
 
 
+@pytest.mark.parametrize("page", [32 << 10, 24 << 10])
+def test_a_few_padded_pages_of_each_layer_are_cut_where_a_record_ends(store, page):
+    """The first record ends within a layer, and with the second size within a page."""
+    full, empty = (
+        pattern((60, 5, page + 64), torch.uint8),
+        poisoned((60, 5, page + 64), torch.uint8),
+    )
+    expected = empty.clone()
+    expected[:, [0, 4, 2], :page] = full[:, [3, 0, 4], :page]
+    store.save({"k": PagedCache(list(full[..., :page])).blocks([3, 0, 4])}).result()
+    store.load(["k"], into={"k": PagedCache(list(empty[..., :page])).blocks([0, 4, 2])}).result()
+    assert same(empty, expected)
+    assert same(store.load(["k"]).result()["k"], full[:, [3, 0, 4], :page])
+
+
 def test_a_value_may_be_larger_than_the_pool(root):
     value = pattern((3001, 4099)).t()
     with xferkit.Connector(file={"path": root}, pool_size="1MiB") as connector:

@@ -4,67 +4,56 @@ No device runs these copies. The thread that starts one does the work and comput
 the core starts them only on threads that may wait.
 """
 
-from collections.abc import Callable, Sequence
-from itertools import compress
-from operator import eq
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from xferkit.contracts.staging import Copy, Staging
-from xferkit.runtime.threads import Threads
 from xferkit.staging.copies import CopyOnThread
 from xferkit.staging.regions import Region, Slot, checksum
 from xferkit.staging.values import Piece, Pieces, Value
 
-# A piece that takes longer than this has waited for the GIL.
-_SLOW_PIECE = 0.004
-
 
 class FittedStaging:
-    def __init__(self, plugin: Staging, spare_threads: Threads) -> None:
-        self._plugin, self._spare_threads = plugin, spare_threads
+    def __init__(self, plugin: Staging) -> None:
+        self._plugin = plugin
 
     def prepare(self, values: Sequence[Value]) -> None:
         pass
 
     def plan_gather(self, pieces: Pieces) -> Copy:
-        given = list(pieces)
-        return self._plan(lambda some: self._gather(given[some]), len(pieces))
+        return CopyOnThread(lambda: self._gather(pieces))
 
     def plan_scatter(self, pieces: Pieces, checksums: Sequence[int]) -> Copy:
-        given = list(pieces)
-        return self._plan(lambda some: self._scatter(given[some], checksums[some]), len(pieces))
+        return CopyOnThread(lambda: self._scatter(pieces, checksums))
 
-    def _plan(self, move: Callable[[slice], list[int]], count: int) -> Copy:
-        """On a CPU it moves one piece at a time, so that each is hashed while it is in the cache.
-
-        Each copy and each hash gives up the GIL, which a busy thread then keeps for 5 ms. Threads
-        that wait for it together get it one right after the other, so a slow piece calls for more.
-        """
-        if self._plugin.device_type != "cpu":
-            return CopyOnThread(lambda: move(slice(count)))
-
-        def move_one(place: int) -> int:
-            with torch.inference_mode():  # The mode of the thread that started it does not pass on.
-                return move(slice(place, place + 1))[0]
-
-        return CopyOnThread(
-            lambda: self._spare_threads.map(move_one, range(count), if_slower_than=_SLOW_PIECE)
-        )
-
-    def _gather(self, pieces: Sequence[Piece]) -> list[int]:
-        near = [_within_reach(piece, fill=False) for piece in pieces]
-        self._plugin.gather(near)
-        for piece, copy in zip(pieces, near, strict=True):
-            if copy is not piece:
-                piece.slot.tensor.copy_(copy.slot.tensor)
-        return [_checksum(piece.slot) for piece in near]
-
-    def _scatter(self, pieces: Sequence[Piece], expected: Sequence[int]) -> list[int]:
-        near = [_within_reach(piece, fill=True) for piece in pieces]
-        found = [_checksum(piece.slot) for piece in near]
-        self._plugin.scatter(list(compress(near, map(eq, found, expected))))
+    def _gather(self, pieces: Pieces) -> list[int]:
+        found = []
+        for batch in self._batches(pieces):
+            near = [_within_reach(piece, fill=False) for piece in batch]
+            self._plugin.gather(near)
+            for piece, copy in zip(batch, near, strict=True):
+                found.append(_checksum(copy.slot))
+                if copy is not piece:
+                    piece.slot.tensor.copy_(copy.slot.tensor)
         return found
+
+    def _scatter(self, pieces: Pieces, expected: Sequence[int]) -> list[int]:
+        found: list[int] = []
+        for batch in self._batches(pieces):
+            sound = []
+            for piece in (_within_reach(piece, fill=True) for piece in batch):
+                found.append(_checksum(piece.slot))
+                if found[-1] == expected[len(found) - 1]:
+                    sound.append(piece)
+            self._plugin.scatter(sound)
+        return found
+
+    def _batches(self, pieces: Pieces) -> Iterable[list[Piece]]:
+        """One by one on a CPU, so that each is hashed while it is still in the cache."""
+        if self._plugin.device_type == "cpu":
+            return ([piece] for piece in pieces)
+        return [list(pieces)]
 
 
 def _within_reach(piece: Piece, *, fill: bool) -> Piece:

@@ -14,7 +14,6 @@ from xferkit.errors import ConfigError, DeadlineExceeded, InputError
 from xferkit.registry import Registry
 from xferkit.runtime.future import Outcome
 from xferkit.runtime.loop import Loop, Pending
-from xferkit.runtime.threads import Threads
 from xferkit.staging.copies import AnyCopy, run
 from xferkit.staging.device import DeviceStaging, worth_packing
 from xferkit.staging.fitted import FittedStaging
@@ -24,7 +23,6 @@ from xferkit.staging.values import Piece, Pieces, Value
 
 # Measuring costs a trip to the device, which takes longer than moving less than this.
 _WORTH_MEASURING = 1 << 20
-_SPARE_THREADS = 32
 
 
 class Stager:
@@ -34,7 +32,6 @@ class Stager:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self.may_pack = registry.settings.packing
-        self._spare_threads = Threads("stage", _SPARE_THREADS)
         self._lock = threading.Lock()  # Guards changes to the four below.
         self._plugins: dict[str, Staging] = {}
         self._devices: dict[str, DeviceStaging] = {}
@@ -104,7 +101,6 @@ class Stager:
             stats["plugins"].setdefault(name, {}).update(plugin.stats())
 
     def close(self) -> None:
-        self._spare_threads.close(timeout=1)
         with self._lock:
             for plugin in self._plugins.values():
                 plugin.close()
@@ -163,7 +159,7 @@ class Stager:
         traits = self._registry.traits(name)
         queues = traits.offers(plugin, Queueing)
         self._devices[plugin.device_type] = DeviceStaging(
-            plugin if queues else FittedStaging(plugin, self._spare_threads),
+            plugin if queues else FittedStaging(plugin),
             plugin if queues and traits.offers(plugin, Packing) else None,
             self.register,
         )
