@@ -152,7 +152,7 @@ def _one_run(piece: Piece) -> int | None:
 
 
 def _flatten(layer: Bytes) -> tuple[memoryview, int]:
-    """Slicing a memoryview takes a third of the time that indexing an array does."""
+    """Slicing a memoryview is quicker than indexing an array."""
     (blocks, page), step = layer.shape, layer.strides[0]
     return np.lib.stride_tricks.as_strided(layer, ((blocks - 1) * step + page,), (1,)).data, step
 
