@@ -278,7 +278,7 @@ def test_the_doctor_and_the_benchmark_run_and_leave_nothing(server, cli, tmp_pat
     (tmp_path / "c.json").write_text(json.dumps({"storage": "redis", "redis": server.options}))
     status, out, _ = cli("doctor", "--config", "c.json")
     assert status == 0 and f"server 127.0.0.1:{server.port}" in out
-    assert len(benchmark_cases(capsys, "redis", "--config=c.json")) == 2
+    assert len(benchmark_cases(capsys, "redis", "--config=c.json")) == 3
     assert server.keys() == []
 
 
