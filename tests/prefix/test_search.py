@@ -1,6 +1,7 @@
 """The search alone, in stores that instances of any TP size have filled in any mix of forms."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -10,6 +11,7 @@ from xferkit.prefix.search import Search
 from xferkit.prefix.spans import Run, keys_of, lay_out
 
 BLOCKS = 190
+TIERS = ["memory", "file"]
 
 
 def some_values(group, chance):
@@ -25,7 +27,7 @@ def some_values(group, chance):
     return [value for value in values if chance.random() > 0.005]
 
 
-def test_it_finds_the_longest_prefix_that_is_stored_in_any_form():
+def test_it_finds_the_longest_prefix_that_is_stored_in_any_form_and_each_block_once():
     cache, prefixes = geometry(tp=2), Prefixes(Prompt(range(BLOCKS * BLOCK + 1)), "model", BLOCK)
 
     def records(run):
@@ -35,11 +37,13 @@ def test_it_finds_the_longest_prefix_that_is_stored_in_any_form():
     for seed in range(200):
         chance = random.Random(seed)
         values = some_values(cache.groups[0], chance) + some_values(cache.groups[0], chance)
-        stored = dict.fromkeys(set().union(*map(records, values)), "memory")
+        stored = {}
+        for value in values:
+            stored |= dict.fromkeys(records(value), chance.choice(TIERS))
         covered = {block for value in values for block in range(value.start, value.stop)}
         first = chance.choice([0, chance.randrange(BLOCKS)])
         wanted = range(first * BLOCK, BLOCKS * BLOCK)
-        search = Search(cache, prefixes, "kv/", ["memory"], wanted, chance.choice([16, 128, 512]))
+        search = Search(cache, prefixes, "kv/", TIERS, wanted, chance.choice([16, 128, 512]))
         rounds, tiers = search.run(), None
         with pytest.raises(StopIteration):
             for _ in range(1000):
@@ -50,4 +54,12 @@ def test_it_finds_the_longest_prefix_that_is_stored_in_any_form():
         end = min(set(range(first, BLOCKS + 1)) - covered)
         assert hit.tokens == end * BLOCK, seed
         assert all(records(run) <= stored.keys() for run in hit.runs), seed
-        assert {*range(first, end)} <= {b for run in hit.runs for b in range(run.start, run.stop)}
+        blocks, tiers = [], Counter()
+        for run in hit.runs:
+            for start in range(run.start, run.stop, run.width):
+                value = run._replace(start=start, stop=start + run.width)
+                own = range(max(value.start, first), value.stop)
+                blocks += own
+                tiers[stored[min(records(value))]] += len(own) * BLOCK
+        assert blocks == list(range(first, end)), seed
+        assert hit.tokens_by_tier(wanted.start) == tiers, seed

@@ -353,11 +353,23 @@ class Search:
     def _note(self, run: Run, tiers: Tiers) -> None:
         """The first group stands for all. A value lies in the slowest tier of its records."""
         geometry, each = self._geometry, len(tiers) // run.values
+        self._drop_overlap(run)
         self._runs.append(run)
         if run.group != self._runs[0].group:
             return
         size = geometry.groups[run.group].block_size
+        while self._tiers and self._tiers[-1][0] >= run.start * size:
+            self._tiers.pop()
         for value in range(1 if len(set(tiers)) == 1 else run.values):
             tier = self._slowest(tiers[value * each : (value + 1) * each])
             if not self._tiers or self._tiers[-1][1] != tier:
                 self._tiers.append(((run.start + value * run.width) * size, tier))
+
+    def _drop_overlap(self, run: Run) -> None:
+        """A span may also hold the single blocks that were found just before it. It takes their
+        place, so that no page is written twice, and no hit depends on a record it does not need."""
+        runs = self._runs
+        while runs and runs[-1].group == run.group and runs[-1].stop > run.start:
+            last = runs.pop()
+            if last.start < run.start:
+                runs.append(last._replace(stop=run.start))

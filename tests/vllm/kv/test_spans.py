@@ -124,3 +124,14 @@ def test_an_instance_finds_the_form_that_another_one_chose(start, store, monkeyp
 def test_a_damaged_span_costs_its_tokens_and_those_behind_it_once(engine, store):
     damage(span_records(store)[1])
     assert [loaded(engine, LONG) for _ in range(2)] == [HEAD + SPAN, WHOLE]
+
+
+def test_single_blocks_that_a_span_also_holds_are_not_loaded(engine, store):
+    span_records(store)[0].unlink()
+    loaded(engine, LONG[: HEAD + SPAN - BLOCK + 1])
+    loaded(engine, LONG)  # The first span is now stored as single blocks.
+    before = records(store)
+    loaded(engine, LONG[: HEAD + SPAN + BLOCK + 1])
+    (inside_second_span,) = (path for key, path in records(store).items() if key not in before)
+    damage(inside_second_span)
+    assert loaded(engine, LONG) == WHOLE
