@@ -9,17 +9,15 @@ from xferkit.vllm.logs import log_through_vllm
 
 
 class Setup:
-    def __init__(
-        self, extra_config: Mapping[str, Any] | None, *, listen: str | None = None
-    ) -> None:
-        """`listen` is for a config that has a transport, and does not say where to listen."""
+    def __init__(self, extra_config: Mapping[str, Any] | None, **defaults: Any) -> None:
+        """The `defaults` are for the keys that the config leaves out."""
         log_through_vllm()
-        self.config = Config(**(extra_config or {}))
-        if listen and self.config.settings.transport and "listen" not in self.config:
-            self.config = self.config.narrow(listen=listen)
-        if internals.signals_end_this_process() and "interruptible" not in self.config:
-            self.config = self.config.narrow(interruptible=False)
-        self.config.validate()
+        config = Config(**(extra_config or {}))
+        config.validate()  # This comes first, since narrowing drops options that go unused.
+        if internals.signals_end_this_process():
+            defaults["interruptible"] = False
+        missing = {key: value for key, value in defaults.items() if key not in config}
+        self.config = config.narrow(**missing) if missing else config
         self.settings = self.config.settings
 
     def open(self, port_offset: int | None = None, **changes: Any) -> Connector:

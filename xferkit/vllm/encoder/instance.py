@@ -27,8 +27,11 @@ class EncoderInstance:
                 f"XferkitECConnector does not know the ec_role {transfer.ec_role!r}. "
                 "Choose from: ec_producer, ec_consumer, ec_both."
             )
-        listen = str(Address(transfer.ec_ip, transfer.ec_port)) if self.consumes else None
-        self.setup = Setup(transfer.ec_connector_extra_config, listen=listen)
+        # Outputs wait for their requests in host memory, and a CPU unpacks slowly.
+        defaults: dict[str, Any] = {"packing": False}
+        if self.consumes:
+            defaults["listen"] = str(Address(transfer.ec_ip, transfer.ec_port))
+        self.setup = Setup(transfer.ec_connector_extra_config, **defaults)
         self.settings = self.setup.settings
         self.receives = bool(self.settings.transport) and self.consumes
         # Whether an output can come from elsewhere: by a push, or from a store.
@@ -48,9 +51,7 @@ class EncoderInstance:
     def open(self, rank: int) -> Connector:
         """A connector that receives that rank's pushes, if this instance receives any."""
         offset = self._first_port + 1 + rank if self.receives else None
-        # Outputs wait for their requests in host memory, and a CPU unpacks slowly.
-        packing = self.settings.packing and "packing" in self.setup.config
-        return self.setup.open(offset, hold_timeout=self.hold_timeout, packing=packing)
+        return self.setup.open(offset, hold_timeout=self.hold_timeout)
 
     def open_contacts(self, model: Mapping[str, str]) -> Contacts[EncoderCard]:
         identity = {**model, "transport": self.settings.transport or ""}
