@@ -183,7 +183,7 @@ def test_every_request_ends_with_the_right_kv_and_every_block_comes_back(start, 
 
     for number in range(4):
         tokens = shared_prompt(number)
-        # Damage is found only by loading it, and may lie in a span and in its single blocks.
+        # The first run fills the gaps. The second mends the damage that lay behind them.
         for engine in engines:
             assert any(loaded(engine, tokens) == LONGEST for _ in range(3))
         if other == "full":
