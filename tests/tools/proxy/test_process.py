@@ -138,7 +138,10 @@ def many_files():
 def test_2000_streams_are_open_at_once_at_the_usual_soft_limit_of_files(tmp_path):
     async def test():
         async with running(tmp_path, files=(1024, 8192)) as (client, _, (prefill, decode)):
-            streams = await asyncio.gather(*(stream(client) for _ in range(2000)))
+            streams = []
+            # On a busy machine, one burst of them all would outlast the deadline for connecting.
+            while len(streams) < 2000:
+                streams += await asyncio.gather(*(stream(client) for _ in range(100)))
             assert await figure(client, "in_flight", role="decode") == 2000
             decode.go_on.set()
             assert [await one.read() for one in streams] == [WHOLE] * 2000

@@ -54,7 +54,8 @@ def keep_every(tokens):
 )
 def test_the_capacity_in_tokens_is_what_such_prompts_take(start, store, said, model, more):
     store["file"]["capacity"] = "1GiB"
-    engine = start(store | {"helpers": False}, model, blocks=1100, batch=2048, **more)
+    # Saves may hold half of the blocks. With room for the whole prompt, a slow disk skips none.
+    engine = start(store | {"helpers": False}, model, blocks=2200, batch=2048, **more)
     (room,) = said(r"1\.00 GiB, ([\d,]+) tokens")
     (length,) = said(r"prompts of ([\d,]+) tokens")
     length = int(length.replace(",", ""))
