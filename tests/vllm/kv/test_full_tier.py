@@ -10,6 +10,7 @@ from tests.vllm.kv.stores import PUSHING, answered, loaded, paths, skipped
 from tests.vllm.servers import prompt
 from xferkit.vllm.kv import spares
 from xferkit.vllm.kv.lookups import Lookups
+from xferkit.vllm.kv.saves import Saves
 from xferkit.vllm.kv.scheduler import Scheduler
 
 pytestmark = pytest.mark.vllm
@@ -65,6 +66,7 @@ def test_spans_are_saved_whole_before_their_first_block_is_reused(start, small, 
 
 def test_a_prompt_that_takes_the_whole_gpu_waits_until_that_is_saved(start, small, monkeypatch):
     monkeypatch.setattr("xferkit.prefix.spans.SINGLE_TOKENS", GPU * BLOCK)
+    monkeypatch.setattr(Saves, "_room", lambda _: GPU)  # Saves that lag are otherwise skipped.
     engine = start(small, blocks=GPU, batch=4 * BLOCK)
     fill(engine)
     long, others = prompt(90 * BLOCK + 1, 50), PROMPTS[:1]
@@ -203,7 +205,8 @@ def test_an_engine_that_is_joined_by_another_saves_what_only_its_gpu_holds(start
     second_round(first)
     second = start(small, blocks=GPU)
     skipped(second, prompt(BLOCK + 1, seed=50))
-    answered(first, [1, 2], 100)
+    for _ in range(30):  # It saves a few blocks at a time, and only while it takes steps.
+        answered(first, [1, 2], 2)
     assert skipped(second, PROMPTS[-1]) == WHOLE
 
 
