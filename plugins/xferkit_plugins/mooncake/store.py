@@ -191,6 +191,8 @@ class MooncakeStorage:
             with self._sealing:
                 ready = self._force_out(client, keys, leased, seals, codes)
                 self._write_sealed(client, keys, ready, slots, seals, codes)
+            if written := [i for i in ready if not codes[i]]:
+                _lease_anew(client, _seal_keys(keys, written))
         return list(map(_error, codes))
 
     def _delete(
@@ -270,6 +272,17 @@ class MooncakeStorage:
             which = [i for i in which if codes[i] not in (0, _NO_ROOM, _TRANSFER_FAILED)]
             if not which:
                 return
+
+
+def _lease_anew(client: StoreClient, seal_keys: list[str]) -> None:
+    """A seal that was taken over from a rival has lost its lease, so the next write would remove it
+    under the readers. The master gives no lease while a rival is writing it. If a third writer
+    removes the seal just before this, the core's checksum has to serve."""
+    for _ in backoff(_RIVAL_WAIT, first=0.001, longest=0.05):
+        codes = _answered(client.store.batch_is_exist(seal_keys))
+        seal_keys = [key for key, code in zip(seal_keys, codes, strict=True) if code != 1]
+        if not seal_keys:
+            return
 
 
 def _keys(names: Sequence[str]) -> list[str]:

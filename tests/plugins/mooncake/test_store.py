@@ -131,6 +131,30 @@ def test_a_record_that_is_replaced_under_a_read_is_a_miss(bare, change):
     assert out.view == new.view
 
 
+def test_a_seal_that_was_taken_over_from_a_rival_still_outlasts_a_slow_read(bare):
+    reader, writer, (old, new, out) = bare
+    writer.write([NAME], [old])
+    rival, seal = reader._client.store, f"xferkit/{NAME}/seal"
+
+    def with_a_rival_in_the_next(real, *arguments):
+        spy.hooks["batch_upsert_from"] = after_a_rival_has_begun
+        return real(*arguments)
+
+    def after_a_rival_has_begun(real, *arguments):
+        assert rival.batch_remove([seal], True) == rival.batch_put_session_start([seal], [8]) == [0]
+        return real(*arguments)
+
+    def torn(real, *arguments):
+        sizes = real(*arguments)
+        assert writer.write([NAME], [new]) == writer.write([NAME], [new]) == [None]
+        out.view[-100:] = new.view[-100:]
+        return sizes
+
+    spy = Spy(writer, batch_upsert_from=with_a_rival_in_the_next)
+    Spy(reader, batch_get_into=torn)
+    assert reader.read([NAME], [out]) == [None] and not spy.hooks
+
+
 def test_an_error_of_a_lookup_or_of_a_seal_is_a_failure_and_no_miss(bare):
     storage, _, (slot, _, room) = bare
     assert storage.write([NAME], [slot]) == [None]
