@@ -1,7 +1,6 @@
 """Finds plugins by name, imports those that are asked for, and calls their hooks."""
 
 import contextlib
-import sys
 import typing
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -223,9 +222,7 @@ class Registry:
 def installed_plugins(*names: str) -> list[PluginInfo]:
     """The plugins of these names, or all, and whether each can run here. Imports them."""
     registry = Registry({})
-    # What a plugin prints as it loads must not end up in a command's JSON.
-    with contextlib.redirect_stdout(sys.stderr):
-        return [registry.describe(name) for name in names or registry.names]
+    return [registry.describe(name) for name in names or registry.names]
 
 
 def open_plugin(

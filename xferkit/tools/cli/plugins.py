@@ -1,6 +1,8 @@
 """`xferkit plugins`"""
 
 import argparse
+import contextlib
+import sys
 
 import attrs
 
@@ -13,7 +15,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    plugins = installed_plugins()
+    # What a plugin prints as it loads must not end up in the JSON.
+    with contextlib.redirect_stdout(sys.stderr):
+        plugins = installed_plugins()
     if args.json:
         shown = attrs.filters.exclude("traits")
         print_json([attrs.asdict(p, filter=shown) | {"available": not p.problem} for p in plugins])
