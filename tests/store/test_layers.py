@@ -8,7 +8,7 @@ import torch
 import xferkit
 from tests.support import pattern, poisoned, same
 from xferkit.store import record
-from xferkit_plugins.memory.storage import MemoryStorage
+from xferkit.store.hub import Hub
 
 LAYERS, BLOCKS, PAGE = 8, 32, 128 << 10
 
@@ -43,12 +43,13 @@ def test_each_layer_is_whole_when_it_is_announced(loaded):
 
 def test_the_first_layer_is_announced_while_the_last_is_still_to_come(loaded, monkeypatch):
     connector, source, target, into = loaded
-    first, borrow = threading.Event(), MemoryStorage.borrow
+    first, borrow = threading.Event(), Hub.borrow
     last = record.name_of(b"b", 3)
 
-    def slow(storage, names):
-        assert last not in names or first.wait(30)
-        return borrow(storage, names)
+    async def slow(hub, chunk):
+        # This runs on the loop, which must keep turning for the first layer to be announced.
+        assert last not in chunk.names or await hub._loop.until(first.is_set, 30)
+        return await borrow(hub, chunk)
 
     def on_layer(layer):
         if layer == 0:
@@ -56,7 +57,7 @@ def test_the_first_layer_is_announced_while_the_last_is_still_to_come(loaded, mo
             first.set()
 
     seen = []
-    monkeypatch.setattr(MemoryStorage, "borrow", slow)
+    monkeypatch.setattr(Hub, "borrow", slow)
     assert len(connector.load(into, into=into, on_layer=on_layer).result()) == 2
     assert seen == [(True, False)]
 
