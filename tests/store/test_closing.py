@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import xferkit
-from tests.store.tiers import far, holds
+from tests.store.tiers import far, holds, tier
 from tests.support import eventually, pattern
 
 VALUE = {"a": pattern([100])}
@@ -23,6 +23,22 @@ def test_closing_gives_up_on_a_stuck_save_and_ends_its_future(connect):
     connector.close()
     assert concurrent.futures.wait([save], 30).done and far.closed
     gate.set()
+
+
+def test_closing_removes_an_older_value_even_if_the_loop_is_late(connect, monkeypatch):
+    monkeypatch.setattr("xferkit.store.changes._FIRST_PAUSE", 600)
+    connector = connect()
+    connector.save(VALUE).result()
+    far.down = True
+    connector.save({"a": pattern([100], seed=1)}).result()
+    far.down = False
+    eventually(lambda: tier(connector, "far")["up"])
+    loop = connector._store._tiers.loop
+    post = loop.post
+    loop.post = lambda action: threading.Timer(0.1, post, [action]).start()
+    assert far.records
+    connector.close()
+    assert not far.records
 
 
 def test_every_future_ends_when_another_thread_closes_the_connector(connect):

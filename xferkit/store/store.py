@@ -162,13 +162,20 @@ class Store:
         with self._swapping:
             renewal, self._renewal = self._renewal, None
         tiers, loop = self._tiers, self._tiers.loop
+        removing = threading.Event()  # Until this is set, the loop can be idle with that to come.
+
+        def remove_stale() -> None:
+            """Nobody hides these records once this connector is gone."""
+            for tier in tiers.all:
+                loop.spawn(tier.remove_stale())
+            removing.set()
+
         try:
             if renewal:
                 renewal.close()
-            # Nobody hides these records once this connector is gone.
-            loop.post(lambda: [loop.spawn(tier.remove_stale()) for tier in tiers.all])
+            loop.post(remove_stale)
             if (overdue := self._overdue) is None:
-                self._wait_for(lambda: not self._jobs and loop.idle)
+                self._wait_for(lambda: removing.is_set() and not self._jobs and loop.idle)
             else:  # What is left from before the exit has had its time.
                 self._wait_for(lambda: self._jobs.copy() <= overdue)
         finally:  # After a Ctrl-C too.
