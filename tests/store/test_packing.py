@@ -129,15 +129,24 @@ def test_a_read_claims_the_room_that_records_lately_took_and_copes_with_a_longer
     values = {str(n): kv(1024, 256, seed=n % 2) for n in range(4)}
     values["noise"] = pattern((1024, 256), torch.bfloat16)
     connect("far", staging="packing").save(values).result()
-    connector, rooms, read = connect(["memory", "far"], pool_size="8MiB"), [], far.read
-    monkeypatch.setattr(
-        far, "read", lambda names, slots: rooms.append(slots[0].nbytes) or read(names, slots)
-    )
+    connector, rooms, read = connect(["memory", "far"], pool_size="8MiB"), {}, far.read
+
+    def note_rooms(names, slots):
+        for name, slot in zip(names, slots, strict=True):
+            rooms.setdefault(name, []).append(slot.nbytes)
+        return read(names, slots)
+
+    monkeypatch.setattr(far, "read", note_rooms)
     for keys in (["0", "1"], ["2", "3", "noise"]):
         hits, into = load_into(connector, {key: values[key] for key in keys})
         assert list(hits) == keys and all(same(into[key], values[key]) for key in keys)
     plain, packed = (len(far.records[name_of(key, 0)]) for key in ("noise", "0"))
-    assert rooms[0] == rooms[-1] == plain and packed in rooms and not connector.stats()["corrupt"]
+    assert [rooms[name_of(key, 0)] for key in ("0", "2", "noise")] == [
+        [plain],
+        [packed],
+        [packed, plain],
+    ]
+    assert not connector.stats()["corrupt"]
     far.records.clear()
     assert holds(connector, values)
 

@@ -230,7 +230,7 @@ def test_a_copy_that_a_save_overtook_is_not_served_while_it_is_being_removed(con
 @pytest.mark.parametrize("overwrite", [True, False])
 @pytest.mark.parametrize("end", ["cancel", "timeout"])
 def test_a_late_write_does_not_stay_over_another_connectors_value(connect, end, overwrite):
-    connector, other = connect("far", tier_timeout=0.1 if end == "timeout" else 30), connect("far")
+    connector, other = connect("far", tier_timeout=1 if end == "timeout" else 30), connect("far")
     gate = far.stall("write")
     save = connector.save(OLD, overwrite=overwrite)
     assert far.waiting.wait(30)
