@@ -1,5 +1,6 @@
 """A full `memory` tier holds what the GPU does not, and loses nothing that the GPU lets go."""
 
+import concurrent.futures
 import json
 import random
 
@@ -10,14 +11,27 @@ from tests.vllm.kv.stores import PUSHING, answered, loaded, paths, skipped
 from tests.vllm.servers import prompt
 from xferkit.vllm.kv import spares
 from xferkit.vllm.kv.lookups import Lookups
-from xferkit.vllm.kv.saves import Saves
 from xferkit.vllm.kv.scheduler import Scheduler
+from xferkit.vllm.kv.worker import Worker
 
 pytestmark = pytest.mark.vllm
 
 # The tier has room for about 120 blocks and the GPU for 99, so only both hold eight prompts.
 GPU, WHOLE = 100, 20 * BLOCK
 PROMPTS = [prompt(WHOLE + 1, seed) for seed in range(8)]
+
+
+@pytest.fixture
+def quick_saves(monkeypatch):
+    """Each save ends within its step, since what a full tier keeps depends on how far they lag."""
+    poll = Worker.poll
+
+    def poll_when_saved(worker):
+        saves = [future for job in worker._outbound.values() for future in job.futures]
+        assert not concurrent.futures.wait(saves, 30).not_done
+        return poll(worker)
+
+    monkeypatch.setattr(Worker, "poll", poll_when_saved)
 
 
 def fill(engine, **more):
@@ -64,9 +78,9 @@ def test_spans_are_saved_whole_before_their_first_block_is_reused(start, small, 
     assert second_round(start(small, blocks=GPU)) == [WHOLE] * 8
 
 
+@pytest.mark.usefixtures("quick_saves")
 def test_a_prompt_that_takes_the_whole_gpu_waits_until_that_is_saved(start, small, monkeypatch):
     monkeypatch.setattr("xferkit.prefix.spans.SINGLE_TOKENS", GPU * BLOCK)
-    monkeypatch.setattr(Saves, "_room", lambda _: GPU)  # Saves that lag are otherwise skipped.
     engine = start(small, blocks=GPU, batch=4 * BLOCK)
     fill(engine)
     long, others = prompt(90 * BLOCK + 1, 50), PROMPTS[:1]

@@ -185,7 +185,7 @@ def test_a_fork_where_no_piece_was_kept_is_unaligned(start, memory, other):
 
 def test_a_pair_explains_both_halves_and_a_prefill_that_never_came(start):
     config = {"transport": "tcp", "listen": "127.0.0.1:0", "peers": ["127.0.0.1"]}
-    producer, consumer = start(config), start(config | {"handoff_timeout": 0.5})
+    producer, consumer = start(config), start(config)
     first = producer.add(TOKENS, 1, {"do_remote_decode": True, "explain": True})
     run(producer, until=lambda: first.reason)
     assert first.params["xferkit"]["missed"] == {"never_seen": len(TOKENS)}
@@ -194,7 +194,8 @@ def test_a_pair_explains_both_halves_and_a_prefill_that_never_came(start):
     assert second.params["xferkit"]["loaded"] == {"tcp": len(TOKENS) - 1}
     assert second.params["xferkit"]["missed"] == {"unaligned": 1}
     lost = first.params | {"transfer_id": "other", "remote_engine_id": None}
-    assert missed(consumer, params=lost) == {"no_handoff": len(TOKENS) - 1, "unaligned": 1}
+    hasty = start(config | {"handoff_timeout": 0.5})
+    assert missed(hasty, params=lost) == {"no_handoff": len(TOKENS) - 1, "unaligned": 1}
 
 
 def test_two_connectors_of_one_engine_give_one_account(start, tmp_path):
