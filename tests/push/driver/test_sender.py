@@ -15,6 +15,7 @@ import torch
 from tests.push.party import MIB, PATIENCE, TIMEOUT
 from tests.support import eventually, pattern, same
 from xferkit import Connector, DeadlineExceeded, InputError, TransferError
+from xferkit.push.driver.writer import Writer
 from xferkit.push.protocol import messages as m
 from xferkit_plugins.host import HostStaging
 from xferkit_plugins.tcp import TcpTransport
@@ -243,6 +244,30 @@ def test_a_write_in_doubt_fails_its_push_and_its_buffer_is_never_used_again(tx, 
     tx.push("second", VALUE, to=rx.address)
     assert same(received(rx, "second"), VALUE)
     assert abs(regions[0] - regions[1]) >= 4 * MIB
+
+
+def test_a_write_that_times_out_says_so_even_if_the_one_behind_it_reports_first(
+    connect, monkeypatch
+):
+    tx, rx = connect(tcp={"streams": 1}), connect(listen="127.0.0.1:0", pool_size=16 * MIB)
+    both_begun, failed, carry = threading.Barrier(2), threading.Event(), Writer._carry
+
+    def time_out(*_):
+        raise TimeoutError("it has stalled")
+
+    def report_doubt_last(*arguments):
+        both_begun.wait(PATIENCE)
+        results = carry(*arguments)
+        if any(result.doubt for result in results.values()):
+            failed.wait(PATIENCE)
+        return results
+
+    monkeypatch.setattr(TcpTransport, "write", time_out)
+    monkeypatch.setattr(Writer, "_carry", report_doubt_last)
+    push = tx.push("id", pattern((2, m.MAX_FRAGMENT_BYTES), torch.uint8), to=rx.address)
+    error = push.exception(PATIENCE)
+    failed.set()
+    assert isinstance(error, DeadlineExceeded) and "it has stalled" in str(error)
 
 
 @pytest.mark.parametrize("nbytes", [0, 1, m.MAX_ENCLOSED_BYTES])

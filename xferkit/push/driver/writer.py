@@ -59,7 +59,7 @@ class Writer:
         self._calls = {0: time.monotonic()}
         self._streams = 0  # How many writes the transport takes at once. 0 until it is connected.
         self._free_streams = threading.Semaphore()  # Held during a write.
-        self._doubt: str | None = None  # The error of a write whose bytes may still land.
+        self._doubt: WriteResult | None = None  # Of a write whose bytes may still land.
         self._buffers: Pool | None = None
         self._batches: set[Pending[None]] = set()  # Those that are being carried.
         self._closed: Pending[None] = Pending()
@@ -235,16 +235,16 @@ class Writer:
         self._parts.select_gpu()
         with self._free_streams:
             if self._doubt is not None:
-                return dict.fromkeys(slots, WriteResult(error=self._doubt))
+                return dict.fromkeys(slots, self._doubt._replace(doubt=False))
             self._calls[threading.get_ident()] = time.monotonic()
             try:
                 errors = zip(slots, self.endpoint.transport.write(extents), strict=True)
                 return {one: WriteResult(error=_explain(error)) for one, error in errors if error}
             except Exception as error:
                 # The transport may still read the buffers, so they are retired with it.
-                self._doubt, self.stopped = _explain(error), True
                 late = isinstance(error, TimeoutError)
-                failure = WriteResult(error=self._doubt, doubt=True, timed_out=late)
+                failure = WriteResult(error=_explain(error), doubt=True, timed_out=late)
+                self._doubt, self.stopped = failure, True
                 return dict.fromkeys(slots, failure)
             finally:
                 del self._calls[threading.get_ident()]
