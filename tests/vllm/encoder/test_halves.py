@@ -425,7 +425,8 @@ def test_an_item_that_is_evicted_while_its_request_is_scheduled_is_loaded_again(
     assert not consumer.encoded
 
 
-def test_a_long_queue_holds_no_more_than_the_pool_size(start, store):
+def test_a_long_queue_holds_no_more_than_the_pool_size(start, store, monkeypatch):
+    monkeypatch.setattr("xferkit.vllm.encoder.fetches._LATE_SECONDS", 600)  # Late ones don't count.
     names = [f"image-{number}" for number in range(12)]
     producer = start("ec_producer", **store)
     answer = producer.answer(*names)
